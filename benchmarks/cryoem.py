@@ -22,8 +22,8 @@ import numpy as np
 import torch
 
 import torchcal as tc
-from torchcal.cryoem.fourier import Lattice, Spectra
-from torchcal.cryoem.stream import Stream
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.stream import Stream
 from torchcal.ops.voxel import Slices, voxel_insert
 
 BOX, STATES, PARTICLES = 128, 8, 10_000

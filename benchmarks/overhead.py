@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import torchcal as tc
-from torchcal.inference.target import Target
+from torchcal.inference.targets.target import Target
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import hard

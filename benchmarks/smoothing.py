@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import stats
 
 import torchcal as tc
-from torchcal.smoothing import selection
+from torchcal.penalised import selection
 
 FORMULA, ROWS = "y ~ s(z, k=8) + s(x, by=g, k=4)", 15
 # "tp" is the formula as written. "cs" also shrinks each group's line, as torchcal does.

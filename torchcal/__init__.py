@@ -12,12 +12,14 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal import plot as plot
     from torchcal import preimage as preimage
     from torchcal import smoothing as smoothing
-    from torchcal.batching import BlackBox, batched
-    from torchcal.batching import Context as TermContext
+    from torchcal.declarations import Comparison, Constraint, Dataset
+    from torchcal.declarations.uncertain_x import uncertain_x
     from torchcal.emulator import design as design
     from torchcal.emulator import simulate as simulate
     from torchcal.emulator.emulator import Emulator as Emulator
     from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
+    from torchcal.execution import BlackBox, batched
+    from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
     from torchcal.likelihoods import (
         Binomial,
@@ -35,9 +37,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.parameters import Parameter
     from torchcal.problem import Problem, projected
     from torchcal.reactions import from_measurement
-    from torchcal.smoothing.scales import empirical_bayes as empirical_bayes
-    from torchcal.spec import Comparison, Constraint, Dataset
-    from torchcal.spec.uncertain_x import uncertain_x
+    from torchcal.smoothing.empirical_bayes import empirical_bayes as empirical_bayes
     from torchcal.terms import Term
     from torchcal.training import LightningFit as LightningFit
 
@@ -87,7 +87,7 @@ __all__ = [
 
 # Each name is loaded on first use, as the libraries behind them take seconds to import.
 _NAMES_OF = {
-    "batching": "BlackBox batched",
+    "execution": "BlackBox batched",
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
     "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
@@ -97,8 +97,8 @@ _NAMES_OF = {
     "parameters": "Parameter",
     "problem": "Problem projected",
     "reactions": "from_measurement",
-    "smoothing.scales": "empirical_bayes",
-    "spec": "Comparison Constraint Dataset uncertain_x",
+    "smoothing.empirical_bayes": "empirical_bayes",
+    "declarations": "Comparison Constraint Dataset uncertain_x",
     "terms": "Term",
     "training": "LightningFit",
 }
@@ -106,7 +106,7 @@ _MODULES = "conditional cryoem diagnostics plot predictive preimage reactions sm
 _LAZY = {
     **{name: f"{module}:{name}" for module, names in _NAMES_OF.items() for name in names.split()},
     **{module: module for module in _MODULES.split()},
-    "TermContext": "batching:Context",
+    "TermContext": "execution:Context",
 }
 
 

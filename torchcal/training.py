@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
-from torchcal.inference.laplace import peaks
-from torchcal.inference.target import Target
-from torchcal.inference.variational import Guide, checked_kind
+from torchcal.inference.approximate.laplace import peaks
+from torchcal.inference.approximate.variational import Guide, checked_kind
+from torchcal.inference.targets.target import Target
 from torchcal.problem import Problem
 from torchcal.seeds import torch_generator
 

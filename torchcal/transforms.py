@@ -9,9 +9,9 @@ from scipy import stats
 from torch import Tensor, nn
 
 from torchcal.arrays import as_tensor, in_kind_of
-from torchcal.batching import Context, broadcasts
 from torchcal.chart import Chart
 from torchcal.errors import InputError
+from torchcal.execution import Context, broadcasts
 from torchcal.parameters import Parameter, Parametric
 
 __all__ = ["Chart", "Learned", "Transform", "exp", "identity", "log", "scale"]

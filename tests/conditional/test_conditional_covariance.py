@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import torchcal as tc
-from torchcal.conditional import ConditionalCovariance, cholesky
+from torchcal.conditional import ConditionalCovariance
+from torchcal.conditional.covariance import cholesky
 
 
 def truth(x, K=2):

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import torchcal as tc
-from torchcal.conditional import TransformationModel, chart_fit
+from torchcal.conditional import TransformationModel
 from torchcal.conditional.folds import deal
-from torchcal.smoothing.table import Table
+from torchcal.conditional.transformation import fit as chart_fit
+from torchcal.formula.table import Table
 
 
 def truth(frame):

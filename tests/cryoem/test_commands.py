@@ -51,7 +51,7 @@ def test_preimage_writes_states_and_a_report(small, tmp_path):
 
 
 def test_a_low_rank_fit_that_did_not_converge_says_so_everywhere(small, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("torchcal.cryoem.lowrank._MOST_STEPS", 4)
+    monkeypatch.setattr("torchcal.cryoem.latent.lowrank._MOST_STEPS", 4)
     with warnings.catch_warnings(action="always"):
         assert run("preimage", small.path, "--out", tmp_path, "--states", 2) == 3
     assert (

@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import torchcal as tc
-from torchcal.cryoem.mrc import Stack
+from torchcal.cryoem.files.mrc import Stack
 
 
 def records(**columns):

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import torchcal as tc
-from torchcal.cryoem import budget
-from torchcal.cryoem.fourier import Lattice, Spectra
-from torchcal.cryoem.optics import Optics, Transfer
-from torchcal.cryoem.symmetry import point_group
+from torchcal.cryoem.imaging import budget
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.optics import Optics, Transfer
+from torchcal.cryoem.imaging.symmetry import point_group
 
 # The error of RELION 3.1.3 (relion_reconstruct --ctf --skip_gridding) on the clean images, within the same sphere.
 GRIDDING = 0.0386

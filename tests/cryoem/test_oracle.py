@@ -7,8 +7,8 @@ import reference
 import torch
 
 import torchcal as tc
-from torchcal.cryoem.fourier import Spectra
-from torchcal.cryoem.mrc import Stack
+from torchcal.cryoem.files.mrc import Stack
+from torchcal.cryoem.imaging.fourier import Spectra
 
 CTF = {
     "defocus_u_A": "rlnDefocusU",

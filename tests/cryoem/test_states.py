@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import torchcal as tc
-from torchcal.cryoem import local
-from torchcal.cryoem.fourier import Lattice, Spectra
-from torchcal.cryoem.stream import Stream
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.states import local
 
 TARGETS = [-1, -0.5, 0, 0.5, 1]
 

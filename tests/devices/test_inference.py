@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import torchcal as tc
-from torchcal.inference import moves
+from torchcal.inference.tempered import moves
 from torchcal.seeds import seeded
 
 MEAN, COVARIANCE, LOG_Z = simple.exact()

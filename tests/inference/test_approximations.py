@@ -6,7 +6,7 @@ from scipy import stats
 from simple import normal
 
 import torchcal as tc
-from torchcal.inference.importance import pareto_k
+from torchcal.inference.approximate.importance import pareto_k
 
 
 def observed(fn, params, y, y_err):

@@ -3,8 +3,8 @@ import torch
 from scipy import stats
 
 import torchcal as tc
-from torchcal.inference.adaptation import Ensemble
-from torchcal.inference.target import Target
+from torchcal.inference.hamiltonian.adaptation import Ensemble
+from torchcal.inference.targets.target import Target
 
 
 def test_four_chains_learn_a_stiff_metric_in_forty_dimensions():

@@ -9,7 +9,9 @@ from scipy import stats
 from simple import Y_ERR, X, Y, comparison, exact, normal, problem
 
 import torchcal as tc
-from torchcal.inference import annealing, chains, convergence, moves, tempered
+from torchcal.inference import convergence
+from torchcal.inference.tempered import annealing, chains, moves
+from torchcal.inference.tempered import sampler as tempered
 
 QUICK = ("aliased_sinusoid", "six_data_sets")
 

@@ -8,7 +8,9 @@ import torch
 from scipy import stats
 
 import torchcal as tc
-from torchcal.reactions import ElasticXS, Reaction, potentials, solver, stacking
+from torchcal.reactions import ElasticXS, Reaction, potentials
+from torchcal.reactions.observables import stacking
+from torchcal.reactions.solvers import radial as solver
 
 SYSTEMS = [((40, 20), 14.0), ((40, 20), 26.0), ((58, 28), 17.0), ((90, 40), 20.0)]
 

@@ -1,7 +1,7 @@
 """Distributions and covariances that move with covariates."""
 
-from torchcal.conditional.covariance import ConditionalCovariance
-from torchcal.conditional.slope import MarginalSlope
-from torchcal.conditional.transformation import TransformationModel
+from torchcal.conditional.covariance.model import ConditionalCovariance
+from torchcal.conditional.slope.model import MarginalSlope
+from torchcal.conditional.transformation.model import TransformationModel
 
 __all__ = ["ConditionalCovariance", "MarginalSlope", "TransformationModel"]

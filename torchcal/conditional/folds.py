@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from torchcal.errors import InputError
+from torchcal.formula.table import Table
 from torchcal.seeds import Seed
-from torchcal.smoothing.table import Table
 
 
 def deal(table: Table, folds: Any, groups: Any, seed: Seed) -> np.ndarray:

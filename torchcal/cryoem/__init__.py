@@ -5,12 +5,12 @@ from importlib.util import find_spec
 if _missing := [name for name in ("mrcfile", "starfile") if find_spec(name) is None]:
     raise ModuleNotFoundError(f"Cryo-EM needs {' and '.join(_missing)}: pip install 'torchcal[cryoem]'", name="cryoem")
 
-from torchcal.cryoem.latent_files import read_latent
+from torchcal.cryoem.files.latent import read_latent
+from torchcal.cryoem.files.particles import Particles, read_particles
 from torchcal.cryoem.maps import Map, reconstruct
-from torchcal.cryoem.particles import Particles, read_particles
 from torchcal.cryoem.simulator import Simulation, simulate
-from torchcal.cryoem.states import States, preimage
-from torchcal.cryoem.verdict import Verdict
+from torchcal.cryoem.states.estimate import States, preimage
+from torchcal.cryoem.states.verdict import Verdict
 
 __all__ = [
     "Map",

@@ -12,11 +12,11 @@ from scipy import ndimage
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
-from torchcal.cryoem.fourier import Lattice, Spectra
-from torchcal.cryoem.mrc import Stack, write_map
-from torchcal.cryoem.particles import Particles, read_particles
-from torchcal.cryoem.regression import Regression, averages, unweighted
-from torchcal.cryoem.stream import Stream
+from torchcal.cryoem.files.mrc import Stack, write_map
+from torchcal.cryoem.files.particles import Particles, read_particles
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.regression import Regression, averages, unweighted
+from torchcal.cryoem.imaging.stream import Stream
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import PathLike, atomic_path, user_path
 

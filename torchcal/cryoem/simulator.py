@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from torchcal.cryoem.optics import Optics, Transfer
-from torchcal.cryoem.particles import Particles
+from torchcal.cryoem.files.particles import Particles
+from torchcal.cryoem.imaging.optics import Optics, Transfer
 from torchcal.errors import InputError
 from torchcal.io import PathLike, atomic_path, user_path
 from torchcal.seeds import Seed

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor, in_kind_of
+from torchcal.declarations import Constraint
 from torchcal.errors import InputError
 from torchcal.likelihoods import Censored, Gaussian
 from torchcal.linalg import hessian, jacobian
@@ -17,7 +18,6 @@ from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
 from torchcal.problem.group import Group
 from torchcal.seeds import Seed, seeded
-from torchcal.spec import Constraint
 
 _SIMULATED = 4000
 

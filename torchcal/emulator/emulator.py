@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy
-from torchcal.batching import Context, batched
 from torchcal.emulator.joint import SampledEmulator
 from torchcal.emulator.response import Response
 from torchcal.errors import InputError
+from torchcal.execution import Context, batched
 from torchcal.io import Savable
 from torchcal.io.frames import column_names, in_kind_as, in_order, real_tensor, require_aligned
 from torchcal.linalg import require_memory

@@ -8,12 +8,12 @@ from scipy import stats
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
-from torchcal.batching import Context
+from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.emulator.response import Response
+from torchcal.execution import Context
 from torchcal.linalg.dense import cholesky
 from torchcal.models import Model
 from torchcal.parameters import Parameter
-from torchcal.spec import Comparison, Constraint, Dataset
 from torchcal.terms import Term
 
 

@@ -7,11 +7,11 @@ from scipy import stats
 from torch import Tensor
 
 from torchcal import terms, transforms
+from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
 from torchcal.reactions import ElasticXS, Reaction, Workspace, potentials
-from torchcal.spec import Comparison, Constraint, Dataset
 
 
 def measurement(target: int) -> Dataset:

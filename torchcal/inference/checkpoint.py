@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from torchcal.errors import InputError
-from torchcal.inference.mixture import Mixture
-from torchcal.inference.target import State, Target
+from torchcal.inference.targets.target import State, Target
+from torchcal.inference.tempered.mixture import Mixture
 from torchcal.io import Format, PathLike, atomic_path, user_path
 from torchcal.problem import Problem
 

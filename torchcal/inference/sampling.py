@@ -12,15 +12,17 @@ import numpy as np
 import torch
 
 from torchcal.errors import ConvergenceWarning, InputError
-from torchcal.inference import hmc, laplace, nuts, tempered, variational
 from torchcal.inference.advice import against_bounds
+from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
 from torchcal.inference.convergence import Run, complaints
-from torchcal.inference.fits import Fits
+from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.posterior import Posterior
-from torchcal.inference.ranks import SharedTarget
 from torchcal.inference.request import Request
-from torchcal.inference.target import Ledger, Target
+from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.ranks import SharedTarget
+from torchcal.inference.targets.target import Ledger, Target
+from torchcal.inference.tempered import sampler as tempered
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
 from torchcal.progress import progress_bar

@@ -12,8 +12,8 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import takes
 from torchcal.errors import InputError
+from torchcal.execution import takes
 from torchcal.likelihoods.elliptical import degrees_of_freedom, log_t
 from torchcal.likelihoods.pointwise import Independent
 from torchcal.models import Model

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.batching import Call, Calls, Setup
+from torchcal.execution import Call, Calls, Setup
 from torchcal.models.predictor import Member, Predictor, compile_predictors
 from torchcal.parameters import Parameter, unique
 from torchcal.transforms import OfPrediction, Transform

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_tensor, call_on_data, numeric_or_opaque
-from torchcal.batching import Call, Calls, Context, Setup, failure, takes
+from torchcal.execution import Call, Calls, Context, Setup, failure, takes
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
 

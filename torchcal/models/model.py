@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchcal.batching import BlackBox, require_arguments, takes
 from torchcal.errors import InputError
+from torchcal.execution import BlackBox, require_arguments, takes
 from torchcal.models.composite import CombinedPredictor, PipedPredictor, own_values
 from torchcal.models.function import FunctionPredictor
 from torchcal.models.predictor import Predictor

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from torchcal.arrays import as_numpy, as_tensor, hold, numeric_or_opaque
-from torchcal.batching import Setup, failure, require_arguments, takes
 from torchcal.errors import InputError
+from torchcal.execution import Setup, failure, require_arguments, takes
 from torchcal.models.integration import Tolerances, integrate
 from torchcal.models.model import Model
 from torchcal.models.predictor import Member, Predictor

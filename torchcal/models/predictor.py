@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, in_kind_of
-from torchcal.batching import Concatenation, Setup, batched, is_mapped
+from torchcal.execution import Concatenation, Setup, batched, is_mapped
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, Parametric
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import hold
-from torchcal.batching import Setup
 from torchcal.errors import AccuracyWarning, InputError
+from torchcal.execution import Setup
 from torchcal.models import Member, Model, Predictor
 from torchcal.parameters import Gather, Parameter, as_parameters
 from torchcal.parameters.layout import element_names

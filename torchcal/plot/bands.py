@@ -11,12 +11,12 @@ from torch import Tensor
 
 from torchcal import transforms
 from torchcal.arrays import as_numpy
+from torchcal.declarations import Comparison
 from torchcal.errors import InputError
 from torchcal.io.frames import is_pandas
 from torchcal.predictive import predictive_band, predictive_draws
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
-from torchcal.spec import Comparison
 
 _DRAWS, _MOST_PANELS = 2000, 12
 _LEVELS = 100 * ndtr(np.arange(-2, 3))

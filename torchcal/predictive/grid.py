@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, in_kind_of, numeric_or_opaque
-from torchcal.batching import Call, Calls, Setup
+from torchcal.declarations import Comparison
+from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
+from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg.indexing import joined
 from torchcal.models import Predictor
 from torchcal.modes import default_dtype
@@ -19,8 +21,6 @@ from torchcal.predictive.draws import draws_of, predictive_band
 from torchcal.problem import Problem
 from torchcal.problem.predictions import Placed, joined_reader
 from torchcal.seeds import Seed, seeded
-from torchcal.spec import Comparison
-from torchcal.spec.constraint import listed
 from torchcal.terms import Term
 from torchcal.terms.rows import RowCovariance
 from torchcal.terms.term import Fixed

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.batching import Setup
+from torchcal.declarations import Constraint
+from torchcal.execution import Setup
 from torchcal.modes import default_dtype
 from torchcal.problem.group import Group, grouped
 from torchcal.problem.learned import LearnedGroup
 from torchcal.problem.predictions import Placed, Predictions
-from torchcal.spec import Constraint
 
 _ENTRIES_PER_CHUNK = 2**22
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, hold
-from torchcal.batching import Setup
 from torchcal.errors import InputError
+from torchcal.execution import Setup
 from torchcal.likelihoods import Chi2, Gaussian, Likelihood
 from torchcal.linalg import Covariance, Scatter, Select, Structure
 from torchcal.linalg.indexing import joined

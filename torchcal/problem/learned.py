@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, hold
-from torchcal.batching import Context, Setup, broadcasts
 from torchcal.errors import InputError
+from torchcal.execution import Context, Setup, broadcasts
 from torchcal.likelihoods import Chi2
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from torchcal.declarations import Constraint
 from torchcal.likelihoods import Chi2, Gaussian
 from torchcal.problem.predictions import Placed
-from torchcal.spec import Constraint
 from torchcal.terms import Term
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy
-from torchcal.batching import Call, Calls, Setup
 from torchcal.errors import InputError
+from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg import require_memory
 from torchcal.linalg.indexing import joined
 from torchcal.problem.predictions import Placed

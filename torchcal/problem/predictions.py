@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, hold
-from torchcal.batching import Call, Calls, Context, Setup
+from torchcal.declarations import Comparison, Constraint
 from torchcal.errors import InputError
+from torchcal.execution import Call, Calls, Context, Setup
 from torchcal.linalg.indexing import joined
 from torchcal.models import Member, compile_predictors
-from torchcal.spec import Comparison, Constraint
 from torchcal.terms import Term
 from torchcal.transforms import OfPrediction, identity
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold, in_kind_of, refer
-from torchcal.batching import Setup, batched, failure, watching_for_black_boxes
+from torchcal.declarations import Constraint
+from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
+from torchcal.execution import Setup, batched, failure, watching_for_black_boxes
 from torchcal.io.frames import in_order, is_pandas
 from torchcal.modes import default_dtype
 from torchcal.parameters import Layout, Parameter, Parametric, Prior, as_parameters, unique
@@ -18,8 +20,6 @@ from torchcal.problem.density import Density, networks_on_the_cpu
 from torchcal.problem.group import Group
 from torchcal.problem.predictions import Placed
 from torchcal.seeds import Seed
-from torchcal.spec import Constraint
-from torchcal.spec.constraint import listed
 
 
 class Problem(nn.Module):

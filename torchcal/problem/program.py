@@ -13,9 +13,9 @@ from pyro import poutine
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Setup
 from torchcal.distributions import FromRows
 from torchcal.errors import InputError
+from torchcal.execution import Setup
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter
 from torchcal.problem.density import Density, networks_on_the_cpu

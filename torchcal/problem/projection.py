@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Context, failure
+from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.errors import InputError
+from torchcal.execution import Context, failure
 from torchcal.linalg.indexing import joined
 from torchcal.models import Model
 from torchcal.models.composite import own_values
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, unique
 from torchcal.problem.predictions import Placed, joined_reader
-from torchcal.spec import Comparison, Constraint, Dataset
 from torchcal.terms import Term
 
 

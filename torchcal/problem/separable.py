@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Call, Calls, Setup
+from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg.indexing import joined
 from torchcal.problem.predictions import Placed
 

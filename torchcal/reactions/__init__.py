@@ -1,13 +1,13 @@
 """Nuclear reactions: a differentiable optical model. Energies are in MeV, lengths in fm and angles in radians."""
 
 from torchcal.reactions import koning_delaroche, potentials
-from torchcal.reactions.charge_exchange import IsobaricAnalogPN
-from torchcal.reactions.coulomb import coulomb_phase, coulomb_waves
-from torchcal.reactions.elastic import ElasticXS
 from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
 from torchcal.reactions.kinematics import Kinematics, Reaction, Workspace, momentum_transfer, rutherford
 from torchcal.reactions.koning_delaroche import KoningDelaroche
 from torchcal.reactions.measurement import Measurement, from_measurement
+from torchcal.reactions.observables.charge_exchange import IsobaricAnalogPN
+from torchcal.reactions.observables.elastic import ElasticXS
+from torchcal.reactions.solvers.coulomb import coulomb_phase, coulomb_waves
 
 __all__ = [
     "DuplicateDataWarning",

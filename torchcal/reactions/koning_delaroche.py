@@ -11,8 +11,8 @@ from scipy import stats
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions import potentials
-from torchcal.reactions.elastic import ElasticXS
 from torchcal.reactions.kinematics import Workspace, coulomb_radius_of
+from torchcal.reactions.observables.elastic import ElasticXS
 
 # The published value, and the fractional width of our default prior. A name ending in _n or _p serves that nucleon.
 _COEFFICIENTS = {

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcal.arrays import as_numpy
+from torchcal.declarations import Dataset
 from torchcal.errors import InputError
 from torchcal.io.frames import real_tensor
 from torchcal.reactions.kinematics import Nucleus, Reaction, analog_channel, rutherford, to_centre_of_mass
-from torchcal.reactions.observables import ANGULAR, INTEGRAL
-from torchcal.spec import Dataset
+from torchcal.reactions.solvers.amplitudes import ANGULAR, INTEGRAL
 
 _ATTRIBUTES = ("x", "x_units", "y", "y_units", "quantity", "statistical_err")
 _BARNS = {"b": 1.0, "barn": 1.0, "barns": 1.0, "mb": 1e-3, "mu-b": 1e-6, "ub": 1e-6, "nb": 1e-9, "fm^2": 1e-2}

@@ -10,13 +10,13 @@ from scipy import sparse, stats
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
+from torchcal.formula.coding import effects_of, model_matrix
+from torchcal.formula.effect import Effect
+from torchcal.formula.parsing import parse
+from torchcal.formula.table import Table, in_kind
 from torchcal.io import Savable
-from torchcal.smoothing.coding import effects_of, model_matrix
-from torchcal.smoothing.effect import Effect
-from torchcal.smoothing.families import INVERSE_LINKS, link_of
-from torchcal.smoothing.fit import Fit, reml
-from torchcal.smoothing.formula import parse
-from torchcal.smoothing.table import Table, in_kind
+from torchcal.penalised.families import INVERSE_LINKS, link_of
+from torchcal.penalised.fit import Fit, reml
 
 _MOST_LINES = 50
 

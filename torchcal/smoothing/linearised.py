@@ -15,10 +15,10 @@ from torchcal.likelihoods import Gaussian
 from torchcal.linalg.indexing import joined
 from torchcal.linalg.kronecker import GridStructure
 from torchcal.parameters import Parameter
+from torchcal.penalised.blocks import Blocks, scattered
+from torchcal.penalised.families import Family
 from torchcal.problem import Problem
 from torchcal.problem.learned import LearnedGroup
-from torchcal.smoothing.blocks import Blocks, scattered
-from torchcal.smoothing.families import Family
 
 
 class Quadratic(Family):

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 from torchcal.errors import InputError
-from torchcal.smoothing.coding import model_matrix
-from torchcal.smoothing.effect import Effect
-from torchcal.smoothing.fit import Fit
-from torchcal.smoothing.table import Table
+from torchcal.formula.coding import model_matrix
+from torchcal.formula.effect import Effect
+from torchcal.formula.table import Table
+from torchcal.penalised.fit import Fit
 
 _Z, _MOST_CURVES, _MOST_LABELS, _MOST_POINTS = 1.96, 6, 20, 300
 Estimate = Callable[[dict[str, np.ndarray], int], tuple[np.ndarray, np.ndarray]]

@@ -3,7 +3,6 @@
 from torchcal.terms.helpers import (
     constant_amplitude,
     exp_growth,
-    kernel,
     model_error,
     noise,
     noise_fraction,
@@ -12,6 +11,7 @@ from torchcal.terms.helpers import (
     systematic,
     x_basis,
 )
+from torchcal.terms.processes import kernel
 from torchcal.terms.rows import row_covariance
 from torchcal.terms.term import Term
 

@@ -14,8 +14,8 @@ from linear_operator import to_dense
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Context, batched
 from torchcal.errors import InputError
+from torchcal.execution import Context, batched
 from torchcal.parameters.families import as_typed
 from torchcal.parameters.joint import LogOf
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcal.batching import Context, broadcasts
 from torchcal.errors import InputError
+from torchcal.execution import Context, broadcasts
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.terms.term import Factor, Fixed, Term
 
@@ -144,25 +144,3 @@ def systematic(
 ) -> Term:
     """One correlated error of any shape: the mode c · basis(context, *basis_values), or c without a basis."""
     return _Scaled("systematic", "mode", parameter, log, on, basis, basis_params, coords)
-
-
-def kernel(
-    kernel: Any,
-    *,
-    on: Any = None,
-    coords: Coords = None,
-    amplitude: Any = None,
-    amplitude_params: Iterable[Parameter] = (),
-    params: Iterable[Parameter] | None = None,
-    log: bool | None = None,
-    prefix: str = "discrepancy",
-) -> Term:
-    """A Gaussian-process discrepancy a aᵀ ∘ K, from a gpytorch kernel and a = amplitude(context, *amplitude_values).
-
-    Each element of a hyperparameter that requires a gradient becomes a parameter `{prefix}_{name}`, the logarithm of
-    its value. It takes the prior registered on the kernel, or else one scaled to the data. `params` supplies them
-    instead, in that order, so that terms can share them.
-    """
-    from torchcal.terms.kernels import KernelTerm  # gpytorch is slow to import
-
-    return KernelTerm(kernel, on, coords, amplitude, amplitude_params, params, log, prefix)

@@ -9,8 +9,8 @@ from scipy import stats
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Context
 from torchcal.errors import InputError
+from torchcal.execution import Context
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.terms.gram import SCALES, Gram, Hyperparameter
 from torchcal.terms.helpers import constant_amplitude

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.batching import Context
 from torchcal.errors import InputError
+from torchcal.execution import Context
 from torchcal.terms.term import Term
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, call_on_data, hold, numeric_or_opaque, refer
-from torchcal.batching import Context, require_arguments, takes
 from torchcal.errors import InputError
+from torchcal.execution import Context, require_arguments, takes
 from torchcal.parameters import Parameter, Parametric
 
 KINDS = ("diag", "mode", "matrix")

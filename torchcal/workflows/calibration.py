@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 
 from torchcal.arrays import as_numpy, as_tensor, refer
+from torchcal.declarations import Comparison, Constraint
 from torchcal.diagnostics import require_density
 from torchcal.errors import InputError
 from torchcal.inference import sample_together
@@ -18,7 +19,6 @@ from torchcal.predictive import predictive_draws
 from torchcal.problem import Problem
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, integer_seed
-from torchcal.spec import Comparison, Constraint
 
 _LEVEL = 1e-3  # the chance that a correct sampler fails
 

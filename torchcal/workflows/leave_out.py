@@ -7,13 +7,13 @@ import numpy as np
 from scipy.special import softmax
 
 from torchcal.arrays import as_numpy
+from torchcal.declarations import Comparison
 from torchcal.diagnostics import coverage_curve, heldout_log_predictive, log_posterior_predictive, require_density
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample_together
 from torchcal.predictive import predictive_draws
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
-from torchcal.spec import Comparison
 from torchcal.workflows.evidence import require_same_data
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchcal.declarations import Comparison
 from torchcal.diagnostics import left_out_residuals
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, find_map, sample
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
-from torchcal.spec import Comparison
 
 
 class Rejected(NamedTuple):

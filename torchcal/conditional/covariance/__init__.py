@@ -1,0 +1,1 @@
+"""Means and covariances that move with covariates."""

@@ -1,0 +1,1 @@
+"""Marginal-slope models of risk and survival."""

@@ -1,0 +1,63 @@
+"""Reads the formulas of a marginal-slope model."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchcal.errors import InputError
+from torchcal.formula.parsing import Declared, Formula, parse
+
+
+class Formulas(NamedTuple):
+    outcome: list[str]  # y; or exit and event; or entry, exit and event
+    marginal: Formula
+    slope: Formula
+    given: str
+
+
+def read_formulas(formula: str, scores: Sequence[str], slope: str, given: str | None) -> Formulas:
+    if survival := re.fullmatch(r"\s*Surv\s*\((.*?)\)\s*~(.*)", formula, re.DOTALL):
+        outcome = [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^,])+", survival[1])]
+        if len(outcome) not in (2, 3):
+            raise InputError(f"Write Surv(exit, event) or Surv(entry, exit, event), not Surv({survival[1]}).")
+        index = parse(f"y ~{survival[2]}")
+    else:
+        outcome = [(index := parse(formula)).response]
+    slopes = parse(f"y ~ {slope}")
+    if given is None:
+        given = " + ".join(_union(index.terms, slopes.terms)) or "1"
+    conditioning = parse(f"y ~ {given}")
+    if slopes.offsets or conditioning.offsets:
+        raise InputError("An offset belongs in the formula, not in slope= or given=.")
+    if not scores or len(set(scores)) < len(scores):
+        raise InputError(f"scores needs one or more different columns, not {list(scores)}.")
+    covariates = _columns([*index.terms, *slopes.terms, *conditioning.terms])
+    if twice := sorted(set(scores) & {*covariates, *outcome} | covariates & set(outcome[-2:])):
+        raise InputError(f"The column {twice[0]!r} can be only one of an outcome, a score and a covariate.")
+    return Formulas(outcome, index, slopes, given)
+
+
+def _union(index: Sequence[Declared], slope: Sequence[Declared]) -> Iterator[str]:
+    """The index's terms, and what the slope's add to them."""
+    yield from (_text(term) for term in index if term.variables)
+    for term in slope:
+        columns = _columns([term])
+        if term.kind == "linear":
+            is_new = columns and not any(columns <= _columns([other]) for other in index)
+        else:
+            is_new = not any(other.kind == term.kind and columns == _columns([other]) for other in index)
+        if is_new and term.kind == "smooth" and term.shrink is None and columns & _columns(index):
+            yield _text(term).removesuffix(")") + ", shrink=True)"  # or its straight part would repeat the index's
+        elif is_new:
+            yield _text(term)
+
+
+def _columns(terms: Sequence[Declared]) -> set[str]:
+    return {variable.column for term in terms for variable in (*term.variables, term.by) if variable}
+
+
+def _text(term: Declared) -> str:
+    if term.kind != "linear":
+        return term.label
+    wrappers = {None: "`{}`", True: "C(`{}`)", False: "I(`{}`)"}
+    return ":".join(wrappers[variable.categorical].format(variable.column) for variable in term.variables)

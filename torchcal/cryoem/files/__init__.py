@@ -1,0 +1,1 @@
+"""The field's files: STAR, .cs, MRC and tables of latent coordinates."""

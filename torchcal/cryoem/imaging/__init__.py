@@ -1,0 +1,1 @@
+"""From particle images to sums and fits in each voxel."""

@@ -1,0 +1,52 @@
+"""The memory that a job may use, and how to cut the job to fit it."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from torchcal.cryoem.imaging import ranks
+from torchcal.errors import InputError
+
+
+def in_bytes(memory: float | str | None, device: torch.device) -> int:
+    """`memory` is in GB, or text such as "500MB". By default, half of what this rank could have."""
+    if memory is None:
+        size = _installed() / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = min(size, torch.cuda.mem_get_info(device)[0] * 0.8) if device.type == "cuda" else size
+    elif match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])I?B?)?", str(memory).strip().upper()):
+        size = float(match[1]) * 1024 ** (1 + "KMGT".index(match[2] or "G"))
+        if size > _installed():
+            raise InputError(f"A budget of {size / 2**30:.3g} GB is more than the {_installed() / 2**30:.3g} GB here.")
+    else:
+        raise InputError(f"The memory budget is a number of GB, or a size such as 500MB, not {memory!r}.")
+    return int(ranks.least(torch.tensor(int(size))))  # all ranks must cut the job alike
+
+
+def _installed() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(physical, int(limit)) if limit.isdecimal() else physical
+
+
+def cut(budget: int, size: int, systems: int, terms: int, kept: int, held: int) -> tuple[int, int]:
+    """How many systems and how many planes of a grid one pass takes. `held` bytes are in use throughout."""
+    plane = size * (size // 2 + 1)
+    moments = 2 * 8 * plane * terms * (terms + 5) // 2  # of both half-sets, for one plane of one system
+    solution = plane * (8 * (1 + kept) + 4)
+    solutions, transforms = 3 * solution * size, 48 * plane * size
+    whole = (budget - held - transforms) // (moments * size + solutions)
+    if whole >= 1:
+        passes = -(-systems // whole)
+        return -(-systems // passes), size
+    # The moments are gone by the time of the transforms.
+    thinnest = min(size, 8)
+    needed = held + solutions + max(transforms, thinnest * (moments + solution))
+    if budget < needed:
+        raise InputError(
+            f"This job needs at least {needed / 2**20:.0f} MB, and the budget is {budget / 2**20:.0f} MB. "
+            "Raise --memory, or lower --box or --pad."
+        )
+    return 1, min(size, (budget - held - solutions) // (moments + solution))

@@ -1,0 +1,1 @@
+"""Latent coordinates: fitted to the images, or given."""

@@ -1,0 +1,67 @@
+"""The directions of a latent space along which the images change, and what else a latent may follow."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.cryoem.imaging.fourier import Lattice, dot
+from torchcal.cryoem.imaging.regression import Regression
+from torchcal.cryoem.imaging.stream import Stream
+
+MOST_AXES = 4
+
+
+def informative_axes(residuals: Stream, consensus: Tensor, latent: Tensor, dim: int | None) -> Tensor:
+    """A matrix that takes the centred latent, (particles, bands, columns), to a few coordinates of equal effect.
+
+    The residual images are regressed on the whitened columns in each half-set. The products of the two sets of slopes
+    hold no noise on average, and their eigenvectors rank directions by the signal that they explain. So the units and
+    the order of the columns do not matter, and a column of noise or of mere contrast widens no window.
+    """
+    z, lattice = latent[:, -1].double(), Lattice(residuals.box)
+    scale = z.std(0).clamp(min=1e-300)
+    variances, vectors = torch.linalg.eigh((z / scale).T @ (z / scale) / len(z))
+    varies = variances > 1e-9 * variances[-1]
+    whiten = vectors[:, varies] / variances[varies].sqrt() / scale[:, None]
+
+    def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
+        white = (latent[rows].double() @ whiten[:, systems])[..., None]
+        return white, torch.ones_like(white)
+
+    band = torch.arange(lattice.shells).clamp(max=latent.shape[1] - 1)
+    solutions = Regression(residuals, lattice, whiten.shape[1]).solve(tables, band)
+    rooted = ((torch.cat(values), torch.stack(weights).sqrt()) for values, weights in solutions)
+    slopes = torch.stack([lattice.across(slope * root, consensus * root) for slope, root in rooted], 1)
+    power = lattice.sums(dot(slopes, slopes)).mean((0, 1)) / lattice.counts
+    slopes = slopes * lattice.spread(torch.where(power > 0, power.rsqrt(), 0))
+    first, second = torch.view_as_real(slopes).flatten(2).double()
+    effects, directions = (part.flip(-1) for part in torch.linalg.eigh((first @ second.T + second @ first.T) / 2))
+    # Neighbouring voxels share pixels, and symmetry mates share all, which raises the variance of a sum over them.
+    chance = (2 * len(residuals.symmetry) * (first.square() * second.square()).sum(1).mean()).sqrt()
+    found = int((effects > max((4 + (2 * len(effects)) ** 0.5) * chance, 0.05 * effects[0])).sum())
+    if not found:  # choosing by noise would bias the verdict, so take the columns of greatest spread
+        return torch.linalg.eigh(z.T @ z)[1].flip(1)[:, : min(dim or 2, len(effects))]
+    axes = (whiten @ directions * (effects / effects[0]).clamp(min=0.05).sqrt())[:, : dim or min(found, MOST_AXES)]
+    # Each axis runs the way of the column that it follows most.
+    loading = (z / scale).T @ (z @ axes)
+    return axes * loading.gather(0, loading.abs().argmax(0, keepdim=True)).sign()
+
+
+def confounds(stream: Stream, coordinates: np.ndarray) -> dict[str, float]:
+    """The multiple correlation of the worst coordinate with the pose and with the defocus, where it is above 0.3."""
+    rows = np.random.default_rng(0).permutation(len(coordinates))[:20000]
+    rotation, z = stream.rotation[rows], coordinates[rows] - coordinates[rows].mean(0)
+    view = [
+        rotation[:, 2, axes].prod(1) for n in (3, 4) for axes in itertools.combinations_with_replacement(range(3), n)
+    ]
+    defocus = stream.particles.column("rlnDefocusU", 0)[rows] / 1e4
+    found = {}
+    for name, features in ("pose", [*rotation.reshape(-1, 9).T, *view]), ("defocus", [defocus, defocus**2]):
+        design = np.column_stack([np.ones(len(z)), *features])
+        explained = (design @ np.linalg.lstsq(design, z)[0]).var(0) / z.var(0).clip(1e-300)
+        chance = (len(features) + 5 * np.sqrt(2 * len(features))) / len(z)
+        if explained.max() > max(0.3**2, chance):
+            found[name] = float(np.sqrt(explained.max()))
+    return found

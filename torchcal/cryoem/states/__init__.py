@@ -1,0 +1,1 @@
+"""Conformational states, and whether they are real. Start reading at `estimate`."""

@@ -1,0 +1,107 @@
+"""The local fit of each state: its bandwidth in each shell, and its maps."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot, wiener
+from torchcal.cryoem.imaging.regression import Regression, Solution, averages
+from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.maps import Map
+from torchcal.preimage.windows import Windows, ladder, widening_path
+
+# On the slopes alone, relative to the variance of the coordinates in the window.
+RIDGE = 0.01
+# The trilinear stencil keeps (2/3)³ of the noise of unpadded voxels, and a finished map keeps the 0.68 in its sphere.
+_UNSMOOTHED = 0.68 / (2 / 3) ** 3
+
+
+def plan(stream: Stream, lattice: Lattice, states: int, dim: int, linear: bool) -> Regression:
+    held = (12 * states + 80) * lattice.box**3
+    return Regression(stream, lattice, states, 1 + dim if linear else 1, int(linear), held)
+
+
+class LocalFit:
+    """Windows around `targets` in `coordinates`, (particles, bands, d), of which the last band serves higher shells."""
+
+    def __init__(self, coordinates: Tensor, targets: Tensor) -> None:
+        self.coordinates, self.targets = coordinates, targets
+        self.radius, self.spread = ladder(coordinates, targets)
+
+    def choose_rungs(self, residuals: Stream, shells: int) -> Tensor:
+        """For each state and shell, the window in which the linear fit has the least estimated error.
+
+        Both modes use it, so that they differ in the slopes alone. Shells beyond `residuals` keep the last window.
+        """
+        (bands, states, rungs), lattice = self.radius.shape, Lattice(residuals.box)
+        windows = Windows(self.targets.repeat_interleave(rungs, 0), self.radius.flatten(1), self.spread.flatten(1))
+        regression = Regression(residuals, lattice, states * rungs, 1 + self.targets.shape[1], 1)
+        band = torch.arange(lattice.shells).clamp(max=bands - 1)
+        solutions = self._solve(regression, windows, torch.arange(bands), band, both=False)
+        paths = [widening_path(self._risk(list(islice(solutions, rungs)), lattice)) for _ in range(states)]
+        # Shell 0 is a single voxel, and the last is only partly covered.
+        return torch.stack(paths)[:, (torch.arange(shells) - 1).clamp(0, lattice.shells - 3)]
+
+    def _risk(self, rungs: list[Solution], lattice: Lattice) -> Tensor:
+        """Bias² + variance for each shell and rung, in units of the noise.
+
+        The narrowest linear fit is noisy but nearly unbiased. The product of the two half-sets' differences from it
+        estimates the bias², and the difference between the half-sets the variance.
+        """
+        average, intercept = torch.stack([torch.stack(rung.values) for rung in rungs]).permute(2, 1, 0, 3, 4, 5)
+        first, second = rungs[0].weights
+        weight = first * second / (first + second).clamp(min=1e-30)
+
+        def inner(a: Tensor, b: Tensor) -> Tensor:
+            return lattice.sums(weight * dot(a, b))
+
+        a, b = correction = intercept - average
+        agreement = 2 * inner(a, b) / (inner(a, a) + inner(b, b)).clamp(min=1e-300)
+        estimate = average + correction * lattice.spread(wiener(agreement))
+        difference = estimate[0] - estimate[1]
+        variance = inner(difference, difference) / 4
+        risk = inner(*(estimate - intercept[:, :1])) + _UNSMOOTHED * variance
+        return (risk * lattice.counts / variance[0].clamp(min=1e-100)).T[1:-1]
+
+    def bandwidths(self, rungs: Tensor) -> Tensor:
+        return self.radius[-1].gather(1, rungs)
+
+    def solutions(self, regression: Regression, rungs: Tensor) -> Iterator[Solution]:
+        """With the windows `rungs`, (states, shells). Shells that agree in everything share a band of the tables."""
+        version = torch.arange(regression.lattice.shells).clamp(max=len(self.radius) - 1)
+        bands, band = torch.cat([version[None], rungs]).T.unique(dim=0, return_inverse=True)
+        chosen = bands[:, :1], torch.arange(len(rungs)), bands[:, 1:]
+        windows = Windows(self.targets, self.radius[chosen], self.spread[chosen])
+        return self._solve(regression, windows, bands[:, 0], band, both=True)
+
+    def maps(self, regression: Regression, rungs: Tensor, mask: Tensor | None) -> Iterator[Map]:
+        lattice, spectra = regression.lattice, Spectra(regression.lattice.box)
+        for solution in self.solutions(regression, rungs):
+            first, second, whole = self._spectra(solution, lattice, spectra)
+            del solution
+            fsc = spectra.masked_fsc(first, second, mask)
+            whole *= spectra.spread(wiener(fsc).index_fill(0, torch.tensor(0), 1))
+            volume, half1, half2 = (spectra.volume(spectrum).numpy() for spectrum in (whole, first, second))
+            yield Map(volume, half1, half2, fsc.numpy(), regression.stream.pixel_size)
+
+    def _spectra(self, solution: Solution, lattice: Lattice, spectra: Spectra) -> list[Tensor]:
+        """The weighted average, plus as much of the slopes' correction as the half-sets agree on in each shell."""
+        if len(solution.values[0]) == 1:
+            return [spectra.of(volume) for volume in averages(solution, lattice)]
+        parts = []
+        for (average, intercept), weight in zip(*solution, strict=True):
+            observed = lattice.observed(weight)
+            parts.append([spectra.of(lattice.to_map(grid * observed)) for grid in (average, intercept - average)])
+        shrinkage = spectra.spread(wiener(spectra.fsc(parts[0][1], parts[1][1])))
+        return [average.add_(correction.mul_(shrinkage)) for average, correction in parts]
+
+    def _solve(
+        self, regression: Regression, windows: Windows, versions: Tensor, band: Tensor, both: bool
+    ) -> Iterator[Solution]:
+        def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
+            some = Windows(windows.targets[systems], windows.radius[:, systems], windows.spread[:, systems])
+            return some.tables(self.coordinates[rows][:, versions], regression.terms > 1)
+
+        return regression.solve(tables, band, RIDGE, both)

@@ -1,0 +1,88 @@
+"""Whether states differ by more than noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.cryoem.imaging.fourier import Lattice, dot
+from torchcal.cryoem.imaging.regression import Regression
+from torchcal.cryoem.imaging.stream import Stream
+from torchcal.seeds import Seed, torch_generator
+
+SHUFFLES = 8  # of each half-set, which makes 64 pairs
+NEEDED_SIGMA, FLOOR_SIGMA, NEEDED_SHELLS = 4.5, 3.0, 2
+
+
+@dataclass(eq=False, repr=False)
+class Verdict:
+    """Two tests of the differences between states, against the same particles with their states shuffled."""
+
+    sigma: float  # by how many sd the between-state variance that the half-sets share exceeds the shuffled one
+    variance_ratio: np.ndarray  # the between-state variance over the shuffled one, by shell
+    fsc: np.ndarray  # between the half-sets' differences
+    floor: np.ndarray  # three sd of the shuffled FSC
+
+    @property
+    def shells(self) -> int:
+        """The number of shells in which `fsc` is above its `floor`."""
+        return int((self.fsc > self.floor)[1:].sum())
+
+    @property
+    def accepted(self) -> bool:
+        """Whether both tests find that the states differ."""
+        return self.sigma >= NEEDED_SIGMA and self.shells >= NEEDED_SHELLS
+
+    def __repr__(self) -> str:
+        finding = "differ by more than noise" if self.accepted else "cannot be told from the consensus plus noise"
+        return (
+            f"{'Accepted' if self.accepted else 'Rejected'}: the states {finding}. Their variance is {self.sigma:.1f} "
+            f"sd above the permutation null ({NEEDED_SIGMA} needed), and the half-set FSC of their differences is "
+            f"above its noise floor in {self.shells} shell(s) ({NEEDED_SHELLS} needed)."
+        )
+
+
+def plan(stream: Stream, box: int, states: int) -> Regression:
+    systems = (1 + SHUFFLES) * states
+    return Regression(stream, Lattice(box), systems, held=20 * systems * box**3)
+
+
+def judge(residuals: Stream, consensus: Tensor, labels: Tensor, states: int, seed: Seed) -> Verdict:
+    """`labels` is (particles, bands): the state of each particle, as each band of shells may know it.
+
+    A difference along the gridded `consensus` in a shell is one of contrast or of sharpness, and does not count.
+    """
+    regression, generator = plan(residuals, residuals.box, states), torch_generator(seed)
+    lattice, source = regression.lattice, torch.arange(len(labels), dtype=torch.int32).repeat(1 + SHUFFLES, 1)
+    for half in (0, 1):
+        rows = torch.tensor(np.flatnonzero(residuals.half == half), dtype=torch.int32)
+        for shuffle in source[1:]:
+            shuffle[rows] = rows[torch.randperm(len(rows), generator=generator)]
+
+    def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
+        member = labels[source[:, rows].T].mT[..., None] == torch.arange(states)
+        return (member.flatten(2)[:, :, systems, None].double(),) * 2
+
+    solutions = regression.solve(tables, torch.arange(lattice.shells).clamp(max=labels.shape[1] - 1))
+    deviations = torch.empty(2, 1 + SHUFFLES, states, *lattice.shape, dtype=torch.complex64)
+    for shuffle in range(1 + SHUFFLES):
+        parts = [next(solutions) for _ in range(states)]
+        average = torch.stack([torch.cat(part.values) for part in parts], 1)
+        weight = torch.stack([torch.stack(part.weights) for part in parts], 1)
+        pooled = (weight * average).sum(1, keepdim=True) / weight.sum(1, keepdim=True).clamp(min=1e-30)
+        deviations[:, shuffle] = lattice.across((average - pooled) * weight.sqrt(), consensus[:, None] * weight.sqrt())
+
+    by_shell = (torch.view_as_real(deviations[..., lattice.shell == s]).flatten(2) for s in range(lattice.shells))
+    shared = torch.stack([first.double() @ second.double().T for first, second in by_shell], -1)
+    power = torch.stack([lattice.sums(dot(half, half).sum(1)) for half in deviations]).clamp(min=1e-100)
+    fsc = shared / (power[0, :, None] * power[1]).sqrt()
+    # Each shell in units of its own noise, or the many voxels of the last would drown the first.
+    score = (fsc * lattice.counts.sqrt())[..., 1:].sum(-1)
+    null = score[1:, 1:]
+    return Verdict(
+        sigma=float((score[0, 0] - null.mean()) / null.std().clamp(min=1e-100)),
+        variance_ratio=(power[:, 0].mean(0) / power[:, 1:].mean((0, 1))).numpy(),
+        fsc=fsc[0, 0].numpy(),
+        floor=FLOOR_SIGMA * fsc[1:, 1:].square().mean((0, 1)).sqrt().numpy(),
+    )

@@ -1,0 +1,144 @@
+"""A data set beside its model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchcal import terms
+from torchcal.arrays import as_numpy, as_tensor, hold, numeric_or_opaque
+from torchcal.declarations.dataset import Dataset
+from torchcal.errors import InputError
+from torchcal.execution import Context, failure
+from torchcal.models import Model
+from torchcal.modes import default_dtype
+from torchcal.parameters import Parameter, unique
+from torchcal.transforms import Learned, Transform, as_transform, identity
+
+
+@dataclass(eq=False, init=False, repr=False)
+class Comparison(nn.Module):
+    """Binds `model` to the grid of `data`, and compares the two in `space`.
+
+    `y` and `y_err` are in that space, the errors by the delta method. The model stays in physical units.
+    A `tf.Learned` space moves with θ, so it is kept as `learned` for the likelihood, and `space` is the identity.
+    """
+
+    data: Dataset
+    model: Model
+    space: Transform
+    learned: Learned | None
+
+    def __init__(
+        self,
+        data: Dataset,
+        model: Model,
+        space: Transform | Callable[[Tensor], Tensor] | None = None,
+        learned: Learned | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(data, Dataset) or not isinstance(model, Model):
+            raise InputError(
+                f"Comparison takes a Dataset and a Model, not {type(data).__name__} and {type(model).__name__}."
+            )
+        if isinstance(space, Learned):
+            space, learned = None, space
+        self.data, self.model, self.space, self.learned = data, model, as_transform(space), learned
+        if learned is not None and self.space.fn is not identity.fn:
+            raise InputError(f"A comparison has one space, not both {self.space} and {learned}. Pass learned=None.")
+        if self.space.params:
+            raise InputError(
+                f"A comparison's space cannot have parameters unless it is a tf.Learned. "
+                f"Apply it to the model: model | {self.space}."
+            )
+        y = as_tensor(as_numpy(data.y))
+        with failure(f"the space {self.space}"), default_dtype(torch.float64):
+            hold(self, y=self.space(y), slope=self.space.derivative(y))
+            self._require_pointwise(y)
+        self.y: Tensor
+        self.slope: Tensor
+        self.y_err: Tensor
+        hold(self, y_err=self.slope.abs() * as_tensor(as_numpy(data.y_err)))
+        self.predictor = model.bind(data.x, data.meta)
+
+    def _require_pointwise(self, y: Tensor) -> None:
+        """By plain autograd, as the first use of torch.func takes a second to import."""
+        with torch.inference_mode(False), torch.enable_grad():
+            y, weights = y.clone().requires_grad_(), torch.linspace(1, 2, len(y))
+            mapped = self.space.fn(y)
+            if mapped.shape == y.shape:
+                slope, weighted = (
+                    torch.autograd.grad((w * mapped).sum(), y, retain_graph=True)[0] for w in (1, weights)
+                )
+                if torch.allclose(weighted, weights * slope, atol=0, equal_nan=True):
+                    return
+        raise InputError(
+            f"The space {self.space} mixes points. It must map each y alone; close over any mean or scale."
+        )
+
+    @property
+    def label(self) -> str:
+        """The data set's label."""
+        return self.data.label
+
+    @property
+    def params(self) -> list[Parameter]:
+        """The model's parameters, and then those of a learned space."""
+        return unique(self.model.params, [] if self.learned is None else self.learned.params)
+
+    def forward(self, *values: Any) -> Any:
+        """The prediction in comparison space, at the given values or else the held ones."""
+        return self.space(self._physical(values))
+
+    def _physical(self, values: tuple[Any, ...]) -> Any:
+        """Values of the learned space come last, and do not change the prediction."""
+        return self.predictor(*(values[: len(self.model.params)] if len(values) == len(self.params) else values))
+
+    def reported_terms(self) -> list[terms.Term]:
+        """The data set's reported offset and normalisation errors, as modes."""
+        reported = ((terms.offset, self.data.offset_err), (terms.normalization, self.data.norm_err))
+        return [
+            helper(magnitude=size, on=self) for helper, size in reported if size is not None and as_numpy(size).any()
+        ]
+
+    def read(self, name: str) -> Any:
+        """An entry of this comparison's context that does not depend on the parameters."""
+        if name == "x":
+            return numeric_or_opaque(as_numpy(self.data.x) if isinstance(self.data.x, Tensor) else self.data.x)
+        if name == "meta":
+            return frozenset(self.data.meta)
+        if name.startswith("meta:"):
+            return self._meta(name.removeprefix("meta:"))
+        values = as_numpy(self.slope) * as_numpy(self.data.y) if name == "y_scale" else as_numpy(getattr(self, name))
+        # Only masked points can be outside the space, and their NaN would reach the gradient.
+        return as_tensor(np.nan_to_num(values, posinf=0, neginf=0))
+
+    def _meta(self, key: str) -> Any:
+        if key not in self.data.meta:
+            raise InputError(
+                f"A term reads meta({key!r}), but the meta of {self.data} has only {list(self.data.meta)}."
+            )
+        value = numeric_or_opaque(self.data.meta[key])
+        if isinstance(value, Tensor):
+            return value if value.shape[:1] == (len(self),) else value.expand(len(self), *value.shape)
+        return np.full(len(self), value, dtype=object)
+
+    def context(self, *values: Any) -> Context:
+        """What a term on this comparison sees, at the model's given or held values."""
+
+        def read(name: str) -> Any:
+            if name not in ("ym", "ym_scale"):
+                return value.to(self.y.device) if isinstance(value := self.read(name), Tensor) else value
+            physical = as_tensor(self._physical(values))
+            return self.space(physical) if name == "ym" else physical * self.space.derivative(physical)
+
+        return Context(read, len(self))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __repr__(self) -> str:
+        return f"Comparison({self.data}, {self.model}, space={self.learned or self.space})"

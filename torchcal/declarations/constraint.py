@@ -1,0 +1,144 @@
+"""Comparisons under one covariance and one likelihood."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchcal.arrays import as_numpy, call_on_data
+from torchcal.declarations.comparison import Comparison
+from torchcal.errors import InputError
+from torchcal.likelihoods import Gaussian, Likelihood
+from torchcal.parameters import Parameter, unique
+from torchcal.terms import Term
+
+
+@dataclass(eq=False, init=False, repr=False)
+class Constraint(nn.Module):
+    """Points that may be correlated with each other. Different constraints are independent.
+
+    The covariance is the sum of `terms` and, if `statistical`, the reported errors. `weight` multiplies the log
+    likelihood. `masks` has a boolean array for each comparison, true at the points that count, and `given` likewise
+    marks points that are conditioned on and not scored; `masked` and `complement` set them.
+    """
+
+    comparisons: Any
+    terms: Any
+    likelihood: Likelihood
+    weight: float
+    statistical: bool
+    masks: tuple[np.ndarray, ...] | None
+    given: tuple[np.ndarray, ...] | None
+
+    def __init__(
+        self,
+        comparisons: Comparison | Iterable[Comparison],
+        terms: Term | Iterable[Term] = (),
+        likelihood: Likelihood | None = None,
+        weight: float = 1.0,
+        statistical: bool = True,
+        masks: Sequence[Any] | None = None,
+        given: Sequence[Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.comparisons = nn.ModuleList(listed(comparisons, Comparison, "A Constraint's comparisons"))
+        self.terms = nn.ModuleList(listed(terms, Term, "A Constraint's terms"))
+        if not self.comparisons:
+            raise InputError("A Constraint needs at least one Comparison.")
+        if not isinstance(likelihood, Likelihood | None):
+            raise InputError(f"likelihood= takes an instance such as tc.StudentT(), not {likelihood!r}.")
+        if isinstance(weight, Parameter):
+            raise InputError(
+                "A weight cannot be a Parameter: a tempered likelihood is not normalised in its exponent. "
+                "Choose it with tc.workflows.safe_bayes, or by held-out score."
+            )
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise InputError(f"A Constraint's weight must be a finite number, 0 or more, not {weight!r}.")
+        self.likelihood = Gaussian() if likelihood is None else likelihood
+        self.weight, self.statistical = float(weight), bool(statistical)
+        self.masks, self.given = self._checked(masks), self._checked(given)
+        if (self.active & self.conditioned).any():
+            raise InputError("A point cannot be both scored (masks=) and conditioned on (given=).")
+
+    def _checked(self, masks: Sequence[Any] | None) -> tuple[np.ndarray, ...] | None:
+        if masks is None:
+            return None
+        arrays, sizes = tuple(np.array(as_numpy(mask)) for mask in masks), [len(c) for c in self.comparisons]
+        if [a.shape for a in arrays] != [(n,) for n in sizes] or any(a.dtype != bool for a in arrays):
+            found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in arrays[:5])
+            raise InputError(
+                f"Masks are a list of boolean arrays, one for each comparison, of lengths {sizes}; got {found}."
+            )
+        return arrays
+
+    @property
+    def params(self) -> list[Parameter]:
+        """The parameters of its comparisons, terms and likelihood, each once."""
+        return unique(*(part.params for part in (*self.comparisons, *self.terms, self.likelihood)))
+
+    @property
+    def y(self) -> Tensor:
+        """All points, masked or not, in comparison space."""
+        return torch.cat([comparison.y for comparison in self.comparisons])
+
+    @property
+    def active(self) -> np.ndarray:
+        """True at the points of `y` that are scored."""
+        return np.ones(len(self), dtype=bool) if self.masks is None else np.concatenate(self.masks)
+
+    @property
+    def conditioned(self) -> np.ndarray:
+        """A mask of the points that the active ones are conditioned on."""
+        return np.zeros(len(self), dtype=bool) if self.given is None else np.concatenate(self.given)
+
+    def log_slopes(self) -> np.ndarray:
+        """Each active point's log Jacobian, from the comparison space to the physical data."""
+        slopes = np.concatenate([as_numpy(comparison.slope) for comparison in self.comparisons])
+        return np.log(np.abs(np.where(self.likelihood.has_density(len(self)), slopes, 1.0)[self.active]))
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """The last axis of `values`, which runs over all points, cut into its comparisons."""
+        return np.split(values, np.cumsum([len(c) for c in self.comparisons])[:-1], axis=-1)
+
+    def masked(self, masks: Sequence[Any]) -> "Constraint":
+        """Keeps, of the points now active, those where `masks` is true."""
+        return replace(self, masks=self.split(self.active & np.concatenate(self._checked(masks) or ())))  # type: ignore[arg-type]
+
+    def masked_where(self, keep: Callable[[Any], Any]) -> "Constraint":
+        """Keeps, of the points now active, those where `keep(x)` is true."""
+        return self.masked([call_on_data(keep, lambda to, c=c: to(c.read("x"))) for c in self.comparisons])  # type: ignore[misc]
+
+    def complement(self, conditional: bool = True) -> "Constraint":
+        """The points not now active, given those that are: its log likelihood is that of all less that of these.
+
+        With `conditional=False` it is the other points alone. The complement of a complement is unconditional.
+        """
+        given = self.split(self.active) if conditional and self.given is None else None
+        return replace(self, masks=self.split(~self.active), given=given)  # type: ignore[arg-type]
+
+    def given_others(self, keep: np.ndarray) -> "Constraint":
+        """The active points where `keep`, an array like `y`, is true; given the other active ones."""
+        given = self.conditioned | (self.active & ~keep)
+        return replace(self, masks=tuple(self.split(self.active & keep)), given=tuple(self.split(given)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.comparisons))
+
+    def __repr__(self) -> str:
+        return f"Constraint({self.active.sum()} of {len(self)} points, {len(self.terms)} terms, {self.likelihood})"
+
+
+def listed(items: Any, kind: type, owner: str) -> list[Any]:
+    """One `kind` or several, as a list with no repeats."""
+    result = list(items) if isinstance(items, Iterable) else [items]
+    for item in result:
+        if not isinstance(item, kind):
+            raise InputError(f"{owner} must each be a {kind.__name__}, not {type(item).__name__}.")
+    if len(set(result)) < len(result):
+        raise InputError(f"{owner} hold the same {kind.__name__} twice, which would count it twice. List it once.")
+    return result

@@ -1,0 +1,259 @@
+"""Compiles many calls fn(context, *values) into a few batched ones."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import vmap
+
+from torchcal.arrays import as_tensor, call_on_data, hold
+from torchcal.errors import InputError
+from torchcal.execution.context import Context
+from torchcal.linalg import Select
+from torchcal.linalg.indexing import joined
+from torchcal.parameters import Gather, Layout, Parameter
+
+Function = TypeVar("Function")
+Rows = Mapping[str, Tensor]
+
+
+def broadcasts(fn: Function) -> Function:
+    """Marks a function that acts point by point and broadcasts, so that it needs no vmap."""
+    fn.broadcasts = True  # type: ignore[attr-defined]
+    return fn
+
+
+@contextmanager
+def failure(label: str) -> Iterator[None]:
+    """Turns whatever a user's callable raises into an error that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{label[0].upper()}{label[1:]} failed with {type(error).__name__}: {error}\n"
+            "Write it for one parameter point in torch: torch.exp for np.exp or math.exp, torch.where for an `if` "
+            "on a value, torch.stack for torch.tensor([...]), and constants and networks in float64 on the CPU, with "
+            "c.to(x) for a constant c if the problem moves. Wrap code that takes leading dimensions itself in "
+            "tc.batched, and NumPy code in tc.BlackBox."
+        ) from error
+
+
+class Setup(NamedTuple):
+    layout: Layout
+    probes: Tensor  # rows of θ across the prior, the median first
+
+
+@dataclass
+class Call:
+    fn: Callable[..., Any]  # (context, *values) -> (n,), or (n, n) for a matrix
+    params: Sequence[Parameter]
+    points: np.ndarray  # where its n points lie in those entries of the context that depend on θ
+    label: str
+    data: Callable[[str], Any] = dict[str, Any]().__getitem__  # the entries that do not
+    matrix: bool = False
+    pointwise: bool = False  # whether calls with the same parameters may be joined end to end
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.points),) * (2 if self.matrix else 1)
+
+
+class Concatenation(nn.Module):
+    """Joins parts that each return (rows or 1, entries) for some members, into the order of all members."""
+
+    def __init__(self, parts: Sequence[tuple[nn.Module, Sequence[int]]], sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(part for part, _ in parts)
+        starts = np.cumsum([0, *sizes])
+        order = joined([np.arange(starts[i], starts[i + 1]) for _, members in parts for i in members])
+        self.restore = Select(np.argsort(order, kind="stable"), len(order))
+
+    def forward(self, theta: Tensor, *more: Any) -> Tensor:
+        outputs = [part(theta, *more) for part in self.parts]
+        if len(outputs) <= 1:
+            return self.restore(outputs[0]) if outputs else theta.new_zeros(1, 0)
+        rows = max(map(len, outputs))
+        return self.restore(torch.cat([output.expand(rows, -1) for output in outputs], 1))
+
+
+class Calls(Concatenation):
+    """forward(θ, rows) gives every call's result, flat and in order; one row only if all are constant.
+
+    `rows` holds the context's entries that depend on θ, each (rows, points). Those given here are at the probes.
+    """
+
+    def __init__(self, calls: Sequence[Call], setup: Setup, rows: Rows | None = None) -> None:
+        theta, rows = setup.probes[:2], {name: value[:2] for name, value in (rows or {}).items()}
+        constants: dict[int, Tensor] = {}
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        reads: dict[int, dict[str, Any]] = {}
+        for i, call in enumerate(calls):
+            with failure(call.label):
+                if (value := _constant(call, rows)) is not None:
+                    constants[i] = value.reshape(1, -1)
+                    continue
+                reads[i] = _probe(call, setup.layout, theta, rows)
+                alike[_likeness(call, reads[i])].append(i)
+
+        def group(members: list[int]) -> nn.Module:
+            module = _Group([calls[i] for i in members], [reads[i] for i in members], setup.layout, rows)
+            module(theta, rows)
+            return module
+
+        parts: list[tuple[nn.Module, Sequence[int]]] = []
+        for members in alike.values():
+            try:
+                parts.append((group(members), members))
+            except Exception:  # it treats its data in a way that vmap cannot follow, such as through NumPy
+                parts.extend((group([i]), [i]) for i in members)
+        count = len(parts)
+        if constants:
+            parts.append((_Constant(torch.cat(list(constants.values()), 1)), list(constants)))
+        super().__init__(parts, [int(np.prod(call.shape)) for call in calls])
+        self.call_count, self.varying = count, sorted(reads)
+        self.reads = {name for entries in reads.values() for name in entries}
+
+
+class _NeedsRows(Exception):
+    pass
+
+
+def _constant(call: Call, rows: Rows) -> Tensor | None:
+    """The result of a call that depends on the data alone."""
+    if call.params or (isinstance(call.fn, nn.Module) and any(True for _ in call.fn.parameters())):
+        return None
+
+    def context(convert: Callable[[Any], Any]) -> Context:
+        def read(name: str) -> Any:
+            if name in rows:
+                raise _NeedsRows
+            return convert(call.data(name))
+
+        return Context(read, len(call.points))
+
+    try:
+        return _shaped(as_tensor(call_on_data(call.fn, context)), call.shape, call.label)
+    except _NeedsRows:
+        return None
+
+
+def _probe(call: Call, layout: Layout, theta: Tensor, rows: Rows) -> dict[str, Any]:
+    """Tries the call under vmap. Returns the entries that it reads, with None for those of `rows`."""
+    reads: dict[str, Any] = {}
+
+    def one(row: Rows, *values: Tensor) -> Tensor:
+        def read(name: str) -> Any:
+            if name not in reads:
+                reads[name] = None if name in row else call.data(name)
+            return row[name] if name in row else reads[name]
+
+        return _shaped(call.fn(Context(read, len(call.points)), *values), call.shape, call.label)
+
+    own = {name: value[:, call.points] for name, value in rows.items()}
+    vmap(one)(own | {"theta": theta}, *Gather(layout, [call.params])(theta))
+    return reads
+
+
+def _shaped(result: Any, shape: tuple[int, ...], label: str) -> Tensor:
+    result = result if isinstance(result, Tensor) else as_tensor(result)
+    if result.is_complex():
+        raise InputError(f"Complex values came from {label}. Return real ones, such as .real or .abs().")
+    if result.shape == shape:
+        return result
+    if result.ndim == 0 and len(shape) == 1:
+        return result.expand(shape)
+    raise InputError(f"Expected shape {shape} from {label}, one entry for each point, but got {tuple(result.shape)}.")
+
+
+def _likeness(call: Call, reads: Mapping[str, Any]) -> Hashable:
+    """Equal for calls that can be made as one."""
+
+    def key(value: Any) -> Hashable:
+        return (type(value), value) if isinstance(value, Hashable) else id(value)
+
+    # Only tensors can be joined end to end, and only if every parameter is a scalar can it vary by point.
+    joinable = all(value is None or isinstance(value, Tensor) for value in reads.values())
+    if joinable and _broadcasts(call):
+        extent: Hashable = "any"
+    else:
+        extent = tuple(map(id, call.params)) if joinable and call.pointwise else len(call.points)
+    skip = 0 if isinstance(extent, int) else 1
+    entries = tuple((name, v.shape[skip:] if isinstance(v, Tensor) else key(v)) for name, v in reads.items())
+    return key(getattr(call.fn, "identity", call.fn)), extent, tuple(p.shape for p in call.params), entries
+
+
+def _broadcasts(call: Call) -> bool:
+    return getattr(call.fn, "broadcasts", False) and not any(p.shape for p in call.params)
+
+
+def _owned(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A module of constants is copied, so that moving one problem moves no other. One with weights stays shared."""
+    is_constant = isinstance(fn, nn.Module) and list(fn.buffers()) and not list(fn.parameters())
+    return copy.deepcopy(fn) if is_constant else fn
+
+
+class _Constant(nn.Module):
+    value: Tensor
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        hold(self, value=value)
+
+    def forward(self, theta: Tensor, rows: Rows | None = None) -> Tensor:
+        return self.value
+
+
+class _Group(nn.Module):
+    """Calls of one function: joined end to end if it is pointwise, and otherwise stacked under a second vmap."""
+
+    owner: Tensor
+
+    def __init__(self, calls: list[Call], reads: list[dict[str, Any]], layout: Layout, rows: Rows) -> None:
+        super().__init__()
+        first = calls[0]
+        self.fn, self.label, self.broadcasts = _owned(first.fn), first.label, _broadcasts(first)
+        self.gather = Gather(layout, [call.params for call in calls])
+        self.stacked = len(calls) > 1 and not self.broadcasts and not (first.pointwise and all(self.gather.shared))
+        points = joined([call.points for call in calls])
+        self.shape = first.shape if self.stacked or len(calls) == 1 else (len(points),)
+        self.dynamic = [name for name in reads[0] if name in rows]
+        self.select = Select(points, rows[self.dynamic[0]].shape[1]) if self.dynamic else None
+        self.tensors = [name for name, value in reads[0].items() if isinstance(value, Tensor)]
+        self.others = {name: v for name, v in reads[0].items() if name not in self.tensors + self.dynamic}
+        for i, name in enumerate(self.tensors):
+            parts = [entries[name] for entries in reads]
+            hold(
+                self,
+                **{f"data{i}": parts[0] if len(parts) == 1 else (torch.stack if self.stacked else torch.cat)(parts)},
+            )
+        hold(self, owner=np.repeat(np.arange(len(calls)), [len(call.points) for call in calls]))
+
+    def _call(self, entries: Rows, values: Sequence[Tensor]) -> Any:
+        return self.fn(Context({**self.others, **entries}.__getitem__, self.shape[0]), *values)
+
+    def _member(self, data: Rows, row: Rows, *values: Tensor) -> Tensor:
+        return _shaped(self._call({**data, **row}, values), self.shape, self.label)
+
+    def forward(self, theta: Tensor, rows: Rows | None = None) -> Tensor:
+        data = {name: getattr(self, f"data{i}") for i, name in enumerate(self.tensors)}
+        row = {name: self.select(rows[name]) for name in self.dynamic}  # type: ignore[misc, index]
+        values = self.gather(theta)
+        if self.broadcasts:
+            values = [v[:, None] if v.ndim == 1 else v.index_select(1, self.owner) for v in values]
+            return self._call(data | row, values).expand(len(theta), self.shape[0])
+        fn: Callable[..., Tensor] = self._member
+        if self.stacked:
+            data["member"] = self.owner[:: self.shape[0]]  # so that there is something to map over
+            row = {name: value.unflatten(1, (-1, self.shape[0])) for name, value in row.items()}
+            fn = vmap(fn, in_dims=(0, 0, *(None if shared else 0 for shared in self.gather.shared)))
+        # θ is mapped only to set the number of rows, for a function that has no parameters.
+        result = vmap(lambda _, *arguments: fn(data, *arguments))(theta, row, *values)
+        return result.flatten(1).to(theta.dtype)

@@ -1,0 +1,1 @@
+"""Formulas, their terms and their model matrices, for every regression."""

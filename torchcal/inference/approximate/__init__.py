@@ -1,0 +1,1 @@
+"""Peaks of a posterior, and the approximations that start from them."""

@@ -1,0 +1,93 @@
+"""Corrects an approximation of the posterior by importance sampling, and says when that cannot work.
+
+The check is the Pareto k of Vehtari et al., "Pareto smoothed importance sampling" (2024).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from scipy import stats
+from scipy.special import logsumexp
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.inference.convergence import LOG_Z_ERROR, Run, diagnostic, shortfall
+from torchcal.inference.request import Request
+from torchcal.inference.targets.target import Target
+
+PARETO_K_LIMIT = 0.7
+_FEWEST_DRAWS = 4000  # with fewer, k is too noisy to judge by
+_MOST_DRAWS_PER_EFFECTIVE = 50
+_MISSED_SHARE = 0.01
+
+Transport = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def corrected(
+    target: Target,
+    transport: Transport,
+    others: Sequence[tuple[Tensor, Tensor, float]],
+    request: Request,
+    rng: np.random.Generator,
+) -> Run:
+    """`transport` maps unit normal noise to z, with its log Jacobian. `others` has peaks that it may have missed.
+
+    Each of those comes as its z, the root of its precision and its log mass.
+    """
+    ndim, like, ess = target.problem.ndim, target.problem.probes, request.ess
+    # Approximations are too thin in the tails, which weights cannot repair. Student-t noise thickens them.
+    noise = stats.multivariate_t(np.zeros(ndim), df=8 + ndim, seed=rng)
+    more = max(_FEWEST_DRAWS, math.ceil(1.5 * ess))
+    most = max(more, _MOST_DRAWS_PER_EFFECTIVE * ess)
+    points, ratios = [], []
+    while True:
+        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.problem.density.chunk_rows):
+            z, log_jacobian = transport(chunk.to(like))
+            ratio = as_numpy(torch.add(*target.log_densities(z)) + log_jacobian) - noise.logpdf(as_numpy(chunk))
+            points.append(z)
+            ratios.append(np.where(np.isfinite(ratio), ratio, -np.inf))
+            request.bar.update(0)
+        z, log_weights = torch.cat(points), np.concatenate(ratios)
+        if not np.isfinite(log_weights).any():
+            raise target.nowhere_finite(len(z))
+        log_z = float(logsumexp(log_weights) - math.log(len(z)))
+        weights = np.exp(log_weights - log_z)
+        error = float(weights.std(ddof=1) / math.sqrt(len(z)))
+        theta = as_numpy(target.theta(z[_resampled(weights, request.chains or 4, rng)]))
+        factor, k = max(shortfall(theta, ess), (error / LOG_Z_ERROR) ** 2), pareto_k(weights)
+        # A k that is too high may be noise in a first, small sample.
+        factor = max(factor, 2) if k > PARETO_K_LIMIT and len(z) < 4 * _FEWEST_DRAWS else factor
+        if factor <= 1 or len(z) >= most or request.exhausted() or (k > PARETO_K_LIMIT and len(z) >= 4 * _FEWEST_DRAWS):
+            break
+        more = math.ceil(min(max(1.1 * factor - 1, 0.2) * len(z), 3 * len(z), most - len(z)))
+
+    complaints = []
+    if k > PARETO_K_LIMIT:
+        complaints.append(
+            f"The approximation is too far from the posterior to be corrected (Pareto k {k:.2f}, above "
+            f'{PARETO_K_LIMIT}). Use method="svi" with guide="flow", or method="tempered".'
+        )
+    for centre, root, log_mass in others:
+        near = as_numpy(((z - centre) @ root).square().sum(1)) < stats.chi2(ndim).ppf(0.9)
+        if log_mass > log_z + math.log(_MISSED_SHARE) and not near.any():
+            values = ", ".join(f"{value:.4g}" for value in target.theta(centre)[:8].tolist())
+            complaints.append(f'The approximation misses another mode, at ({values}). Use method="tempered".')
+            break
+    return Run(theta, np.zeros(theta.shape[:2], dtype=bool), log_z, error, complaints)
+
+
+def pareto_k(weights: np.ndarray) -> float:
+    """The shape of the weights' upper tail. Their variance is finite below 0.5, and their mean below 1."""
+    if np.count_nonzero(weights) <= 3 * math.sqrt(len(weights)) + 1:  # too few to fill the tail that is fitted
+        return math.inf
+    return float(np.nan_to_num(diagnostic("pareto_khat", weights[None], r_eff=1.0, tail="right"), nan=np.inf))
+
+
+def _resampled(weights: np.ndarray, chains: int, rng: np.random.Generator) -> np.ndarray:
+    """Systematic resampling keeps copies adjacent, where the effective sample size can see them."""
+    effective = weights.sum() ** 2 / (weights**2).sum()
+    length = max(100, math.ceil(min(len(weights), 2 * effective) / chains))
+    cumulative, count = weights.cumsum(), chains * length
+    return np.searchsorted(cumulative, (np.arange(count) + rng.random()) / count * cumulative[-1]).reshape(chains, -1)

@@ -1,0 +1,89 @@
+"""The posterior's mode, and the Gaussian that fits there."""
+
+import warnings
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
+from torchcal.inference.targets.target import Target
+from torchcal.linalg import hessian
+from torchcal.linalg.dense import cholesky
+from torchcal.problem import Problem
+from torchcal.seeds import Seed, torch_generator
+
+_DISTANCE = 1e-3  # from the mode, in standard deviations, that counts as converged
+
+
+@dataclass(frozen=True)
+class Mode:
+    """`covariance` is the inverse Hessian of the negative log posterior in θ; NaN if that is not positive definite."""
+
+    theta: np.ndarray
+    covariance: np.ndarray
+    log_posterior: float
+    names: list[str]
+    messages: list[str]
+
+    @property
+    def converged(self) -> bool:
+        """Whether it is a peak, found to a thousandth of a standard deviation. If not, see `messages`."""
+        return not self.messages
+
+
+@torch.no_grad()
+def find_map(problem: Problem, init: Any = None, seed: Seed = 0, *, starts: int = 16, progress: bool = True) -> Mode:
+    """The highest mode found from `init`, or else from `starts` prior draws that climb as one batch.
+
+    `init` is θ, rows of θ, or values by name. A search that does not end on a peak warns, and is not `converged`.
+    """
+    target = Target(problem, jacobian=False)
+    if not isinstance(starts, Integral) or starts < 1:
+        raise InputError(f"starts is a whole number of 1 or more, not {starts!r}.")
+    if init is not None:
+        target.start_at(init)
+    if (z := target.init) is None:
+        starts = max(1, min(starts, INVERSE_HESSIAN_ENTRIES // problem.ndim**2))
+        z = target.starts(starts, torch_generator(seed, problem.probes.device))
+        reach = torch.full_like(z[:, 0], REACH)
+    else:
+        # A long first step can land on a plateau, so copies of the start go at several paces.
+        paces = REACH / as_tensor([1, 8, 64, 512], z)
+        z, reach = z.repeat(len(paces), 1), paces.repeat_interleave(len(z))
+    state = climb(target, target(z), reach, progress)
+    z = polish(target, state.z[state.log_density().argmax()])
+
+    theta, rows = target.theta(z), problem.density.chunk_rows
+    precision = -hessian(lambda z: torch.add(*target.log_densities(z)), z, rows)
+    messages = _complaints(precision, target(z[None]).gradient[0], problem.names) + problem.verify(theta)
+    if messages:
+        warnings.warn(
+            " ".join(["The search for the mode did not converge.", *messages]),
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    factor, logdet = cholesky(-hessian(problem.log_posterior, theta, rows))
+    covariance = torch.cholesky_inverse(factor) if logdet.isfinite() else torch.full_like(factor, torch.nan)
+    return Mode(as_numpy(theta), as_numpy(covariance), float(problem.log_posterior(theta)), problem.names, messages)
+
+
+def _complaints(precision: Tensor, gradient: Tensor, names: list[str]) -> list[str]:
+    precision, gradient = precision.double().nan_to_num(0, 0, 0), gradient.double()
+    scale = precision.diagonal().abs().clamp(min=1e-300).rsqrt()
+    values, vectors = torch.linalg.eigh(scale[:, None] * precision * scale)
+    if values[0] < 1e-13:
+        name = names[int(vectors[:, 0].abs().argmax())]
+        return [f"The posterior is flat, or still rising, along {name}. Give it an informative prior, or fix it."]
+    step = vectors @ (vectors.mT @ (scale * gradient) / values)
+    if (distance := float(step @ (scale * gradient)) ** 0.5) > _DISTANCE:
+        name = names[int(step.abs().argmax())]
+        return [
+            f"It stopped {distance:.2g} standard deviations short, mostly in {name}. Try another init=, or tc.sample."
+        ]
+    return []

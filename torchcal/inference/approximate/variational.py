@@ -1,0 +1,132 @@
+"""Stochastic variational inference, with a Gaussian or a normalising flow as the guide."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.distributions.transforms import AffineAutoregressive
+from pyro.nn import AutoRegressiveNN
+from torch import Tensor, nn
+
+from torchcal.errors import InputError
+from torchcal.inference.approximate.importance import corrected
+from torchcal.inference.approximate.laplace import peaks
+from torchcal.inference.convergence import Run
+from torchcal.inference.request import Request
+from torchcal.inference.targets.target import Target
+from torchcal.modes import default_dtype
+from torchcal.problem import Problem
+from torchcal.seeds import Seed, seeded, torch_generator
+
+GUIDES = ("full-rank", "flow")
+_PARTICLES, _STEPS_PER_ROUND, _MOST_ROUNDS = 64, 50, 100
+_HALVINGS = 4  # of the learning rate, once for each round without progress
+
+
+class Guide(nn.Module):
+    """Maps unit normal noise to unconstrained coordinates. It starts as centre + root · noise.
+
+    All that it learns acts on the noise, so one learning rate suits any units.
+    """
+
+    centre: Tensor
+    root: Tensor
+
+    def __init__(self, centre: Tensor, root: Tensor, kind: str = "full-rank", seed: Seed = 0) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre.detach().clone())
+        self.register_buffer("root", root.detach().contiguous().clone())
+        self.shift, self.log_scale, self.shear = (
+            nn.Parameter(torch.zeros_like(a)) for a in (centre, centre, self.root)
+        )
+        with seeded(seed), default_dtype(torch.float64):
+            self.flow = _Flow(len(centre)).to(centre) if kind == "flow" else None
+
+    def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """z and log |det ∂z/∂noise|."""
+        x, log_jacobian = (noise, noise.new_zeros(len(noise))) if self.flow is None else self.flow(noise)
+        x = self.shift + self.log_scale.exp() * (x + x @ self.shear.tril(-1).mT / math.sqrt(len(self.centre)))
+        return self.centre + x @ self.root.mT, log_jacobian + self.log_scale.sum() + self.root.diagonal().log().sum()
+
+    def elbo(self, problem: Problem, particles: int, generator: torch.Generator) -> Tensor:
+        """log p − log q at each of the draws where the posterior is not zero."""
+        like = self.centre
+        noise = torch.randn(particles, len(like), generator=generator, dtype=like.dtype, device=like.device)
+        z, log_jacobian = self(noise)
+        theta, to_theta = problem.prior.bijection(z)
+        log_q = -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian - to_theta
+        terms = problem.log_posterior(theta) - log_q
+        return terms[terms.isfinite()]
+
+
+class _Flow(nn.Module):
+    """sinh-arcsinh maps for skew and tails, then two autoregressive layers for curvature. It starts as the identity."""
+
+    def __init__(self, ndim: int) -> None:
+        super().__init__()
+        self.skew, self.log_tail = nn.Parameter(torch.zeros(ndim)), nn.Parameter(torch.zeros(ndim))
+        self.layers: Any = nn.ModuleList()
+        orders: Any = (torch.arange(ndim), torch.arange(ndim).flip(0)) if ndim > 1 else ()
+        for order in orders:
+            network = AutoRegressiveNN(ndim, [max(32, 2 * ndim)], permutation=order, nonlinearity=nn.SiLU())
+            for weights in network.layers[-1].parameters():
+                nn.init.zeros_(weights)
+            self.layers.append(AffineAutoregressive(network))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        angle = self.log_tail.exp() * x.asinh() + self.skew
+        x, log_jacobian = angle.sinh(), (self.log_tail + angle.cosh().log() - x.square().log1p() / 2).sum(1)
+        for layer in self.layers:
+            moved = layer(x)
+            x, log_jacobian = moved, log_jacobian + layer.log_abs_det_jacobian(x, moved)
+            layer.clear_cache()
+        return x, log_jacobian
+
+
+def checked_kind(guide: Any) -> str:
+    if guide not in GUIDES:
+        raise InputError(f"The guide {guide!r} is not one of {', '.join(GUIDES)}.")
+    return guide
+
+
+@torch.enable_grad()
+def _train(guide: Guide, target: Target, rng: np.random.Generator, request: Request) -> None:
+    weights, generator = list(guide.parameters()), torch_generator(rng, guide.centre.device)
+    optimiser = torch.optim.Adam(weights, lr=0.04 if guide.flow is None else 0.01)
+    best, halvings = -math.inf, 0
+    for _ in range(_MOST_ROUNDS):
+        history = []
+        for _ in range(_STEPS_PER_ROUND):
+            terms = guide.elbo(target.problem, _PARTICLES, generator)
+            target.evaluations += _PARTICLES
+            optimiser.zero_grad()
+            if len(terms):
+                (-terms.mean()).backward(inputs=weights)  # a network in the model stays as it is
+                if nn.utils.clip_grad_norm_(weights, 10 * math.sqrt(target.problem.ndim)).isfinite():
+                    optimiser.step()
+                    history.append(terms.mean().item())
+        if not history or request.exhausted():
+            return
+        if (elbo := float(np.median(history))) < best + 0.002:
+            halvings += 1
+            optimiser.param_groups[0]["lr"] /= 2
+        if halvings == _HALVINGS:
+            return
+        best = max(best, elbo)
+        request.bar.set_postfix_str(f"ELBO {elbo:.2f}", refresh=False)
+        request.bar.update(0)
+
+
+def run(target: Target, request: Request, guide: str | Guide = "full-rank") -> Run:
+    """A `Guide` is taken as already trained."""
+    if not isinstance(guide, Guide):
+        checked_kind(guide)
+    elif len(guide.centre) != target.problem.ndim:
+        raise InputError(f"The guide has {len(guide.centre)} unknowns, and the problem {target.problem.ndim}.")
+    rng = np.random.default_rng(request.seed)
+    found = peaks(target, rng)
+    if not isinstance(guide, Guide):
+        guide = Guide(found[0].z, found[0].root, guide, rng)
+        _train(guide, target, rng, request)
+    return corrected(target, guide, found, request, rng)

@@ -1,0 +1,1 @@
+"""Hamiltonian Monte Carlo: one transition, its tuning, and the samplers that use them."""

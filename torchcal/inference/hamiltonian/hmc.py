@@ -1,0 +1,77 @@
+"""Hamiltonian Monte Carlo with all chains in one batch, as a kernel for Pyro's MCMC."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.infer.mcmc import MCMC
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+from torch import Tensor
+
+from torchcal.arrays import as_numpy
+from torchcal.inference.convergence import Run, extend
+from torchcal.inference.hamiltonian.adaptation import Ensemble
+from torchcal.inference.request import Request
+from torchcal.inference.targets.target import Target
+from torchcal.problem import Problem
+from torchcal.seeds import Seed, torch_generator
+
+
+class BatchedHMC(MCMCKernel):
+    """Run it as `MCMC(BatchedHMC(problem), num_samples=n, warmup_steps=0)`; the site "theta" is (n, chains, ndim).
+
+    It warms up by itself, for as long as that takes, when first set up. A later run continues the chains.
+    """
+
+    transforms: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, problem: Problem | Target, chains: int = 32, seed: Seed = None) -> None:
+        self.target = problem if isinstance(problem, Target) else Target(problem)
+        self.ensemble = Ensemble(self.target, chains, torch_generator(seed, self.target.problem.probes.device))
+        self.warm_up = self.ensemble.warm_up()
+
+    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+        for _ in self.warm_up:
+            pass
+
+    @property
+    def initial_params(self) -> dict[str, Tensor]:
+        return self._sites(torch.zeros_like(self.ensemble.state.log_prior))
+
+    @initial_params.setter
+    def initial_params(self, params: dict[str, Tensor]) -> None:
+        self.ensemble.state = self.target(self.target.bijection.inverse(params["theta"]))
+
+    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._sites(self.ensemble.advance()[0].diverged)
+
+    def _sites(self, diverged: Tensor) -> dict[str, Tensor]:
+        theta = self.target.theta(self.ensemble.state.z)
+        return {"theta": theta, "diverging": diverged.to(theta)}
+
+    def diagnostics(self) -> dict[str, float]:
+        return {"step size": self.ensemble.step, "path length": self.ensemble.path}
+
+
+def warmed_up(target: Target, chains: int, request: Request) -> BatchedHMC:
+    kernel, bar = BatchedHMC(target, chains, request.seed), request.bar
+    bar.set_postfix_str("warming up", refresh=False)
+    for _ in kernel.warm_up:
+        bar.update(0)
+        if request.checkpoint.resumed or request.exhausted():
+            kernel.warm_up.close()  # type: ignore[attr-defined]
+    bar.set_postfix_str("", refresh=False)
+    return kernel
+
+
+def run(target: Target, request: Request) -> Run:
+    chains = request.chains or (64 if request.ess >= 2000 else 32)  # R-hat needs about 100 effective samples from each
+    kernel, bar = warmed_up(target, chains, request), request.bar
+
+    def draw(n: int) -> tuple[np.ndarray, np.ndarray]:
+        mcmc = MCMC(kernel, n, warmup_steps=0, disable_progbar=True, hook_fn=lambda *_: bar.update())
+        mcmc.run()
+        sites = {name: as_numpy(value).swapaxes(0, 1) for name, value in mcmc.get_samples().items()}
+        return sites["theta"], sites["diverging"].astype(bool)
+
+    return extend(draw, chains, request, 1, kernel.ensemble)

@@ -1,0 +1,53 @@
+"""Pyro's own NUTS, one chain after another, in the coordinates that the batched warm-up has whitened."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from pyro.infer.mcmc import MCMC, NUTS
+from torch import Tensor
+
+from torchcal.arrays import as_numpy
+from torchcal.inference.convergence import Run, extend
+from torchcal.inference.hamiltonian.hmc import warmed_up
+from torchcal.inference.request import Request
+from torchcal.inference.targets.target import Target, seed_from
+from torchcal.seeds import seeded
+
+
+class _OverdrawnError(Exception):
+    pass
+
+
+def run(target: Target, request: Request) -> Run:
+    chains, bar = request.chains or 4, request.bar
+    ensemble = warmed_up(target, max(chains, 32), request).ensemble
+    # The ensemble is ordered by the quality of its starts, so these span it.
+    spread = np.linspace(0, len(ensemble.state.z) - 1, chains).round().astype(int)
+    walkers = SimpleNamespace(positions=list(torch.linalg.solve(ensemble.root, ensemble.state.z[spread].mT).mT))
+
+    def potential(sites: dict[str, Tensor]) -> Tensor:
+        if target.remaining < 1:
+            raise _OverdrawnError
+        return -torch.add(*target.log_densities((ensemble.root @ sites["x"])[None]))[0]
+
+    def walk(start: Tensor, n: int) -> tuple[Tensor, list[int]]:
+        kernel = NUTS(potential_fn=potential, step_size=ensemble.step, adapt_step_size=False, adapt_mass_matrix=False)
+        mcmc = MCMC(kernel, n, 0, {"x": start.clone()}, disable_progbar=True, hook_fn=lambda *_: bar.update())
+        try:
+            with seeded(seed_from(ensemble.generator)), torch.enable_grad():
+                mcmc.run()
+        except _OverdrawnError:
+            target.ledger.overdrawn = True
+            return start.expand(n, -1), []
+        return mcmc.get_samples()["x"].detach(), mcmc._diagnostics[0]["divergences"]
+
+    def draw(n: int) -> tuple[np.ndarray, np.ndarray]:
+        theta, diverging = [], np.zeros((chains, n), dtype=bool)
+        for chain in range(chains):
+            x, divergences = walk(walkers.positions[chain], n)
+            walkers.positions[chain], diverging[chain, divergences] = x[-1], True
+            theta.append(as_numpy(target.theta(x @ ensemble.root.mT)))
+        return np.stack(theta), diverging
+
+    return extend(draw, chains, request, chains, ensemble, walkers)

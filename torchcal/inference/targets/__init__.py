@@ -1,0 +1,1 @@
+"""Problems as the samplers see them: densities of unconstrained coordinates."""

@@ -1,0 +1,99 @@
+"""Independent fits of like problems, side by side in one batch."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_tensor
+from torchcal.errors import InputError
+from torchcal.inference.targets.target import State, Target
+from torchcal.linalg.indexing import joined
+from torchcal.parameters.joint import Joint
+
+
+class Fits:
+    """Takes z of shape (fits, rows, free columns). Fits with the same target share one call of its density.
+
+    A fit's likelihood is raised to its entry of `weights`, and `fixed` maps columns to each fit's value for them.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        weights: Sequence[float] | None = None,
+        fixed: dict[int, np.ndarray] | None = None,
+    ) -> None:
+        self.first, self.count, fixed = targets[0], len(targets), fixed or {}
+        problem = self.first.problem
+        if any(target.problem.names != problem.names for target in targets):
+            raise InputError("Problems that are fitted together must have the same parameters, in the same order.")
+        self.members: dict[Target, list[int]] = defaultdict(list)
+        for i, target in enumerate(targets):
+            self.members[target].append(i)
+        self.order = np.argsort(np.concatenate(list(self.members.values())))
+        self.targets, self.like = list(targets), problem.probes
+        self.weights = as_tensor(np.ones(self.count) if weights is None else weights, self.like)[:, None]
+        self.free = [column for column in range(problem.ndim) if column not in fixed]
+        self.differentiable = all(target.problem.differentiable for target in self.members)
+        self.fixed = None
+        if fixed:
+            theta = self.like[0].repeat(self.count, 1)
+            theta[:, list(fixed)] = as_tensor(np.column_stack(list(fixed.values())), theta)
+            self.fixed = torch.stack(
+                [target.bijection.inverse(row) for target, row in zip(targets, theta, strict=True)]
+            )
+
+    @property
+    def hierarchical(self) -> np.ndarray:
+        """The columns under priors of several parameters at once, if `draw` follows those priors exactly."""
+        prior = self.first.problem.prior
+        joint = [
+            columns for block, columns in zip(prior.blocks, prior.columns, strict=True) if isinstance(block, Joint)
+        ]
+        alike = len(self.members) == 1 and self.fixed is None and self.first.init is None
+        return joined([columns for columns in joint if alike and len(columns) > 1])
+
+    def repeated(self, times: int) -> "Fits":
+        """Each fit several times in a row."""
+        twin, fit = copy.copy(self), np.arange(self.count).repeat(times)
+        twin.count, twin.targets = len(fit), [self.targets[i] for i in fit]
+        twin.members = {target: np.flatnonzero(np.isin(fit, own)).tolist() for target, own in self.members.items()}
+        twin.order = np.argsort(np.concatenate(list(twin.members.values())))
+        twin.weights, twin.fixed = self.weights[fit], None if self.fixed is None else self.fixed[fit]
+        return twin
+
+    def _whole(self, z: Tensor) -> Tensor:
+        if self.fixed is None:
+            return z
+        whole = self.fixed[:, None].repeat(1, z.shape[1], 1)
+        whole[..., self.free] = z
+        return whole
+
+    def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
+        whole, power = self._whole(z), (beta * self.weights).expand(z.shape[:2])
+        if len(self.members) == 1:
+            state = self.first(whole.flatten(0, 1), power.flatten(), gradient)
+            fields = [field.unflatten(0, z.shape[:2]) for field in state[1:]]
+        else:
+            states = [
+                target(whole[members].flatten(0, 1), power[members].flatten(), gradient)[1:]
+                for target, members in self.members.items()
+            ]
+            fields = [torch.cat(field).unflatten(0, z.shape[:2])[self.order] for field in zip(*states, strict=True)]
+        log_prior, log_likelihood, slope = fields
+        return State(
+            z, log_prior, self.weights * log_likelihood, slope if self.fixed is None else slope[..., self.free]
+        )
+
+    def draw(self, n: int, rng: np.random.Generator) -> Tensor:
+        drawn = [target.draw(n * len(members), rng) for target, members in self.members.items()]
+        return torch.cat(drawn).unflatten(0, (self.count, n))[self.order][..., self.free]
+
+    def theta(self, z: Tensor) -> Tensor:
+        """The free columns of θ."""
+        whole = [target.theta(rows) for target, rows in zip(self.targets, self._whole(z), strict=True)]
+        return torch.stack(whole)[..., self.free]

@@ -1,0 +1,63 @@
+"""One fit on several processes: rank 0 runs the sampler, and every rank evaluates a share of each batch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_tensor
+from torchcal.errors import InputError
+from torchcal.inference.checkpoint import fingerprint, reproduces, witness
+from torchcal.inference.targets.target import State, Target
+from torchcal.problem import Problem
+
+Result = TypeVar("Result")
+
+
+class SharedTarget(Target):
+    """`fabric` is a launched Lightning Fabric."""
+
+    def __init__(self, problem: Problem, fabric: Any) -> None:
+        super().__init__(problem)
+        self.fabric, self.local, self.gathering = fabric, Target(problem), False
+        probed = self.local(self.bijection.inverse(problem.probes[:2]), gradient=False)
+        mark, rows = fabric.broadcast((fingerprint(problem), [values.cpu() for values in witness(probed)]))
+        is_same = mark == fingerprint(problem) and reproduces(self.local, rows)
+        if not fabric.all_gather(problem.probes.new_tensor(is_same)).all():
+            raise InputError("The ranks hold different problems. Build the same one on each, with a fixed seed if any.")
+        self.evaluations += 4 * fabric.world_size
+
+    def evaluate(self, z: Tensor, beta: Tensor | float, gradient: bool) -> State:
+        self.evaluations += len(z)
+        request = z.detach().cpu(), as_tensor(beta, z).expand(len(z)).cpu(), gradient
+        self.fabric.broadcast(("evaluate", request))
+        return self._gathered(*request)
+
+    def _gathered(self, z: Tensor, beta: Tensor, gradient: bool) -> State:
+        z, beta, self.gathering = z.to(self.problem.probes), beta.to(self.problem.probes), True
+        size, rank = self.fabric.world_size, self.fabric.global_rank
+        share = z.new_zeros(-(-len(z) // size), 2 + z.shape[1])
+        if len(own := z[rank::size]):
+            share[: len(own)] = torch.column_stack(self.local.evaluate(own, beta[rank::size], gradient)[1:])
+        whole = self.fabric.all_gather(share).transpose(0, 1).flatten(0, 1)[: len(z)]
+        self.gathering = False
+        return State(z, whole[:, 0], whole[:, 1], whole[:, 2:])
+
+    def lead(self, work: Callable[[], Result]) -> Result:
+        """Does the work on rank 0 while the others serve it, and gives every rank the result."""
+        if self.fabric.global_rank == 0:
+            try:
+                result = work()
+            except Exception as error:
+                if not self.gathering:  # otherwise the others are not listening, and end when this process does
+                    self.fabric.broadcast(("failed", str(error)))
+                raise
+            return self.fabric.broadcast(("done", result))[1]
+        while True:
+            kind, content = self.fabric.broadcast(None)
+            if kind == "failed":
+                raise InputError(f"Rank 0 stopped: {content}")
+            if kind == "done":
+                return content
+            self._gathered(*content)

@@ -1,0 +1,1 @@
+"""The default sampler. Start reading at `sampler`."""

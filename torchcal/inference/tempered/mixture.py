@@ -1,0 +1,115 @@
+"""Mixtures of multivariate t distributions, fitted to particles and used to propose new ones.
+
+Every tensor has a leading dimension over independent mixtures.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import solve_triangular
+
+from torchcal.inference.hamiltonian.transition import uniform
+from torchcal.linalg.dense import cholesky
+
+
+def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def choose(log_weights: Tensor, generator: torch.Generator) -> Tensor:
+    """One index along the last dimension, by the Gumbel-max trick."""
+    return (log_weights - (-uniform(log_weights, generator).log()).log()).argmax(-1)
+
+
+class Mixture(NamedTuple):
+    log_weight: Tensor  # (batch, components)
+    mean: Tensor  # (batch, components, d)
+    root: Tensor  # (batch, components, d, d), lower triangular
+
+    @property
+    def dof(self) -> int:
+        """Heavier tails than this would put most draws at the wrong radius."""
+        return self.mean.shape[-1] + 4
+
+    def _distances(self, z: Tensor) -> Tensor:
+        offsets = z[:, None] - self.mean[:, :, None]
+        return solve_triangular(self.root.mT, offsets, upper=True, left=False).square().sum(-1)
+
+    def _log_joint(self, distances: Tensor) -> Tensor:
+        """(batch, components, points)"""
+        nu, d = self.dof, self.mean.shape[-1]
+        constant = math.lgamma((nu + d) / 2) - math.lgamma(nu / 2) - d / 2 * math.log(nu * math.pi)
+        height = self.log_weight + constant - self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return height[..., None] - (nu + d) / 2 * (distances / nu).log1p()
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        return self._log_joint(self._distances(z)).logsumexp(1)
+
+    def _noise(self, component: Tensor, squares: Tensor | float, dof: int, generator: torch.Generator) -> Tensor:
+        """Normal noise with a component's shape, and the variance `squares` / χ²(dof)."""
+        d = self.mean.shape[-1]
+        draws = normal((*component.shape, d + dof), self.mean, generator)
+        white = draws[..., :d] * (squares / draws[..., d:].square().sum(-1)).sqrt()[..., None]
+        return (white[:, None] @ self.root.mT).take_along_dim(component[:, None, :, None], 1)[:, 0]
+
+    def sample(self, n: int, generator: torch.Generator) -> Tensor:
+        component = torch.multinomial(self.log_weight.exp(), n, replacement=True, generator=generator)
+        return self.mean.take_along_dim(component[..., None], 1) + self._noise(component, self.dof, self.dof, generator)
+
+    def nearby(self, z: Tensor, stride: Tensor, generator: torch.Generator) -> Tensor:
+        """A Crank-Nicolson step within z's own component, which is reversible for the mixture."""
+        distances = self._distances(z)
+        component = choose(self._log_joint(distances).mT, generator)
+        mean = self.mean.take_along_dim(component[..., None], 1)
+        squares = self.dof + distances.take_along_dim(component[:, None], 1)[:, 0]
+        noise = self._noise(component, squares, self.dof + z.shape[-1], generator)
+        return mean + (1 - stride**2).sqrt()[..., None] * (z - mean) + stride[..., None] * noise
+
+    def blended(self, other: "Mixture", share: float) -> "Mixture":
+        first = self._replace(log_weight=self.log_weight + math.log(1 - share))
+        second = other._replace(log_weight=other.log_weight + math.log(share))
+        return Mixture(*(torch.cat(pair, 1) for pair in zip(first, second, strict=True)))
+
+    @classmethod
+    def fit(
+        cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int = 10
+    ) -> "Mixture":
+        """Expectation-maximisation on points (batch, n, d) with weights that sum to their effective number."""
+        pooled = cls._from_shares(z, weights[:, None], torch.ones_like(weights[:, None]), None)
+        if components == 1:
+            return pooled._replace(root=pooled.root * math.sqrt(1 - 1 / pooled.dof))
+        white = solve_triangular(pooled.root[:, 0].mT, z - pooled.mean, upper=True, left=False)
+        # k-means++ seeds, which are likely to land on a small, distant mode.
+        distances = torch.ones_like(weights)[:, None]
+        for k in range(components):
+            seed = white.take_along_dim(choose((weights * distances.amin(1)).log(), generator)[:, None, None], 1)
+            new = (white - seed).square().sum(-1)[:, None]
+            distances = torch.cat([distances, new], 1) if k else new
+        shares = (distances == distances.amin(1, keepdim=True)).to(z)
+        mixture = cls._from_shares(z, shares * weights[:, None], torch.ones_like(shares), pooled)
+        for _ in range(iterations):
+            distances = mixture._distances(z)
+            pull = (mixture.dof + z.shape[-1]) / (mixture.dof + distances)
+            mixture = cls._from_shares(z, mixture._log_joint(distances).softmax(1) * weights[:, None], pull, pooled)
+        # Light components are proposed more often than they deserve, so that chains visit them often enough.
+        mixture = mixture._replace(log_weight=(0.9 * mixture.log_weight.exp() + 0.1 / components).log())
+        # Small components end where the particles end. A broad one reaches beyond, where the mass may be moving.
+        return mixture.blended(pooled._replace(root=pooled.root * (1 + 3 / z.shape[-1])), 0.07)
+
+    @classmethod
+    def _from_shares(cls, z: Tensor, shares: Tensor, pull: Tensor, pooled: "Mixture | None") -> "Mixture":
+        d, count, weights = z.shape[-1], shares.sum(-1)[..., None, None], shares * pull + 1e-30
+        mean = weights @ z / weights.sum(-1, keepdim=True)
+        offsets = z[:, None] - mean[:, :, None]
+        covariance = (weights[..., None] * offsets).mT @ offsets / count.clamp(min=1)
+        # A component with too few points to span the space leans on its diagonal; with next to none, on the pool.
+        variance = covariance.diagonal(dim1=-2, dim2=-1)
+        lean = (1 - count / (3 * d + 5)).clamp(min=100 * torch.finfo(z.dtype).eps)
+        covariance = covariance.lerp(variance.diag_embed(), lean)
+        whole = torch.eye(d, dtype=z.dtype, device=z.device) if pooled is None else pooled.root @ pooled.root.mT
+        covariance = covariance + whole * (0.01 * (1 - count / 3)).clamp(min=1e-24)
+        root, logdet = cholesky(covariance)
+        root = root.where(logdet.isfinite()[..., None, None], covariance.diagonal(dim1=-2, dim2=-1).sqrt().diag_embed())
+        return cls((count[..., 0, 0] + 1e-6).log().log_softmax(1), mean, root)

@@ -1,0 +1,188 @@
+"""Penalised regression on a given model matrix."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, in_kind_of
+from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.io import Savable
+from torchcal.io.frames import real_tensor, require_aligned
+from torchcal.penalised import selection
+from torchcal.penalised.criterion import Criterion
+from torchcal.penalised.families import Family, named_family
+from torchcal.penalised.penalties import Penalty, entries_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Savable):
+    """From `reml`: `coef`, the `fitted` means, `log_lambda`, the `score` there, and the noise's variance `scale`.
+
+    The coefficients' posterior covariance, given λ, is `local + root rootᵀ`, with `local` sparse.
+    """
+
+    KIND = "smoothing.Fit"
+
+    score: float
+    scale: float
+    freedom: float  # the residual degrees of freedom, n − edf, behind a Gaussian fit's scale
+    log_lambda: Any
+    gradient: Any  # of the score in log λ, projected on the bounds
+    coef: Any
+    fitted: Any
+    edf: Any  # for each coefficient
+    local: sparse.csr_array
+    root: np.ndarray
+    iterations: int
+    messages: list[str] = field(default_factory=list)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the search ended at a minimum of the score. If not, `messages` has the reasons."""
+        return not self.messages
+
+    def variance(self, X: Any) -> Any:
+        """The posterior variance of each entry of X β."""
+        rows = _matrix(X)
+        if rows.shape[1] != len(self.coef):
+            raise InputError(f"X needs {len(self.coef)} columns, and has {rows.shape[1]}.")
+        variance = ((rows @ self.local) * rows).sum(1) + np.square(rows @ self.root).sum(1)
+        return in_kind_of(torch.from_numpy(variance), X)
+
+    def record(self) -> dict[str, Any]:
+        local = self.local.tocoo()
+        entries = {"values": local.data, "rows": local.row, "columns": local.col}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"local": entries}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        entries, size = record["local"], len(record["coef"])
+        local = sparse.csr_array((entries["values"], (entries["rows"], entries["columns"])), (size, size))
+        return cls(**record | {"local": local})
+
+    def __repr__(self) -> str:
+        verdict = "converged" if self.converged else "NOT CONVERGED: " + " ".join(self.messages)
+        return (
+            f"Fit(score={self.score:.4f}, edf={float(self.edf.sum()):.2f}, {len(self.log_lambda)} smoothing "
+            f"parameter(s), {self.iterations} iterations, {verdict})"
+        )
+
+
+def reml(
+    X: Any,
+    y: Any,
+    penalties: Sequence[Penalty],
+    family: str | Family = "gaussian",
+    link: str | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    log_lambda: Any = None,
+    select: bool = True,
+    *,
+    coef: Any = None,
+    max_iterations: int = 1000,
+    progress: bool = True,
+    name: Callable[[int], str] = "column {} of X".format,
+) -> Fit:
+    """Minimises deviance + Σ λⱼ βᵀSⱼβ, with the λ that minimise the REML or Laplace score.
+
+    `log_lambda` is where the search starts or, without `select`, the values to use. A `Family` holds its own data,
+    so y is then None, and X may be a list with one matrix for each of its linear predictors. `coef` is where the
+    coefficients start, and `name(column)` describes a column in messages.
+    """
+    require_aligned(X=X, y=y, weights=weights, offset=offset)
+    several = isinstance(family, Family) and isinstance(X, list | tuple) and all(np.ndim(part) == 2 for part in X)
+    matrices = [_matrix(part) for part in X] if several else [_matrix(X)]
+    if len({matrix.shape for matrix in matrices}) != 1 or 0 in matrices[0].shape:
+        raise InputError(f"X needs rows and columns, alike for each predictor; it has {[m.shape for m in matrices]}.")
+    n, p = matrices[0].shape
+    if not isinstance(family, Family):
+        weights = None if weights is None else _vector(weights, "weights", (n,))
+        family = named_family(family, link, _vector(y, "y", (n,)), weights)
+    elif y is not None or weights is not None or link is not None:
+        raise InputError("A Family holds its own data. Pass y=None, and no weights or link.")
+    shift = _vector(0.0 if offset is None else offset, "offset", (n, len(matrices)) if several else (n,)).reshape(n, -1)
+    if log_lambda is None and not select and len(penalties):
+        raise InputError("select=False needs the smoothing parameters. Give log_lambda=.")
+
+    with torch.no_grad():
+        start = None if coef is None else _vector(coef, "coef", (p,)).numpy()
+        entries = entries_of([penalties] if isinstance(penalties, Penalty) else penalties, p)
+        criterion = Criterion(matrices, entries, family, shift, start, name)
+        balance = criterion.balance
+        rho = balance if log_lambda is None else _vector(log_lambda, "log_lambda", (len(balance),))
+        point = criterion.at(rho)
+        if select:
+            bounds = (balance + selection.BOX[0]).minimum(rho), (balance + selection.BOX[1]).maximum(rho)
+            chosen = selection.select(point, *bounds, max_iterations, progress)
+        else:
+            chosen = selection.Selection(point, point.gradient, 0, [])
+        fit = _reported(chosen, (*(X if several else [X]), y))
+    if not fit.converged:
+        warnings.warn(
+            " ".join(["The smoothing fit did not converge.", *fit.messages]), ConvergenceWarning, stacklevel=2
+        )
+    return fit
+
+
+def _reported(chosen: selection.Selection, inputs: tuple[Any, ...]) -> Fit:
+    """The fit in the columns of X."""
+    point = chosen.point
+    design, family, Q = point.design, point.criterion.family, point.criterion.rotation
+    factor = point.criterion.factor(point.lam, family.information(point.eta))
+    S = point.penalties.added_to(factor.matrix.zeros(), point.lam)
+    shrinkage = design.unpacked(factor.inverse.blocks @ S.blocks, factor.inverse.corner @ S.corner)
+    arrays = {
+        "log_lambda": point.rho,
+        "gradient": chosen.gradient,
+        "coef": torch.from_numpy(Q @ point.coef.numpy()[design.slot]),
+        "fitted": family.mean(point.eta),
+        "edf": torch.from_numpy(1 - ((Q @ shrinkage) * Q).sum(1)),
+    }
+    return Fit(
+        score=point.score,
+        scale=point.scale,
+        freedom=float(getattr(family, "rows", len(point.eta)) - arrays["edf"].sum()),
+        local=point.scale * (Q @ design.unpacked(factor.block_inverse, torch.zeros_like(S.corner)) @ Q.T),
+        root=point.scale**0.5 * (Q @ factor.root().numpy()[design.slot]),
+        iterations=chosen.iterations,
+        messages=chosen.messages,
+        **{name: in_kind_of(values, *inputs) for name, values in arrays.items()},
+    )
+
+
+def _matrix(X: Any) -> sparse.csr_array:
+    X = X if sparse.issparse(X) else _numbers(X, "X")
+    if X.ndim != 2:
+        raise InputError(f"X must be a matrix of rows by columns, and has shape {X.shape}.")
+    matrix = sparse.csr_array(X, dtype=float)
+    if not matrix.has_canonical_format or not matrix.data.all():
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    if (bad := np.flatnonzero(~np.isfinite(matrix.data))).size:
+        row = np.searchsorted(matrix.indptr, bad[0], side="right") - 1
+        raise InputError(
+            f"X is missing or infinite in row {row}, column {matrix.indices[bad[0]]}. Drop or fill such rows."
+        )
+    return matrix
+
+
+def _numbers(values: Any, name: str) -> np.ndarray:
+    return as_numpy(real_tensor(values, name))
+
+
+def _vector(values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+    array = _numbers(values, name)
+    if array.shape not in ((), shape):
+        raise InputError(f"{name} must have shape {shape}, and has {array.shape}.")
+    array = np.full(shape, array)
+    if (bad := np.argwhere(~np.isfinite(array))).size:
+        raise InputError(f"{name} is missing or infinite in {len(bad)} place(s), the first at index {bad[0, 0]}.")
+    return torch.from_numpy(array)

@@ -1,0 +1,39 @@
+"""Volume integrals and radii, which data fix far better than they fix depths and geometry."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal.models import Predictor
+from torchcal.parameters import Parameter
+from torchcal.reactions.solvers.radial import Interaction
+
+_STEP, _END = 0.04, 40.0  # fm
+
+
+class Moments(NamedTuple):
+    """Of the central potential U: J = −4π ∫ U r² dr / (A_projectile A_target) in MeV fm³, and rms radii in fm."""
+
+    J_real: Any
+    J_imaginary: Any
+    rms_real: Any
+    rms_imaginary: Any
+
+
+class MomentPredictor(Predictor):
+    def __init__(self, params: Sequence[Parameter], interaction: Interaction) -> None:
+        super().__init__(params)
+        self.interaction = interaction
+
+    def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
+        """The integrands are flat at both ends, so a plain sum converges quickly."""
+        reaction = self.interaction.workspace.reaction
+        r = _STEP * torch.arange(1.0, _END / _STEP, device=values[0].device if values else None)
+        parts = torch.view_as_real(self.interaction(r, values)[0].to(r.dtype.to_complex())).mT
+        second, fourth = parts @ r**2, parts @ r**4
+        J = -4 * torch.pi * _STEP * second / (reaction.projectile.A * reaction.target.A)
+        # A part that vanishes has no radius, and its 0/0 must not reach the other gradients.
+        rms = torch.where(second == 0, 1.0, fourth / torch.where(second == 0, 1.0, second)).sqrt()
+        return torch.cat([J, rms.masked_fill(second == 0, torch.nan)], 1)

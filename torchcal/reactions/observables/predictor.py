@@ -1,0 +1,164 @@
+"""Keeps a scattering calculation tuned to the parameter values that it is asked about."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.errors import InputError
+from torchcal.execution import Setup, failure
+from torchcal.linalg import Select
+from torchcal.models import Member, Predictor
+from torchcal.modes import default_dtype, making_constants
+from torchcal.parameters import Gather, Layout, Parameter, Prior
+from torchcal.reactions.observables.stacking import Stack, plan
+from torchcal.reactions.solvers.amplitudes import Observable
+from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.tuning import Tuner
+
+_NEIGHBOURHOOD = 0.03
+
+
+@lru_cache(maxsize=4)
+def _probes(params: tuple[Parameter, ...]) -> np.ndarray:
+    """A model is bound to many grids in a row, always over the same priors."""
+    return Prior(Layout(params)).probes()
+
+
+class Tuned:
+    """Observables that meet their tolerance within a box of parameter values."""
+
+    def __init__(self, tuners: Sequence[Tuner], params: list[Parameter], probes: np.ndarray, strict: bool) -> None:
+        self.tuners, probes = tuners, np.array(probes, dtype=float)
+        values = Gather(Layout(params), [params])(as_tensor(probes))
+        with failure("the potential, or args_from_params,"), default_dtype(torch.float64):
+            self.observables, met = zip(*(tuner.tune(values, strict) for tuner in tuners), strict=True)
+        covered = probes[as_numpy(torch.stack(met).all(0))] if not strict and params else probes
+        self.lower, self.upper = covered.min(0, initial=np.inf), covered.max(0, initial=-np.inf)
+
+    def covers(self, theta: np.ndarray) -> np.ndarray:
+        return ((theta >= self.lower) & (theta <= self.upper)).all(1)
+
+    def __call__(self, values: Sequence[Tensor]) -> Tensor:
+        parts = [observable(values) for observable in self.observables]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+class ScatteringPredictor(Predictor):
+    """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own."""
+
+    def __init__(self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module]) -> None:
+        super().__init__(params)
+        self.tuners, self.networks = tuners, networks
+        self.for_priors: Tuned | None = None
+        self.for_last_call: Tuned | None = None
+        if all(p.block is not None for p in params):
+            self.for_priors = Tuned(tuners, params, _probes(tuple(params)), strict=False)
+
+    @property
+    def grids(self) -> list[Grid]:
+        """For each energy, the step, matching radius and lmax in use."""
+        tuned = self.for_priors or self.for_last_call
+        return [observable.waves.grid for observable in tuned.observables] if tuned else []
+
+    def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
+        return self._tuned_for(values, mapped)(values)
+
+    def _tuned_for(self, values: Sequence[Tensor], mapped: bool) -> Tuned:
+        known = [tuned for tuned in (self.for_priors, self.for_last_call) if tuned]
+        # Inside another model the grid must stay put, or a sampler's wild proposals would each be tuned for.
+        if known and (mapped or not values):
+            return known[0]
+        joined = (
+            torch.cat([v.reshape(len(v), -1) for v in values], 1) if any(self.shapes) else torch.stack(list(values), 1)
+        )
+        with torch._C._DisableFuncTorch():
+            theta = as_numpy(torch.func.debug_unwrap(joined)).reshape(joined.shape)
+        for tuned in known:
+            if tuned.covers(theta).all():
+                return tuned
+        extremes = theta[np.unique([0, *theta.argmin(0), *theta.argmax(0)])]
+        probes = np.vstack([extremes, extremes * (1 - _NEIGHBOURHOOD), extremes * (1 + _NEIGHBOURHOOD)])
+        with making_constants():
+            self.for_last_call = Tuned(self.tuners, self.params, probes, strict=not mapped)
+        return self.for_last_call
+
+    def s_matrix(self, *values: Any) -> tuple[np.ndarray, np.ndarray]:
+        """S for j = l + ½ and j = l − ½, without the Coulomb phase, at one parameter point and the first energy."""
+        if not self.tuners[0].stacks:
+            raise InputError("Only an elastic model has an S matrix.")
+        rows = [as_tensor(value)[None] for value in self.or_held(values)]
+        waves = self._tuned_for(rows, mapped=False).observables[0].waves
+        plus, minus = np.split(1 + as_numpy(waves(rows)[0]), [waves.grid.lmax + 1])
+        return plus, np.r_[plus[0], minus] if minus.size else plus
+
+    @classmethod
+    def stack(cls, members: Sequence[Member], setup: Setup) -> nn.Module:
+        return _Solves(members, setup)
+
+
+class _Solves(nn.Module):
+    def __init__(self, members: Sequence[Member], setup: Setup) -> None:
+        super().__init__()
+        self.labels: list[str] = []
+        self.tuners: list[Tuner] = []
+        self.owners: list[int] = []  # for each observable, which of the gathers gives its values
+        observables: list[Observable] = []
+        self.gathers, places = nn.ModuleList(), dict[tuple[int, ...], int]()
+        for predictor, _, label in members:
+            tuned, columns = predictor.for_priors, setup.layout.columns(predictor.params)
+            if tuned is None or any(p.prior is None for p in predictor.params):  # a joint prior may set the range
+                tuned = Tuned(predictor.tuners, predictor.params, as_numpy(setup.probes)[:, columns], strict=False)
+            if (owner := places.setdefault(tuple(columns), len(places))) == len(self.gathers):
+                self.gathers.append(Gather(setup.layout, [predictor.params]))
+            observables += tuned.observables
+            self.tuners += tuned.tuners
+            self.labels += [label] * len(tuned.tuners)
+            self.owners += [owner] * len(tuned.tuners)
+
+        self.parts: list[tuple[int, Stack | Observable]] = []
+        where, width, self.call_count, self.work_per_row = {}, 0, 0, 0
+        for solves in plan(self.tuners, [o.waves.grid for o in observables], self.owners):
+            first, *others = (i for solve in solves for i in solve.members)
+            part: Stack | Observable = observables[first]
+            if others:
+                with torch.no_grad(), default_dtype(torch.float64):
+                    part = stack = Stack(solves, self.tuners, self.gathers[self.owners[first]](setup.probes[:3]))
+                for i, observable in stack.observables.items():
+                    observables[i], where[i] = observable, width + stack.columns[i]
+            else:
+                where[first] = width + np.arange(part.size)
+            self.parts.append((self.owners[first], part))
+            width += part.size
+            self.call_count += stack.potentials.call_count if others else 1
+            # A stack's overhead is large, so it asks for larger chunks. (p,n) keeps whole wave functions.
+            grid = solves[0].grid
+            entries = 10 if others else 30 if self.tuners[first].stacks else 12 * grid.lmax
+            self.work_per_row += len(solves) * grid.points * entries
+        self.observables = observables
+        self.restore = Select(np.concatenate([where[i] for i in range(len(observables))]), width)
+        # A network used as a potential trains, and moves, with the problem.
+        self.networks = nn.ModuleList({network: None for m in members for network in m.predictor.networks})
+
+    def forward(self, theta: Tensor) -> Tensor:
+        values = [gather(theta) for gather in self.gathers]
+        parts = [part(values[owner]).to(theta).expand(len(theta), -1) for owner, part in self.parts]
+        return self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+    def verify(self, theta: Tensor) -> list[str]:
+        values, complaints = [gather(theta) for gather in self.gathers], []
+        for tuner, observable, owner, label in zip(
+            self.tuners, self.observables, self.owners, self.labels, strict=True
+        ):
+            # Now and then a point falls in a deep minimum, where a relative error means little.
+            error = float(tuner.errors(observable, values[owner]).clamp(max=1e30).quantile(0.9))
+            if error > 3 * tuner.settings.rtol:
+                complaints.append(
+                    f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "
+                    "Leave out any lmax, step or matching_radius, or move the priors to where the fit ended."
+                )
+        return complaints

@@ -1,0 +1,190 @@
+"""Many observables, at different energies and on different targets, in a few solver calls.
+
+The radial operator works in units of the step, so its rows may differ in everything but their size.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.ops import radial_ratio
+from torchcal.reactions.kinematics import Kinematics, Nucleus, Workspace
+from torchcal.reactions.solvers.amplitudes import INTEGRAL, Observable, of_amplitudes, removed_flux
+from torchcal.reactions.solvers.radial import DOUBLE, Grid, Interaction, PartialWaves, Tables, matched
+from torchcal.reactions.solvers.tuning import Tuner
+
+# Costs for a batch of a dozen rows, in units of one channel's step: a radius of the potentials, and a call's overhead.
+_RADIUS_COST, _CALL_COST = 50, 60_000
+_TILE_COST = 12  # of fetching an S matrix, in angles
+
+
+class Solve(NamedTuple):
+    """One potential at one energy, on a grid that serves all the observables with these indices."""
+
+    interaction: Interaction
+    grid: Grid
+    members: list[int]
+
+
+def plan(tuners: Sequence[Tuner], grids: Sequence[Grid], owners: Sequence[Hashable]) -> list[list[Solve]]:
+    """Solves in groups of one size. Observables of equal `owners` have the same parameters."""
+    families: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for i, (tuner, grid, owner) in enumerate(zip(tuners, grids, owners, strict=True)):
+        interaction = tuner.interaction
+        reaction, kinematics = interaction.workspace
+        functions = tuple(map(_key, (interaction.central, interaction.spin_orbit, interaction.args_from_params)))
+        is_given = any(setting is not None for setting in tuner.settings[1:])  # and so must not be padded
+        family = (owner, functions, reaction.projectile, reaction.relativistic, is_given and grid[1:])
+        system = (reaction.target, reaction.masses, kinematics, interaction.coulomb_radius, is_given and grid.step)
+        families[family if tuner.stacks else i][system].append(i)
+    return [
+        group
+        for systems in families.values()
+        for group in _by_size(
+            [Solve(tuners[same[0]].interaction, _finest([grids[i] for i in same]), same) for same in systems.values()]
+        )
+    ]
+
+
+def _key(function: Any) -> Hashable:
+    try:
+        hash(function)
+    except TypeError:
+        return id(function)
+    return function
+
+
+def _finest(grids: Sequence[Grid]) -> Grid:
+    step = min(grid.step for grid in grids)
+    points = math.ceil(max(grid.matching_radius for grid in grids) / step - 1e-9)
+    return Grid(step, points, max(grid.lmax for grid in grids))
+
+
+def _by_size(solves: list[Solve]) -> list[list[Solve]]:
+    """The split that best trades padding against calls. Padding adds radii and partial waves, and keeps the step."""
+    solves = sorted(solves, key=lambda solve: solve.grid.points * (_RADIUS_COST + 2 * solve.grid.lmax))
+    sizes = np.array([solve.grid[1:] for solve in solves])
+    best, starts = np.zeros(len(solves) + 1), [0]
+    for end in range(1, len(solves) + 1):
+        points, lmax = np.maximum.accumulate(sizes[end - 1 :: -1])[::-1].T
+        costs = best[:end] + _CALL_COST + np.arange(end, 0, -1) * points * (_RADIUS_COST + 2 * lmax)
+        best[end] = costs.min()
+        starts.append(int(costs.argmin()))
+    groups, end = [], len(solves)
+    while end:
+        points, lmax = sizes[starts[end] : end].max(0).tolist()
+        groups.append([s._replace(grid=Grid(s.grid.step, points, lmax)) for s in solves[starts[end] : end]])
+        end = starts[end]
+    return groups
+
+
+class Stack:
+    """Solves of one size, in one call. `columns` says where each observable lies in the result."""
+
+    def __init__(self, solves: Sequence[Solve], tuners: Sequence[Tuner], probes: Sequence[Tensor]) -> None:
+        self.observables = {i: tuners[i].build(solve.grid) for solve in solves for i in solve.members}
+        waves: list[PartialWaves] = [self.observables[solve.members[0]].waves for solve in solves]
+        r, free, table, *matching = (np.stack(arrays) for arrays in zip(*(w.tables.arrays for w in waves), strict=True))
+        scale = np.array([w.scale for w in waves])[:, None, None]
+        self.tables = Tables(r, scale, free[:, None], table[0], *(array[:, None] for array in matching))
+        self.potentials = _Potentials([solve.interaction for solve in solves], torch.from_numpy(r), probes)
+
+        kinds: dict[str, dict[int, int]] = defaultdict(dict)
+        for row, solve in enumerate(solves):
+            for i in solve.members:
+                kinds[self.observables[i].quantity.replace("dRuth", "dA")][i] = row
+        self.readouts: list[_Tiles | _Sums] = []
+        self.columns: dict[int, np.ndarray] = {}
+        self.size = 0
+        for quantity, rows in kinds.items():
+            readout = (_Sums if quantity in INTEGRAL else _Tiles)([self.observables[i] for i in rows], [*rows.values()])
+            self.readouts.append(readout)
+            self.columns |= {i: self.size + columns for i, columns in zip(rows, readout.columns, strict=True)}
+            self.size += readout.size
+
+    def __call__(self, values: Sequence[Tensor]) -> Tensor:
+        r, scale, free, waves, *matching = self.tables.like(values[0] if values else DOUBLE)
+        central, *spin_orbit = self.potentials(r, values)
+        central = torch.addcmul(free, central, scale).to(free.dtype)
+        coupling = (scale * spin_orbit[0]).to(free.dtype) if spin_orbit else torch.zeros_like(central)
+        scattered = matched(radial_ratio(central, coupling, waves), *matching)
+        return torch.cat([readout(scattered) for readout in self.readouts], 1)
+
+
+class _Potentials:
+    """(solves, rows, radii), from one call on a workspace of tensors if that gives what a loop gives."""
+
+    def __init__(self, interactions: Sequence[Interaction], r: Tensor, probes: Sequence[Tensor]) -> None:
+        self.interactions = interactions
+        numbers = [(*w.reaction.target, *w.reaction.masses, *w.kinematics) for w in (i.workspace for i in interactions)]
+        self.first, table = numbers[0], np.array(numbers, dtype=float)
+        self.varying = np.flatnonzero(np.ptp(table, axis=0)).tolist()
+        self.tables = Tables(table[:, self.varying])
+        try:
+            pairs = zip(self._mapped(r, probes), self._looped(r, probes), strict=True)
+            self.maps = all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in pairs)
+        except Exception:  # it branches on the workspace, or hands it to math or NumPy
+            self.maps = False
+        self.call_count = 1 if self.maps else len(interactions)
+
+    def __call__(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        return (self._mapped if self.maps else self._looped)(r, values)
+
+    def _looped(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = [interaction(radii, values) for interaction, radii in zip(self.interactions, r, strict=True)]
+        return [torch.stack(potentials) for potentials in zip(*results, strict=True)]
+
+    def _mapped(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        def one(radii: Tensor, varying: Tensor) -> tuple[Tensor, ...]:
+            numbers: dict[int, Any] = dict(enumerate(self.first)) | dict(zip(self.varying, varying, strict=True))
+            A, Z, m, M, *kinematics = numbers.values()
+            reaction = copy.copy(self.interactions[0].workspace.reaction)
+            reaction.target, reaction.masses = Nucleus(A, Z), (m, M)
+            return replace(self.interactions[0], workspace=Workspace(reaction, Kinematics(*kinematics)))(radii, values)
+
+        return torch.func.vmap(one)(r, self.tables.like(r)[0])
+
+
+class _Tiles:
+    """Angular observables of any lengths, cut into tiles of equal width for one batched product."""
+
+    def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
+        self.quantity, self.amplitudes = observables[0].quantity, observables[0].amplitudes
+        sizes = np.array([observable.size for observable in observables])
+        width = min(range(4, 132, 4), key=lambda w: np.ceil(sizes / w).sum() * (w + _TILE_COST))
+        counts = -(-sizes // width)
+        tiles = []
+        for observable, solve, size, count in zip(observables, solves, sizes, counts, strict=True):
+            phase, basis, coulomb = observable.tables.arrays
+            basis, coulomb = basis.reshape(-1, self.amplitudes, size), coulomb.reshape(2, 1, self.amplitudes, size)
+            for angles in np.arange(count * width).clip(max=size - 1).reshape(count, width):
+                tiles.append((solve, phase[None], basis[..., angles].reshape(len(basis), -1), coulomb[..., angles]))
+        self.tables = Tables(*map(np.stack, zip(*tiles, strict=True)))
+        self.columns = [
+            start + np.arange(n) for start, n in zip(width * (counts.cumsum() - counts), sizes, strict=True)
+        ]
+        self.size = width * len(tiles)
+
+    def __call__(self, scattered: Tensor) -> Tensor:
+        solves, phase, basis, coulomb = self.tables.like(scattered.real)
+        sides = torch.view_as_real(scattered.index_select(0, solves) * phase).permute(0, 3, 1, 2).flatten(1, 2)
+        parts = (sides @ basis).view(len(basis), 2, scattered.shape[1], *coulomb.shape[3:]) + coulomb
+        return of_amplitudes(self.quantity, parts.transpose(0, 1)).transpose(0, 1).flatten(1)
+
+
+class _Sums:
+    def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
+        self.quantity, self.size = observables[0].quantity, len(observables)
+        self.tables = Tables(solves, [observable.tables.arrays[0] for observable in observables])
+        self.columns = list(np.arange(self.size)[:, None])
+
+    def __call__(self, scattered: Tensor) -> Tensor:
+        solves, weights = self.tables.like(scattered.real)
+        return (removed_flux(self.quantity, scattered.index_select(0, solves)) @ weights)[..., 0].mT

@@ -1,0 +1,161 @@
+"""Empirical Bayes for the scales of a calibration problem's modes."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.inference.approximate.newton import newton
+from torchcal.modes import default_dtype
+from torchcal.parameters import Parameter, as_parameters, unique
+from torchcal.penalised import selection
+from torchcal.penalised.criterion import Criterion
+from torchcal.penalised.penalties import Entries
+from torchcal.problem import Problem
+from torchcal.progress import progress_bar
+from torchcal.seeds import Seed
+from torchcal.smoothing.linearised import Linearised
+
+_DRAWS = 32
+_COLD_ROUNDS = 2  # a scale that collapsed while the model was still far off would not recover from a warm start
+_DISTANCE = 1e-3  # of the other parameters from their mode, in standard deviations
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """`theta` has the chosen parameters, and the others at their mode given those. `scales` has each chosen c."""
+
+    theta: np.ndarray
+    names: list[str]
+    scales: np.ndarray
+    rounds: int
+    messages: list[str]
+
+    @property
+    def converged(self) -> bool:
+        """Whether the scales and the other parameters settled. If not, `messages` has the reasons."""
+        return not self.messages
+
+    def __getitem__(self, param: Parameter | str) -> float:
+        name = getattr(param, "name", param)
+        if name not in self.names:
+            raise KeyError(f"The problem has no scalar parameter {name!r}.")
+        return float(self.theta[self.names.index(name)])
+
+    def __repr__(self) -> str:
+        verdict = "converged" if self.converged else "NOT CONVERGED: " + " ".join(self.messages)
+        return f"Scales({len(self.scales)} with median {np.median(self.scales):.3g}, {self.rounds} rounds, {verdict})"
+
+
+def empirical_bayes(
+    problem: Problem,
+    params: Parameter | Iterable[Parameter],
+    *,
+    prior: bool = True,
+    seed: Seed = 0,
+    max_rounds: int = 100,
+    progress: bool = True,
+) -> Scales:
+    """The values of `params`, the scales of mode terms, that maximise their marginal posterior.
+
+    The model's parameters are integrated out by Laplace's method, which is exact for a linear model. Each round finds
+    their mode, linearises there, and chooses the scales. Without `prior`, the scales' priors only bound them.
+    """
+    if not isinstance(problem, Problem):
+        raise InputError(f"Expected a Problem, not {type(problem).__name__}. Build it with tc.Problem([constraint]).")
+    if problem.probes.dtype != torch.float64 or problem.probes.device.type != "cpu":
+        raise InputError('empirical_bayes runs in float64 on the CPU. Call problem.to("cpu", torch.float64).')
+    params = unique(as_parameters(params))
+    if not params or any(p.shape.numel() != 1 for p in params) or max_rounds < 1:
+        raise InputError(
+            "empirical_bayes needs params, a list of the scalar parameters of modes, and at least one round."
+        )
+    with torch.no_grad(), default_dtype(torch.float64), progress_bar("empirical_bayes", None, progress) as bar:
+        model = Linearised(problem, params)
+        theta, rounds, settled = _start(model, seed), 0, False
+        while not settled and rounds < max_rounds:
+            theta, messages = _conditional_mode(model, theta)
+            chosen = _choose(model, theta, params, prior, cold=rounds < _COLD_ROUNDS)
+            settled = rounds >= _COLD_ROUNDS and (chosen.iterations == 0 or bool(chosen.messages))
+            theta, rounds = model.with_rho(theta, chosen.point.rho[: len(params)]), rounds + 1
+            bar.update()
+        messages += chosen.messages + problem.verify(theta)
+    if not settled:
+        messages.append(f"The scales and the other parameters were still moving after {rounds} rounds.")
+    if messages:
+        warnings.warn(" ".join(["empirical_bayes did not converge.", *messages]), ConvergenceWarning, stacklevel=2)
+    return Scales(as_numpy(theta), problem.names, as_numpy((-model.rho(theta) / 2).exp()), rounds, messages)
+
+
+def _start(model: Linearised, seed: Seed) -> Tensor:
+    """The best of some draws of the other parameters, with generous scales."""
+    problem = model.problem
+    rows = problem.probes.clone()
+    if problem.prior.can_draw:
+        rows = torch.cat([rows[:1], as_tensor(problem.sample_prior(_DRAWS, seed))])
+    rows[:, model.columns] = as_tensor(problem.prior.extent.high[model.columns])
+    density = problem.log_posterior(rows)
+    if not density.isfinite().any():
+        raise InputError(
+            "The posterior is zero at every starting point. Bound the parameters to where the model is defined."
+        )
+    return rows[density.argmax()]
+
+
+def _choose(model: Linearised, theta: Tensor, params: list[Parameter], prior: bool, cold: bool) -> selection.Selection:
+    X, family, moving = model.regression(theta)
+    modes, count = len(model.axis), len(params)
+    # Modes of known or of other scales share one last axis, held at λ = 1.
+    entries = Entries(np.where(model.axis < 0, count, model.axis), np.arange(modes), np.arange(modes), np.ones(modes))
+
+    def name(column: int) -> str:
+        return f"mode {column}" if column < modes else repr(model.problem.names[moving[column - modes]])
+
+    log_prior = partial(_log_prior, model, theta) if prior else None
+    criterion = Criterion([X], entries, family, name=name, prior=log_prior)
+    balance, held = criterion.balance[:count], torch.zeros(criterion.penalties.count - count)
+    upper, lower = (model.rho_of(edge) for edge in as_tensor(model.problem.bounds[model.columns]).T)
+    lower, upper = ((balance + edge).clamp(lower, upper) for edge in selection.BOX)
+    rho = model.rho(theta)
+    if cold:  # within the prior's bulk if there is one: its density may vanish at the bounds
+        extent = model.problem.prior.extent
+        low, high = (model.rho_of(as_tensor(edge[model.columns])) for edge in (extent.high, extent.low))
+        rho = balance.clamp(low, high) if prior else balance
+    rho, lower, upper = (torch.cat([values, held]) for values in (rho.clamp(lower, upper), lower, upper))
+    return selection.select(criterion.at(rho), lower, upper, 1000, polish=False)
+
+
+def _log_prior(model: Linearised, theta: Tensor, rho: Tensor) -> Tensor:
+    return model.problem.prior(model.with_rho(theta, rho[: len(model.columns)])[None])[0] + 0 * rho.sum()
+
+
+def _conditional_mode(model: Linearised, theta: Tensor) -> tuple[Tensor, list[str]]:
+    """Newton's method in a trust region, over the other parameters alone, in unconstrained coordinates."""
+    problem, free = model.problem, torch.from_numpy(model.others)
+    if not len(free):
+        return theta, []
+    bijection = problem.prior.bijection
+    start = bijection.inverse(theta)
+
+    def placed(z: Tensor) -> Tensor:
+        values = bijection(start.expand(len(z), -1).index_copy(1, free, z))[0]
+        return theta.expand(len(z), -1).index_copy(1, free, values[:, free])
+
+    def loss(z: Tensor) -> Tensor:
+        return -problem.log_posterior(placed(z))
+
+    with_gradient = partial(torch.autograd.functional.vjp, lambda z: loss(z[None])[0])
+    found = newton(loss, with_gradient, start[free], problem.density.chunk_rows, tolerance=1e-6, reach=4)
+    values, vectors = np.linalg.eigh(found.hessian)
+    misses = (vectors.T @ found.gradient) ** 2 / np.where(values > 1e-13, values, np.nan)
+    messages = []
+    if not misses.sum() < _DISTANCE**2:
+        name = problem.names[model.others[abs(vectors[:, misses.argmax()]).argmax()]]
+        messages.append(f"No mode was found along {name}. Give it an informative prior, or fix it.")
+    return placed(found.z[None])[0], messages
