@@ -37,7 +37,7 @@ def compare(name, way):
 
     def density(z):
         theta, log_jacobian = problem.prior.bijection(z)
-        return problem.prior(theta) + log_jacobian + problem.density(theta)
+        return problem.prior(theta) + log_jacobian + problem.evaluate(theta).log_likelihood()
 
     eager = timing.seconds(lambda: density(z), 100)
     start = time.perf_counter()  # compilers are other processes

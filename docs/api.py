@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property, reduce
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torchcal as tc
@@ -30,7 +30,7 @@ MODULES = [
 ]
 
 
-def module(path: str) -> Any:
+def module(path: str) -> ModuleType:
     return reduce(getattr, path.split(".")[1:], tc)
 
 
@@ -42,13 +42,13 @@ def exported(path: str) -> dict[str, Any]:
     return {name: getattr(own, name) for name in sorted(names, key=str.lower) if not name.startswith("_")}
 
 
-def docstring(thing: Any) -> str:
+def docstring(thing: object) -> str:
     """Its own: neither one inherited from torch, nor the signature that a dataclass or a named tuple makes up."""
     text = inspect.cleandoc(thing.__doc__ or "")
     return "" if inspect.isclass(thing) and text.startswith(f"{thing.__name__}(") else text
 
 
-def signature(name: str, thing: Any) -> str:
+def signature(name: str, thing: object) -> str:
     if isinstance(thing, property | cached_property):
         return name
     if inspect.isclass(thing) and issubclass(thing, BaseException):

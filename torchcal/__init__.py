@@ -3,20 +3,26 @@
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
-    from torchcal import conditional as conditional
+    from torchcal import (
+        conditional,
+        diagnostics,
+        plot,
+        predictive,
+        preimage,
+        reactions,
+        smoothing,
+        terms,
+        transforms,
+        workflows,
+    )
     from torchcal import cryoem as cryoem
-    from torchcal import diagnostics, predictive, reactions, terms, transforms, workflows
-    from torchcal import plot as plot
-    from torchcal import preimage as preimage
-    from torchcal import smoothing as smoothing
     from torchcal.declarations import Comparison, Constraint, Dataset
     from torchcal.declarations.uncertain_x import uncertain_x
-    from torchcal.emulator import design as design
-    from torchcal.emulator import simulate as simulate
-    from torchcal.emulator.emulator import Emulator as Emulator
+    from torchcal.emulator import design, simulate
+    from torchcal.emulator.emulator import Emulator
     from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
@@ -37,9 +43,10 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.parameters import Parameter
     from torchcal.problem import Problem, projected
     from torchcal.reactions import from_measurement
-    from torchcal.smoothing.empirical_bayes import empirical_bayes as empirical_bayes
+    from torchcal.smoothing.empirical_bayes import empirical_bayes
     from torchcal.terms import Term
-    from torchcal.training import LightningFit as LightningFit
+    from torchcal.training import LightningFit
+    from torchcal.verdict import Verdict
 
 __version__ = version("torchcal")
 
@@ -54,8 +61,10 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Emulator",
     "Gaussian",
     "InputError",
+    "LightningFit",
     "Likelihood",
     "Mixture",
     "Model",
@@ -70,20 +79,31 @@ __all__ = [
     "Term",
     "TermContext",
     "TorchcalWarning",
+    "Verdict",
     "batched",
+    "conditional",
+    "design",
     "diagnostics",
+    "empirical_bayes",
     "find_map",
     "from_measurement",
+    "plot",
     "predictive",
+    "preimage",
     "projected",
     "reactions",
     "sample",
     "sample_together",
+    "simulate",
+    "smoothing",
     "terms",
     "transforms",
     "uncertain_x",
     "workflows",
 ]
+
+if find_spec("mrcfile") and find_spec("starfile"):  # or else `import *` would fail for want of that extra
+    __all__ += ["cryoem"]
 
 # Each name is loaded on first use, as the libraries behind them take seconds to import.
 _NAMES_OF = {
@@ -101,6 +121,7 @@ _NAMES_OF = {
     "declarations": "Comparison Constraint Dataset uncertain_x",
     "terms": "Term",
     "training": "LightningFit",
+    "verdict": "Verdict",
 }
 _MODULES = "conditional cryoem diagnostics plot predictive preimage reactions smoothing terms transforms workflows"
 _LAZY = {
@@ -110,7 +131,7 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """An entry of `_LAZY`, which is "module" or "module:attribute", or any other submodule."""
     if name not in _LAZY and not (name.isidentifier() and name[0] != "_" and find_spec(f"torchcal.{name}")):
         raise AttributeError(f"module 'torchcal' has no attribute {name!r}")

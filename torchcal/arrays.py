@@ -1,28 +1,47 @@
 """The border between users' arrays and the library's tensors."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
+from torchcal.errors import InputError, brief
+from torchcal.internals import AnyModule, is_mapped, is_transforming
 from torchcal.modes import default_dtype
 
+# What users give for numbers: a number, a nested list, a NumPy array, a pandas object or a tensor.
+ArrayLike: TypeAlias = Tensor | npt.ArrayLike
+# What they get back: a tensor if they gave one, and otherwise NumPy, or a float for a single number.
+Array: TypeAlias = Tensor | np.ndarray
+Numbers: TypeAlias = Array | float
 
-def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
+Scalar: TypeAlias = float | Tensor
+
+# A data set's x, or a value in its meta. These really can be anything: only the user's own functions interpret them.
+UserData: TypeAlias = Any
+
+StateDict = dict[str, Any]  # tensors, and modules' extra state
+
+Converter = Callable[[object], object]
+Result = TypeVar("Result")
+
+
+def as_tensor(value: object, like: Tensor | None = None) -> Tensor:
     """`value` with the dtype and device of `like`, by default float64. A tensor keeps its graph."""
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.array(value, dtype=np.float64))
     return value.to(torch.float64) if like is None else value.to(like)
 
 
-def as_numpy(value: Any) -> np.ndarray:
+def as_numpy(value: object) -> np.ndarray:
     return value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
 
 
-def numeric_or_opaque(value: Any) -> Any:
+def numeric_or_opaque(value: UserData) -> UserData:
     """A float64 tensor if `value` is an array of real numbers, and otherwise `value` itself."""
     if isinstance(value, Tensor):
         return value if value.is_complex() else value.to(torch.float64)
@@ -32,26 +51,47 @@ def numeric_or_opaque(value: Any) -> Any:
         return value
 
 
-def in_kind_of(result: Tensor, *inputs: Any) -> Any:
-    """A tensor if any input was one; otherwise NumPy, or a float."""
-    if any(isinstance(value, Tensor) for value in inputs):
+def in_kind_of(result: Tensor, *inputs: object) -> Numbers:
+    """A tensor if any input was one, or if vmap maps over the result; otherwise NumPy, or a float."""
+    if any(isinstance(value, Tensor) for value in inputs) or is_mapped(result):
         return result
     return result.item() if result.ndim == 0 else as_numpy(result)
 
 
-def hold(module: nn.Module, **arrays: Any) -> None:
+def array_in_kind_of(result: Tensor, *inputs: object) -> Array:
+    """As `in_kind_of`, for a result that has at least one axis."""
+    return cast(Array, in_kind_of(result, *inputs))
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether it is data, which can be checked. What a sampler or a transform varies may be NaN in some rows."""
+    return not is_transforming() and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def joined_columns(parts: Sequence[Tensor]) -> Tensor:
+    """Along their last axis, with the other axes broadcast."""
+    leading = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return torch.cat([part.expand(*leading, -1) for part in parts], -1)
+
+
+def power_of_two(sizes: Tensor) -> Tensor:
+    """The nearest one. As a unit it changes no digit of a value."""
+    return sizes.log2().round().exp2()
+
+
+def hold(module: nn.Module, **arrays: object) -> None:
     """Gives `module` its own copies of constants, which follow `.to()` and stay out of the state dict."""
     for name, value in arrays.items():
         copy = None if value is None else torch.tensor(np.array(as_numpy(value)))
         module.register_buffer(name, copy, persistent=False)
 
 
-def refer(module: nn.Module, **objects: Any) -> None:
+def refer(module: nn.Module, **objects: object) -> None:
     """Sets attributes that `module` does not own: `.to()` and the state dict pass them by."""
     module.__dict__.update(objects)
 
 
-def call_on_data(fn: Callable[..., Any], arguments: Callable[[Callable[[Any], Any]], Any]) -> Any:
+def call_on_data(fn: Callable[..., Result], arguments: Callable[[Converter], object]) -> Result:
     """Calls a function of the data alone, which may be written in torch or in NumPy.
 
     `arguments(convert)` builds its argument, passing each tensor through `convert`.
@@ -60,5 +100,31 @@ def call_on_data(fn: Callable[..., Any], arguments: Callable[[Callable[[Any], An
         warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)  # a NumPy function on a tensor
         try:
             return fn(arguments(lambda value: value))
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError) as error:
+            on_tensors = error
+        try:
             return fn(arguments(lambda value: as_numpy(value) if isinstance(value, Tensor) else value))
+        except InputError:
+            raise
+        except Exception as on_arrays:
+            # Only its author knows which of the two it was written for.
+            raise TypeError(f"{on_tensors} (given tensors); {brief(on_arrays)} (given NumPy)") from on_tensors
+
+
+def freeze(module: AnyModule) -> AnyModule:
+    """Turns a module's parameters into constants, which follow `.to()` and which no optimiser finds."""
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False)):
+            delattr(owner, name)
+            owner.register_buffer(name, parameter.detach(), persistent=False)
+    return module
+
+
+class Modules(nn.ModuleList, Generic[AnyModule]):
+    """An `nn.ModuleList` that tells type checkers what it holds."""
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[AnyModule]: ...
+
+        def __getitem__(self, index: int) -> AnyModule: ...  # type: ignore[override]

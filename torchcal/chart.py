@@ -5,19 +5,29 @@
 with Iₖ the I-splines and Mₖ = Iₖ′.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, hold
+from torchcal.arrays import ArrayLike, as_numpy, as_tensor, hold
 from torchcal.errors import InputError
+from torchcal.internals import plain_values
+from torchcal.io.savable import Record
 from torchcal.splines import BSplineBasis
 
 _GUARD, _FLOOR = 1e-3, 1e-8  # relative to the span of y, so that its units do not matter
 _MOST_KNOTS, _MOST_STEPS = 200, 100
+
+
+class _Settings(TypedDict):
+    knots: ArrayLike
+    degree: int
+    median: float
+    transform: ArrayLike
+    slope: float | None
 
 
 class Geometry(NamedTuple):
@@ -43,10 +53,10 @@ class Chart(nn.Module):
 
     def __init__(
         self,
-        knots: Any,
+        knots: ArrayLike,
         degree: int = 3,
         median: float | None = None,
-        transform: Any = None,
+        transform: ArrayLike | None = None,
         slope: float | None = None,
     ) -> None:
         super().__init__()
@@ -69,7 +79,7 @@ class Chart(nn.Module):
         hold(self, at_median=self.bases(self.median)[0])
 
     @classmethod
-    def placed(cls, y: Any, knots: int = 8, degree: int = 3) -> "Chart":
+    def placed(cls, y: ArrayLike, knots: int = 8, degree: int = 3) -> "Chart":
         """Knots at evenly spaced normal scores of the distinct y, with every y strictly inside the two ends."""
         y = as_numpy(y).astype(float).ravel()
         if not np.isfinite(y).all() or len(distinct := np.unique(y)) < 2:
@@ -91,7 +101,7 @@ class Chart(nn.Module):
         ties = np.eye(count - 2)[np.r_[0, : count - 2, count - 3]] * as_numpy(self.widths())[:, None]
         return Chart(self.knots, self.degree, self.median, ties / ties.sum(0), slope)
 
-    def bases(self, y: Any) -> tuple[Tensor, Tensor]:
+    def bases(self, y: ArrayLike) -> tuple[Tensor, Tensor]:
         """[1, I(y) T] and [0, M(y) T], each (..., size): the derivatives of h and of h′ in α."""
         u = (as_tensor(y, self.knots) - self.low) / self.span
         pad = torch.nn.functional.pad
@@ -102,11 +112,11 @@ class Chart(nn.Module):
         one, sums = self.transform.new_ones(1), self.transform.sum(0)
         return torch.cat([one, torch.zeros_like(sums)]), torch.cat([one, sums])
 
-    def floors(self, y: Tensor | float) -> Any:
+    def floors(self, y: Tensor | float) -> Tensor | float:
         """The part of h that does not depend on α."""
         return self.floor * (y - self.median)
 
-    def forward(self, y: Any, alpha: Any, offset: Tensor | float = 0.0) -> Geometry:
+    def forward(self, y: ArrayLike, alpha: ArrayLike, offset: Tensor | float = 0.0) -> Geometry:
         y, alpha = as_tensor(y, self.knots), as_tensor(alpha, self.knots)
         if alpha.shape[-1:] != (self.size,):
             raise InputError(f"This chart has {self.size} coordinates, and alpha has shape {tuple(alpha.shape)}.")
@@ -118,7 +128,7 @@ class Chart(nn.Module):
             alpha @ upper + offset + self.floors(self.high),
         )
 
-    def inverse(self, h: Any, alpha: Any, offset: Tensor | float = 0.0) -> Tensor:
+    def inverse(self, h: ArrayLike, alpha: ArrayLike, offset: Tensor | float = 0.0) -> Tensor:
         """The y whose score is h, differentiable twice in h and α."""
         h, alpha = as_tensor(h, self.knots) - offset, as_tensor(alpha, self.knots)
         target = h.masked_fill(h.isinf(), 0)
@@ -140,7 +150,7 @@ class Chart(nn.Module):
             low, high = torch.where(at.h < h, y, low), torch.where(at.h < h, high, y)
             newton = y - (at.h - h) / at.slope
             y, last = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2), y
-            if not ((y - last).abs() > tolerance).any():
+            if not plain_values((y - last).abs() > tolerance).any():
                 break
         return y
 
@@ -148,15 +158,15 @@ class Chart(nn.Module):
         """The I-splines' coefficients in the map h = y − low."""
         return self.basis.greville().diff() * self.span
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         arrays = {"knots": self.knots.tolist(), "transform": self.transform.tolist()}
         return {"name": self.NAME, "degree": self.degree, "median": self.median, "slope": self.slope, **arrays}
 
     @classmethod
-    def from_record(cls, name: str, **others: Any) -> "Chart":
+    def from_record(cls, name: str, **settings: Unpack[_Settings]) -> "Chart":
         if name != cls.NAME:
             raise InputError(f"The coefficients belong to the chart {name!r}, and cannot be read as {cls.NAME!r}.")
-        return cls(**others)
+        return cls(**settings)
 
     def extra_repr(self) -> str:
         return f"{self.NAME}, {self.size} coordinates on [{self.low:g}, {self.high:g}]"

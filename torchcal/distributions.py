@@ -1,19 +1,20 @@
 """Pyro distributions from functions of rows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
+from pyro import poutine
 from pyro.distributions import TorchDistribution
 from torch import Size, Tensor
 from torch.distributions import constraints
 
-from torchcal.arrays import as_tensor
+from torchcal.arrays import ArrayLike, as_tensor
 from torchcal.linalg import Covariance
 from torchcal.linalg.covariance import Blocks
 from torchcal.linalg.indexing import Partition
 from torchcal.modes import default_dtype
+from torchcal.parameters import Parameter
 
 
 class FromRows(TorchDistribution):
@@ -23,7 +24,7 @@ class FromRows(TorchDistribution):
     A single value that is scored against the whole batch reaches `score` as it is, without rows.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class FromRows(TorchDistribution):
         draw: Callable[..., Tensor],
         arguments: Sequence[tuple[Tensor, int]],
         event_shape: Sequence[int],
-        support: Any = constraints.real_vector,
+        support: constraints.Constraint = constraints.real_vector,
         batch_shape: Sequence[int] = (),
     ) -> None:
         self.score, self.draw, self.arguments, self._support = score, draw, arguments, support
@@ -39,10 +40,10 @@ class FromRows(TorchDistribution):
         super().__init__(batch, Size(event_shape), validate_args=False)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return self._support
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "FromRows":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "FromRows":
         return FromRows(self.score, self.draw, self.arguments, self.event_shape, self._support, batch_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class FromRows(TorchDistribution):
             return self.score(value, *(_rows(*a, batch) for a in self.arguments)).expand(batch.numel()).reshape(batch)
 
     @torch.no_grad()
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         batch = Size(sample_shape) + self.batch_shape
         with default_dtype(self.arguments[0][0].dtype):
             return self.draw(*(_rows(*a, batch) for a in self.arguments)).reshape(batch + self.event_shape)
@@ -65,7 +66,14 @@ def _rows(value: Tensor, own: int, batch: Size) -> Tensor:
     return value.expand(batch + shape).reshape(batch.numel(), *shape)
 
 
-def of_likelihood(likelihood: Any, mean: Any, cov: Any, values: Sequence[Any]) -> FromRows:
+def of_likelihood(
+    log_prob: Callable[..., Tensor],
+    sample: Callable[..., Tensor],
+    mean: ArrayLike,
+    cov: ArrayLike,
+    values: Iterable[tuple[ArrayLike, Parameter]],
+) -> FromRows:
+    """From a likelihood's two methods, and their arguments with any leading dimensions."""
     mean = as_tensor(mean, mean if isinstance(mean, Tensor) and mean.is_floating_point() else None)
     cov, size = as_tensor(cov, mean), mean.shape[-1]
     whole = Partition([np.arange(size)], size).to(mean.device)
@@ -75,12 +83,17 @@ def of_likelihood(likelihood: Any, mean: Any, cov: Any, values: Sequence[Any]) -
         return Covariance([Blocks(whole, [shared[:, None]])], size)
 
     return FromRows(
-        lambda y, mean, matrices, *values: likelihood.log_prob(y, mean, factored(matrices), *values),
-        lambda mean, matrices, *values: likelihood.sample(mean, factored(matrices), *values),
+        lambda y, mean, matrices, *values: log_prob(y, mean, factored(matrices), *values),
+        lambda mean, matrices, *values: sample(mean, factored(matrices), *values),
         [
             (mean, 1),
             (cov, 2),
-            *((as_tensor(v, mean), len(p.shape)) for v, p in zip(values, likelihood.params, strict=True)),
+            *((as_tensor(v, mean), len(p.shape)) for v, p in values),
         ],
         (size,),
     )
+
+
+def is_predicting() -> bool:
+    """Whether a Pyro program runs under `Predictive`, which masks it and turns gradients off."""
+    return poutine.get_mask() is False and not torch.is_grad_enabled()

@@ -15,3 +15,8 @@ class ConvergenceWarning(TorchcalWarning):
 
 class AccuracyWarning(TorchcalWarning):
     """A numerical solver misses the tolerance that was asked of it."""
+
+
+def brief(error: BaseException) -> str:
+    """Its type and the first line of its message."""
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

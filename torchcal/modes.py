@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from torchcal.internals import outside_transforms, validates_by_default
 
 
 @contextmanager
@@ -24,14 +25,14 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 @contextmanager
 def making_constants() -> Iterator[None]:
     """Tensors made under inference mode or inside a torch.func transform cannot be kept for use outside it."""
-    with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
+    with outside_transforms(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
     """A distribution that checks its arguments would raise for one invalid row, where we need NaN in that row."""
-    previous = torch.distributions.Distribution._validate_args
+    previous = validates_by_default()
     torch.distributions.Distribution.set_default_validate_args(False)
     try:
         yield

@@ -1,11 +1,12 @@
 """A problem under Lightning's Trainer, for its checkpoints, loggers and accelerators."""
 
 import math
-from typing import Any
+from typing import Unpack, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -13,9 +14,10 @@ from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
 from torchcal.inference.approximate.laplace import peaks
 from torchcal.inference.approximate.variational import Guide, checked_kind
+from torchcal.inference.sampling import SampleOptions
 from torchcal.inference.targets.target import Target
 from torchcal.problem import Problem
-from torchcal.seeds import torch_generator
+from torchcal.seeds import Seed, torch_generator
 
 
 class LightningFit(LightningModule):
@@ -53,11 +55,11 @@ class LightningFit(LightningModule):
         centre = self.problem.prior.bijection.inverse(held)
         return Guide(centre, torch.ones_like(centre).diag(), kind, self.seed)
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        steps: Any = range(self.steps_per_epoch * self.trainer.world_size)
+    def train_dataloader(self) -> DataLoader[int]:
+        steps = cast(torch.utils.data.Dataset[int], range(self.steps_per_epoch * self.trainer.world_size))
         return DataLoader(steps, batch_size=None, generator=torch.Generator())
 
-    def training_step(self, *_: Any) -> Tensor:
+    def training_step(self, *_: object) -> Tensor:
         if self.guide is None:
             loss = self.problem()
         else:
@@ -73,7 +75,7 @@ class LightningFit(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         own = self.problem.held if self.guide is None else self.guide
         optimiser = torch.optim.Adam([*own.parameters(), *self._networks()], lr=self.lr, betas=(0.9, 0.99))
         steps = self.trainer.estimated_stepping_batches
@@ -81,8 +83,8 @@ class LightningFit(LightningModule):
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
-    def posterior(self, **options: Any) -> Posterior:
+    def posterior(self, seed: Seed = None, **options: Unpack[SampleOptions]) -> Posterior:
         """Draws from the guide, corrected and checked as by `tc.sample(method="svi")`, whose options it takes."""
         if self.guide is None:
             raise InputError("This fit has no guide. For the posterior under its networks, use tc.sample(problem).")
-        return sample(self.problem, "svi", guide=self.guide, **options)
+        return sample(self.problem, "svi", seed, guide=self.guide, **options)

@@ -1,18 +1,19 @@
 """Pointwise maps: the space in which data and model are compared, and what follows `model | ...`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from torchcal.arrays import as_tensor, in_kind_of
+from torchcal.arrays import ArrayLike, Numbers, as_tensor, in_kind_of
 from torchcal.chart import Chart
 from torchcal.errors import InputError
-from torchcal.execution import Context, broadcasts
+from torchcal.execution import CallFunction, Context, broadcasts
+from torchcal.execution.compiled import is_broadcasting
 from torchcal.parameters import Parameter, Parametric
+from torchcal.parameters.joint import PriorLike
 
 __all__ = ["Chart", "Learned", "Transform", "exp", "identity", "log", "scale"]
 
@@ -32,18 +33,18 @@ class Transform(Parametric):
         self.fn, self.inverse_fn, self.derivative_fn = fn, inverse, derivative
         self.name = name or getattr(fn, "__name__", type(fn).__name__)
 
-    def _evaluate(self, fn: Callable[..., Tensor], y: Any, values: tuple[Any, ...]) -> Any:
+    def _evaluate(self, fn: Callable[..., Tensor], y: ArrayLike, values: tuple[ArrayLike, ...]) -> Numbers:
         tensor = y if isinstance(y, Tensor) and y.is_floating_point() else as_tensor(y)
         return in_kind_of(fn(tensor, *(as_tensor(v, tensor) for v in self.or_held(values))), y, *values)
 
-    def forward(self, y: Any, *values: Any) -> Any:
+    def forward(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         return self._evaluate(self.fn, y, values)
 
-    def derivative(self, y: Any, *values: Any) -> Any:
+    def derivative(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         """g′(y), at the given values or else the held ones."""
         return self._evaluate(self.derivative_fn or torch.func.grad(lambda *a: self.fn(*a).sum()), y, values)
 
-    def inverse(self, y: Any, *values: Any) -> Any:
+    def inverse(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         """g⁻¹(y), if the transform was given an inverse."""
         if self.inverse_fn is None:
             raise InputError(f"The transform {self.name!r} has no inverse. Build it as tf.Transform(fn, inverse=...).")
@@ -60,7 +61,7 @@ class Learned(Transform):
     g keeps the median of y, and its slopes have a geometric mean of 1, so that errors in it have the units of y.
     """
 
-    def __init__(self, y: Any, knots: int = 6, prior: Any = None, name: str = "chart") -> None:
+    def __init__(self, y: ArrayLike, knots: int = 6, prior: PriorLike | None = None, name: str = "chart") -> None:
         chart = Chart.placed(y, knots, degree=2).natural(slope=1.0)
         steps = Parameter(name, stats.norm() if prior is None else prior, shape=chart.size - 2)
         super().__init__(self._value, [steps], self._inverse, self._slope, "learned")
@@ -82,7 +83,7 @@ class Learned(Transform):
     def _inverse(self, h: Tensor, steps: Tensor) -> Tensor:
         return self.chart.inverse(h, self._alpha(steps)).to(h)
 
-    def at(self, steps: Any) -> Transform:
+    def at(self, steps: ArrayLike) -> Transform:
         """The fixed transform that these steps give."""
         steps = as_tensor(steps).detach().clone()
         value, inverse, slope = (partial(fn, steps=steps) for fn in (self._value, self._inverse, self._slope))
@@ -104,17 +105,22 @@ def as_transform(value: Transform | Callable[..., Tensor] | None) -> Transform:
     return value if isinstance(value, Transform) else Transform(value)
 
 
-class OfPrediction(nn.Module):
+class OfPrediction(CallFunction):
     """A transform as a call on a context's `ym`: g(ym), or with `scale` the ym g′(ym) of the delta method."""
 
     def __init__(self, transform: Transform, scale: bool = False) -> None:
         super().__init__()
-        self.fn, self.derivative, self.scale = transform.fn, transform.derivative, scale
-        self.broadcasts = getattr(transform.fn, "broadcasts", False)
-        self.identity = (id(transform.fn), id(transform.derivative_fn), scale)
+        self.fn = transform.fn
+        self.derivative = transform.derivative
+        self.scale = scale
+        self.broadcasts = is_broadcasting(transform.fn)
+        self._likeness = (OfPrediction, id(transform.fn), id(transform.derivative_fn), scale)
+
+    def likeness(self) -> Hashable:
+        return self._likeness
 
     def forward(self, c: Context, *values: Tensor) -> Tensor:
-        return c.ym * self.derivative(c.ym) if self.scale else self.fn(c.ym, *values)
+        return c.ym * as_tensor(self.derivative(c.ym), c.ym) if self.scale else self.fn(c.ym, *values)
 
 
 @broadcasts

@@ -38,7 +38,7 @@ def test_it_recovers_a_covariance_of_its_own_class(K):
     L = model.factor([0, 1])
     found = [L[:, 1, 0] / L[:, 0, 0], 2 * np.log(L[:, 1, 1])]
     assert_allclose(found, [[0.3, 0.8], [-0.3, -0.7]], atol=4 * (2 * 2 / 40_000) ** 0.5)
-    assert not model.coef[[0, 5][: K - 1], 1:].any()  # the variances that do not move
+    assert not model.stack.coef[[0, 5][: K - 1], 1:].any()  # the variances that do not move
 
     fitted, products = model.covariance(x), z[:, :, None] * z[:, None]
     for rows in [np.arange(len(x)), *np.split(np.argsort(x), 8)]:  # on average, and against local moments
@@ -104,7 +104,7 @@ def test_one_score_gets_location_and_scale_at_the_maximum_likelihood():
     a = np.c_[x, x**2, x**3]  # on which an undamped step overshoots
     z = 1 + 2 * x + np.exp(0.8 * np.sin(x)) * rng.standard_t(6, size=4000)
     model, A = ConditionalCovariance().fit(z, a), np.c_[np.ones(4000), a]
-    assert [test.kind for test in model.tests] == ["mean", "variance"] and not model.coef[:, 1:].any()
+    assert [test.kind for test in model.tests] == ["mean", "variance"] and not model.stack.coef[:, 1:].any()
     e = z - A @ np.linalg.lstsq(A, z)[0]
     assert_allclose(model.mean(a)[:, 0], z - e, atol=1e-9)
     best = optimize.minimize(lambda g: -stats.norm.logpdf(e, 0, np.exp(A @ g / 2)).mean(), np.zeros(4))

@@ -60,12 +60,12 @@ def test_the_survival_fit_is_the_maximum_likelihood_of_its_own_curves(survival):
         entry, leave, later, earlier = (model.predict(frame.assign(exit=t)) for t in times)
         return np.log(np.where(frame.event, earlier - later, leave) / entry).sum()
 
-    coef, best = model._fitted.coef, log_likelihood()
+    coef, best = model.beta.value.detach().numpy(), log_likelihood()
     for i in (0, 1, 2, -2, -1):
         for change in (-2e-3, 2e-3):
-            coef[i] += change
+            model.beta.assign(coef + change * np.eye(len(coef))[i])
             assert log_likelihood() < best
-            coef[i] -= change
+    model.beta.assign(coef)
 
 
 def test_survival_curves(survival):

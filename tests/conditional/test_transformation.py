@@ -62,6 +62,7 @@ def test_a_straight_chart_is_least_squares():
     assert_allclose((J @ fit.covariance * J).sum(1), leverage + (residual / sd) ** 2 / (2 * 299), rtol=1e-5)
 
 
+@torch.no_grad()
 def test_every_consumer_reads_the_same_chart(model):
     score, d = model.score(NEW), model.distribution(NEW)
     y = torch.tensor(NEW.y.to_numpy())
@@ -77,6 +78,7 @@ def test_every_consumer_reads_the_same_chart(model):
     assert_array_equal(model.quantile(NEW, [0, 1]), np.repeat([[-np.inf], [np.inf]], 6, 1))
 
 
+@torch.no_grad()
 def test_moments_and_draws(model):
     grid, d = torch.linspace(-8, 25, 6001, dtype=torch.float64)[:, None], model.distribution(NEW)
     mass, mean, square = (integrate.simpson(grid**k * d.log_prob(grid).exp(), x=grid[:, 0], axis=0) for k in range(3))
@@ -88,6 +90,7 @@ def test_moments_and_draws(model):
     assert stats.kstest(d.cdf(torch.tensor(draws)).ravel(), "uniform").pvalue > 1e-4
 
 
+@torch.no_grad()
 def test_it_is_a_pyro_distribution(model):
     def program():
         with pyro.plate("copies", 3, dim=-2), pyro.plate("rows", 6):
@@ -240,6 +243,7 @@ def test_bad_input_is_named(model):
             attempt()
 
 
+@torch.no_grad()
 def test_a_single_value_stands_for_every_row(model):
     assert_array_equal(model.cdf({"x": 0.3, "y": [1, 2]}), model.cdf({"x": [0.3, 0.3], "y": [1, 2]}))
     assert_array_equal(model.quantile({"x": torch.tensor(0.5)}, 0.9), model.quantile({"x": [0.5]}, 0.9))

@@ -55,7 +55,7 @@ def test_a_short_run_is_kept_and_resumed(method, problem, tmp_path):
 
 
 def test_a_start_and_gradient_moves(problem, monkeypatch):
-    monkeypatch.setattr(moves.Moves, "uses_gradients", True)
+    monkeypatch.setattr(moves.Moves, "uses_gradients", lambda self, populations: True)
     assert_right(tc.sample(problem, seed=0, ess=200, init=MEAN, progress=False).samples, 200)
 
 

@@ -39,8 +39,8 @@ def test_new_runs_fall_within_the_claimed_errors(emulator):
 
 def test_predictions_and_leave_one_out_match_a_dense_calculation(emulator):
     design, response = tc.design(PARAMS, 24), emulator.response
-    surface, basis = response.surface, response.basis.numpy()
-    outputs = tc.simulate(simulator, design) - response.average.numpy()
+    surface, basis = response.surface, response.basis.detach().numpy()
+    outputs = tc.simulate(simulator, design) - response.average.detach().numpy()
     scores = np.linalg.lstsq((basis[:, 1:] / outputs[:, 1:].std(0)).T, (outputs[:, 1:] / outputs[:, 1:].std(0)).T)[0]
 
     def predict(runs, theta):
@@ -54,7 +54,7 @@ def test_predictions_and_leave_one_out_match_a_dense_calculation(emulator):
         return means @ basis, basis.T * variances @ basis + np.cov((outputs - scores.T @ basis).T, ddof=0)
 
     mean, cov = predict(np.arange(24), [2.2, 4.1])
-    np.testing.assert_allclose(emulator.mean([2.2, 4.1]), response.average.numpy() + mean, atol=1e-6)
+    np.testing.assert_allclose(emulator.mean([2.2, 4.1]), response.average.detach().numpy() + mean, atol=1e-6)
     np.testing.assert_allclose(emulator.covariance([2.2, 4.1]), cov, atol=1e-3 * cov.max())
     (mean, cov), check = predict(np.arange(1, 24), design[0]), emulator.leave_one_out()
     np.testing.assert_allclose(check.errors[0], outputs[0] - mean, atol=1e-6)

@@ -73,7 +73,7 @@ def test_another_problem_or_setting_is_refused_and_the_file_kept(tmp_path):
         with pytest.raises(tc.InputError, match="damaged"):
             tc.sample(Line().problem, ess=200, checkpoint=path)
         assert path.read_bytes() == content
-    torch.save(checkpoint.FORMAT.header() | {"torchcal_format": 2}, path)
+    torch.save(checkpoint.FORMAT.header() | {"torchcal_format": checkpoint.FORMAT.number + 1}, path)
     with pytest.raises(tc.InputError, match="Upgrade"):
         tc.sample(Line().problem, checkpoint=path)
 

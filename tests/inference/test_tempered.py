@@ -1,5 +1,6 @@
 import re
 import warnings
+from dataclasses import replace
 
 import hard
 import numpy as np
@@ -54,15 +55,15 @@ def test_the_default_is_right_on_hard_problems(name, seed):
 
 def test_populations_that_find_different_modes_are_loud(monkeypatch):
     """The modes are mirror images, so log Z and each population's own chains all agree."""
-    start = annealing.Annealing.start
+    start = annealing.start
 
-    def one_side_each(self, particles, spare):
-        start(self, particles, spare)
-        z = self.state.z
-        self.state = self.moves.fits(torch.tensor([1.0, -1.0])[:, None, None] * (2**0.5 / 1.25 + z / 1000), 1, False)
-        self.moves.beta, self.warmer = torch.full_like(self.moves.beta, 0.999), self.state.z
+    def one_side_each(moves, history, spare):
+        phase = start(moves, history, spare)
+        z = torch.tensor([1.0, -1.0])[:, None, None] * (2**0.5 / 1.25 + phase.populations.particles.z / 1000)
+        particles, beta = moves.fits(z, 1, False), torch.full_like(phase.populations.beta, 0.999)
+        return replace(phase, populations=replace(phase.populations, particles=particles, beta=beta), warmer=z)
 
-    monkeypatch.setattr(annealing.Annealing, "start", one_side_each)
+    monkeypatch.setattr(annealing, "start", one_side_each)
     p = problem(comparison(model=tc.Model(lambda x, a: a**2 * x, [normal("a")])))
     with pytest.warns(tc.ConvergenceWarning, match="populations disagree, most about a: 1.4.* against -1.4"):
         assert not tc.sample(p, seed=0, ess=500, max_evaluations=20_000).converged
@@ -198,9 +199,9 @@ def test_simulation_based_calibration_passes():
 @pytest.mark.slow
 def test_simulation_based_calibration_fails_for_a_broken_sampler(monkeypatch):
     """Jumps that square the target and forget their proposal give too narrow a posterior."""
-    monkeypatch.setattr(moves.Moves, "log_ratio", lambda self, state: 2 * state.log_density(self.beta))
-    monkeypatch.setattr(tempered, "_MOST_GROWTH", 1)  # it will never converge
-    monkeypatch.setattr(tempered, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(moves.Populations, "log_ratio", lambda self, state: 2 * state.log_density(self.beta))
+    brief = replace(tempered.SCHEDULE, longest_chain=1, hopeless_length=3, most_rounds=1)  # it will never converge
+    monkeypatch.setattr(tempered, "SCHEDULE", brief)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tc.ConvergenceWarning)
         assert not tc.workflows.simulation_based_calibration(curved(), simulations=40, seed=0).passed

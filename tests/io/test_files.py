@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import torchcal as tc
-from torchcal.inference.tempered.annealing import Annealing
 from torchcal.io import Format, Savable, atomic_path
 
 CLASSES = {
@@ -35,7 +34,11 @@ every_format = pytest.mark.parametrize("sample", READERS, ids=lambda path: path.
 
 
 def test_every_savable_class_has_a_sample():
-    assert {cls for cls in Savable.__subclasses__() if cls.__module__.startswith("torchcal")} == set(CLASSES.values())
+    def below(cls):
+        return {cls}.union(*map(below, cls.__subclasses__()))
+
+    savable = {cls for cls in below(Savable) if cls.__module__.startswith("torchcal") and hasattr(cls, "KIND")}
+    assert savable == set(CLASSES.values())
     assert len({cls.KIND for cls in CLASSES.values()}) == len(CLASSES)
 
 
@@ -61,7 +64,7 @@ def test_an_empty_truncated_or_foreign_file_is_named_and_kept(sample, tmp_path):
 
 @every_format
 def test_a_newer_format_is_refused(sample, tmp_path, monkeypatch):
-    path, newer = tmp_path / sample.name, {"torchcal_format": 2, "torchcal_version": "9.1"}
+    path, newer = tmp_path / sample.name, {"torchcal_format": 99, "torchcal_version": "9.1"}
     if sample == RUN:
         np.savez(path, torchcal_kind="simulation run", **newer)
     elif sample == samples.CHECKPOINT:
@@ -70,7 +73,7 @@ def test_a_newer_format_is_refused(sample, tmp_path, monkeypatch):
         model = READERS[sample](sample)
         monkeypatch.setattr(Format, "header", lambda self: {"torchcal_kind": self.kind, **newer})
         model.save(path)
-    with pytest.raises(tc.InputError, match=r"format 2, from torchcal 9\.1.*Upgrade"):
+    with pytest.raises(tc.InputError, match=r"format 99, from torchcal 9\.1.*Upgrade"):
         READERS[sample](path)
 
 
@@ -91,16 +94,15 @@ def test_a_changed_byte_or_a_block_of_zeros_is_noticed_anywhere(tmp_path):
                     tc.Posterior.load(path)
 
 
-def test_a_checkpoint_of_a_sampler_with_another_state_is_refused(tmp_path, monkeypatch):
-    class Remembering(Annealing):
-        def remember(self):
-            self.history = []
-
-    monkeypatch.setattr("torchcal.inference.tempered.sampler.Annealing", Remembering)
-    shutil.copy(samples.CHECKPOINT, path := tmp_path / "run.pt")
+def test_a_checkpoint_of_a_sampler_with_another_state_is_refused(tmp_path):
+    samples.write_checkpoint(path := tmp_path / "run.pt")
+    stored = torch.load(path)
+    stored["state"]["Snapshot"]["history"] = []
+    torch.save(stored, path)
+    before = path.read_bytes()
     with pytest.raises(tc.InputError, match="kept another state"):
         READERS[samples.CHECKPOINT](path)
-    assert path.read_bytes() == samples.CHECKPOINT.read_bytes()
+    assert path.read_bytes() == before
 
 
 def test_a_run_under_another_runs_name_is_refused(tmp_path):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse, special, stats
 
 import torchcal as tc
+from torchcal.likelihoods.named import named_family
 from torchcal.penalised import selection
 from torchcal.penalised.criterion import Criterion, Point
 from torchcal.penalised.design import find_atoms
-from torchcal.penalised.families import named_family
 from torchcal.penalised.penalties import entries_of
 from torchcal.smoothing import Family, Penalty, reml
 

@@ -138,8 +138,9 @@ def test_pyro_scores_and_draws_the_physical_data():
         trace = pyro.poutine.trace(problem.pyro_model).get_trace(given, subsample_size=size)
         assert_allclose(trace.nodes["y"]["value"], Y)
         assert_allclose(trace.log_prob_sum(), marginal(chart, X > 0), rtol=1e-7)
-    with pytest.raises(ValueError, match="learned"):  # Pyro wraps our error
-        pyro.poutine.trace(problem.pyro_model).get_trace(given, y=Y + 1).log_prob_sum()
+    z, mean, cov, jacobian = written_out(chart, Y + 1)
+    other = pyro.poutine.trace(problem.pyro_model).get_trace(given, y=Y + 1).log_prob_sum()
+    assert_allclose(other, stats.multivariate_normal(mean, cov).logpdf(z) + jacobian.sum(), rtol=1e-7)
 
 
 def test_a_fixed_copy_is_an_ordinary_space():
@@ -150,29 +151,97 @@ def test_a_fixed_copy_is_an_ordinary_space():
     assert_allclose(chart.at(STEPS).inverse(chart(X, STEPS)), X)
 
 
-def test_what_needs_a_fixed_space_is_refused():
-    chart, constraint = correlated()
-    problem, (comparison,) = tc.Problem([constraint]), constraint.comparisons
+def test_what_has_no_meaning_in_a_learned_space_is_refused():
+    _, constraint = correlated()
+    (comparison,) = constraint.comparisons
     counts = replace(comparison, data=tc.Dataset(X, Y.round()))
-    mixture = tc.Problem([tc.Constraint([comparison], likelihood=tc.Mixture())])
-    scale = tc.Parameter("scale", stats.norm(-2, 1))
     for attempt in [
-        lambda: problem.covariance(THETA),
-        lambda: tc.diagnostics.fisher_information(problem, THETA),
-        lambda: tc.diagnostics.left_out_residuals(problem, THETA),
-        lambda: tc.predictive.grid_draws(problem, THETA, X + 0.5),
-        lambda: tc.workflows.calibration.simulated(problem, THETA, 0),
-        lambda: tc.diagnostics.outlier_probability(mixture, mixture.sample_prior(2, 0)),
         lambda: tc.projected(constraint, np.eye(9)),
-        lambda: tc.uncertain_x(comparison.data, comparison.model, 0.1, population="set", space=chart),
         lambda: tc.Problem([tc.Constraint([counts], likelihood=tc.Poisson())]),
         lambda: tc.Problem([tc.Constraint([comparison], likelihood=tc.Chi2())]),
         lambda: replace(comparison, space=tf.log),
-        lambda: tc.empirical_bayes(tc.Problem([tc.Constraint([comparison], [T.offset(scale)])]), [scale]),
     ]:
         with pytest.raises(tc.InputError, match="learned"):
             attempt()
-    assert_allclose(tc.predictive.grid_draws(problem, THETA, X + 0.5, terms=[])[0], 2.1 * (X + 0.5))
+
+
+def test_the_covariance_and_the_residuals_are_those_of_the_space():
+    chart, constraint = correlated()
+    problem = tc.Problem([constraint])
+    z, mean, cov, _ = written_out(chart)
+    assert_allclose(problem.covariance(THETA), cov, rtol=1e-7)
+    precision = np.linalg.inv(cov)
+    expected = precision @ (z - mean) / np.sqrt(precision.diagonal())
+    assert_allclose(tc.diagnostics.left_out_residuals(problem, THETA), expected, rtol=1e-6)
+
+
+def test_outlier_probabilities():
+    chart, comparison, noise = parts(y_err=None)
+    problem = tc.Problem([tc.Constraint([comparison], [noise], tc.Mixture(0.1, 5.0))])
+    residual = chart(Y, STEPS) - chart(2.1 * X, STEPS)
+    good, bad = 0.9 * stats.norm(0, 0.7).pdf(residual), 0.1 * stats.norm(0, 3.5).pdf(residual)
+    assert_allclose(tc.diagnostics.outlier_probability(problem, THETA[None]), bad / (good + bad))
+
+
+def test_the_information_is_the_mean_square_of_the_score_of_the_physical_density():
+    chart, comparison, noise = parts(y_err=None)
+    problem = tc.Problem([tc.Constraint([comparison], [noise])])
+
+    def log_density(y, theta):
+        steps = theta[1:-1]
+        about = stats.norm(chart(theta[0] * X, steps), np.exp(theta[-1]))
+        return about.logpdf(chart(y, steps)) + np.log(chart.derivative(y, steps))
+
+    # The points are independent, so each one's expectation is an integral over its normal score.
+    u = np.linspace(-8, 8, 1601)
+    weights = stats.norm.pdf(u) * (u[1] - u[0])
+    y = chart.inverse(chart(2.1 * X, STEPS) + 0.7 * u[:, None], STEPS)
+    scores = np.stack([log_density(y, THETA + h) - log_density(y, THETA - h) for h in 1e-6 * np.eye(6)]) / 2e-6
+    expected = np.einsum("iun,jun,u->ij", scores, scores, weights)
+    fourth = np.einsum("iun,u->i", scores**4, weights) + 3 * expected.diagonal() ** 2
+    error = np.sqrt(np.sqrt(np.outer(fourth, fourth)) / 4000)  # bounds the sd of a mean of 4000 products
+    assert (abs(tc.diagnostics.fisher_information(problem, THETA).matrix - expected) < 4 * error).all()
+
+
+def test_draws_on_a_grid_are_conditioned_in_the_space_and_come_back_physical():
+    chart, constraint = correlated()
+    problem, new, count = tc.Problem([constraint]), np.array([2.5, 6.0]), 4000
+    assert_allclose(tc.predictive.grid_draws(problem, THETA, new, terms=[])[0], 2.1 * new)
+    z, mean, cov, _ = written_out(chart)
+    offset = constraint.terms[2]
+    old, fresh = (0.3 * chart.derivative(2.1 * x, STEPS) for x in (X, new))
+    gain = np.linalg.solve(cov, old)
+    centre, sd = chart(2.1 * new, STEPS) + fresh * (gain @ (z - mean)), fresh * np.sqrt(1 - gain @ old)
+    draws = tc.predictive.grid_draws(problem, np.tile(THETA, (count, 1)), new, terms=[offset], seed=0)
+    for column in ((chart(draws, STEPS) - centre) / sd).T:
+        assert stats.kstest(column, "norm").pvalue > 1e-3
+
+
+def test_linearised_errors_in_x_reach_the_space_by_its_slope():
+    chart, comparison, _ = parts()
+    problem = tc.Problem(tc.uncertain_x(comparison.data, comparison.model, 0.1, population="set", space=chart))
+    expected = chart.derivative(2.1 * X, STEPS) ** 2 * (0.4**2 + (2.1 * 0.1) ** 2)
+    assert_allclose(problem.covariance(THETA[:-1]), np.diag(expected))
+
+
+def test_simulated_data_follow_the_likelihood():
+    chart, constraint = correlated()
+    problem = tc.Problem([constraint])
+    _, mean, cov, _ = written_out(chart)
+    sets = [tc.workflows.calibration.simulated(problem, THETA, seed).constraints[0].y.numpy() for seed in range(30)]
+    white = np.linalg.solve(np.linalg.cholesky(cov), (chart(np.array(sets), STEPS) - mean).T)
+    assert stats.kstest(white.ravel(), "norm").pvalue > 1e-3
+
+
+def test_empirical_bayes_finds_the_scale_that_it_finds_in_the_chart_that_it_ends_on():
+    _, comparison, noise = parts(y=Y + 3, y_err=None)
+    scale = tc.Parameter("scale", stats.norm(0, 1))
+    terms = [noise, T.systematic(scale)]
+    problem = tc.Problem([tc.Constraint([comparison], terms)])
+    learnt = tc.empirical_bayes(problem, [scale])
+    space = comparison.learned.at(learnt.theta[problem.columns(comparison.learned.params)])
+    fixed = tc.Problem([tc.Constraint([tc.Comparison(comparison.data, comparison.model, space)], terms)])
+    assert_allclose(learnt["scale"], tc.empirical_bayes(fixed, [scale])["scale"], atol=0.01)
 
 
 def test_it_finds_the_logarithm_when_errors_are_fractional():

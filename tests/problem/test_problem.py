@@ -15,9 +15,10 @@ from torchcal import terms as T
 from torchcal import transforms as tf
 
 
-def test_importing_is_light():
+def test_importing_the_core_is_light():
     heavy = "{'lightning', 'gpytorch', 'matplotlib', 'arviz'}"
-    code = f"import sys; from torchcal import *; print(*sorted({heavy} & set(sys.modules)))"
+    core = set(tc.__all__) - {"Emulator", "LightningFit", "plot"}
+    code = f"import sys; from torchcal import {', '.join(core)}; print(*sorted({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from torchcal import examples
 from torchcal.cli import cryoem
@@ -16,7 +15,7 @@ from torchcal.cli.status import BAD_INPUT, INTERRUPTED
 from torchcal.errors import InputError
 
 
-def _run(command: str, *arguments: Any) -> int:
+def _run(command: str, *arguments: object) -> int:
     """Imports this command alone, since the libraries of the others take seconds."""
     return int(getattr(import_module(f"torchcal.cli.{command}"), command)(*arguments))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
+from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from torchcal.errors import InputError
@@ -79,7 +80,7 @@ class Config(pydantic.BaseModel, extra="forbid"):
         return problem
 
 
-def _explained(error: Any) -> str:
+def _explained(error: ErrorDetails) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"The key {key!r} is missing."

@@ -26,7 +26,7 @@ _SETTINGS = {
 _SETTINGS["preimage"] += _SETTINGS["reconstruct"]
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     plain = commands.add_parser("reconstruct", help="one cryo-EM map and its half-maps, from particles with poses")
     local = commands.add_parser("preimage", help="cryo-EM maps of conformational states, with a report")
     for name, command in ("reconstruct", plain), ("preimage", local):
@@ -96,7 +96,8 @@ def _run(arguments: argparse.Namespace) -> int:
                 stale.unlink()
         result.save(arguments.out)
         print(f"{result}\n\nWrote the maps to {arguments.out}")
-    return 0 if rank or getattr(result, "converged", True) else NOT_CONVERGED
+    has_failed = isinstance(result, cryoem.States) and not result.converged
+    return NOT_CONVERGED if has_failed and rank == 0 else 0
 
 
 def _earlier_results(arguments: argparse.Namespace) -> list[Path]:

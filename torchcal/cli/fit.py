@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchcal.cli.config import Config
 from torchcal.cli.launch import launched
@@ -16,6 +16,9 @@ from torchcal.inference import Posterior, sample
 from torchcal.inference.sampling import RESUMABLE
 from torchcal.io import atomic_path
 from torchcal.problem import Problem
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
 RESULTS = ("posterior.nc", "summary.txt", "fit.png", "corner.png", "config.yaml")
 CHECKPOINT = "checkpoint.pt"
@@ -58,7 +61,7 @@ def fit(config_path: Path, out: Path | None, overwrite: bool, resume: bool = Fal
     return 0 if posterior.converged else NOT_CONVERGED
 
 
-def _sample(problem: Problem, config: Config, checkpoint: Path | None, fabric: Any) -> Posterior:
+def _sample(problem: Problem, config: Config, checkpoint: Path | None, fabric: "Fabric | None") -> Posterior:
     return sample(
         problem,
         config.method,

@@ -2,12 +2,15 @@
 
 import os
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchcal.errors import InputError
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
-def launched(device: str | None) -> Any:
+
+def launched(device: str | None) -> "Fabric | None":
     """A Lightning Fabric over those ranks, each with its own `device`; or None for a process on its own."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
         return None

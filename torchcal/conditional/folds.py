@@ -1,16 +1,14 @@
 """The folds of cross-fitting."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from torchcal.errors import InputError
-from torchcal.formula.table import Table
+from torchcal.formula.table import Column, Table
 from torchcal.seeds import Seed
 
 
-def deal(table: Table, folds: Any, groups: Any, seed: Seed) -> np.ndarray:
+def deal(table: Table, folds: int | Column, groups: Column | None, seed: Seed) -> np.ndarray:
     """Each row's fold, from 0. Whole groups are shuffled and dealt out in turn, unless the folds are given."""
     group = np.arange(table.rows) if groups is None else _numbered(table, "groups", groups)
     count = int(group.max(initial=-1)) + 1
@@ -26,5 +24,5 @@ def deal(table: Table, folds: Any, groups: Any, seed: Seed) -> np.ndarray:
     return (np.random.default_rng(seed).permutation(count) % folds)[group]
 
 
-def _numbered(table: Table, name: str, labels: Any) -> np.ndarray:
+def _numbered(table: Table, name: str, labels: Column) -> np.ndarray:
     return pd.factorize(table.argument(name, labels).column(name))[0]

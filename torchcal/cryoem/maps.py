@@ -4,10 +4,11 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import ndimage
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import PathLike, atomic_path, user_path
 
 MAP_FILES = ("map.mrc", "half1.mrc", "half2.mrc", "fsc.csv")
+
+Mask: TypeAlias = ArrayLike | PathLike | None
 
 
 @dataclass(eq=False, repr=False)
@@ -63,7 +66,7 @@ class Map:
 def reconstruct(
     particles: Particles | PathLike,
     *,
-    mask: Any = None,
+    mask: Mask = None,
     sym: str = "C1",
     box: int | None = None,
     pad: int = 2,
@@ -94,7 +97,7 @@ def padded(stream: Stream, pad: int) -> Lattice:
     return Lattice(stream.box, pad)
 
 
-def as_mask(mask: Any, stream: Stream) -> Tensor | None:
+def as_mask(mask: Mask, stream: Stream) -> Tensor | None:
     """A mask over the images' field of view, in any box, on the stream's."""
     if mask is None:
         return None

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from torchcal import terms
-from torchcal.arrays import as_numpy, as_tensor, hold, numeric_or_opaque
+from torchcal.arrays import Numbers, UserData, as_numpy, as_tensor, hold, numeric_or_opaque
 from torchcal.declarations.dataset import Dataset
 from torchcal.errors import InputError
 from torchcal.execution import Context, failure
 from torchcal.models import Model
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, unique
+from torchcal.terms.term import Points
 from torchcal.transforms import Learned, Transform, as_transform, identity
 
 
 @dataclass(eq=False, init=False, repr=False)
-class Comparison(nn.Module):
+class Comparison(Points):
     """Binds `model` to the grid of `data`, and compares the two in `space`.
 
     `y` and `y_err` are in that space, the errors by the delta method. The model stays in physical units.
@@ -89,11 +90,11 @@ class Comparison(nn.Module):
         """The model's parameters, and then those of a learned space."""
         return unique(self.model.params, [] if self.learned is None else self.learned.params)
 
-    def forward(self, *values: Any) -> Any:
+    def forward(self, *values: ArrayLike) -> Numbers:
         """The prediction in comparison space, at the given values or else the held ones."""
         return self.space(self._physical(values))
 
-    def _physical(self, values: tuple[Any, ...]) -> Any:
+    def _physical(self, values: tuple[ArrayLike, ...]) -> Numbers:
         """Values of the learned space come last, and do not change the prediction."""
         return self.predictor(*(values[: len(self.model.params)] if len(values) == len(self.params) else values))
 
@@ -104,7 +105,7 @@ class Comparison(nn.Module):
             helper(magnitude=size, on=self) for helper, size in reported if size is not None and as_numpy(size).any()
         ]
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str) -> UserData:
         """An entry of this comparison's context that does not depend on the parameters."""
         if name == "x":
             return numeric_or_opaque(as_numpy(self.data.x) if isinstance(self.data.x, Tensor) else self.data.x)
@@ -116,7 +117,7 @@ class Comparison(nn.Module):
         # Only masked points can be outside the space, and their NaN would reach the gradient.
         return as_tensor(np.nan_to_num(values, posinf=0, neginf=0))
 
-    def _meta(self, key: str) -> Any:
+    def _meta(self, key: str) -> UserData:
         if key not in self.data.meta:
             raise InputError(
                 f"A term reads meta({key!r}), but the meta of {self.data} has only {list(self.data.meta)}."
@@ -126,10 +127,10 @@ class Comparison(nn.Module):
             return value if value.shape[:1] == (len(self),) else value.expand(len(self), *value.shape)
         return np.full(len(self), value, dtype=object)
 
-    def context(self, *values: Any) -> Context:
+    def context(self, *values: ArrayLike) -> Context:
         """What a term on this comparison sees, at the model's given or held values."""
 
-        def read(name: str) -> Any:
+        def read(name: str) -> UserData:
             if name not in ("ym", "ym_scale"):
                 return value.to(self.y.device) if isinstance(value := self.read(name), Tensor) else value
             physical = as_tensor(self._physical(values))

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, call_on_data
+from torchcal.arrays import UserData, as_numpy, call_on_data
 from torchcal.declarations.comparison import Comparison
 from torchcal.errors import InputError
+from torchcal.internals import AnyModule
 from torchcal.likelihoods import Gaussian, Likelihood
 from torchcal.parameters import Parameter, unique
 from torchcal.terms import Term
@@ -27,8 +29,8 @@ class Constraint(nn.Module):
     marks points that are conditioned on and not scored; `masked` and `complement` set them.
     """
 
-    comparisons: Any
-    terms: Any
+    comparisons: Sequence[Comparison]
+    terms: Sequence[Term]
     likelihood: Likelihood
     weight: float
     statistical: bool
@@ -42,12 +44,12 @@ class Constraint(nn.Module):
         likelihood: Likelihood | None = None,
         weight: float = 1.0,
         statistical: bool = True,
-        masks: Sequence[Any] | None = None,
-        given: Sequence[Any] | None = None,
+        masks: Sequence[ArrayLike] | None = None,
+        given: Sequence[ArrayLike] | None = None,
     ) -> None:
         super().__init__()
-        self.comparisons = nn.ModuleList(listed(comparisons, Comparison, "A Constraint's comparisons"))
-        self.terms = nn.ModuleList(listed(terms, Term, "A Constraint's terms"))
+        self.comparisons = _modules(comparisons, Comparison, "A Constraint's comparisons")
+        self.terms = _modules(terms, Term, "A Constraint's terms")
         if not self.comparisons:
             raise InputError("A Constraint needs at least one Comparison.")
         if not isinstance(likelihood, Likelihood | None):
@@ -65,7 +67,7 @@ class Constraint(nn.Module):
         if (self.active & self.conditioned).any():
             raise InputError("A point cannot be both scored (masks=) and conditioned on (given=).")
 
-    def _checked(self, masks: Sequence[Any] | None) -> tuple[np.ndarray, ...] | None:
+    def _checked(self, masks: Sequence[ArrayLike] | None) -> tuple[np.ndarray, ...] | None:
         if masks is None:
             return None
         arrays, sizes = tuple(np.array(as_numpy(mask)) for mask in masks), [len(c) for c in self.comparisons]
@@ -79,7 +81,7 @@ class Constraint(nn.Module):
     @property
     def params(self) -> list[Parameter]:
         """The parameters of its comparisons, terms and likelihood, each once."""
-        return unique(*(part.params for part in (*self.comparisons, *self.terms, self.likelihood)))
+        return unique(*(c.params for c in self.comparisons), *(t.params for t in self.terms), self.likelihood.params)
 
     @property
     def y(self) -> Tensor:
@@ -105,11 +107,11 @@ class Constraint(nn.Module):
         """The last axis of `values`, which runs over all points, cut into its comparisons."""
         return np.split(values, np.cumsum([len(c) for c in self.comparisons])[:-1], axis=-1)
 
-    def masked(self, masks: Sequence[Any]) -> "Constraint":
+    def masked(self, masks: Sequence[ArrayLike]) -> "Constraint":
         """Keeps, of the points now active, those where `masks` is true."""
         return replace(self, masks=self.split(self.active & np.concatenate(self._checked(masks) or ())))  # type: ignore[arg-type]
 
-    def masked_where(self, keep: Callable[[Any], Any]) -> "Constraint":
+    def masked_where(self, keep: Callable[[UserData], ArrayLike]) -> "Constraint":
         """Keeps, of the points now active, those where `keep(x)` is true."""
         return self.masked([call_on_data(keep, lambda to, c=c: to(c.read("x"))) for c in self.comparisons])  # type: ignore[misc]
 
@@ -133,7 +135,11 @@ class Constraint(nn.Module):
         return f"Constraint({self.active.sum()} of {len(self)} points, {len(self.terms)} terms, {self.likelihood})"
 
 
-def listed(items: Any, kind: type, owner: str) -> list[Any]:
+def _modules(items: AnyModule | Iterable[AnyModule], kind: type[AnyModule], owner: str) -> Sequence[AnyModule]:
+    return cast(Sequence[AnyModule], nn.ModuleList(listed(items, kind, owner)))
+
+
+def listed(items: AnyModule | Iterable[AnyModule], kind: type[AnyModule], owner: str) -> list[AnyModule]:
     """One `kind` or several, as a list with no repeats."""
     result = list(items) if isinstance(items, Iterable) else [items]
     for item in result:

@@ -4,43 +4,54 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from torchcal.arrays import as_numpy, numeric_or_opaque
+from torchcal.arrays import Numbers, UserData, as_numpy, numeric_or_opaque
 from torchcal.errors import InputError
 from torchcal.io import read_columns
-from torchcal.io.frames import require_aligned
+from torchcal.io.frames import HasColumns, require_aligned
+from torchcal.terms.term import Points
+
+
+class Options(TypedDict, total=False):
+    """The arguments of a `Dataset` that are no columns."""
+
+    label: str
+    meta: Mapping[str, UserData] | None
+    norm_err: ArrayLike | None
+    offset_err: ArrayLike | None
 
 
 @dataclass(eq=False, init=False, repr=False)
-class Dataset(nn.Module):
+class Dataset(Points):
     """Values `y` at `x`, with statistical errors `y_err`. Tensors stay tensors; other arrays become NumPy.
 
     `x` is passed to the model and not interpreted. `norm_err` (fractional) and `offset_err` (absolute) are
     reported systematic errors, which count only through `Comparison.reported_terms()`.
     """
 
-    x: Any
-    y: Any
-    y_err: Any
+    x: UserData
+    y: Tensor | np.ndarray
+    y_err: Tensor | np.ndarray
     label: str
-    meta: dict[str, Any]
-    norm_err: Any
-    offset_err: Any
+    meta: dict[str, UserData]
+    norm_err: Numbers | None
+    offset_err: Numbers | None
 
     def __init__(
         self,
-        x: Any,
-        y: Any,
-        y_err: Any = None,
+        x: UserData,
+        y: ArrayLike,
+        y_err: ArrayLike | None = None,
         label: str = "",
-        meta: Mapping[str, Any] | None = None,
-        norm_err: Any = None,
-        offset_err: Any = None,
+        meta: Mapping[str, UserData] | None = None,
+        norm_err: ArrayLike | None = None,
+        offset_err: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         self.label, self.meta = str(label), dict(meta or {})
@@ -58,9 +69,9 @@ class Dataset(nn.Module):
             else:
                 self._keep(name, errors, like=y)
         grid = numeric_or_opaque(x)
-        is_array = isinstance(grid, Tensor | np.ndarray | list)
-        if is_array and (getattr(grid, "ndim", 1) == 0 or len(grid) != n):
-            found = f"length {len(grid)}" if getattr(grid, "ndim", 1) else "a single number"
+        is_number = isinstance(grid, Tensor | np.ndarray) and grid.ndim == 0
+        if is_number or (isinstance(grid, Tensor | np.ndarray | list) and len(grid) != n):
+            found = "a single number" if is_number else f"length {len(grid)}"
             raise self._error(f"x has {found} and y has length {n}. Give one x for each y, along x's first axis")
         if isinstance(grid, Tensor):
             self._keep("x", self._numbers("x", x), like=x)
@@ -69,7 +80,12 @@ class Dataset(nn.Module):
 
     @classmethod
     def from_frame(
-        cls, frame: Any, x: str | Sequence[str] = "x", y: str = "y", y_err: str | float | None = None, **options: Any
+        cls,
+        frame: HasColumns | Mapping[str, ArrayLike],
+        x: str | Sequence[str] = "x",
+        y: str = "y",
+        y_err: str | float | None = None,
+        **options: Unpack[Options],
     ) -> "Dataset":
         """From named columns of a data frame or a dict. Several `x` give a matrix, and `y_err` may be a number."""
         columns = read_columns(frame, _named(x, y, y_err))
@@ -84,17 +100,20 @@ class Dataset(nn.Module):
         y: str = "y",
         y_err: str | float | None = None,
         decimal: str | None = None,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> "Dataset":
         """As `from_frame`, from a UTF-8 text table. `decimal` is needed only if the file is ambiguous."""
         columns = read_columns(path, _named(x, y, y_err), decimal)
-        return cls.from_frame(columns, x, y, y_err, **{"label": Path(path).stem} | options)
+        options.setdefault("label", Path(path).stem)
+        return cls.from_frame(columns, x, y, y_err, **options)
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"Dataset {self.label!r}: {problem}." if self.label else f"Dataset: {problem}.")
 
-    def _numbers(self, name: str, given: Any) -> np.ndarray:
-        tensor = numeric_or_opaque(given.astype(float).filled(np.nan) if np.ma.is_masked(given) else given)
+    def _numbers(self, name: str, given: ArrayLike) -> np.ndarray:
+        if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+            given = np.ma.filled(given.astype(float), np.nan)
+        tensor = numeric_or_opaque(given)
         if not isinstance(tensor, Tensor) or tensor.is_complex():
             raise self._error(f"{name} must hold real numbers only. Convert or remove the other entries")
         values = as_numpy(tensor)
@@ -109,7 +128,7 @@ class Dataset(nn.Module):
             )
         return values
 
-    def _errors(self, name: str, given: Any, n: int) -> np.ndarray:
+    def _errors(self, name: str, given: ArrayLike, n: int) -> np.ndarray:
         errors = self._numbers(name, given)
         if errors.shape not in ((), (n,)):
             raise self._error(
@@ -121,7 +140,7 @@ class Dataset(nn.Module):
             )
         return errors
 
-    def _keep(self, name: str, values: np.ndarray, like: Any) -> None:
+    def _keep(self, name: str, values: np.ndarray, like: object) -> None:
         copy = np.array(values)
         if isinstance(like, Tensor):
             self.register_buffer(name, torch.from_numpy(copy), persistent=False)
@@ -136,7 +155,7 @@ class Dataset(nn.Module):
         return f"Dataset({self.label!r}, {len(self)} points)"
 
 
-def _named(x: str | Sequence[str], y: str, y_err: Any) -> list[str]:
+def _named(x: str | Sequence[str], y: str, y_err: str | float | None) -> list[str]:
     names = [*([x] if isinstance(x, str) or not isinstance(x, Iterable) else x), y]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f'Columns are given by their names in the header, as in x="angle"; got x={x!r} and y={y!r}.')

@@ -1,10 +1,10 @@
 """Errors in x."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor
 
@@ -18,17 +18,18 @@ from torchcal.likelihoods import Likelihood
 from torchcal.models import Model
 from torchcal.parameters import Parameter, unique
 from torchcal.terms import Term, noise
+from torchcal.transforms import Transform
 
 
 def uncertain_x(
     data: Dataset,
     model: Model,
-    x_err: Any,
+    x_err: ArrayLike,
     *,
     population: str | tuple[Parameter, Parameter],
     sampled: bool = False,
     terms: Sequence[Term] = (),
-    space: Any = None,
+    space: Transform | Callable[[Tensor], Tensor] | None = None,
     likelihood: Likelihood | None = None,
     name: str = "x",
 ) -> list[Constraint]:
@@ -59,20 +60,22 @@ def uncertain_x(
         trust = sd**2 / (sd**2 + error**2)
         return mean + trust * (centre - mean), trust.sqrt() * error
 
-    def predict(_: Any, *values: Tensor) -> Tensor:
+    def predict(_: object, *values: Tensor) -> Tensor:
         centre, spread = true_x(values)
         return f(centre + spread * values[-1] if sampled else centre, meta, *values[:count])  # type: ignore[misc]
 
     comparison = Comparison(data, Model(predict, params) if hyper or sampled else model, space)
-    if comparison.learned is not None and not sampled:
-        raise InputError("Errors in x cannot be linearised in a learned space. Pass sampled=True.")
     comparison.model.axes = model.axes
     slope = _differenced(model, data, x, x_err) if f is None else lambda at, *v: _slope(lambda u: f(u, meta, *v), at)
 
     def through_slope(c: Context, *values: Tensor) -> Tensor:
         centre, spread = true_x(values)
         physical = slope(centre, *values[:count]) * spread
-        return physical if space is None else physical * comparison.space.derivative(comparison.predictor(*values))
+        if comparison.learned is not None:  # whose slope is taken at the prediction
+            return physical * c.slope
+        if space is None:
+            return physical
+        return physical * as_tensor(comparison.space.derivative(comparison.predictor(*values)), physical)
 
     own = [] if sampled else [Term(through_slope, params, "diag", name="error in x")]
     constraints = [Constraint([comparison], [*terms, *own], likelihood)]
@@ -82,7 +85,7 @@ def uncertain_x(
     return constraints
 
 
-def _population(population: Any, measured: Dataset, name: str) -> list[Parameter]:
+def _population(population: str | Sequence[Parameter], measured: Dataset, name: str) -> list[Parameter]:
     if isinstance(population, tuple | list) and len(population) == 2:
         return list(population)
     if population not in ("set", "fitted"):

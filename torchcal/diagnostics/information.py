@@ -2,31 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor, in_kind_of
+from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
 from torchcal.declarations import Constraint
 from torchcal.errors import InputError
 from torchcal.likelihoods import Censored, Gaussian
 from torchcal.linalg import hessian, jacobian
 from torchcal.modes import default_dtype
+from torchcal.parameters.results import Samples
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
+from torchcal.problem.evaluation import Scored
 from torchcal.problem.group import Group
 from torchcal.seeds import Seed, seeded
 
 _SIMULATED = 4000
 
 
-def sensitivities(problem: Problem, theta: Any) -> Any:
+def sensitivities(problem: Problem, theta: ArrayLike) -> Numbers:
     """∂ym/∂θ at one θ, in comparison space: (active points, ndim)."""
     active = np.concatenate([constraint.active for constraint in problem.constraints])
     point = as_tensor(problem.by_name(theta), problem.probes).reshape(problem.ndim)
-    slopes = jacobian(lambda rows: torch.cat(problem.predict(rows), 1)[:, active], point, problem.density.chunk_rows)
+    slopes = jacobian(lambda rows: torch.cat([*problem.predict(rows)], 1)[:, active], point, problem.chunk_rows)
     return in_kind_of(slopes, theta)
 
 
@@ -61,18 +63,18 @@ class Information:
         return "\n".join(lines)
 
 
-def fisher_information(problem: Problem, theta: Any, seed: Seed = 0) -> Information:
+def fisher_information(problem: Problem, theta: ArrayLike, seed: Seed = 0) -> Information:
     """The expected information at one θ, with the constraints' weights.
 
-    It is exact under Gaussian likelihoods. Under others it is the mean over 4000 simulated data sets, good to about 3%.
+    It is exact under Gaussian likelihoods in fixed spaces. Otherwise it is the mean over 4000 simulated data sets,
+    good to about 3%.
     """
     point = as_tensor(problem.by_name(theta), problem.probes).detach().reshape(problem.ndim)
     total = point.new_zeros(problem.ndim, problem.ndim)
     with seeded(seed), default_dtype(point.dtype):
-        for group in problem.density.groups:
-            total += group.weight * (_gaussian if type(group.likelihood) is Gaussian else _simulated)(
-                problem, group, point
-            )
+        for group in problem.evaluate(point[None]).groups:
+            is_gaussian = type(group.likelihood) is Gaussian and not group.is_learned
+            total += group.weight * (_gaussian if is_gaussian else _simulated)(problem, group, point)
     matrix, width = as_numpy(total), (problem.prior.extent.high - problem.prior.extent.low) / 2
     gains, directions = np.linalg.eigh(matrix * np.outer(width, width))
     return Information(matrix, gains.clip(min=0), directions.T, problem.names)
@@ -80,50 +82,48 @@ def fisher_information(problem: Problem, theta: Any, seed: Seed = 0) -> Informat
 
 def _gaussian(problem: Problem, group: Group, point: Tensor) -> Tensor:
     """The curvature of the Kullback-Leibler divergence from the distribution at `point`."""
+
+    def scored(theta: Tensor) -> list[Scored]:
+        scoring = problem.evaluate(theta).score(group)
+        return [scoring.whole, *scoring.given]
+
     with torch.no_grad():
-        truths = group.scored(point[None], problem.density.predictions(point[None]))
+        truths = scored(point[None])
+        # A covariance that θ does not move adds nothing.
         roots = [
-            cov.color(torch.eye(cov.size).to(point)[None]) if view.varies else None
-            for (_, _, cov), view in zip(truths, group.views, strict=True)
+            truth.cov.color(torch.eye(truth.cov.size).to(point)[None]) if view.varies else None
+            for truth, view in zip(truths, group.views, strict=True)
         ]
 
     def divergence(theta: Tensor) -> Tensor:
         total = 0 * theta.sum(1)
-        for sign, truth, root, (_, mean, cov) in zip(
-            (0.5, -0.5), truths, roots, group.scored(theta, problem.density.predictions(theta)), strict=False
-        ):
-            spread = (
-                0 if root is None else cov.whiten(root.expand(len(theta), -1, -1)).square().sum((1, 2)) + cov.logdet
-            )
-            total = total + sign * (cov.mahalanobis(truth.mean - mean) + spread)
+        for sign, truth, root, (_, mean, cov) in zip((0.5, -0.5), truths, roots, scored(theta), strict=False):
+            total = total + sign * cov.mahalanobis(truth.mean - mean)
+            if root is not None:
+                trace = cov.whiten(root.expand(len(theta), -1, -1)).square().sum((1, 2))
+                total = total + sign * (trace + cov.logdet)
         return total
 
-    return hessian(
-        divergence, point, max(1, problem.density.chunk_rows // (1 if roots[0] is None else truths[0].cov.size))
-    )
+    columns = 1 if roots[0] is None else truths[0].cov.size
+    return hessian(divergence, point, max(1, problem.chunk_rows // columns))
 
 
 def _simulated(problem: Problem, group: Group, point: Tensor) -> Tensor:
     if isinstance(group.likelihood, Censored):
         raise InputError("The expected information of censored data depends on how they were censored. Use find_map.")
     scores = []
-    for copies in point.repeat(_SIMULATED, 1).split(problem.density.chunk_rows):
+    for copies in point.repeat(_SIMULATED, 1).split(problem.chunk_rows):
         with torch.enable_grad():
             copies = copies.detach().requires_grad_()
-            rows, values = problem.density.predictions(copies), group.values(copies)
-            (declared, mean, cov), *given = group.scored(copies, rows)
+            scoring = problem.evaluate(copies).score(group)
             with torch.no_grad():
-                y = group.draw(copies, rows)
-                y[:, group.given] = declared[group.given]
-            score = group.likelihood.log_prob(y, mean, cov, *values) - sum(
-                group.likelihood.log_prob(*g, *values) for g in given
-            )
-            scores.append(torch.autograd.grad((score + 0 * copies.sum(1)).sum(), copies)[0])
+                y = torch.where(group.is_active, scoring.draw(), group.views[0].y)
+            scores.append(torch.autograd.grad((scoring.log_prob(y) + 0 * copies.sum(1)).sum(), copies)[0])
     return torch.cat(scores).mT @ torch.cat(scores) / _SIMULATED
 
 
 def rank_measurements(
-    problem: Problem, samples: Any, candidates: Mapping[str, Constraint], points: int = 8
+    problem: Problem, samples: Samples, candidates: Mapping[str, Constraint], points: int = 8
 ) -> dict[str, float]:
     """The nats that each candidate is expected to add, the most first. Only its grid and errors matter, not its y.
 

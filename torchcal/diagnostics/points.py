@@ -1,51 +1,53 @@
 """Checks of single points."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Numbers, as_numpy
 from torchcal.diagnostics.scores import require_density
 from torchcal.errors import InputError
 from torchcal.inference import Posterior
+from torchcal.inference.posterior import ArvizData
 from torchcal.likelihoods import Mixture
+from torchcal.parameters.results import Samples
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
-from torchcal.problem.group import Group
+from torchcal.problem.evaluation import Scoring
 
 
 @torch.no_grad()
-def left_out_residuals(problem: Problem, theta: Any) -> Any:
+def left_out_residuals(problem: Problem, theta: ArrayLike) -> Numbers:
     """Each active point's distance from its prediction by the model and the other points, in standard deviations."""
 
-    def residuals(group: Group, theta: Tensor, rows: Any) -> Tensor:
-        if not group.likelihood.uses_errors or not group.likelihood.has_density(group.views[0].y.numel()).all():
-            raise InputError(f"Under {group.likelihood} not every point has a residual and a standard deviation.")
-        y, mean, cov = group.scored(theta, rows)[0]
+    def residuals(scoring: Scoring, *_: object) -> Tensor:
+        y, mean, cov = scoring.whole
+        if not scoring.likelihood.uses_errors or not scoring.likelihood.has_density(cov.size).all():
+            raise InputError(f"Under {scoring.likelihood} not every point has a residual and a standard deviation.")
         return cov.left_out(y - mean)[0]
 
     return problem.at_active_points(residuals, theta)
 
 
 @torch.no_grad()
-def outlier_probability(problem: Problem, samples: Any) -> Any:
+def outlier_probability(problem: Problem, samples: Samples) -> Numbers:
     """The posterior probability that each active point is a bad one; 0 in constraints that are not a Mixture."""
     if not any(isinstance(constraint.likelihood, Mixture) for constraint in problem.constraints):
         raise InputError("Outlier probabilities need a constraint with likelihood=tc.Mixture().")
 
-    def probability(group: Group, theta: Tensor, rows: Any) -> Tensor:
-        (y, mean, cov), likelihood = group.scored(theta, rows)[0], group.likelihood
+    def probability(scoring: Scoring, *_: object) -> Tensor:
+        y, mean, cov = scoring.whole
+        likelihood = scoring.likelihood
         if not isinstance(likelihood, Mixture):
             return torch.zeros_like(mean)
-        return likelihood.outlier_probability(y, *likelihood.arguments(mean, cov, group.values(theta)))
+        return likelihood.outlier_probability(y, *likelihood.arguments(mean, cov, scoring.values))
 
     values = problem.at_active_points(probability, draws_of(problem, samples))
     return values.reshape(-1, values.shape[-1]).mean(0)
 
 
-def to_arviz(problem: Problem, posterior: Posterior) -> Any:
+def to_arviz(problem: Problem, posterior: Posterior) -> ArvizData:
     """The posterior with its pointwise log likelihood, for `arviz.loo` and `arviz.compare`.
 
     The Jacobians are included, so that fits in different spaces can be compared.

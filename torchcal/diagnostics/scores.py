@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from torchcal.arrays import as_numpy, as_tensor, in_kind_of
+from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
 from torchcal.errors import InputError
 from torchcal.likelihoods import Chi2
+from torchcal.parameters.results import Samples
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
 
@@ -24,7 +26,7 @@ def require_density(problem: Problem, purpose: str) -> None:
 
 
 @torch.no_grad()
-def heldout_log_predictive(problem: Problem, samples: Any) -> Any:
+def heldout_log_predictive(problem: Problem, samples: Samples) -> Numbers:
     """log p(the problem's active points | θ) for each row, without the constraints' weights.
 
     On a complement it is conditional on the fitted points. It is a density in comparison space.
@@ -33,7 +35,7 @@ def heldout_log_predictive(problem: Problem, samples: Any) -> Any:
     return problem.log_likelihood(draws_of(problem, samples), weighted=False)
 
 
-def log_posterior_predictive(log_densities: Any, logw: Any = None) -> float:
+def log_posterior_predictive(log_densities: ArrayLike, logw: ArrayLike | None = None) -> float:
     """The log of the mean density over the draws, which may have the unnormalised log weights `logw`."""
     values = as_numpy(log_densities)
     weights = np.zeros(values.shape) if logw is None else as_numpy(logw)
@@ -42,7 +44,7 @@ def log_posterior_predictive(log_densities: Any, logw: Any = None) -> float:
     return float(logsumexp(values + weights) - logsumexp(weights))
 
 
-def coverage_curve(draws: Any, y: Any, levels: Any = LEVELS) -> Any:
+def coverage_curve(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> Numbers:
     """For each level, the share of the points that lie inside that central interval of their draws."""
     values, observed, levels = as_numpy(draws), as_numpy(y), as_numpy(levels)
     if values.ndim != 2 or values.shape[1:] != observed.shape:
@@ -55,12 +57,12 @@ def coverage_curve(draws: Any, y: Any, levels: Any = LEVELS) -> Any:
     return in_kind_of(as_tensor(((low <= observed) & (observed <= high)).mean(-1)), draws)
 
 
-def coverage_error(draws: Any, y: Any, levels: Any = LEVELS) -> float:
+def coverage_error(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> float:
     """The largest miss of the coverage curve."""
     return float(np.abs(as_numpy(coverage_curve(draws, y, levels)) - as_numpy(levels)).max())
 
 
-def sharpness(draws: Any, transform: Callable[[Any], Any] | None = None) -> Any:
+def sharpness(draws: ArrayLike, transform: Callable[[ArrayLike], ArrayLike] | None = None) -> Numbers:
     """Each point's width from the 16th to the 84th percentile, after `transform`."""
     low, high = np.percentile(as_numpy(draws if transform is None else transform(draws)), [16, 84], axis=0)
     return in_kind_of(as_tensor(high - low), draws)
@@ -73,7 +75,7 @@ class LogZ(NamedTuple):
     error: float
 
 
-def logz_summary(log_z: Any, error: Any) -> LogZ:
+def logz_summary(log_z: ArrayLike, error: ArrayLike) -> LogZ:
     """The mean of replicate evidences, with the larger of their half-range and their mean stated error."""
     values = np.atleast_1d(as_numpy(log_z))
     return LogZ(float(values.mean()), float(max(np.ptp(values) / 2, as_numpy(error).mean())))

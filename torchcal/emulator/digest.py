@@ -1,7 +1,7 @@
 """Tells one version of a simulator from another, in any process."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
@@ -10,7 +10,6 @@ from hashlib import sha256
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType, SimpleNamespace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from torchcal.arrays import as_numpy
 
 
-def digest(simulator: Any) -> str:
+def digest(simulator: object) -> str:
     """Of its source, and of the data that it names and the functions and classes of its own module that it uses."""
     root = simulator
     while isinstance(root, partial):
@@ -27,7 +26,7 @@ def digest(simulator: Any) -> str:
     return sha256(b"\0".join(_parts(simulator, getattr(root, "__module__", None), {}))).hexdigest()[:12]
 
 
-def _parts(value: Any, module: str | None, seen: dict[int, Any]) -> Iterator[bytes]:
+def _parts(value: object, module: str | None, seen: dict[int, object]) -> Iterator[bytes]:
     if isinstance(value, Number | str | bytes | range | slice | PurePath | Enum):
         yield str(value).encode()
     elif isinstance(value, np.ndarray | np.generic | Tensor) and value.dtype != object:
@@ -38,7 +37,7 @@ def _parts(value: Any, module: str | None, seen: dict[int, Any]) -> Iterator[byt
             yield from _parts(part, module, seen)
 
 
-def _contents(value: Any, module: str | None) -> list[Any]:
+def _contents(value: object, module: str | None) -> Sequence[object]:
     if isinstance(value, list | tuple | Mapping):
         return list(value.items() if isinstance(value, Mapping) else value)
     if isinstance(value, set | frozenset):  # their order differs between processes
@@ -53,7 +52,7 @@ def _contents(value: Any, module: str | None) -> list[Any]:
         return [value.__func__, getattr(value, "__self__", None)]
     if inspect.isfunction(value) and value.__module__ == module:
         codes = _nested(value.__code__)
-        source: Any = [(code.co_code.hex(), code.co_names, code.co_consts) for code in codes]  # typed at a prompt
+        source: object = [(code.co_code.hex(), code.co_names, code.co_consts) for code in codes]  # typed at a prompt
         with suppress(OSError):
             source = inspect.getsource(value)
         named = [value.__globals__.get(name) for code in codes for name in code.co_names]

@@ -1,27 +1,30 @@
 """A fast stand-in for a simulator, which knows how wrong it may be."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Numbers, as_numpy, freeze
 from torchcal.emulator.joint import SampledEmulator
 from torchcal.emulator.response import Response
 from torchcal.errors import InputError
 from torchcal.execution import Context, batched
-from torchcal.io import Savable
+from torchcal.io.fitted import Fitted
 from torchcal.io.frames import column_names, in_kind_as, in_order, real_tensor, require_aligned
+from torchcal.io.savable import Record
 from torchcal.linalg import require_memory
 from torchcal.models import Model
 from torchcal.models.surrogate import SurrogateModel
 from torchcal.parameters import Parameter
 from torchcal.terms import Term
+from torchcal.terms.term import On
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,22 +57,35 @@ class LeaveOneOut:
         )
 
 
-class Emulator(Savable):
+class Emulator(Fitted):
     """Principal components of a simulator's outputs, each with a Gaussian process over its parameters.
 
-    By default it keeps up to 20 `components`, until 1e-5 of the variance is left. It warns outside its design.
+    Calling it gives `mean`. It warns outside its design. Its parameters are the outputs' average and components, and
+    its results have their dtype, but the processes are always evaluated in float64.
+
+    Args:
+        components: How many to keep. By default up to 20, until 1e-5 of the variance is left.
+
+    Example:
+        emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))
+        comparison = tc.Comparison(data, emulator.model(params))
     """
 
     KIND = "Emulator"
 
+    UNFITTED = "The Emulator has not been fitted. Call .fit(design, outputs) first."
+
     def __init__(self, components: int | None = None) -> None:
+        super().__init__()
+        self._configure(components=components)
+        self.columns: list[str] | None = None
+
+    def _configure(self, *, components: int | None) -> None:  # type: ignore[override]
         if components is not None and (not isinstance(components, Integral) or components < 1):
             raise InputError(f"components must be a whole number of 1 or more, not {components!r}.")
         self.components = components
-        self.columns: list[str] | None = None
-        self._response: Response | None = None
 
-    def fit(self, design: Any, outputs: Any) -> Self:
+    def fit(self, design: ArrayLike, outputs: ArrayLike) -> Self:
         """`design` is (runs, ndim) and `outputs` is (runs, points). A data frame's column names are remembered."""
         require_aligned(design=design, outputs=outputs)
         given = real_tensor(design, "The design"), real_tensor(outputs, "The outputs")
@@ -94,75 +110,75 @@ class Emulator(Savable):
                 "each would predict its twin, and so hide the emulator's errors."
             )
         require_memory(len(inputs))
-        self._response, self.columns = Response.fitted(inputs, results, self.components), column_names(design)
+        with self._refitting():
+            self.principal = Response.fitted(inputs, results, self.components)
+            self.columns = column_names(design)
         return self
 
     @property
     def response(self) -> Response:
         """The fitted components and processes, as an `nn.Module`."""
-        if self._response is None:
-            raise InputError("The Emulator has not been fitted. Call .fit(design, outputs) first.")
-        return self._response
+        self._require_fitted()
+        return self.principal
 
-    def mean(self, theta: Any) -> Any:
+    def mean(self, theta: ArrayLike) -> Numbers:
         """The predicted outputs, (..., points), at θ of shape (..., ndim)."""
         return self._at(self.response.mean, theta)
 
-    def var(self, theta: Any) -> Any:
+    forward = mean
+
+    def var(self, theta: ArrayLike) -> Numbers:
         """(..., points): the variance of the emulator's own error in each output."""
         return self._at(self.response.variance, theta)
 
-    def covariance(self, theta: Any) -> Any:
+    def covariance(self, theta: ArrayLike) -> Numbers:
         """(..., points, points): the covariance of the emulator's own errors."""
         return self._at(self.response.covariance, theta)
 
-    def _at(self, fn: Any, theta: Any) -> Any:
+    def _at(self, fn: Callable[[Tensor], Tensor], theta: ArrayLike) -> Numbers:
         tensor = real_tensor(in_order(theta, self.columns, "theta"), "theta").to(self.response.centre)
         ndim = len(self.response.centre)
         if tensor.shape[-1:] != (ndim,):
             raise InputError(f"Expected {ndim} values along the last axis; got shape {tuple(tensor.shape)}.")
 
-        def evaluate(points: Tensor) -> Tensor:
-            self.response.warn_outside(points.reshape(-1, ndim), [f"column {i}" for i in range(ndim)])
-            result = fn(points.reshape(-1, ndim))
-            return result.reshape(points.shape[:-1] + result.shape[1:])
-
-        return in_kind_as(batched(evaluate)(tensor), theta)
+        rows = tensor.reshape(-1, ndim)
+        self.response.warn_outside(rows, [f"column {i}" for i in range(ndim)])
+        result = fn(rows).to(self.placement)
+        return in_kind_as(result.reshape(tensor.shape[:-1] + result.shape[1:]), theta)
 
     def leave_one_out(self) -> LeaveOneOut:
         """With the components and the hyperparameters held at their values from all the runs."""
         response = self.response
         errors, variances = response.surface.left_out()
-        sd = (variances @ response.basis.square() + response.truncated.square().sum(0)).sqrt()
-        return LeaveOneOut(*map(as_numpy, (errors @ response.basis + response.residuals, sd, response.spread)))
+        basis = response.basis.double()
+        sd = (variances @ basis.square() + response.truncated.square().sum(0)).sqrt()
+        return LeaveOneOut(*map(as_numpy, (errors @ basis + response.residuals, sd, response.spread)))
 
     def model(self, params: Parameter | Iterable[Parameter]) -> Model:
         """The emulated mean, at the points of the runs whatever x is. `params` are the design's columns, in order."""
         return SurrogateModel(self.response, self._checked(params))
 
-    def term(self, params: Parameter | Iterable[Parameter], on: Any = None) -> Term:
+    def term(self, params: Parameter | Iterable[Parameter], on: On = None) -> Term:
         """The emulator's covariance at the same parameters. It reaches a comparison's space by the delta method."""
         params = self._checked(params)
-        return Term(_Covariance(copy.deepcopy(self.response)), params, "matrix", on, name="emulator")
+        return Term(_Covariance(freeze(copy.deepcopy(self.response))), params, "matrix", on, name="emulator")
 
     def sampled(self, params: Parameter | Iterable[Parameter], prefix: str = "emulator") -> SampledEmulator:
         """The model, term and runs of a calibration in which the hyperparameters are unknowns too."""
-        return SampledEmulator(copy.deepcopy(self.response), self._checked(params), prefix)
+        return SampledEmulator(freeze(copy.deepcopy(self.response)), self._checked(params), prefix)
 
     def _checked(self, params: Parameter | Iterable[Parameter]) -> list[Parameter]:
         return self.response.checked(params, self.columns)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"settings": {"components": self.components}, "columns": self.columns, "fit": self.response.record()}
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
-        emulator = cls(**record["settings"])
-        emulator._response, emulator.columns = Response.from_record(record["fit"]), record["columns"]
-        return emulator
+    def _restore(self, record: Record) -> None:
+        self.principal = Response.from_record(record["fit"])
+        self.columns = record["columns"]
 
     def __repr__(self) -> str:
-        if self._response is None:
+        if not self.is_fitted:
             return "Emulator(not fitted)"
         (runs, ndim), (components, outputs) = self.response.design.shape, self.response.basis.shape
         return f"Emulator({runs} runs, {ndim} parameter(s), {outputs} output(s) in {components} component(s))"

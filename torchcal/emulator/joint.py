@@ -1,13 +1,11 @@
 """An emulator whose hyperparameters are sampled together with the calibration."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import UserData, as_numpy
 from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.emulator.response import Response
 from torchcal.execution import Context
@@ -15,6 +13,7 @@ from torchcal.linalg.dense import cholesky
 from torchcal.models import Model
 from torchcal.parameters import Parameter
 from torchcal.terms import Term
+from torchcal.terms.term import On
 
 
 class SampledEmulator:
@@ -43,7 +42,7 @@ class SampledEmulator:
             components, [Term(self._own_gram, self.hyperparameters, on=c, name=prefix) for c in components]
         )
 
-    def term(self, on: Any = None) -> Term:
+    def term(self, on: On = None) -> Term:
         """The emulator's covariance, at the sampled parameters and hyperparameters."""
         return Term(self._covariance, self.model.params, on=on, name="emulator")
 
@@ -73,7 +72,7 @@ class SampledEmulator:
         variances = (log_variance.exp() - cross.square().sum(1)).clamp(min=0) + noise[:, 0]
         return (cross * scores).sum(1) + 0 * logdet, variances
 
-    def _mean(self, x: Any, *values: Tensor) -> Tensor:
+    def _mean(self, x: UserData, *values: Tensor) -> Tensor:
         return self.response.average.to(values[0]) + self._conditioned(*values)[0] @ self.response.basis.to(values[0])
 
     def _covariance(self, c: Context, *values: Tensor) -> Tensor:

@@ -3,13 +3,12 @@
 As in Higdon et al., JASA 103, 570 (2008).
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcal.arrays import as_tensor, hold
 from torchcal.emulator.surface import Surface, fit_hyperparameters
+from torchcal.io.savable import Record
 from torchcal.models.surrogate import Surrogate
 
 _UNEXPLAINED, _MOST_COMPONENTS = 1e-5, 20
@@ -17,20 +16,24 @@ _ARRAYS = ("design", "average", "spread", "basis", "residuals", "truncated")
 
 
 class Response(Surrogate):
-    """outputs = average + scores(θ) · basis, plus what the components leave out. Methods take rows of θ."""
+    """outputs = average + scores(θ) · basis, plus what the components leave out. Methods take rows of θ.
+
+    `average` and `basis` are its parameters. The processes that give the scores are constants.
+    """
 
     design: Tensor
     centre: Tensor
     width: Tensor
-    average: Tensor
     spread: Tensor
-    basis: Tensor
     residuals: Tensor
     truncated: Tensor  # a root of the covariance of the residuals
 
     def __init__(self, scores: Tensor, hyperparameters: Tensor | None = None, **arrays: Tensor) -> None:
         super().__init__(design := arrays["design"], len(arrays["average"]))
-        hold(self, centre=design.mean(0), width=design.std(0), **{name: arrays[name] for name in _ARRAYS})
+        hold(self, centre=design.mean(0), width=design.std(0), design=design)
+        hold(self, spread=arrays["spread"], residuals=arrays["residuals"], truncated=arrays["truncated"])
+        self.average = nn.Parameter(arrays["average"].clone())
+        self.basis = nn.Parameter(arrays["basis"].clone())
         inputs = self.standardised(design)
         if hyperparameters is None:
             hyperparameters = torch.stack([fit_hyperparameters(inputs, column) for column in scores.mT])
@@ -51,20 +54,21 @@ class Response(Surrogate):
         return (theta - self.centre) / self.width
 
     def mean(self, theta: Tensor) -> Tensor:
-        return self.average + self.surface.means(self.standardised(theta)) @ self.basis
+        return self.average + self.surface.means(self.standardised(theta)) @ self.basis.double()
 
     def variance(self, theta: Tensor) -> Tensor:
-        return self.surface.variances(self.standardised(theta)) @ self.basis.square() + self.truncated.square().sum(0)
+        variances = self.surface.variances(self.standardised(theta))
+        return variances @ self.basis.double().square() + self.truncated.square().sum(0)
 
     def covariance(self, theta: Tensor) -> Tensor:
         variances = self.surface.variances(self.standardised(theta))
-        return (self.basis.mT * variances[:, None]) @ self.basis + self.truncated.mT @ self.truncated
+        return (self.basis.mT * variances[:, None]) @ self.basis.double() + self.truncated.mT @ self.truncated
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """Without the factors, which are runs × runs for each component and quick to make again."""
         arrays = {name: getattr(self, name) for name in _ARRAYS}
         return {"scores": self.surface.scores, "hyperparameters": self.surface.hyperparameters, **arrays}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Response":
+    def from_record(cls, record: Record) -> "Response":
         return cls(**{name: as_tensor(values) for name, values in record.items()})

@@ -3,14 +3,14 @@
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed
+from numpy.typing import ArrayLike
 from scipy.stats import qmc
 
 from torchcal.arrays import as_numpy
@@ -19,15 +19,14 @@ from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import Format, PathLike, atomic_path, user_path
 from torchcal.io.frames import real_tensor
 from torchcal.parameters import Layout, Parameter, Prior, as_parameters, unique
+from torchcal.parameters.prior import JointPriors
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed
 
 FORMAT = Format("simulation run", 1, "Delete it, and that run is repeated.")
 
 
-def design(
-    params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, priors: Sequence[tuple[Any, Any]] = ()
-) -> np.ndarray:
+def design(params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, priors: JointPriors = ()) -> np.ndarray:
     """(n, ndim) points that fill the prior evenly: a scrambled Sobol sequence, so a larger n extends a smaller.
 
     `priors` lists joint priors, as for a Problem.
@@ -42,8 +41,8 @@ def design(
 
 
 def simulate(
-    simulator: Callable[..., Any],
-    design: Any,
+    simulator: Callable[..., ArrayLike],
+    design: ArrayLike,
     cache: PathLike | None = None,
     *,
     workers: int = 1,
@@ -67,7 +66,9 @@ def simulate(
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, not after a run
     paths = [folder and folder / f"{sha256(row.tobytes()).hexdigest()[:32]}.npz" for row in rows]
-    results: list[Any] = [_stored(path, row, version) for path, row in zip(paths, rows, strict=True)]
+    results: list[np.ndarray | str | None] = [
+        _stored(path, row, version) for path, row in zip(paths, rows, strict=True)
+    ]
     jobs = [delayed(_run)(simulator, i, rows[i], paths[i], version) for i, done in enumerate(results) if done is None]
     with progress_bar("simulate", len(jobs), progress) as bar:
         for i, result in Parallel(workers, return_as="generator_unordered", batch_size=1)(jobs):
@@ -86,7 +87,9 @@ def simulate(
     return np.stack([np.full(sizes, np.nan) if isinstance(result, str) else result for result in results])
 
 
-def _run(simulator: Callable[..., Any], i: int, row: np.ndarray, path: Path | None, version: str) -> tuple[int, Any]:
+def _run(
+    simulator: Callable[..., ArrayLike], i: int, row: np.ndarray, path: Path | None, version: str
+) -> tuple[int, np.ndarray | str]:
     try:
         if (result := simulator(*row.tolist())) is None or np.iscomplexobj(as_numpy(result)):
             raise TypeError("the simulator must return real numbers")

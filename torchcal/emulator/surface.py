@@ -1,7 +1,6 @@
 """Independent Gaussian processes, one for each column of scores."""
 
 import math
-from typing import Any
 
 import gpytorch
 import numpy as np
@@ -79,7 +78,7 @@ class _Process(gpytorch.models.ExactGP):
         shape = gpytorch.kernels.RBFKernel(ard_num_dims=inputs.shape[1], lengthscale_constraint=logged())
         self.kernel = gpytorch.kernels.ScaleKernel(shape, outputscale_constraint=logged())
 
-    def forward(self, inputs: Tensor) -> Any:
+    def forward(self, inputs: Tensor) -> gpytorch.distributions.MultivariateNormal:
         return gpytorch.distributions.MultivariateNormal(inputs.new_zeros(len(inputs)), self.kernel(inputs))
 
 

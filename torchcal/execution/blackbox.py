@@ -1,20 +1,27 @@
 """NumPy functions and external programs as callables of a problem."""
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NoReturn, Protocol, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import UserData, as_numpy, as_tensor
+from torchcal.autograd import Saved
 from torchcal.errors import InputError
-from torchcal.execution.bridge import batched, is_mapped
+from torchcal.execution.bridge import batched
 from torchcal.execution.context import Context
+from torchcal.internals import is_mapped, plain_values
+from torchcal.parameters.joint import HasDensity, HasQuantiles
+
+Arguments = dict[int | str, UserData]  # by position or by keyword
+# The same, flattened: an argument's key is (name,), and an entry's of a context or a dict is (name, type, entry).
+Leaves = dict[tuple[Any, ...], UserData]
 
 _ENTRIES = ("x", "y", "y_err", "ym", "slope", "y_scale", "ym_scale")
 _called: ContextVar[list["BlackBox"] | None] = ContextVar("called", default=None)
@@ -31,6 +38,12 @@ def watching_for_black_boxes() -> Iterator[list["BlackBox"]]:
         _called.reset(token)
 
 
+class Pool(Protocol):
+    """An Executor, or a multiprocessing Pool."""
+
+    def map(self, fn: Callable[..., np.ndarray], points: Iterable[object], /) -> Iterable[np.ndarray]: ...
+
+
 class BlackBox:
     """Wraps a function of NumPy arrays and floats, for a model or term; or a joint prior, or just its logpdf.
 
@@ -38,23 +51,25 @@ class BlackBox:
     NaN marks a point where it fails. A problem that holds one has no gradient.
     """
 
-    def __init__(self, fn: Any, pool: Executor | Any = None) -> None:
-        update_wrapper(self, fn, updated=())
-        self.fn, self.pool = getattr(fn, "logpdf", fn), pool
-        if hasattr(fn, "prior_transform"):
+    def __init__(self, fn: Callable[..., ArrayLike] | HasDensity, pool: Pool | None = None) -> None:
+        update_wrapper(self, cast(Callable[..., ArrayLike], fn), updated=())
+        self.fn: Callable[..., ArrayLike] = fn.logpdf if isinstance(fn, HasDensity) else fn
+        self.pool = pool
+        if isinstance(fn, HasQuantiles):
             self.prior_transform = BlackBox(fn.prior_transform)
 
     def logpdf(self, values: Tensor) -> Tensor:
         """The wrapped function, under the name that a joint prior needs."""
         return self(values)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"pool": None}  # a pool belongs to its process
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
-        named = dict(enumerate(arguments)) | keywords  # type: ignore[operator]
+    def __call__(self, *arguments: object, **keywords: object) -> Tensor:
+        named: Arguments = dict(enumerate(arguments))
+        named.update(keywords.items())
         leaves = _flattened(named)
-        varying = [key for key, value in leaves.items() if is_mapped(value) or getattr(value, "requires_grad", False)]
+        varying = [key for key, value in leaves.items() if _varies(value)]
         if (called := _called.get()) is not None and varying:
             called.append(self)
         fixed = {key: _plain(value) for key, value in leaves.items() if key not in varying}
@@ -76,9 +91,13 @@ class BlackBox:
         return batched(rows)(*(leaves[key] for key in varying))
 
 
-def _flattened(named: Mapping[Any, Any]) -> dict[tuple[Any, ...], Any]:
+def _varies(value: object) -> bool:
+    return isinstance(value, Tensor) and (is_mapped(value) or value.requires_grad)
+
+
+def _flattened(named: Arguments) -> Leaves:
     """Arguments by name, with contexts and mappings opened, since they hold tensors too."""
-    leaves: dict[tuple[Any, ...], Any] = {}
+    leaves: Leaves = {}
     for name, value in named.items():
         if isinstance(value, Context):
             names = [*_ENTRIES, *(f"meta:{key}" for key in sorted(value.read("meta"), key=str))]
@@ -91,16 +110,16 @@ def _flattened(named: Mapping[Any, Any]) -> dict[tuple[Any, ...], Any]:
     return leaves
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if not isinstance(value, Tensor | np.ndarray | np.generic):
         return value
-    with torch._C._DisableFuncTorch():
-        array = np.array(as_numpy(value))  # a copy, which the function may change
+    # A copy, which the function may change.
+    array = np.array(plain_values(value) if isinstance(value, Tensor) else value)
     return array.item() if array.ndim == 0 else array
 
 
-def _call(fn: Callable[..., Any], leaves: dict[tuple[Any, ...], Any]) -> np.ndarray:
-    named: dict[Any, Any] = {}
+def _call(fn: Callable[..., ArrayLike], leaves: Leaves) -> np.ndarray:
+    named: Arguments = {}
     for (name, *inner), value in leaves.items():
         if inner:
             named.setdefault(name, {})[inner[1]] = value
@@ -109,7 +128,7 @@ def _call(fn: Callable[..., Any], leaves: dict[tuple[Any, ...], Any]) -> np.ndar
     for name in {key[0] for key in leaves if key[1:2] == (Context,)}:
         named[name] = Context(named[name].__getitem__, named[name]["size"])
     positional = [named.pop(i) for i in range(sum(isinstance(name, int) for name in named))]
-    return np.asarray(fn(*positional, **named), dtype=float)
+    return np.asarray(fn(*positional, **cast(dict[str, UserData], named)), dtype=float)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -120,9 +139,9 @@ class _NoGradient(torch.autograd.Function):
         return result.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Saved, inputs: object, output: object) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+    def backward(ctx: Saved, *cotangents: Tensor) -> NoReturn:
         raise InputError('A tc.BlackBox has no gradient. Use tc.sample with method="tempered", or an emulator.')

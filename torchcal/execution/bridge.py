@@ -1,15 +1,12 @@
 """Lets vmap pass through code that does its own batching."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def is_mapped(*values: Any) -> bool:
-    """Whether any value is being mapped over by vmap."""
-    return any(isinstance(v, Tensor) and torch._C._functorch.is_batchedtensor(v) for v in values)
+from torchcal.autograd import Mapped, Saved
+from torchcal.internals import is_mapped
 
 
 def batched(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -19,7 +16,7 @@ def batched(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ordinary tensors, so it may branch on their values, and `torch.autograd` differentiates it as usual.
     """
 
-    def call(*arguments: Any) -> Tensor:
+    def call(*arguments: object) -> Tensor:
         return _Bridge.apply(call, *arguments) if is_mapped(*arguments) else fn(*arguments)
 
     return call
@@ -29,16 +26,18 @@ class _Bridge(torch.autograd.Function):
     """Applied to mapped tensors only, so only its vmap rule ever runs."""
 
     @staticmethod
-    def forward(*arguments: Any) -> Tensor:
+    def forward(*arguments: object) -> Tensor:
         raise NotImplementedError("tc.batched works under vmap alone; differentiate with torch.autograd, outside it.")
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Saved, inputs: object, output: object) -> None:
         pass
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], call: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, int]:
-        def leading(value: Any, dim: int | None) -> Any:
+    def vmap(
+        info: Mapped, in_dims: tuple[int | None, ...], call: Callable[..., Tensor], *arguments: object
+    ) -> tuple[Tensor, int]:
+        def leading(value: object, dim: int | None) -> object:
             if not isinstance(value, Tensor):
                 return value
             return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)

@@ -5,28 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import vmap
 
-from torchcal.arrays import as_tensor, call_on_data, hold
-from torchcal.errors import InputError
-from torchcal.execution.context import Context
+from torchcal.arrays import Converter, UserData, as_tensor, call_on_data, hold
+from torchcal.errors import InputError, brief
+from torchcal.execution.compiled import CallFunction, Compiled, is_broadcasting
+from torchcal.execution.context import Context, Reader
 from torchcal.linalg import Select
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather, Layout, Parameter
 
-Function = TypeVar("Function")
 Rows = Mapping[str, Tensor]
-
-
-def broadcasts(fn: Function) -> Function:
-    """Marks a function that acts point by point and broadcasts, so that it needs no vmap."""
-    fn.broadcasts = True  # type: ignore[attr-defined]
-    return fn
 
 
 @contextmanager
@@ -53,11 +48,11 @@ class Setup(NamedTuple):
 
 @dataclass
 class Call:
-    fn: Callable[..., Any]  # (context, *values) -> (n,), or (n, n) for a matrix
+    fn: Callable[..., ArrayLike]  # (context, *values) -> (n,), or (n, n) for a matrix
     params: Sequence[Parameter]
     points: np.ndarray  # where its n points lie in those entries of the context that depend on θ
     label: str
-    data: Callable[[str], Any] = dict[str, Any]().__getitem__  # the entries that do not
+    data: Reader = dict[str, UserData]().__getitem__  # the entries that do not
     matrix: bool = False
     pointwise: bool = False  # whether calls with the same parameters may be joined end to end
 
@@ -66,7 +61,7 @@ class Call:
         return (len(self.points),) * (2 if self.matrix else 1)
 
 
-class Concatenation(nn.Module):
+class Concatenation(Compiled):
     """Joins parts that each return (rows or 1, entries) for some members, into the order of all members."""
 
     def __init__(self, parts: Sequence[tuple[nn.Module, Sequence[int]]], sizes: Sequence[int]) -> None:
@@ -76,7 +71,7 @@ class Concatenation(nn.Module):
         order = joined([np.arange(starts[i], starts[i + 1]) for _, members in parts for i in members])
         self.restore = Select(np.argsort(order, kind="stable"), len(order))
 
-    def forward(self, theta: Tensor, *more: Any) -> Tensor:
+    def forward(self, theta: Tensor, *more: Rows) -> Tensor:
         outputs = [part(theta, *more) for part in self.parts]
         if len(outputs) <= 1:
             return self.restore(outputs[0]) if outputs else theta.new_zeros(1, 0)
@@ -94,7 +89,7 @@ class Calls(Concatenation):
         theta, rows = setup.probes[:2], {name: value[:2] for name, value in (rows or {}).items()}
         constants: dict[int, Tensor] = {}
         alike: dict[Hashable, list[int]] = defaultdict(list)
-        reads: dict[int, dict[str, Any]] = {}
+        reads: dict[int, dict[str, UserData]] = {}
         for i, call in enumerate(calls):
             with failure(call.label):
                 if (value := _constant(call, rows)) is not None:
@@ -109,21 +104,25 @@ class Calls(Concatenation):
             return module
 
         parts: list[tuple[nn.Module, Sequence[int]]] = []
+        fallbacks = []
         for members in alike.values():
             try:
                 parts.append((group(members), members))
-            except Exception:  # it treats its data in a way that vmap cannot follow, such as through NumPy
+            except Exception as error:  # it treats its data in a way that vmap cannot follow, such as through NumPy
                 parts.extend((group([i]), [i]) for i in members)
+                fallbacks.append(f"{calls[members[0]].label} and those like it are called one by one: {brief(error)}")
         count = len(parts)
         if constants:
             parts.append((_Constant(torch.cat(list(constants.values()), 1)), list(constants)))
         super().__init__(parts, [int(np.prod(call.shape)) for call in calls])
-        self.call_count, self.varying = count, sorted(reads)
+        self.call_count = count
+        self.fallbacks = fallbacks
+        self.varying = sorted(reads)
         self.reads = {name for entries in reads.values() for name in entries}
 
 
-class _NeedsRows(Exception):
-    pass
+class _NeedsRows(BaseException):
+    """Stops a call that turns out to depend on θ. It is no error, so no `except Exception` may catch it."""
 
 
 def _constant(call: Call, rows: Rows) -> Tensor | None:
@@ -131,8 +130,8 @@ def _constant(call: Call, rows: Rows) -> Tensor | None:
     if call.params or (isinstance(call.fn, nn.Module) and any(True for _ in call.fn.parameters())):
         return None
 
-    def context(convert: Callable[[Any], Any]) -> Context:
-        def read(name: str) -> Any:
+    def context(convert: Converter) -> Context:
+        def read(name: str) -> UserData:
             if name in rows:
                 raise _NeedsRows
             return convert(call.data(name))
@@ -145,12 +144,12 @@ def _constant(call: Call, rows: Rows) -> Tensor | None:
         return None
 
 
-def _probe(call: Call, layout: Layout, theta: Tensor, rows: Rows) -> dict[str, Any]:
+def _probe(call: Call, layout: Layout, theta: Tensor, rows: Rows) -> dict[str, UserData]:
     """Tries the call under vmap. Returns the entries that it reads, with None for those of `rows`."""
-    reads: dict[str, Any] = {}
+    reads: dict[str, UserData] = {}
 
     def one(row: Rows, *values: Tensor) -> Tensor:
-        def read(name: str) -> Any:
+        def read(name: str) -> UserData:
             if name not in reads:
                 reads[name] = None if name in row else call.data(name)
             return row[name] if name in row else reads[name]
@@ -162,7 +161,7 @@ def _probe(call: Call, layout: Layout, theta: Tensor, rows: Rows) -> dict[str, A
     return reads
 
 
-def _shaped(result: Any, shape: tuple[int, ...], label: str) -> Tensor:
+def _shaped(result: object, shape: tuple[int, ...], label: str) -> Tensor:
     result = result if isinstance(result, Tensor) else as_tensor(result)
     if result.is_complex():
         raise InputError(f"Complex values came from {label}. Return real ones, such as .real or .abs().")
@@ -173,10 +172,10 @@ def _shaped(result: Any, shape: tuple[int, ...], label: str) -> Tensor:
     raise InputError(f"Expected shape {shape} from {label}, one entry for each point, but got {tuple(result.shape)}.")
 
 
-def _likeness(call: Call, reads: Mapping[str, Any]) -> Hashable:
+def _likeness(call: Call, reads: Mapping[str, UserData]) -> Hashable:
     """Equal for calls that can be made as one."""
 
-    def key(value: Any) -> Hashable:
+    def key(value: object) -> Hashable:
         return (type(value), value) if isinstance(value, Hashable) else id(value)
 
     # Only tensors can be joined end to end, and only if every parameter is a scalar can it vary by point.
@@ -187,14 +186,15 @@ def _likeness(call: Call, reads: Mapping[str, Any]) -> Hashable:
         extent = tuple(map(id, call.params)) if joinable and call.pointwise else len(call.points)
     skip = 0 if isinstance(extent, int) else 1
     entries = tuple((name, v.shape[skip:] if isinstance(v, Tensor) else key(v)) for name, v in reads.items())
-    return key(getattr(call.fn, "identity", call.fn)), extent, tuple(p.shape for p in call.params), entries
+    function = call.fn.likeness() if isinstance(call.fn, CallFunction) else key(call.fn)
+    return function, extent, tuple(p.shape for p in call.params), entries
 
 
 def _broadcasts(call: Call) -> bool:
-    return getattr(call.fn, "broadcasts", False) and not any(p.shape for p in call.params)
+    return is_broadcasting(call.fn) and not any(p.shape for p in call.params)
 
 
-def _owned(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _owned(fn: Callable[..., ArrayLike]) -> Callable[..., ArrayLike]:
     """A module of constants is copied, so that moving one problem moves no other. One with weights stays shared."""
     is_constant = isinstance(fn, nn.Module) and list(fn.buffers()) and not list(fn.parameters())
     return copy.deepcopy(fn) if is_constant else fn
@@ -216,7 +216,7 @@ class _Group(nn.Module):
 
     owner: Tensor
 
-    def __init__(self, calls: list[Call], reads: list[dict[str, Any]], layout: Layout, rows: Rows) -> None:
+    def __init__(self, calls: list[Call], reads: list[dict[str, UserData]], layout: Layout, rows: Rows) -> None:
         super().__init__()
         first = calls[0]
         self.fn, self.label, self.broadcasts = _owned(first.fn), first.label, _broadcasts(first)
@@ -236,7 +236,7 @@ class _Group(nn.Module):
             )
         hold(self, owner=np.repeat(np.arange(len(calls)), [len(call.points) for call in calls]))
 
-    def _call(self, entries: Rows, values: Sequence[Tensor]) -> Any:
+    def _call(self, entries: Rows, values: Sequence[Tensor]) -> object:
         return self.fn(Context({**self.others, **entries}.__getitem__, self.shape[0]), *values)
 
     def _member(self, data: Rows, row: Rows, *values: Tensor) -> Tensor:
@@ -248,7 +248,9 @@ class _Group(nn.Module):
         values = self.gather(theta)
         if self.broadcasts:
             values = [v[:, None] if v.ndim == 1 else v.index_select(1, self.owner) for v in values]
-            return self._call(data | row, values).expand(len(theta), self.shape[0])
+            return cast(Tensor, self._call(data | row, values)).expand(len(theta), self.shape[0])
+        if not values and not row:  # a network of the data alone gives every row the same
+            theta = theta[:1]
         fn: Callable[..., Tensor] = self._member
         if self.stacked:
             data["member"] = self.owner[:: self.shape[0]]  # so that there is something to map over

@@ -1,22 +1,25 @@
 """What a callable can see of its points."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
+
+from torchcal.arrays import UserData
+
+Reader = Callable[[str], UserData]  # from an entry's name to its value
 
 
 class Context:
     """The points that a term is on, masked ones included. All but `x` and `meta` are in comparison space."""
 
-    def __init__(self, read: Callable[[str], Any], size: int) -> None:
+    def __init__(self, read: Reader, size: int) -> None:
         self.read, self.size = read, size
 
     def __len__(self) -> int:
         return self.size
 
     @property
-    def x(self) -> Any:
+    def x(self) -> UserData:
         """The data's x, through the term's `coords`."""
         return self.read("x")
 
@@ -50,6 +53,6 @@ class Context:
         """As `y_scale`, at the prediction."""
         return self.read("ym_scale")
 
-    def meta(self, key: str) -> Any:
+    def meta(self, key: str) -> UserData:
         """The data set's `meta[key]`, at every point."""
         return self.read(f"meta:{key}")

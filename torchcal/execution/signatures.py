@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
 
@@ -10,18 +9,20 @@ from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 
 
-def _signature(fn: Any, follow_wrapped: bool = True) -> inspect.Signature | None:
+def _signature(fn: object, follow_wrapped: bool = True) -> inspect.Signature | None:
+    if not callable(fn):
+        return None
     try:
         return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn, follow_wrapped=follow_wrapped)
-    except (TypeError, ValueError):  # not a function, or a built-in one with no signature
+    except (TypeError, ValueError):  # a built-in function with no signature
         return None
 
 
-def takes(fn: Any, argument: str) -> bool:
+def takes(fn: object, argument: str) -> bool:
     return (signature := _signature(fn)) is not None and argument in signature.parameters
 
 
-def require_arguments(fn: Any, leading: Sequence[str], params: Sequence[Parameter], owner: str) -> None:
+def require_arguments(fn: object, leading: Sequence[str], params: Sequence[Parameter], owner: str) -> None:
     """Refuses a function that cannot take `leading` and then the parameters, or that names them in another order."""
     # A decorator may supply arguments of its own, so only the outermost signature says how many are needed.
     if (named := _signature(fn)) is None or (outer := _signature(fn, follow_wrapped=False)) is None:

@@ -1,13 +1,13 @@
 """The basis of a smooth along one column."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, hold
+from torchcal.arrays import as_numpy, hold
 from torchcal.errors import InputError
+from torchcal.io.savable import Record
 from torchcal.splines import BSplineBasis
 
 _MOST_FUNCTIONS = 1000
@@ -24,7 +24,15 @@ class Margin(nn.Module):
     roughness: Tensor
 
     def __init__(
-        self, column: str, low: float, span: float, knots: Any, degree: int, cyclic: bool, mixing: Any, roughness: Any
+        self,
+        column: str,
+        low: float,
+        span: float,
+        knots: ArrayLike,
+        degree: int,
+        cyclic: bool,
+        mixing: ArrayLike,
+        roughness: ArrayLike,
     ) -> None:
         super().__init__()
         self.column, self.low, self.span, self.basis = column, low, span, BSplineBasis(knots, degree, cyclic)
@@ -71,9 +79,11 @@ class Margin(nn.Module):
         return cls(column, low, span, basis.knots, degree, cyclic, mixing, roughness)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.basis((as_tensor(x, self.mixing) - self.low) / self.span) @ self.mixing
+        # In x's own precision if that is higher, since it may lie far from zero.
+        x = x.to(self.mixing.device, torch.promote_types(x.dtype, self.mixing.dtype))
+        return self.basis((x - self.low) / self.span) @ self.mixing
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         arrays = {"knots": self.basis.knots, "mixing": self.mixing, "roughness": self.roughness}
         return {
             "column": self.column,

@@ -2,11 +2,13 @@
 
 import ast
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import formulaic
 from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor
 
 from torchcal.errors import InputError
 
@@ -79,7 +81,7 @@ def _refuse_habits(text: str) -> None:
         raise InputError(f"In {text!r}: write re(g) for (1|g), and re(g, by=x) for a random slope.")
 
 
-def _tree(factor: Any) -> ast.expr:
+def _tree(factor: Factor) -> ast.expr:
     if factor.eval_method.value == "lookup":
         return ast.Name(factor.expr)
     return ast.parse(re.sub("`([^`]*)`", lambda quoted: repr(quoted[1]), factor.expr), mode="eval").body
@@ -124,7 +126,7 @@ def _special(call: ast.Call, label: str) -> Declared:
             raise InputError(f"In {label}: a random effect has no option but by=.")
         return term
 
-    def each(name: str, default: Any, valid: Any, rule: str) -> tuple[Any, ...]:
+    def each(name: str, default: object, valid: Callable[[object], bool], rule: str) -> tuple[Any, ...]:
         value = options.get(name, default)
         values = tuple(value) if isinstance(value, tuple | list) else (value,) * len(variables)
         if len(values) != len(variables) or not all(map(valid, values)):
@@ -133,8 +135,12 @@ def _special(call: ast.Call, label: str) -> Declared:
 
     k = each("k", 10 if function == "s" else 5, lambda k: isinstance(k, int) and k >= 3, "a whole number of 3 or more")
     cyclic = each("cyclic", basis == "cc", lambda c: isinstance(c, bool), "True or False")
-    period = each("period", None, lambda p: p is None or (type(p) in (int, float) and p > 0), "the length of one cycle")
+    period = each("period", None, _is_period, "the length of one cycle")
     if not isinstance(options.get("shrink", True), bool):
         raise InputError(f"In {label}: shrink= is True or False.")
     periods = tuple(p or c for p, c in zip(period, cyclic, strict=True))
     return replace(term, kind="smooth", k=k, period=periods, shrink=options.get("shrink"))
+
+
+def _is_period(value: object) -> bool:
+    return value is None or (isinstance(value, int | float) and not isinstance(value, bool) and value > 0)

@@ -1,35 +1,58 @@
 """The columns of a data frame, or of a dict of arrays, checked as they are read."""
 
 from collections.abc import Iterable, Mapping, Sized
-from typing import Any
+from numbers import Real
+from typing import TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor, in_kind_of
+from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of, is_constant
 from torchcal.errors import InputError
-from torchcal.io.frames import require_aligned
+from torchcal.internals import is_mapped, plain_values
+from torchcal.io.frames import HasColumns, require_aligned
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 
 
+Frame: TypeAlias = pd.DataFrame | Mapping[str, ArrayLike]
+# An array with an entry for each row, or the name of such a column.
+Column: TypeAlias = ArrayLike | str
+
+
 class Table:
-    """Files are read by `torchcal.io`. This is for data that are already in memory, and may have labels."""
+    """Data that are already in memory, and may have labels. Files are read by `torchcal.io`.
 
-    def __init__(self, frame: Any) -> None:
-        if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
+    A tensor column may have leading axes, as under a Pyro plate. Its last axis is the rows, or has length 1.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        if not isinstance(frame, Mapping | HasColumns):
             raise InputError(f"Expected a data frame or a dict of columns, not {type(frame).__name__}.")
-        self.frame, self.names = frame, list(getattr(frame, "columns", frame))
-        first = next((frame[name] for name in self.names if not _is_single(frame[name])), None)
-        self.rows = min(1, len(self.names)) if first is None else len(first)
-        self._first = first
+        self.frame = frame
+        self.names = list(frame if isinstance(frame, Mapping) else frame.columns)
+        columns = [frame[name] for name in self.names]
+        tensors = [values for values in columns if isinstance(values, Tensor)]
+        self.has_tensors = bool(tensors)
+        self._first = next((values for values in columns if _sets_the_rows(values)), None)
+        if self._first is not None:
+            self.rows = len(cast(Sized, self._first))
+        else:
+            self.rows = max((values.shape[-1] for values in tensors if values.ndim), default=min(1, len(columns)))
 
-    def column(self, name: str) -> pd.Series:
+    def _values(self, name: str) -> ArrayLike:
         if name not in self.names:
             raise InputError(f"The data have no column {name!r}. They have {self.names[:30]}.")
-        values = _plain(self.frame[name])
+        return self.frame[name]
+
+    def column(self, name: str) -> pd.Series:
+        values = self._values(name)
+        if is_mapped(values):
+            raise InputError(f"The column {name!r} holds labels, so vmap cannot map over it.")
+        values = plain_values(values) if isinstance(values, Tensor) else values
         values = np.broadcast_to(values, self.rows) if _is_single(values) else values
         self._require_aligned(values, f"The column {name!r}")
         if np.shape(values) != (self.rows,):
@@ -42,10 +65,10 @@ class Table:
             )
         return series
 
-    def _require_aligned(self, values: Any, name: str) -> None:
+    def _require_aligned(self, values: object, name: str) -> None:
         require_aligned(**{"the data": self._first, name: values})
 
-    def argument(self, name: str, values: Any) -> "Table":
+    def argument(self, name: str, values: Column) -> "Table":
         """An argument that is an array or a column's name, as a table whose one column is `name`."""
         self._require_aligned(values, name)
         other = Table({name: self.column(values) if isinstance(values, str) else values})
@@ -53,10 +76,42 @@ class Table:
             raise InputError(f"{name} has {other.rows} entries, and the data have {self.rows} rows.")
         return other
 
-    def total(self, names: Iterable[str]) -> Tensor:
+    def total(self, names: Iterable[str], like: Tensor | None = None) -> Tensor:
         """The sum of these columns, such as a formula's offsets."""
-        zero = torch.zeros(self.rows, dtype=torch.float64)
+        zero = as_tensor(np.zeros(self.rows), like)
         return sum((as_tensor(self.numbers(name), zero) for name in names), zero)
+
+    def weights(self, weights: Column | None) -> Tensor:
+        """(rows,) on the CPU: ones, or these, which may not be negative."""
+        if weights is None:
+            return torch.ones(self.rows, dtype=torch.float64)
+        if isinstance(weights, Real):
+            weights = np.full(self.rows, weights)
+        values = self.argument("weights", weights).constant("weights")
+        if (values < 0).any():
+            raise InputError(f"Weights cannot be negative, but row {int(values.argmin())} has {float(values.min()):g}.")
+        return values
+
+    def constant(self, name: str) -> Tensor:
+        """(rows,) in float64 on the CPU, checked and without a gradient: a column as a fit takes it."""
+        series = self.column(name)
+        if pd.api.types.infer_dtype(series) not in (*_NUMBERS, "boolean") and self.rows:
+            raise InputError(f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it.")
+        values = series.to_numpy(dtype=float, copy=True)
+        if (infinite := np.flatnonzero(np.isinf(values))).size:
+            raise InputError(f"The column {name!r} is infinite in row {infinite[0]}.")
+        return torch.from_numpy(values)
+
+    def detached(self) -> "Table":
+        """With its tensors as NumPy arrays, for a fit."""
+        if not self.has_tensors:
+            return self
+        columns = {name: self.frame[name] for name in self.names}
+        return Table({name: as_numpy(v) if isinstance(v, Tensor) else v for name, v in columns.items()})
+
+    def in_kind(self, result: Tensor, *others: object) -> Numbers:
+        """A tensor if a column is one, or if one of the other arguments is; otherwise NumPy."""
+        return result if self.has_tensors else in_kind_of(result, *others)
 
     def is_categorical(self, name: str) -> bool:
         series = self.column(name)
@@ -71,14 +126,20 @@ class Table:
         return kind not in _NUMBERS and series.dtype.kind not in "mM"
 
     def numbers(self, name: str) -> Tensor:
-        """A tensor keeps its graph."""
-        series = self.column(name)
-        if pd.api.types.infer_dtype(series) not in (*_NUMBERS, "boolean") and self.rows:
-            raise InputError(f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it.")
-        values = series.to_numpy(dtype=float, copy=True)
-        if (infinite := np.flatnonzero(np.isinf(values))).size:
-            raise InputError(f"The column {name!r} is infinite in row {infinite[0]}.")
-        return self.frame[name].expand(self.rows) if isinstance(self.frame[name], Tensor) else torch.from_numpy(values)
+        """(..., rows). A tensor keeps its graph."""
+        values = self._values(name)
+        if not isinstance(values, Tensor):
+            return self.constant(name)
+        # A column vector would broadcast to a square, in silence.
+        is_upright = self.rows > 1 and values.shape == (self.rows, 1)
+        if is_upright or values.shape[-1:] not in ((), (1,), (self.rows,)):
+            raise InputError(f"The column {name!r} has shape {(*values.shape,)}, and the data have {self.rows} rows.")
+        if values.is_complex():
+            raise InputError(f"The column {name!r} must hold real numbers, and its type is {values.dtype}.")
+        values = values.expand(*values.shape[:-1], self.rows)
+        if is_constant(values) and not (finite := values.isfinite()).all():
+            raise InputError(f"The column {name!r} is missing or infinite in row {int((~finite).nonzero()[0, -1])}.")
+        return values
 
     def levels(self, name: str) -> list[str]:
         """Those that occur, in the column's own order."""
@@ -96,20 +157,17 @@ class Table:
         return places[codes]
 
 
-def in_kind(values: Any, frame: Any, *others: Any) -> Any:
-    """A tensor if the frame has one for a column, or if one of the other arguments is one."""
-    return in_kind_of(as_tensor(values), *(frame.values() if isinstance(frame, Mapping) else ()), *others)
+def _sets_the_rows(values: object) -> bool:
+    if isinstance(values, Tensor):
+        return values.ndim == 1 and len(values) != 1
+    return not _is_single(values)
 
 
-def _is_single(values: Any) -> bool:
+def _is_single(values: object) -> bool:
     """One value, which stands for every row."""
     return isinstance(values, str) or not isinstance(values, Sized) or getattr(values, "ndim", None) == 0
 
 
-def _plain(values: Any) -> Any:
-    return as_numpy(values) if isinstance(values, Tensor) else values
-
-
-def _label(level: Any) -> str:
+def _label(level: object) -> str:
     """1 and 1.0 are one level, since a frame's integers easily become floats."""
     return str(int(level) if isinstance(level, float) and level.is_integer() else level)

@@ -1,55 +1,56 @@
 """A sampler's state on disk: tensors and plain values, which load without running code."""
 
-import dis
-import hashlib
-import inspect
 import pickle
 import time
 import zipfile
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.errors import InputError
-from torchcal.inference.targets.target import State, Target
-from torchcal.inference.tempered.mixture import Mixture
-from torchcal.io import Format, PathLike, atomic_path, user_path
-from torchcal.problem import Problem
+from torchcal.errors import InputError, brief
+from torchcal.inference.targets.identity import fingerprint, reproduces, witness
+from torchcal.inference.targets.target import Ledger, State, Target
+from torchcal.io import PathLike, atomic_path, user_path
+from torchcal.io.header import Format
 
 _AFRESH = "Delete it, or choose another place, to start afresh."
-FORMAT = Format("checkpoint", 1, _AFRESH)
+FORMAT = Format("checkpoint", 2, _AFRESH)
 SECONDS_BETWEEN_WRITES = 10.0
-_ENTRIES = ("torchcal_version", "settings", "problem", "layout", "witness", "objects")
-_RECORDS: dict[str, Any] = {"State": State, "Mixture": Mixture}
-_DATA = (Tensor, np.ndarray, torch.Generator, State, Mixture, list, str, int, float, type(None))
+_SHARE_FOR_WRITING = 0.05  # of a run's time, at most
+
+SamplerState = TypeVar("SamplerState")
+# Version 1 kept the attributes of each of a sampler's objects.
+Attributes = dict[str, Any]
 
 
 class Checkpoint:
-    """Keeps the data attributes of some objects, whose tensors must never change in place. Without a path it is idle.
+    """Keeps the latest state that a sampler offers. Without a path it is idle.
 
-    On leaving a `with` block, for whatever reason, it writes the last state that it was offered.
+    A state is made of dataclasses, named tuples, tuples, arrays and plain values, none of which may change in place.
+    On leaving a `with` block, for whatever reason, the last one is written.
     """
 
-    def __init__(self, path: str | PathLike | None = None) -> None:
+    def __init__(self, path: PathLike | None = None) -> None:
         self.path = None if path is None else user_path(path)
         self.stored = _read(self.path) if self.path is not None and self.path.exists() else {}
-        self.pending: dict[str, Any] | None = None
+        self.pending: tuple[object, Ledger, State] | None = None
         self.due = 0.0
 
     @property
     def resumed(self) -> bool:
         return bool(self.stored)
 
-    def bind(self, target: Target, settings: dict[str, Any]) -> None:
+    def bind(self, target: Target, settings: Mapping[str, object]) -> None:
         """Refuses a stored run that had other settings, or whose densities this target does not reproduce."""
         if self.path is None:
             return
-        self.target, self.header = target, {"settings": settings, "problem": fingerprint(target.problem)}
+        self.target = target
+        self.header = {"settings": dict(settings), "problem": fingerprint(target.problem)}
         if not self.stored:
             return
         for name in self.stored["settings"] | settings:
@@ -60,71 +61,55 @@ class Checkpoint:
         if self.stored["problem"] != self.header["problem"] or not reproduces(target, self.stored["witness"]):
             raise InputError(f"{self.path} is from another problem: the data, model or priors differ. {_AFRESH}")
 
-    def restore(self, *objects: Any) -> None:
+    def restore(self, kinds: Iterable[type], upgrade: Callable[..., SamplerState]) -> SamplerState | None:
+        """The stored state, if there is one. The target's ledger goes back to that moment too.
+
+        `kinds` are the classes that the state is made of, and `upgrade` makes one from version 1's `Attributes`.
+        """
         if not self.stored:
-            return
-        owners = self.target.ledger, *objects
-        if self.stored["layout"] != _layout(owners):
+            return None
+        classes = {kind.__name__: kind for kind in (*kinds, Ledger, State)}
+        device = self.target.problem.probes.device
+        try:
+            if self.stored["torchcal_format"] == 1:
+                ledger, *owners = (
+                    {name: _decoded(value, classes, device) for name, value in attributes.items()}
+                    for attributes in self.stored["objects"]
+                )
+                self.target.ledger = Ledger(**ledger)
+                return upgrade(*owners)
+            self.target.ledger = _decoded(self.stored["ledger"], classes, device)
+            return _decoded(self.stored["state"], classes, device)
+        except (KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} is from torchcal {self.stored['torchcal_version']}, whose sampler kept another state "
-                f"than this one does. Finish the run with the torchcal that began it. {_AFRESH}"
-            )
-        for owner, entries in zip(owners, self.stored["objects"], strict=True):
-            for name, value in entries.items():
-                if isinstance(generator := getattr(owner, name, None), torch.Generator):
-                    generator.set_state(value)
-                else:
-                    vars(owner)[name] = _decoded(value, self.target.problem.probes.device)
+                f"than this one does ({brief(error)}). Finish the run with the torchcal that began it. {_AFRESH}"
+            ) from error
 
-    def offer(self, *objects: Any) -> None:
-        """Call this wherever the objects hold all that is needed to go on."""
+    def offer(self, state: object) -> None:
+        """`state` is all that the sampler needs to go on."""
         if self.path is None:
             return
-        owners = self.target.ledger, *objects
-        self.pending = {
-            **FORMAT.header(),
-            **self.header,
-            "layout": _layout(owners),
-            "witness": witness(self.target.latest),
-            "objects": [
-                {name: _encoded(value) for name, value in vars(owner).items() if isinstance(value, _DATA)}
-                for owner in owners
-            ],
-        }
+        self.pending = (state, replace(self.target.ledger), self.target.latest)
         if time.monotonic() >= self.due:
             self._write()
 
     def _write(self) -> None:
-        if self.path is not None and self.pending is not None:
-            start = time.monotonic()
-            with atomic_path(self.path) as temporary, temporary.open("wb") as file:
-                torch.save(self.pending, file)
-            self.pending, self.due = None, start + max(SECONDS_BETWEEN_WRITES, 20 * (time.monotonic() - start))
+        if self.path is None or self.pending is None:
+            return
+        start = time.monotonic()
+        state, ledger, latest = self.pending
+        contents = {"witness": witness(latest), "ledger": _encoded(ledger), "state": _encoded(state)}
+        with atomic_path(self.path) as temporary, temporary.open("wb") as file:
+            torch.save(FORMAT.header() | self.header | contents, file)
+        self.pending = None
+        self.due = start + max(SECONDS_BETWEEN_WRITES, (time.monotonic() - start) / _SHARE_FOR_WRITING)
 
     def __enter__(self) -> "Checkpoint":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._write()
-
-
-def fingerprint(problem: Problem) -> str:
-    """Of the names, the priors' extents and the data. A model is known only by its values: see `reproduces`."""
-    digest = hashlib.sha256(repr(problem.names).encode() + np.stack(problem.prior.extent[:2]).tobytes())
-    for constraint in problem.constraints:
-        digest.update(constraint.y.cpu().numpy().tobytes() + constraint.active.tobytes())
-    return digest.hexdigest()
-
-
-def witness(state: State) -> list[Tensor]:
-    """A few of the most probable rows, with their densities."""
-    return list(state.take(state.log_density().argsort(descending=True)[:4])[:3])
-
-
-def reproduces(target: Target, rows: list[Tensor]) -> bool:
-    z, *expected = (values.to(target.problem.probes) for values in rows)
-    found, tolerance = target.evaluate(z, 1.0, False)[1:3], torch.finfo(z.dtype).eps ** 0.55
-    return torch.allclose(torch.stack(found), torch.stack(expected), tolerance, tolerance)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -138,38 +123,31 @@ def _read(path: Path) -> dict[str, Any]:
         except pickle.UnpicklingError:  # torch's own message advises loading it unsafely
             raise ValueError("it holds more than tensors and plain values") from None
         FORMAT.check(path, stored if isinstance(stored, dict) else {})
-        return {name: stored[name] for name in _ENTRIES}
+        contents = ["objects"] if stored["torchcal_format"] == 1 else ["ledger", "state"]
+        return {name: stored[name] for name in (*FORMAT.header(), "settings", "problem", "witness", *contents)}
 
 
-def _layout(owners: tuple[Any, ...]) -> list[list[str]]:
-    """The names in each object's state and in each kind of record, which change when the sampler does."""
-    names = [sorted(vars(owner)) if type(owner) is SimpleNamespace else _assigned(owner.__class__) for owner in owners]
-    return names + [list(record._fields) for record in _RECORDS.values()]
-
-
-@cache
-def _assigned(cls: Any) -> list[str]:
-    """The attributes that its methods set. An instance cannot say, since many appear only in a later phase."""
-    methods = (method for _, method in inspect.getmembers(cls, inspect.isfunction))
-    return sorted({step.argval for m in methods for step in dis.get_instructions(m) if step.opname == "STORE_ATTR"})
-
-
-def _encoded(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
+def _encoded(value: object) -> object:
+    """An instance becomes {its class's name: its fields}."""
     if isinstance(value, np.ndarray):
         return {"array": torch.from_numpy(value)}
-    if isinstance(value, State | Mixture):
-        return {type(value).__name__: list(value)}
-    if isinstance(value, list):
-        return list(map(_encoded, value))
+    if is_dataclass(value):
+        return {type(value).__name__: {field.name: _encoded(getattr(value, field.name)) for field in fields(value)}}
+    if type(value) in (list, tuple):
+        return type(value)(map(_encoded, value))  # type: ignore[call-arg, call-overload]
+    if isinstance(value, tuple):
+        return {type(value).__name__: list(map(_encoded, value))}
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _decoded(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        ((kind, content),) = value.items()
-        return content.numpy() if kind == "array" else _RECORDS[kind](*_decoded(content, device))
-    if isinstance(value, list):
-        return [_decoded(item, device) for item in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+def _decoded(value: object, classes: Mapping[str, type], device: torch.device) -> Any:  # noqa: ANN401
+    if isinstance(value, list | tuple):
+        return type(value)(_decoded(item, classes, device) for item in value)
+    if not isinstance(value, dict):
+        return value.to(device) if isinstance(value, Tensor) else value
+    ((kind, content),) = value.items()
+    if kind == "array":
+        return content.numpy()
+    if isinstance(content, list):
+        return classes[kind](*_decoded(content, classes, device))
+    return classes[kind](**{name: _decoded(field, classes, device) for name, field in content.items()})

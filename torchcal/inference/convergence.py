@@ -1,23 +1,19 @@
 """Whether a set of chains can be trusted, from ArviZ's diagnostics."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from torchcal.inference.advice import most_telling
-from torchcal.inference.request import Request
 
 RHAT_LIMIT = 1.01
 DIVERGENT_SHARE = 0.002
 LOG_Z_ERROR = 0.05
-_DRAWS_AT_ONCE = 20
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
     """What a sampler returns. Arrays are (chain, draw, ...)."""
 
@@ -28,7 +24,7 @@ class Run:
     complaints: list[str] = field(default_factory=list)
 
 
-def diagnostic(name: str, chains: np.ndarray, **options: Any) -> np.ndarray:
+def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:
     """ArviZ's `ess`, `rhat` or `mcse` of each column of (chain, draw, column)."""
     from arviz_stats.base import array_stats  # slow to import
 
@@ -41,33 +37,6 @@ def shortfall(chains: np.ndarray, ess: float) -> float:
     rhat = diagnostic("rhat", chains).max()
     factor = max(ess / diagnostic("ess", chains).min(), (rhat - 1) / (RHAT_LIMIT - 1))
     return float(factor) if np.isfinite([factor, rhat]).all() else math.inf
-
-
-def extend(
-    draw: Callable[[int], tuple[np.ndarray, np.ndarray]], chains: int, request: Request, ticks: int, *kernel: Any
-) -> Run:
-    """Lengthens Markov chains until they meet the targets. `draw(n)` gives n more θ, and their divergences.
-
-    `draw(1)` moves the progress bar by `ticks`. The `kernel` objects hold all the state that `draw` depends on.
-    """
-    ess, exhausted, checkpoint = request.ess, request.exhausted, request.checkpoint
-    most = max(2000, math.ceil(20 * ess / chains))
-    drawn = SimpleNamespace(theta=[], diverging=[], length=0, goal=max(100, math.ceil(ess / chains)))
-    checkpoint.restore(drawn, *kernel)
-    while True:
-        checkpoint.offer(drawn, *kernel)
-        if drawn.length >= drawn.goal or (drawn.length and exhausted()):
-            theta, length = np.concatenate(drawn.theta, 1), drawn.length
-            factor = shortfall(theta, ess)
-            hopeless = length >= most / 5 and length * factor > 2 * most  # chains in separate modes never agree
-            if factor <= 1 or length >= most or exhausted() or hopeless:
-                return Run(theta, np.concatenate(drawn.diverging, 1))
-            drawn.goal += math.ceil(min(max(1.05 * factor - 1, 0.1) * length, length, most - length))
-        request.bar.total = ticks * drawn.goal
-        theta, diverging = draw(min(drawn.goal - drawn.length, _DRAWS_AT_ONCE))
-        drawn.theta.append(theta)
-        drawn.diverging.append(diverging)
-        drawn.length += theta.shape[1]
 
 
 def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:

@@ -3,20 +3,29 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 
 from torchcal.inference.convergence import diagnostic
 from torchcal.io import Savable
+from torchcal.io.savable import Record
 from torchcal.parameters import Parameter
 from torchcal.parameters.layout import element_names
+from torchcal.parameters.results import Draws
+from torchcal.verdict import Judged, Verdict
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from arviz import InferenceData
+
+ArvizData: TypeAlias = "InferenceData | xr.DataTree"
 
 _RECORDED = ("method", "seed", "evaluations", "messages", "log_z", "log_z_err", "notes")
 
 
 @dataclass(eq=False, repr=False)
-class Posterior(Savable):
+class Posterior(Draws, Judged, Savable):
     """Equally weighted draws. `messages` says why they are not to be trusted, and is empty if they are.
 
     `chains` is (chain, draw, ndim), and `posterior["name"]` has one parameter's draws. `log_z` and `log_z_err` are the
@@ -38,9 +47,9 @@ class Posterior(Savable):
     notes: list[str] = field(default_factory=list)  # advice that does not bear on convergence
 
     @property
-    def converged(self) -> bool:
-        """Whether every check passed. If not, `messages` has the reasons."""
-        return not self.messages
+    def verdict(self) -> Verdict:
+        """The `messages` and the `notes`."""
+        return Verdict(self.messages, self.notes)
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +122,7 @@ class Posterior(Savable):
     def __repr__(self) -> str:
         return self.summary()
 
-    def _groups(self) -> dict[str, Any]:
+    def _groups(self) -> "dict[str, xr.Dataset]":
         import xarray as xr
 
         count, length = self.diverging.shape
@@ -129,13 +138,13 @@ class Posterior(Savable):
         stats = xr.Dataset({"diverging": (["chain", "draw"], self.diverging)}, coords)
         return {"posterior": xr.Dataset(variables, coords, attrs), "sample_stats": stats}
 
-    def to_datatree(self) -> Any:
+    def to_datatree(self) -> "xr.DataTree":
         """An xarray DataTree in ArviZ's layout, with the groups `posterior` and `sample_stats`."""
         import xarray as xr
 
         return xr.DataTree.from_dict(self._groups())
 
-    def to_arviz(self) -> Any:
+    def to_arviz(self) -> ArvizData:
         """ArviZ's own container: InferenceData before ArviZ 1.0, and a DataTree since."""
         try:
             import arviz
@@ -145,13 +154,13 @@ class Posterior(Savable):
         tree = self.to_datatree()
         return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         variables = zip(self.shapes.items(), _variable_names(self.shapes), strict=True)
         parameters = [{"name": name, "shape": shape, "variable": variable} for (name, shape), variable in variables]
         return {"parameters": parameters, **{name: getattr(self, name) for name in _RECORDED}, **self._groups()}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
+    def from_record(cls, record: Record) -> Self:
         parameters, diverging = record["parameters"], record["sample_stats"]["diverging"].to_numpy()
         columns = [record["posterior"][p["variable"]].to_numpy().reshape(*diverging.shape, -1) for p in parameters]
         shapes = {p["name"]: tuple(p["shape"]) for p in parameters}

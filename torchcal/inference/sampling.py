@@ -2,16 +2,16 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 import torch
 
-from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.errors import InputError
 from torchcal.inference.advice import against_bounds
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
@@ -21,12 +21,17 @@ from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
 from torchcal.inference.targets.fits import Fits
 from torchcal.inference.targets.ranks import SharedTarget
-from torchcal.inference.targets.target import Ledger, Target
+from torchcal.inference.targets.target import Init, Ledger, Target
 from torchcal.inference.tempered import sampler as tempered
+from torchcal.io import PathLike
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, integer_seed
+from torchcal.verdict import warn_unless_converged
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
 METHODS: dict[str, Callable[..., Run]] = {
     "tempered": tempered.run,
@@ -39,6 +44,19 @@ RESUMABLE = ("tempered", "hmc", "nuts")
 _LEAST = 100
 
 
+class SampleOptions(TypedDict, total=False):
+    """The arguments of `sample` that other functions pass on to it."""
+
+    ess: float
+    chains: int | None
+    max_evaluations: float | None
+    init: Init | None
+    checkpoint: PathLike | None
+    device: str | torch.device | None
+    fabric: "Fabric | None"
+    progress: bool
+
+
 @torch.no_grad()
 def sample(
     problem: Problem,
@@ -48,10 +66,10 @@ def sample(
     *,
     chains: int | None = None,
     max_evaluations: float | None = None,
-    init: Any = None,
+    init: Init | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
-    fabric: Any = None,
+    fabric: "Fabric | None" = None,
     guide: str | variational.Guide | None = None,
     progress: bool = True,
 ) -> Posterior:
@@ -68,7 +86,7 @@ def sample(
     if guide is not None and method != "svi":
         raise InputError(f'guide= belongs to method="svi", not to {method!r}.')
     Target(problem)  # refuses anything else
-    options: dict[str, Any] = {} if guide is None else {"guide": guide}
+    options = {} if guide is None else {"guide": guide}
     leads = fabric is None or fabric.global_rank == 0
 
     def work() -> tuple[Run, int, Ledger]:
@@ -93,19 +111,20 @@ def sample(
             request = Request(ess, chains, chosen, lambda: target.evaluations >= budget, bar, store)
             run = METHODS[method](target, request, **options)
         if target.ledger.overdrawn:
-            run.complaints.append(f"The budget of {budget:.0f} evaluations ran out. Raise max_evaluations=.")
+            complaint = f"The budget of {budget:.0f} evaluations ran out. Raise max_evaluations=."
+            run = replace(run, complaints=[*run.complaints, complaint])
         return run, chosen, target.ledger
 
     with _moved(problem, fabric.device if device is None and fabric is not None else device):
         target = Target(problem) if fabric is None or fabric.world_size == 1 else SharedTarget(problem, fabric)
         run, used_seed, target.ledger = target.lead(work) if isinstance(target, SharedTarget) else work()
         posterior = _judged(run, target, {}, method, used_seed, ess)
-    if not posterior.converged and leads:
-        warnings.warn(" ".join(["The fit did not converge.", *posterior.messages]), ConvergenceWarning, stacklevel=3)
+    if leads:
+        warn_unless_converged(posterior.verdict, "The fit", stacklevel=3)
     return posterior
 
 
-def _check(method: str, ess: Any, chains: Any, max_evaluations: Any, checkpoint: Any) -> None:
+def _check(method: str, ess: object, chains: object, max_evaluations: object, checkpoint: object) -> None:
     if method not in METHODS:
         raise InputError(f"The method {method!r} is not one of {', '.join(METHODS)}.")
     if not isinstance(ess, Real) or not 0 < float(ess) < math.inf:
@@ -163,8 +182,7 @@ def sample_together(
         for i, (run, target) in enumerate(zip(runs, fits.targets, strict=True))
     ]
     if failed := [posterior for posterior in posteriors if not posterior.converged]:
-        text = [f"{len(failed)} of {len(posteriors)} fits did not converge.", *failed[0].messages]
-        warnings.warn(" ".join(text), ConvergenceWarning, stacklevel=3)
+        warn_unless_converged(failed[0].verdict, f"{len(failed)} of {len(posteriors)} fits", stacklevel=3)
     return posteriors
 
 

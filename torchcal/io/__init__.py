@@ -1,8 +1,19 @@
 """Reading and writing files."""
 
 from torchcal.io.atomic import PathLike, atomic_path, user_path
+from torchcal.io.fitted import Fitted
 from torchcal.io.header import Format
-from torchcal.io.savable import Savable
+from torchcal.io.savable import Record, Savable
 from torchcal.io.table import read_columns, read_matrix
 
-__all__ = ["Format", "PathLike", "Savable", "atomic_path", "read_columns", "read_matrix", "user_path"]
+__all__ = [
+    "Fitted",
+    "Format",
+    "PathLike",
+    "Record",
+    "Savable",
+    "atomic_path",
+    "read_columns",
+    "read_matrix",
+    "user_path",
+]

@@ -22,7 +22,7 @@ class Format(NamedTuple):
     def header(self) -> dict[str, Any]:
         return {"torchcal_kind": self.kind, "torchcal_format": self.number, "torchcal_version": _RELEASE}
 
-    def check(self, path: PathLike, header: Mapping[Any, Any]) -> None:
+    def check(self, path: PathLike, header: Mapping[str, Any]) -> None:
         """Call this within `reading`, before anything else is taken from the file."""
         if "torchcal_kind" not in header:
             raise ValueError("it has no torchcal header")

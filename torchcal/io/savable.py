@@ -5,7 +5,7 @@ import json
 import os
 from functools import reduce
 from operator import getitem
-from typing import Any, BinaryIO, ClassVar, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +14,13 @@ from torchcal.arrays import as_numpy
 from torchcal.io.atomic import PathLike, atomic_path
 from torchcal.io.header import Format
 
-FORMAT = 1  # one number for all kinds, since one model's record may hold another's
+if TYPE_CHECKING:
+    import xarray as xr
+
+FORMAT = 2  # one number for all kinds, since one model's record may hold another's
 _MARK = b"\ntorchcal sha256 "
+
+Record = dict[str, Any]
 _SEAL_LENGTH, _BLOCK = len(_MARK) + 64, 2**20
 
 
@@ -24,12 +29,12 @@ class Savable:
 
     KIND: ClassVar[str]
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """What is saved: dicts, lists and JSON's values; arrays, under keys with no dot; and, at the top, Datasets."""
         raise NotImplementedError
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
+    def from_record(cls, record: Record) -> Self:
         """The inverse of `record`. Arrays come back as NumPy's, and tuples as lists."""
         raise NotImplementedError
 
@@ -46,12 +51,12 @@ class Savable:
         with expected.reading(path) as file:
             _require_sealed(file)
             with xr.open_datatree(file, engine="h5netcdf") as tree:
-                expected.check(path, tree.attrs)
+                expected.check(path, {str(name): value for name, value in tree.attrs.items()})
                 record = _read(tree)
             return cls.from_record(record)
 
 
-def _write(path: PathLike, form: Format, record: dict[str, Any]) -> None:
+def _write(path: PathLike, form: Format, record: Record) -> None:
     import xarray as xr
 
     groups = {name: value for name, value in record.items() if isinstance(value, xr.Dataset)}
@@ -65,15 +70,15 @@ def _write(path: PathLike, form: Format, record: dict[str, Any]) -> None:
             file.write(_seal(file, temporary.stat().st_size))
 
 
-def _read(tree: Any) -> dict[str, Any]:
+def _read(tree: "xr.DataTree") -> Record:
     record = json.loads(tree.attrs["torchcal_record"])
     for name, variable in tree.to_dataset().items():
-        *parents, last = (int(key) if key.isdecimal() else key for key in name.split("."))
+        *parents, last = (int(key) if key.isdecimal() else key for key in str(name).split("."))
         reduce(getitem, parents, record)[last] = variable.to_numpy()
     return record | {name: child.to_dataset().load() for name, child in tree.children.items()}
 
 
-def _without_arrays(value: Any, place: tuple[str, ...], arrays: dict[str, np.ndarray]) -> Any:
+def _without_arrays(value: object, place: tuple[str, ...], arrays: dict[str, np.ndarray]) -> object:
     """`value` with null for each array, which goes to `arrays` under the name of its place, such as "fit.coef"."""
     if isinstance(value, np.ndarray | Tensor):
         arrays[".".join(place)] = as_numpy(value)

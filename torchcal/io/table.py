@@ -4,15 +4,16 @@ import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.io.atomic import PathLike, user_path
-from torchcal.io.frames import real_tensor, require_aligned
+from torchcal.io.frames import HasColumns, real_tensor, require_aligned
 
 _DELIMITERS = "\t;|, "
 _PREAMBLE = 200  # the lines in which a header is looked for
@@ -30,7 +31,9 @@ class Line(NamedTuple):
     cells: list[str]
 
 
-def read_columns(source: Any, names: Sequence[str], decimal: str | None = None) -> dict[str, np.ndarray]:
+def read_columns(
+    source: PathLike | HasColumns | Mapping[str, ArrayLike], names: Sequence[str], decimal: str | None = None
+) -> dict[str, np.ndarray]:
     """The named numeric columns of a text file or a data frame. Letter case and outer spaces in names do not matter."""
     if not isinstance(source, str | os.PathLike):
         return _frame_columns(source, names)
@@ -69,7 +72,7 @@ def _text(path: str | PathLike) -> list[str]:
         ) from None
 
 
-def _split(path: Any, lines: list[str], delimiter: str) -> list[Line]:
+def _split(path: PathLike, lines: list[str], delimiter: str) -> list[Line]:
     """The lines that are not blank."""
     text = (line.replace("\t", " ").strip() + "\n" if delimiter == " " else line + "\n" for line in lines)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
@@ -80,16 +83,16 @@ def _split(path: Any, lines: list[str], delimiter: str) -> list[Line]:
     return [row for row in rows if any(row.cells)]
 
 
-def _delimiter(path: Any, lines: list[str]) -> str:
+def _delimiter(path: PathLike, lines: list[str]) -> str:
     """The first that splits one of the last lines."""
     return next((d for d in _DELIMITERS if any(len(row.cells) > 1 for row in _split(path, lines[-3:], d))), ",")
 
 
-def _key(name: Any) -> str:
+def _key(name: object) -> str:
     return " ".join(str(name).lstrip("#").casefold().split())
 
 
-def _below_header(path: Any, lines: list[str], names: Sequence[str]) -> tuple[Line, list[Line]]:
+def _below_header(path: PathLike, lines: list[str], names: Sequence[str]) -> tuple[Line, list[Line]]:
     """The header is the last line before the numbers that has all the names, under the delimiter that splits it."""
     wanted = {_key(name) for name in names}
     for delimiter in _DELIMITERS:
@@ -114,7 +117,7 @@ def _below_header(path: Any, lines: list[str], names: Sequence[str]) -> tuple[Li
     raise InputError(f"{path} has no header with the column(s) {', '.join(map(repr, missing))}.{nearest}")
 
 
-def _place(name: str, header: Sequence[Any], source: Any) -> int:
+def _place(name: str, header: Sequence[Any], source: object) -> int:
     exact = [i for i, cell in enumerate(header) if cell == name]
     places = exact or [i for i, cell in enumerate(header) if _key(cell) == _key(name)]
     if len(places) != 1:
@@ -142,7 +145,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(i for i, cell in enumerate(cells) if cell) + 1]
 
 
-def _numbers(path: Any, rows: list[Line], places: list[int], header: list[str], decimal: str | None) -> np.ndarray:
+def _numbers(path: PathLike, rows: list[Line], places: list[int], header: list[str], decimal: str | None) -> np.ndarray:
     if decimal not in (None, *_NUMBER):
         raise InputError(f'decimal is "." or ",", not {decimal!r}.')
     if not rows:
@@ -165,7 +168,7 @@ def _numbers(path: Any, rows: list[Line], places: list[int], header: list[str], 
     return np.array([float(cell.translate(plain)) for _, _, cell in cells]).reshape(len(rows), len(places))
 
 
-def _decimal_mark(path: Any, cells: list[tuple[int, str, str]]) -> str:
+def _decimal_mark(path: PathLike, cells: list[tuple[int, str, str]]) -> str:
     """The first cell that can be read only one way decides. Failing that, 1.234 has a point, and 1,234 is ambiguous."""
     for _, _, cell in cells:
         if len(marks := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]) == 1:
@@ -184,8 +187,8 @@ def _decimal_mark(path: Any, cells: list[tuple[int, str, str]]) -> str:
     return decided or "."
 
 
-def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
-    header = list(getattr(frame, "columns", frame))
+def _frame_columns(frame: HasColumns | Mapping[str, ArrayLike], names: Sequence[str]) -> dict[str, np.ndarray]:
+    header = list(frame.columns if isinstance(frame, HasColumns) else frame)
     columns = {name: frame[header[_place(name, header, "The data frame")]] for name in names}
     require_aligned(**columns)
     return {name: as_numpy(real_tensor(values, f"The column {name!r}")) for name, values in columns.items()}

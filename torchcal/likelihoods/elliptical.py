@@ -4,17 +4,22 @@ import math
 
 import numpy as np
 import torch
+from pyro.distributions import Normal, TorchDistribution
 from scipy import stats
 from torch import Tensor
 
 from torchcal.errors import InputError
-from torchcal.likelihoods.base import Likelihood
+from torchcal.likelihoods.base import Likelihood, Linked
+from torchcal.likelihoods.families import Family, GaussianRows
 from torchcal.linalg import Covariance
 from torchcal.parameters import Parameter
 
 
-class Gaussian(Likelihood):
-    """log p = −(rᵀΣ⁻¹r + log |Σ| + n log 2π)/2"""
+class Gaussian(Linked):
+    """log p = −(rᵀΣ⁻¹r + log |Σ| + n log 2π)/2. In a regression Σ is diagonal, and its scale is estimated."""
+
+    NAME = "gaussian"
+    LINKS = ("identity",)
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         return -0.5 * (cov.mahalanobis(y - mean) + cov.logdet + cov.size * math.log(2 * math.pi))
@@ -28,6 +33,15 @@ class Gaussian(Likelihood):
     def log_prob_given_others(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         z, precision = cov.left_out(y - mean)
         return -0.5 * (z * z - precision.log() + math.log(2 * math.pi))
+
+    def of_rows(self, y: Tensor, weights: Tensor | None, link: str) -> Family:
+        return GaussianRows(y, torch.ones_like(y) if weights is None else weights)
+
+    def at_predictor(self, eta: Tensor, link: str, weights: Tensor, scale: Tensor) -> TorchDistribution:
+        return Normal(eta, (scale / weights).sqrt(), validate_args=False)
+
+    def observed(self, y: Tensor, weights: Tensor) -> Tensor:
+        return y
 
 
 class Chi2(Gaussian):

@@ -1,11 +1,11 @@
 """Likelihoods for counts, limits and outliers, and for any torch distribution."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
+import pyro.distributions as dist
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -14,23 +14,19 @@ from torch.nn.functional import logsigmoid
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.execution import takes
+from torchcal.likelihoods.base import Compared, Linked
+from torchcal.likelihoods.densities import log_normal, log_normal_cdf, log_poisson, log_ways, times_log
 from torchcal.likelihoods.elliptical import degrees_of_freedom, log_t
+from torchcal.likelihoods.families import Family, LogitRows, PoissonRows, ProbitRows, require_rows
 from torchcal.likelihoods.pointwise import Independent
 from torchcal.models import Model
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.transforms import identity
 
 
-def _log_normal(residual: Tensor, sd: Tensor) -> Tensor:
-    return -0.5 * (residual / sd) ** 2 - sd.log() - math.log(2 * math.pi) / 2
-
-
-def _times_log(count: Tensor, rate: Tensor) -> Tensor:
-    """count · log(rate), which is 0 with a finite slope if both are, and NaN for any negative rate."""
-    return count * torch.where((count == 0) & (rate == 0), 1, rate).log()
-
-
-def _require_counts(likelihood: Independent, comparisons: Sequence[Any], kept: np.ndarray, most: Any = np.inf) -> None:
+def _require_counts(
+    likelihood: Independent, comparisons: Sequence[Compared], kept: np.ndarray, most: np.ndarray | float = np.inf
+) -> None:
     y = np.concatenate([as_numpy(c.data.y) for c in comparisons])
     if any(c.space is not identity for c in comparisons):
         raise InputError(f"{likelihood} is of the counts themselves. Leave out space=.")
@@ -39,49 +35,94 @@ def _require_counts(likelihood: Independent, comparisons: Sequence[Any], kept: n
         raise InputError(f"{likelihood} needs whole numbers from 0{limit}, but y is {y[bad[0]]:g} at point {bad[0]}.")
 
 
-class Poisson(Independent):
+def _require_whole(y: Tensor, rule: str) -> None:
+    """A fraction would get the errors of one trial, or of unit exposure."""
+    require_rows((y - y.round()).abs() < 1e-6, y, rule)
+
+
+class Poisson(Independent, Linked):
     """y are counts, and the model predicts their means."""
+
+    NAME = "poisson"
+    LINKS = ("log",)
 
     uses_errors = False
 
     def __init__(self) -> None:
         super().__init__()
 
-    def adapt(self, comparisons: Sequence[Any], kept: np.ndarray) -> None:
+    def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         _require_counts(self, comparisons, kept)
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
-        return _times_log(y, mean) - mean - (y + 1).lgamma()
+        return log_poisson(y, mean)
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return torch.poisson(mean.nan_to_num(0).clamp(min=0)).masked_fill(~(mean >= 0), torch.nan)
 
+    def of_rows(self, y: Tensor, weights: Tensor | None, link: str) -> Family:
+        family = PoissonRows(y, torch.ones_like(y) if weights is None else weights)
+        if weights is None:
+            _require_whole(y, "Without the exposures as weights=, a Poisson response is a whole number")
+        return family
 
-class Binomial(Independent):
-    """y are successes out of `trials`. The model predicts the probability, or with `logits` its log odds."""
+    def at_predictor(self, eta: Tensor, link: str, weights: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.Poisson(weights * eta.exp(), validate_args=False)
+
+
+class Binomial(Independent, Linked):
+    """y are successes out of `trials`. The model predicts the probability, or with `logits` its log odds.
+
+    A regression takes its link from its own `link=`, and predicts the probability.
+    """
+
+    NAME = "binomial"
+    LINKS = ("logit", "probit")
 
     uses_errors = False
 
-    def __init__(self, trials: Any, logits: bool = False) -> None:
+    def __init__(self, trials: ArrayLike, logits: bool = False) -> None:
         super().__init__(trials=trials)
         if not ((n := self.tables["trials"]) >= 0).all() or (n != np.round(n)).any():
             raise InputError("Binomial needs trials that are whole numbers, 0 or more.")
         self.logits = logits
 
-    def adapt(self, comparisons: Sequence[Any], kept: np.ndarray) -> None:
+    def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         _require_counts(self, comparisons, kept, self.tables["trials"])
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         n = self.table("trials")
-        ways = (n + 1).lgamma() - (y + 1).lgamma() - (n - y + 1).lgamma()
+        ways = log_ways(y, n - y)
         if self.logits:
             return ways + y * logsigmoid(mean) + (n - y) * logsigmoid(-mean)
-        return ways + _times_log(y, mean) + _times_log(n - y, 1 - mean)
+        return ways + times_log(y, mean) + times_log(n - y, 1 - mean)
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         chance = mean.sigmoid() if self.logits else mean
         draws = torch.binomial(self.table("trials").expand_as(mean), chance.nan_to_num(0).clamp(0, 1))
         return draws.masked_fill(~((chance >= 0) & (chance <= 1)), torch.nan)
+
+    def _trials(self, like: Tensor) -> Tensor:
+        trials = as_tensor(self.tables["trials"], like)
+        if trials.ndim and trials.shape != like.shape[-1:]:
+            raise InputError(f"Binomial has {len(trials)} numbers of trials, and the data have {like.shape[-1]} rows.")
+        return trials.expand_as(like)
+
+    def of_rows(self, y: Tensor, weights: Tensor | None, link: str) -> Family:
+        trials = self._trials(y)
+        if (trials != 1).any():
+            require_rows(
+                (y >= 0) & (y <= trials), y, "A binomial response is a number of successes, from 0 to its trials"
+            )
+        rows = LogitRows if link == "logit" else ProbitRows
+        family = rows(y / trials.clamp(min=1), trials if weights is None else trials * weights)
+        if weights is None:
+            _require_whole(y, "Without the numbers of trials as weights=, a binomial response is 0 or 1, or a count")
+        return family
+
+    def at_predictor(self, eta: Tensor, link: str, weights: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        logits = eta if link == "logit" else log_normal_cdf(eta) - log_normal_cdf(-eta)
+        return dist.Binomial(self._trials(weights) * weights, logits=logits, validate_args=False)
 
 
 class Censored(Independent):
@@ -90,7 +131,7 @@ class Censored(Independent):
     Draws are of the readings before censoring.
     """
 
-    def __init__(self, upper: Any = False, lower: Any = False) -> None:
+    def __init__(self, upper: ArrayLike = False, lower: ArrayLike = False) -> None:
         upper, lower = as_numpy(upper), as_numpy(lower)
         if upper.dtype != bool or lower.dtype != bool or (upper.ndim and lower.ndim and upper.shape != lower.shape):
             raise InputError("Censored takes boolean arrays with one entry for each point. The limits go in y.")
@@ -101,25 +142,15 @@ class Censored(Independent):
     def has_density(self, size: int) -> np.ndarray:
         return np.resize(self.tables["side"] == 0, size)
 
-    def adapt(self, comparisons: Sequence[Any], kept: np.ndarray) -> None:
+    def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         self.tables["side"] = self.tables["side"] * np.sign(np.concatenate([as_numpy(c.slope) for c in comparisons]))
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         side = self.table("side")
-        return torch.where(side == 0, _log_normal(y - mean, sd), _log_cdf(side * (y - mean) / sd))
+        return torch.where(side == 0, log_normal(y - mean, sd), log_normal_cdf(side * (y - mean) / sd))
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return mean + sd * torch.randn_like(mean)
-
-
-def _log_cdf(z: Tensor) -> Tensor:
-    """torch's log_ndtr has the right value far below zero, but its gradient there is a difference of squares."""
-    low = z.clamp(max=-5)
-    return torch.where(
-        z < -5,
-        (torch.special.erfcx(-low / math.sqrt(2)) / 2).log() - low * low / 2,
-        torch.special.log_ndtr(z.clamp(min=-5)),
-    )
 
 
 class PointwiseStudentT(Independent):
@@ -146,16 +177,20 @@ class Mixture(Independent):
     uniform up to ½ and the scale log-uniform from 2 to 1000. With `nu`, bad points follow a Student t.
     """
 
-    def __init__(self, fraction: Any = None, scale: Any = None, nu: float | None = None) -> None:
+    def __init__(
+        self,
+        fraction: float | Parameter | Model | None = None,
+        scale: float | Parameter | None = None,
+        nu: float | None = None,
+    ) -> None:
         fraction = Parameter("outlier_fraction", bounds=(0, 0.5)) if fraction is None else fraction
         scale = Parameter("outlier_scale", stats.loguniform(2, 1000)) if scale is None else scale
         given = {"fraction": fraction, "scale": scale} | ({} if nu is None else {"nu": degrees_of_freedom(nu)})
-        inferred: dict[str, list[Any]] = {
+        inferred: dict[str, list[Parameter]] = {
             name: v.params if isinstance(v, Model) else [v] for name, v in given.items() if isinstance(v, nn.Module)
         }
-        super().__init__(
-            [p for params in inferred.values() for p in params], **{k: v for k, v in given.items() if k not in inferred}
-        )
+        fixed = {name: value for name, value in given.items() if not isinstance(value, nn.Module)}
+        super().__init__([p for params in inferred.values() for p in params], **fixed)
         known = self.tables.get("fraction", np.array(0.5))
         if not ((known >= 0) & (known <= 1)).all() or not (self.tables.get("scale", np.array(1)) > 0).all():
             raise InputError("A Mixture needs a fraction from 0 to 1 and a positive scale.")
@@ -163,7 +198,7 @@ class Mixture(Independent):
         self.model = fraction if isinstance(fraction, Model) else None
         self.predictors: nn.ModuleList | None = None
 
-    def adapt(self, comparisons: Sequence[Any], kept: np.ndarray) -> None:
+    def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         if self.model is not None:
             self.predictors, self.kept = (
                 nn.ModuleList(self.model.bind(c.data.x, c.data.meta) for c in comparisons),
@@ -186,10 +221,10 @@ class Mixture(Independent):
     def _branches(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         s, limits = self._settings(mean, values), torch.finfo(mean.dtype)
         residual, wide, fraction = y - mean, s["scale"] * sd, s["fraction"]
-        bad = log_t((residual / wide) ** 2, 2 * wide.log(), s["nu"], 1) if "nu" in s else _log_normal(residual, wide)
+        bad = log_t((residual / wide) ** 2, 2 * wide.log(), s["nu"], 1) if "nu" in s else log_normal(residual, wide)
         # A fraction that has rounded to 0 or 1 keeps a finite slope, and one beyond them is still NaN.
         weights = (torch.where(w == 0, limits.tiny, w).log() for w in (1 - fraction, fraction))
-        return next(weights) + _log_normal(residual, sd), next(weights) + bad
+        return next(weights) + log_normal(residual, sd), next(weights) + bad
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return torch.logaddexp(*self._branches(y, mean, sd, *values))
@@ -211,7 +246,9 @@ class Pointwise(Independent):
     If `fn` has an argument `sd`, it gets each point's error from the reported errors and the diagonal terms.
     """
 
-    def __init__(self, fn: Callable[..., Distribution], params: Iterable[Parameter] = (), **per_point: Any) -> None:
+    def __init__(
+        self, fn: Callable[..., Distribution], params: Iterable[Parameter] = (), **per_point: ArrayLike
+    ) -> None:
         super().__init__(as_parameters(params), **per_point)
         self.fn, self.uses_errors = fn, takes(fn, "sd")
 

@@ -1,16 +1,17 @@
 """What all likelihoods of independent points share."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.distributions import Distribution
 
 from torchcal.arrays import as_numpy, hold
 from torchcal.errors import InputError
-from torchcal.likelihoods.base import Likelihood
+from torchcal.internals import shallow_copy
+from torchcal.likelihoods.base import Compared, Likelihood
 from torchcal.linalg import Covariance
 from torchcal.modes import unvalidated
 from torchcal.parameters import Parameter
@@ -24,7 +25,7 @@ class Independent(Likelihood):
 
     is_pointwise = True
 
-    def __init__(self, params: Sequence[Parameter] = (), **per_point: Any) -> None:
+    def __init__(self, params: Sequence[Parameter] = (), **per_point: ArrayLike) -> None:
         super().__init__(params)
         self.keep(**{name: as_numpy(value) for name, value in per_point.items()})
 
@@ -43,12 +44,11 @@ class Independent(Likelihood):
         """New data, as (rows, points)."""
         raise NotImplementedError
 
-    def adapt(self, comparisons: Sequence[Any], kept: np.ndarray) -> None:
+    def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         """Checks the data, on a copy of the likelihood that is about to be cut down to the kept points."""
 
-    def at(self, comparisons: Sequence[Any], kept: np.ndarray) -> "Independent":
-        own = copy.copy(self)
-        own._buffers, own._modules = dict(self._buffers), dict(self._modules)
+    def at(self, comparisons: Sequence[Compared], kept: np.ndarray) -> "Independent":
+        own = shallow_copy(self)
         for name, value in self.tables.items():
             if value.ndim and len(value) != len(kept):
                 raise InputError(
@@ -73,7 +73,7 @@ class Independent(Likelihood):
         with unvalidated():
             return self.draw(*self.arguments(mean, cov, values)).to(mean)
 
-    def distribution(self, mean: Any, cov: Any = None, *values: Any) -> Any:
+    def distribution(self, mean: ArrayLike, cov: ArrayLike | None = None, *values: ArrayLike) -> Distribution:
         """`cov` must be diagonal, and may be left out if the likelihood sets its own spread."""
         cov = torch.eye(np.shape(mean)[-1]) if cov is None and not self.uses_errors else cov
         if cov is None or (as_numpy(cov) * (1 - np.eye(np.shape(mean)[-1]))).any():

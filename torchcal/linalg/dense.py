@@ -1,9 +1,9 @@
 """Dense positive definite matrices, in batches."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from torchcal.autograd import Saved
 
 
 def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,11 +32,11 @@ class _LogDeterminant(torch.autograd.Function):
         return logdet.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (factor,) = ctx.saved_tensors
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
@@ -51,11 +51,11 @@ class _QuadraticForm(torch.autograd.Function):
         return torch.linalg.solve_triangular(factor, columns, upper=False).square().sum(-2)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         factor, columns = ctx.saved_tensors
         solved = torch.linalg.solve_triangular(factor, columns, upper=False)
         solved = torch.linalg.solve_triangular(factor.mT, solved, upper=True)

@@ -1,12 +1,12 @@
 """Σ = A ⊗ B + s I on an m by n grid, through the eigenvectors of A and B."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.autograd import Saved
 from torchcal.linalg.covariance import Covariance, Stage
 from torchcal.linalg.indexing import Select
 from torchcal.linalg.structure import Structure
@@ -15,7 +15,7 @@ from torchcal.linalg.structure import Structure
 class GridStructure(Structure):
     """`cells` is the point in each cell of the grid, row by row. Its matrices are A and then B, flat."""
 
-    def __init__(self, shape: tuple[int, int], cells: np.ndarray, modes: Sequence[np.ndarray]) -> None:
+    def __init__(self, shape: tuple[int, ...], cells: np.ndarray, modes: Sequence[np.ndarray]) -> None:
         super().__init__(len(cells), modes, [])
         self._plan_levels(list(modes), [cells])
         self.shape, self.block_entries = shape, 20 * len(cells)
@@ -100,11 +100,11 @@ class _Derivatives(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-        ctx.allowed = inputs[1]
+    def setup_context(ctx: Saved, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.setting = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        if not ctx.allowed:
+    def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor, None]:
+        if not ctx.setting:
             raise NotImplementedError("The Kronecker path does not have this derivative.")
-        return _Derivatives.apply(cotangent, ctx.allowed - 1), None
+        return _Derivatives.apply(cotangent, ctx.setting - 1), None

@@ -4,10 +4,8 @@ Points joined by matrices form dense blocks. Modes are then applied in up to thr
 first, so that one mode across many data sets costs one more rank and does not join their own modes.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,25 +13,21 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, hold
-from torchcal.errors import InputError
+from torchcal.arrays import Modules, as_numpy, hold
 from torchcal.linalg.covariance import Blocks, Covariance, Diagonal, LowRank, RankOne, Stage
 from torchcal.linalg.indexing import Partition, Scatter, joined
+from torchcal.memory import require_entries
 
 _LEVELS = 3
 _COPIES_OF_A_BLOCK = 10  # the matrix, its indices, its factor and their gradients
 
 
 def require_memory(points: int) -> None:
-    needed, present = (
-        8 * _COPIES_OF_A_BLOCK * points**2,
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+    require_entries(
+        _COPIES_OF_A_BLOCK * points**2,
+        f"A dense covariance block of {points} points",
+        "Put the term on fewer points with on=, or express it as modes.",
     )
-    if needed > present:
-        raise InputError(
-            f"A dense covariance block of {points} points needs about {needed / 2**30:.0f} GiB, and this machine has "
-            f"{present / 2**30:.0f} GiB. Put the term on fewer points with on=, or express it as modes."
-        )
 
 
 class Structure(nn.Module):
@@ -46,7 +40,7 @@ class Structure(nn.Module):
     is_dense: Tensor
     left: Tensor
     right: Tensor
-    levels: Any
+    levels: Modules[Partition]
     ranks: list[int]
 
     def __init__(
@@ -93,7 +87,7 @@ class Structure(nn.Module):
     def _plan_levels(self, modes: list[np.ndarray], dense: list[np.ndarray]) -> None:
         level_of = _levels(self.size, modes)
         column = np.zeros(len(modes), dtype=np.int64)
-        self.levels, self.ranks, earlier = nn.ModuleList(), [], dense
+        self.levels, self.ranks, earlier = Modules(), [], dense
         for level in np.unique(level_of[level_of >= 0]):
             members = np.flatnonzero(level_of == level)
             supports = [modes[i] for i in members]

@@ -1,7 +1,6 @@
 """Predictors made of others. Like parts are compiled together, however each whole was put together."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 from torchcal.execution import Call, Calls, Setup
 from torchcal.models.predictor import Member, Predictor, compile_predictors
 from torchcal.parameters import Parameter, unique
+from torchcal.parameters.parameter import HasParams
 from torchcal.transforms import OfPrediction, Transform
 
 Operation = Callable[[Tensor, Tensor], Tensor]
 
 
-def own_values(part: Any, params: list[Parameter], values: Sequence[Tensor]) -> list[Tensor]:
+def own_values(part: HasParams, params: list[Parameter], values: Sequence[Tensor]) -> list[Tensor]:
     return [values[params.index(p)] for p in part.params]
 
 

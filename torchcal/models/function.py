@@ -1,20 +1,27 @@
 """The predictor of a plain function."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_tensor, call_on_data, numeric_or_opaque
-from torchcal.execution import Call, Calls, Context, Setup, failure, takes
+from torchcal.arrays import Converter, UserData, as_tensor, call_on_data, numeric_or_opaque
+from torchcal.execution import Call, CallFunction, Calls, Context, Setup, failure, takes
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
 
 
 class FunctionPredictor(Predictor):
-    def __init__(self, fn: Any, params: Sequence[Parameter], x: Any, meta: Mapping[str, Any], pointwise: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., ArrayLike],
+        params: Sequence[Parameter],
+        x: UserData,
+        meta: Mapping[str, UserData],
+        pointwise: bool,
+    ) -> None:
         super().__init__(params)
         self.call, self.x, self.meta, self.pointwise = (
             _OfGrid(fn, list(meta)),
@@ -23,7 +30,7 @@ class FunctionPredictor(Predictor):
             pointwise,
         )
 
-    def data(self, name: str) -> Any:
+    def data(self, name: str) -> UserData:
         if name == "x":
             return self.x
         value = self.meta[name.removeprefix("meta:")]
@@ -36,8 +43,8 @@ class FunctionPredictor(Predictor):
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         like = values[0] if values else next(self.parameters(), None)
 
-        def context(convert: Callable[[Any], Any]) -> Context:
-            def read(name: str) -> Any:
+        def context(convert: Converter) -> Context:
+            def read(name: str) -> UserData:
                 value = self.data(name)
                 return convert(as_tensor(value, like) if isinstance(value, Tensor) else value)
 
@@ -60,26 +67,25 @@ class FunctionPredictor(Predictor):
         return Calls(calls, setup)
 
 
-class _OfGrid(nn.Module):
+class _OfGrid(CallFunction):
     """fn(x, *values) as a call on a context."""
 
-    def __init__(self, fn: Any, meta_keys: list[str]) -> None:
+    def __init__(self, fn: Callable[..., ArrayLike], meta_keys: list[str]) -> None:
         super().__init__()
         self.fn, self.meta_keys = fn, meta_keys if takes(fn, "meta") else None
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return id(self.fn), frozenset(self.meta_keys or ())
+    def likeness(self) -> Hashable:
+        return _OfGrid, id(self.fn), frozenset(self.meta_keys or ())
 
-    def forward(self, c: Context, *values: Tensor) -> Any:
+    def forward(self, c: Context, *values: Tensor) -> ArrayLike:
         return self.fn(c.x, *values) if self.meta_keys is None else self.fn(c.x, *values, meta=_Meta(c, self.meta_keys))
 
 
-class _Meta(Mapping[str, Any]):
+class _Meta(Mapping[str, UserData]):
     def __init__(self, context: Context, names: list[str]) -> None:
         self.context, self.names = context, names
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> UserData:
         if key not in self.names:
             raise KeyError(f"{key!r} is not in the data set's meta, which has {self.names}")
         return self.context.meta(key)

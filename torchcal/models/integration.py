@@ -5,13 +5,12 @@ and each row's answer would depend on its neighbours.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchdiffeq._impl.dopri5 import Dopri5Solver
-from torchdiffeq._impl.interp import _interp_fit
-from torchdiffeq._impl.rk_common import _runge_kutta_step
+
+from torchcal.internals import DormandPrince
 
 _FEWEST_STEPS = 16
 _STABILITY_LIMIT, _STIFF_STEPS = 3.0, 15  # the stiffness test of Hairer and Wanner, Solving ODEs II, section IV.2
@@ -47,9 +46,8 @@ def integrate(
     count, end = len(y0), float(times[-1])
     if end == 0:
         return y0[:, None]
-    tableau = Dopri5Solver.tableau
-    tableau = type(tableau)(*([b.to(y0) for b in part] if isinstance(part, list) else part.to(y0) for part in tableau))
-    zero, one, shortest = y0.new_zeros(()), y0.new_ones(()), end * max(1e-12, 4 * torch.finfo(y0.dtype).eps)
+    method = DormandPrince(y0)
+    shortest = end * max(1e-12, 4 * torch.finfo(y0.dtype).eps)
     rows = _start(y0, rhs(y0.new_zeros(count), y0, *values), end, shortest, tolerances)
     alive = (rows.y + rows.slope).isfinite().all(1)
     solved, spans = torch.zeros_like(alive), []
@@ -57,11 +55,11 @@ def integrate(
     def attempt(h: Tensor) -> tuple[Tensor, ...]:
         """One unit step in s, where time is t + s h."""
 
-        def scaled(s: Tensor, y: Tensor, perturb: Any = None) -> Tensor:
+        def scaled(s: Tensor, y: Tensor) -> Tensor:
             last[:] = last[-1], y
             return h[:, None] * rhs(rows.t + s * h, y, *values)
 
-        return _runge_kutta_step(scaled, rows.y, h[:, None] * rows.slope, zero, one, one, tableau)
+        return method.unit_step(scaled, rows.y, h[:, None] * rows.slope)
 
     last = [y0, y0]  # the states at the last two stages, which are both at the end of the step
     for steps_left in range(tolerances.max_steps, 0, -1):
@@ -106,7 +104,7 @@ def integrate(
 
     solution = y0.new_full((count, len(times), y0.shape[1]), torch.nan)
     if spans:
-        solution = solution.index_put(*_interpolated(times, *map(torch.cat, zip(*spans, strict=True))))
+        solution = solution.index_put(*_interpolated(method, times, *map(torch.cat, zip(*spans, strict=True))))
     return solution.masked_fill(~solved[:, None, None], torch.nan)
 
 
@@ -123,14 +121,23 @@ def _start(y: Tensor, slope: Tensor, end: float, shortest: float, tolerances: To
 
 
 def _interpolated(
-    times: Tensor, number: Tensor, first: Tensor, stop: Tensor, t: Tensor, h: Tensor, y0: Tensor, y1: Tensor, k: Tensor
+    method: DormandPrince,
+    times: Tensor,
+    number: Tensor,
+    first: Tensor,
+    stop: Tensor,
+    t: Tensor,
+    h: Tensor,
+    y0: Tensor,
+    y1: Tensor,
+    k: Tensor,
 ) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """The places (row, time) that some steps pass, and the states there."""
     counts = stop - first
     step = torch.repeat_interleave(counts)
     time = torch.arange(len(step), device=step.device) + (stop - counts.cumsum(0))[step]
     s = ((times[time] - t[step]) / h[step])[:, None]
-    *lower, y = _interp_fit(y0, y1, y0 + k @ Dopri5Solver.mid.to(k), k[..., 0], k[..., -1], 1.0)
+    *lower, y = method.interpolant(y0, y1, k)
     y = y[step]
     for coefficient in reversed(lower):
         y = y * s + coefficient[step]

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchcal.arrays import Numbers, UserData
 from torchcal.errors import InputError
 from torchcal.execution import BlackBox, require_arguments, takes
 from torchcal.models.composite import CombinedPredictor, PipedPredictor, own_values
@@ -33,7 +35,7 @@ class Model(Parametric):
     """
 
     def __init__(
-        self, fn: Callable[..., Any] | None, params: Iterable[Parameter] = (), pointwise: bool = False
+        self, fn: Callable[..., ArrayLike] | None, params: Iterable[Parameter] = (), pointwise: bool = False
     ) -> None:
         super().__init__(params)
         if not callable(fn) and type(self).bind is Model.bind:
@@ -44,11 +46,12 @@ class Model(Parametric):
             require_arguments(fn, ["x"], self.params, "The model's function")
         self.fn, self.pointwise, self.axes = fn, pointwise, Axes()
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> Predictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         """The model on one grid, with whatever depends on the grid alone set up once."""
+        assert self.fn is not None  # a subclass that has no function overrides this method
         return FunctionPredictor(self.fn, self.params, x, meta or {}, self.pointwise)
 
-    def forward(self, x: Any, *values: Any, meta: Mapping[str, Any] | None = None) -> Any:
+    def forward(self, x: UserData, *values: ArrayLike, meta: Mapping[str, UserData] | None = None) -> Numbers:
         values = self.or_held(values)
         result = self.bind(x, meta)(*values)
         return x.new_tensor(result) if isinstance(x, Tensor) and not isinstance(result, Tensor) else result
@@ -57,7 +60,8 @@ class Model(Parametric):
         """f(x, meta, *values) in torch, which is differentiable in x; None if the model is tied to a fixed grid."""
         if (fn := self.fn) is None or isinstance(fn, BlackBox) or type(self).bind is not Model.bind:
             return None
-        return (lambda x, meta, *v: fn(x, *v, meta=meta)) if takes(fn, "meta") else (lambda x, meta, *v: fn(x, *v))
+        f = cast(Callable[..., Tensor], fn)  # of a tensor x
+        return (lambda x, meta, *v: f(x, *v, meta=meta)) if takes(fn, "meta") else (lambda x, meta, *v: f(x, *v))
 
     def __add__(self, other: "Model") -> "Model":
         return _Combined(operator.add, self, other) if isinstance(other, Model) else NotImplemented
@@ -77,7 +81,7 @@ class _Combined(Model):
         super().__init__(None, unique(left.params, right.params))
         self.operation, self.left, self.right, self.axes = operation, left, right, left.axes
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> Predictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         return CombinedPredictor(self.operation, self.left.bind(x, meta), self.right.bind(x, meta))
 
     def of_x(self) -> Callable[..., Tensor] | None:
@@ -96,7 +100,7 @@ class _Piped(Model):
         super().__init__(None, unique(model.params, transform.params))
         self.model, self.transform, self.axes = model, transform, model.axes
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> Predictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         return PipedPredictor(self.model.bind(x, meta), self.transform)
 
     def of_x(self) -> Callable[..., Tensor] | None:

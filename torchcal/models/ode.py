@@ -4,23 +4,25 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import vmap
 
-from torchcal.arrays import as_numpy, as_tensor, hold, numeric_or_opaque
+from torchcal.arrays import UserData, as_numpy, as_tensor, hold, numeric_or_opaque
 from torchcal.errors import InputError
 from torchcal.execution import Setup, failure, require_arguments, takes
+from torchcal.execution.compiled import Compiled
 from torchcal.models.integration import Tolerances, integrate
 from torchcal.models.model import Model
 from torchcal.models.predictor import Member, Predictor
 from torchcal.modes import default_dtype
 from torchcal.parameters import Gather, Parameter
 
-Output = int | Callable[..., Any] | None
+Output = int | Callable[..., ArrayLike] | None
 _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
 
 
@@ -34,8 +36,8 @@ class ODEModel(Model):
 
     def __init__(
         self,
-        rhs: Callable[..., Any],
-        initial: Any,
+        rhs: Callable[..., ArrayLike],
+        initial: ArrayLike | Callable[..., ArrayLike],
         params: Iterable[Parameter] = (),
         rtol: float = 1e-6,
         atol: float | None = None,
@@ -54,14 +56,15 @@ class ODEModel(Model):
         require_arguments(rhs, ["t", "y"], self.params, "The ODE's right-hand side")
         require_arguments(initial, [], self.params, "The ODE's initial state")
         require_arguments(output, ["y"], self.params, "The ODE's output")
+        self.fn: Callable[..., ArrayLike]
         self.initial, self.t0, self.chosen, self.tolerances = initial, t0, output, Tolerances(rtol, atol, max_steps)
 
     def output(self, output: Output) -> "ODEModel":
         """The model of one state, or of output(y, *values). A problem solves once for all outputs."""
         rtol, atol, max_steps = self.tolerances
-        return ODEModel(self.fn, self.initial, self.params, rtol, atol, t0=self.t0, max_steps=max_steps, output=output)  # type: ignore[arg-type]
+        return ODEModel(self.fn, self.initial, self.params, rtol, atol, t0=self.t0, max_steps=max_steps, output=output)
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> Predictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         times = numeric_or_opaque(x)
         if not isinstance(times, Tensor) or times.ndim != 1 or not len(times) or not times.isfinite().all():
             raise InputError("The x of an ODEModel is its times: one finite number for each point.")
@@ -75,7 +78,7 @@ class ODEModel(Model):
 
 
 class ODEPredictor(Predictor):
-    def __init__(self, model: ODEModel, elapsed: np.ndarray, meta: Mapping[str, Any]) -> None:
+    def __init__(self, model: ODEModel, elapsed: np.ndarray, meta: Mapping[str, UserData]) -> None:
         super().__init__(model.params)
         self.model, self.elapsed = model, elapsed
         self.meta = meta if takes(model.fn, "meta") or takes(model.initial, "meta") else {}
@@ -100,7 +103,7 @@ class ODEPredictor(Predictor):
         return solve
 
 
-class _Solve(nn.Module):
+class _Solve(Compiled):
     """One solve, at the times of all the predictors that share it."""
 
     times: Tensor
@@ -116,7 +119,8 @@ class _Solve(nn.Module):
 
     def predict(self, zeros: Tensor, values: Sequence[Tensor], tolerances: Tolerances) -> Tensor:
         """`zeros` has one entry for each row."""
-        rhs, initial = _with_meta(self.rhs, self.meta), _with_meta(self.initial, self.meta)
+        rhs = _with_meta(self.rhs, self.meta)
+        initial = _with_meta(self.initial, self.meta) if callable(self.initial) else self.initial
         y0 = vmap(lambda _, *point: _stacked(initial(*point) if callable(initial) else initial, zeros))(zeros, *values)
         shape = y0.shape[1:]
 
@@ -169,7 +173,11 @@ class _Compiled(_Solve):
 def _output(output: Output, states: Tensor, shape: torch.Size, values: Sequence[Tensor]) -> Tensor:
     if callable(output):
         failed = states.isnan().any(2)
-        result = vmap(lambda path, *point: vmap(lambda y: output(y.reshape(shape), *point))(path))(states, *values)
+
+        def along(path: Tensor, *point: Tensor) -> Tensor:
+            return cast(Tensor, vmap(lambda y: output(y.reshape(shape), *point))(path))
+
+        result = vmap(along)(states, *values)
         if result.shape != failed.shape:
             raise InputError(f"An output must give one number at each time, not shape {tuple(result.shape[2:])}.")
         return result.masked_fill(failed, torch.nan)
@@ -179,11 +187,11 @@ def _output(output: Output, states: Tensor, shape: torch.Size, values: Sequence[
     return states[..., output or 0]
 
 
-def _stacked(state: Any, like: Tensor) -> Tensor:
+def _stacked(state: ArrayLike, like: Tensor) -> Tensor:
     if isinstance(state, tuple | list):
         return torch.stack([as_tensor(part, like) for part in state])
     return as_tensor(state, like)
 
 
-def _with_meta(fn: Any, meta: Mapping[str, Any]) -> Any:
+def _with_meta(fn: Callable[..., ArrayLike], meta: Mapping[str, UserData]) -> Callable[..., ArrayLike]:
     return partial(fn, meta=meta) if takes(fn, "meta") else fn

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, in_kind_of
-from torchcal.execution import Concatenation, Setup, batched, is_mapped
+from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
+from torchcal.execution import Concatenation, Setup, batched
+from torchcal.internals import is_mapped
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, Parametric
 
@@ -23,7 +25,7 @@ class Member(NamedTuple):
 class Predictor(Parametric):
     """`predictor(*values)` is the prediction on the grid. Values may have leading dimensions, which broadcast.
 
-    With no values it uses the held ones. A subclass gives `rows` and `stack`.
+    With no values it uses the held ones. A subclass gives `rows` and `stack`, whose module may be `Verifiable`.
     """
 
     def __init__(self, params: Sequence[Parameter]) -> None:
@@ -43,7 +45,7 @@ class Predictor(Parametric):
         """A module from θ to the members' predictions end to end, which owns all that it needs."""
         raise NotImplementedError
 
-    def forward(self, *values: Any) -> Any:
+    def forward(self, *values: ArrayLike) -> Numbers:
         values, shapes = self.or_held(values), self.shapes
         if (
             values and not any(shapes) and all(isinstance(v, float) for v in values)
@@ -71,9 +73,24 @@ class Predictor(Parametric):
         return result if result.requires_grad else in_kind_of(result, *values)
 
 
-def compile_predictors(members: Sequence[Member], setup: Setup) -> nn.Module:
+@runtime_checkable
+class Verifiable(Protocol):
+    """A stacked module whose solver can check itself."""
+
+    def verify(self, theta: Tensor) -> list[str]:
+        """What is wrong with its accuracy at these rows of θ, if anything."""
+
+
+class Stacked(Concatenation):
+    """The modules that `Predictor.stack` made, end to end."""
+
+    def verify(self, theta: Tensor) -> list[str]:
+        return [complaint for part in self.parts if isinstance(part, Verifiable) for complaint in part.verify(theta)]
+
+
+def compile_predictors(members: Sequence[Member], setup: Setup) -> Stacked:
     kinds = defaultdict(list)
     for i, member in enumerate(members):
         kinds[member.predictor.kind()].append(i)
     parts = [(members[same[0]].predictor.stack([members[i] for i in same], setup), same) for same in kinds.values()]
-    return Concatenation(parts, [member.size for member in members])
+    return Stacked(parts, [member.size for member in members])

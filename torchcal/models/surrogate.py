@@ -3,14 +3,16 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import hold
+from torchcal.arrays import UserData, freeze, hold
 from torchcal.errors import AccuracyWarning, InputError
 from torchcal.execution import Setup
+from torchcal.execution.compiled import Compiled
+from torchcal.internals import Float64Buffers, plain_values
 from torchcal.models import Member, Model, Predictor
 from torchcal.parameters import Gather, Parameter, as_parameters
 from torchcal.parameters.layout import element_names
@@ -19,8 +21,11 @@ _MARGIN = 0.05  # of the design's range, on each side, that still counts as insi
 _SHARE_OUTSIDE = 0.1  # of a posterior's draws
 
 
-class Surrogate(nn.Module):
-    """`size` outputs as a function of θ, learnt at the rows of `design`. A subclass gives `mean` and `work_per_row`."""
+class Surrogate(Float64Buffers):
+    """`size` outputs as a function of θ, learnt at the rows of `design`. A subclass gives `mean` and `work_per_row`.
+
+    It computes in float64 whatever a problem's dtype, since its sums cancel too many digits for less.
+    """
 
     lower: Tensor
     upper: Tensor
@@ -35,17 +40,15 @@ class Surrogate(nn.Module):
         """(rows, size) from (rows, ndim)."""
         raise NotImplementedError
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """It follows a problem's device but stays in float64: its sums cancel too many digits for less."""
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
-
     def outside(self, theta: Tensor, names: Sequence[str], tolerated: float) -> list[str]:
-        beyond = ((theta < self.lower) | (theta > self.upper)).float()
-        if not len(theta) or (share := float(beyond.amax(1).mean())) <= tolerated:
+        """A complaint, if more than the `tolerated` share of the rows of θ lie outside the design."""
+        beyond = (theta < self.lower) | (theta > self.upper)
+        if not len(theta) or (share := plain_values(beyond.any(1)).mean()) <= tolerated:
             return []
+        worst = int(np.argmax([plain_values(column).sum() for column in beyond.unbind(1)]))
         return [
-            f"{share:.0%} of the points lie outside the emulator's design, mostly in "
-            f"{names[int(beyond.sum(0).argmax())]}. Add runs there, or bound the parameters to the design."
+            f"{share:.0%} of the points lie outside the emulator's design, mostly in {names[worst]}. "
+            "Add runs there, or bound the parameters to the design."
         ]
 
     def warn_outside(self, theta: Tensor, names: Sequence[str]) -> None:
@@ -74,9 +77,9 @@ class SurrogateModel(Model):
 
     def __init__(self, response: Surrogate, params: list[Parameter]) -> None:
         super().__init__(None, params)
-        self.response = copy.deepcopy(response)
+        self.response = freeze(copy.deepcopy(response))
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> Predictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         self.response.require_size(len(x))
         return _Predictor(self.response, self.params)
 
@@ -102,7 +105,7 @@ class _Predictor(Predictor):
         return _Compiled(members[0].predictor, len(members), setup)
 
 
-class _Compiled(nn.Module):
+class _Compiled(Compiled):
     """A sampler strays outside the design on its way, so only its final draws are checked."""
 
     def __init__(self, predictor: _Predictor, copies: int, setup: Setup) -> None:

@@ -11,11 +11,12 @@ from typing import TypeVar
 import torch
 
 from torchcal.errors import TorchcalWarning
+from torchcal.internals import parallel_for_address
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 _cpu = import_module("torchcal.ops._cpu")
-_cpu.set_parallel_for(ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value)
+_cpu.set_parallel_for(parallel_for_address())
 _VECTOR_BYTES = _cpu.limit_vector_bytes(64)
 _CUDA_LIBRARY = Path(str(_cpu.__file__)).with_name("libtorchcal_cuda.so")
 

@@ -9,18 +9,22 @@ The last two take O(K²) operations a row, and the native kernels store nothing 
 """
 
 import ctypes
+from collections.abc import Callable
 from math import isqrt, log, pi
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.autograd import Saved
+from torchcal.internals import is_transforming
 from torchcal.ops import backend
 
 _STACK, _QUADRATIC, _LOG_PROB = range(3)
 _SCRATCH_BYTES = 2**28
 _ROWS_A_WORKER, _CPU_WORKERS, _GPU_WORKERS = 4096, 256, 2**16
+
+_INPUTS = ("covariates", "coef", "bounds", "vectors")
 
 
 def factor_stack(a: Tensor, coef: Tensor, bounds: Tensor) -> Tensor:
@@ -67,7 +71,7 @@ def factor_log_prob_twin(a: Tensor, coef: Tensor, bounds: Tensor, z: Tensor) -> 
     return -total / 2
 
 
-_TWINS: tuple[Any, ...] = factor_stack_twin, factor_quadratic_twin, factor_log_prob_twin
+_TWINS: tuple[Callable[..., Tensor], ...] = factor_stack_twin, factor_quadratic_twin, factor_log_prob_twin
 
 
 def _size(coef: Tensor) -> int:
@@ -93,7 +97,7 @@ def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
         raise ValueError(f"Expected shapes {expected} for {K} scores, got {shapes}.")
     if bounds.requires_grad:
         raise ValueError("bounds must be constant.")
-    if torch._C._are_functorch_transforms_active() or not len(a) or not backend.has_kernels(a.device.type):
+    if is_transforming() or not len(a) or not backend.has_kernels(a.device.type):
         return _TWINS[kind](*inputs)
     return _Factors.apply(kind, *inputs)
 
@@ -101,10 +105,9 @@ def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
 class _Job(ctypes.Structure):
     """Mirrors Job in cuda_ext/factors/rows.h."""
 
-    _inputs = "covariates", "coef", "bounds", "vectors"
     _fields_ = [
         (name, ctypes.c_void_p)
-        for name in (*_inputs, "result", "covariates_grad", "vectors_grad", "coef_grads", "scratch")
+        for name in (*_INPUTS, "result", "covariates_grad", "vectors_grad", "coef_grads", "scratch")
     ] + [(name, ctypes.c_int64) for name in ("rows", "width", "size", "workers", "kind", "is_double")]  # type: ignore[misc]
 
 
@@ -124,7 +127,7 @@ def _scratch(a: Tensor, coef: Tensor) -> Tensor:
 
 def _run(name: str, kind: int, inputs: tuple[Tensor, ...], scratch: Tensor, **others: Tensor | None) -> None:
     a, coef = inputs[:2]
-    given = dict(zip(_Job._inputs, inputs, strict=False), scratch=scratch) | others
+    given = dict(zip(_INPUTS, inputs, strict=False), scratch=scratch) | others
     tensors = {key: value.resolve_neg().contiguous() for key, value in given.items() if value is not None}
     job = _Job(
         rows=len(a),
@@ -142,24 +145,24 @@ class _Factors(torch.autograd.Function):
     """The first derivative is native. Higher ones come from the twin."""
 
     @staticmethod
-    def forward(ctx: Any, kind: int, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Saved, kind: int, *inputs: Tensor) -> Tensor:
         a, coef = inputs[:2]
         result = _empty(a, len(a), *[_size(coef)] * (2 if kind == _STACK else 0))
         _run("factors_forward", kind, inputs, _scratch(a, coef), result=result)
-        ctx.kind = kind
+        ctx.setting = kind
         ctx.save_for_backward(*inputs)
         return result
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         inputs = a, coef, _, *vectors = ctx.saved_tensors
-        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            a_grad, coef_grad, _, *others = torch.func.vjp(_TWINS[ctx.kind], *inputs)[1](cotangent)
+        if torch.is_grad_enabled() or is_transforming():
+            a_grad, coef_grad, _, *others = torch.func.vjp(_TWINS[ctx.setting], *inputs)[1](cotangent)
             return None, a_grad, coef_grad, None, *others
         scratch = _scratch(a, coef)
         coef_grads = coef.new_empty(scratch.shape[1], *coef.shape)
         a_grad = _empty(a, *a.shape) if ctx.needs_input_grad[1] else None
         vectors_grad = _empty(a, *vectors[0].shape) if vectors and ctx.needs_input_grad[4] else None
         outputs = {"covariates_grad": a_grad, "vectors_grad": vectors_grad, "coef_grads": coef_grads}
-        _run("factors_adjoint", ctx.kind, inputs, scratch, result=cotangent, **outputs)
+        _run("factors_adjoint", ctx.setting, inputs, scratch, result=cotangent, **outputs)
         return None, a_grad, coef_grads.sum(0), None, *[vectors_grad] * len(vectors)

@@ -12,11 +12,12 @@ The operator returns ρ = w_N / w_{N−1}. Since ∂ρ/∂Uᵢ = (wᵢ / w_{N−
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchcal.autograd import Mapped, Saved
+from torchcal.internals import is_transforming
 from torchcal.ops import backend
 
 # The w₀/w₁ from which the recurrence at t = 2/i² goes over into the regular solution, i².
@@ -40,7 +41,13 @@ def radial_wave(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
     return _solve(_Wave, radial_wave_twin, central, spin_orbit, waves)
 
 
-def _solve(native: Any, twin: Callable[..., Tensor], central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
+def _solve(
+    native: type[torch.autograd.Function],
+    twin: Callable[..., Tensor],
+    central: Tensor,
+    spin_orbit: Tensor,
+    waves: Tensor,
+) -> Tensor:
     if central.dtype not in (torch.complex64, torch.complex128):
         raise TypeError(f"central must be complex64 or complex128, not {central.dtype}.")
     if (spin_orbit.dtype, waves.dtype) != (central.dtype, central.dtype.to_real()):
@@ -53,7 +60,7 @@ def _solve(native: Any, twin: Callable[..., Tensor], central: Tensor, spin_orbit
         raise ValueError("waves must be a constant of shape (3, channels), as wave_table() gives.")
     if not backend.has_kernels(central.device.type):
         return twin(central, spin_orbit, waves)
-    is_plain = torch.is_inference_mode_enabled() and not torch._C._are_functorch_transforms_active()
+    is_plain = torch.is_inference_mode_enabled() and not is_transforming()
     return (native.forward if is_plain else native.apply)(central, spin_orbit, waves)
 
 
@@ -143,16 +150,16 @@ class _Ratio(torch.autograd.Function):
         return ratio
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         central, spin_orbit, waves = ctx.saved_tensors
         return *_Adjoint.apply(central, spin_orbit, cotangent, waves), None
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+    def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
         return _Ratio.apply(*_batch_first(info.batch_size, in_dims, *inputs)), 0
 
 
@@ -165,7 +172,7 @@ class _Wave(_Ratio):
         return result
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+    def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
         return _Wave.apply(*_batch_first(info.batch_size, in_dims, *inputs)), 0
 
 
@@ -191,11 +198,11 @@ class _Adjoint(torch.autograd.Function):
         return central_grad, spin_orbit_grad
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, waves = ctx.saved_tensors
 
         def adjoint(central: Tensor, spin_orbit: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor]:
@@ -205,5 +212,7 @@ class _Adjoint(torch.autograd.Function):
         return *torch.func.vjp(adjoint, *inputs)[1](cotangents), None
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Any, tuple[int, int]]:
+    def vmap(
+        info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor
+    ) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
         return _Adjoint.apply(*_batch_first(info.batch_size, in_dims, *inputs)), (0, 0)

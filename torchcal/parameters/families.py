@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeGuard
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor, distributions, nn, xlogy
 
@@ -51,7 +52,7 @@ _SPAN_DECADES = {
 }
 
 # For each torch class: the SciPy family, and its shapes, loc and scale from the named attributes.
-_FROM_TORCH: dict[type, tuple[str, str, Callable[..., tuple[Any, ...]]]] = {
+_FROM_TORCH: dict[type, tuple[str, str, Callable[..., tuple[np.ndarray | float, ...]]]] = {
     distributions.Beta: ("beta", "concentration1 concentration0", lambda a, b: (a, b, 0, 1)),
     distributions.Cauchy: ("cauchy", "loc scale", lambda *both: both),
     distributions.Chi2: ("chi2", "df", lambda df: (df, 0, 1)),
@@ -76,22 +77,34 @@ class Family:
     """A SciPy distribution by name, with its shapes, loc and scale."""
 
     name: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[np.ndarray | float, ...]
 
     def __str__(self) -> str:
         shown = (f"{a:.6g}" if np.ndim(a) == 0 else "..." for a in self.arguments)
         return f"{self.name}({', '.join(shown)})"
 
 
-def as_typed(value: Any) -> np.ndarray:
+def as_typed(value: ArrayLike) -> np.ndarray:
     """Float64 values. torch rounds Python floats to float32; the shortest decimal restores what was typed."""
     array = as_numpy(value)
     return array.astype(str).astype(np.float64) if array.dtype == np.float32 else array.astype(np.float64)
 
 
-def as_family(prior: Any, owner: str) -> Family | None:
+class _Frozen(Protocol):
+    """A SciPy distribution together with its arguments, such as `stats.norm(0, 1)`."""
+
+    dist: stats.rv_continuous | stats.rv_discrete
+    args: tuple[ArrayLike, ...]
+    kwds: dict[str, ArrayLike]
+
+
+def _is_frozen(prior: object) -> TypeGuard[_Frozen]:
+    return isinstance(getattr(prior, "dist", None), stats.rv_continuous | stats.rv_discrete)
+
+
+def as_family(prior: object, owner: str) -> Family | None:
     """None for a prior that is not one of the stackable univariate families."""
-    if isinstance(getattr(prior, "dist", None), stats.rv_continuous | stats.rv_discrete):
+    if _is_frozen(prior):
         if prior.dist.name not in _KERNELS:
             raise InputError(
                 f"The prior of {owner}, scipy.stats.{prior.dist.name}, has no differentiable form here. "

@@ -1,21 +1,40 @@
 """Priors that are evaluated as a whole: multivariate ones, and any others that do not stack."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import special, stats
 from torch import Tensor, distributions, nn
+from torch.distributions import constraints
 
 from torchcal.arrays import as_numpy, as_tensor, call_on_data
 from torchcal.errors import InputError
+from torchcal.internals import stop_validating
 from torchcal.modes import default_dtype, unvalidated
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.families import Marginals, as_family, as_typed
 from torchcal.seeds import seeded
 
 _LEAST_MASS = 1e-3
+
+Part = TypeVar("Part")
+
+
+@runtime_checkable
+class HasDensity(Protocol):
+    """A user's joint prior."""
+
+    def logpdf(self, values: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class HasQuantiles(Protocol):
+    """A user's joint prior that can also be drawn from."""
+
+    def prior_transform(self, u: Tensor) -> ArrayLike: ...
 
 
 class Joint(nn.Module):
@@ -120,6 +139,8 @@ class TorchPrior(Joint):
 class NormalPrior(TorchPrior):
     """The multivariate normal, whose map from the unit cube is a Cholesky factor."""
 
+    distribution: distributions.MultivariateNormal
+
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:
         return as_numpy(self.distribution.loc) + special.ndtri(u) @ as_numpy(self.distribution.scale_tril).T
 
@@ -136,10 +157,10 @@ class CustomPrior(Joint):
 
     draws_for_mass = 2**12
 
-    def __init__(self, prior: Any, lower: np.ndarray, upper: np.ndarray, owner: str) -> None:
+    def __init__(self, prior: HasDensity, lower: np.ndarray, upper: np.ndarray, owner: str) -> None:
         super().__init__(lower, upper, owner)
         self.prior = prior
-        self.can_draw = self.has_quantile = hasattr(prior, "prior_transform")
+        self.can_draw = self.has_quantile = isinstance(prior, HasQuantiles)
         if np.isfinite([lower, upper]).any():
             self.truncate()
 
@@ -148,14 +169,18 @@ class CustomPrior(Joint):
             return torch.func.vmap(self.prior.logpdf)(values).reshape(len(values))
 
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:
-        rows = [call_on_data(self.prior.prior_transform, lambda to, row=row: to(row)) for row in as_tensor(u)]  # type: ignore[misc]
-        return np.array([as_numpy(row) for row in rows], dtype=float).reshape(u.shape)
+        transform = cast(HasQuantiles, self.prior).prior_transform
+
+        def of_row(row: Tensor) -> np.ndarray:
+            return as_numpy(call_on_data(transform, lambda convert: convert(row)))
+
+        return np.array([of_row(row) for row in as_tensor(u)], dtype=float).reshape(u.shape)
 
 
 class LogOf(NamedTuple):
     """The prior on log θ that `prior` on θ implies."""
 
-    prior: Any
+    prior: distributions.Distribution | HasDensity
 
     @classmethod
     def element(cls, prior: distributions.Distribution, i: int, shape: tuple[int, ...]) -> "LogOf":
@@ -164,6 +189,10 @@ class LogOf(NamedTuple):
         if family is None:
             return cls(copy.deepcopy(prior).double() if isinstance(prior, nn.Module) else prior)  # type: ignore[attr-defined]
         return cls(getattr(stats, family.name)(*(np.broadcast_to(a, shape).flat[i] for a in family.arguments)))
+
+
+# A torch or Pyro distribution, a frozen SciPy one, or a user's own.
+PriorLike: TypeAlias = distributions.Distribution | HasDensity | LogOf
 
 
 class LogPrior(Joint):
@@ -183,7 +212,7 @@ class LogPrior(Joint):
         return np.log(self.inner.draw(n, rng))
 
 
-def prior_block(prior: Any, lower: np.ndarray, upper: np.ndarray, owner: str) -> Marginals | Joint:
+def prior_block(prior: PriorLike, lower: np.ndarray, upper: np.ndarray, owner: str) -> Marginals | Joint:
     """The module that evaluates `prior` on values shaped like the bounds."""
     if isinstance(prior, LogOf):
         return LogPrior(prior, lower, upper, owner)
@@ -195,7 +224,7 @@ def prior_block(prior: Any, lower: np.ndarray, upper: np.ndarray, owner: str) ->
         return NormalPrior(prior, lower, upper, owner)
     if isinstance(prior, distributions.Distribution):
         return TorchPrior(prior, lower, upper, owner)
-    if hasattr(prior, "logpdf") and not type(prior).__module__.startswith("scipy."):
+    if isinstance(prior, HasDensity) and not type(prior).__module__.startswith("scipy."):
         return CustomPrior(prior, lower, upper, owner)
     raise InputError(
         f"The prior of {owner} is {prior!r}. Give a torch or Pyro distribution, a frozen SciPy one such as "
@@ -203,9 +232,11 @@ def prior_block(prior: Any, lower: np.ndarray, upper: np.ndarray, owner: str) ->
     )
 
 
-def _box(support: Any, owner: str) -> tuple[np.ndarray, np.ndarray]:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
+def _box(support: constraints.Constraint | None, owner: str) -> tuple[np.ndarray, np.ndarray]:
+    while base := getattr(support, "base_constraint", None):
+        support = base
+    if support is None:
+        raise InputError(f"The prior of {owner} declares no support. Give its class a `support` constraint.")
     edges = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     if support.is_discrete or (support is not distributions.constraints.real and all(e is None for e in edges)):
         raise InputError(f"The prior of {owner} has the support {support}; only intervals can be sampled.")
@@ -213,14 +244,16 @@ def _box(support: Any, owner: str) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(lower, dtype=float), np.asarray(upper, dtype=float)
 
 
-def _converted(value: Any, like: Tensor) -> Any:
+def _converted(value: Part, like: Tensor) -> Part:
     """A copy of a distribution with the dtype and device of `like`, which does not raise outside its support."""
     if isinstance(value, Tensor):
-        return as_tensor(as_typed(value), like) if value.is_floating_point() else value.to(like.device)
+        return cast(Part, as_tensor(as_typed(value), like) if value.is_floating_point() else value.to(like.device))
     if isinstance(value, list):
-        return [_converted(item, like) for item in value]
-    if isinstance(value, distributions.Distribution | distributions.Transform):
-        original, value = value, copy.copy(value)
-        fields = {name: _converted(field, like) for name, field in vars(original).items()}
-        vars(value).update(fields, _validate_args=False)
-    return value
+        return cast(Part, [_converted(item, like) for item in value])
+    if not isinstance(value, distributions.Distribution | distributions.Transform):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update({name: _converted(field, like) for name, field in vars(value).items()})
+    if isinstance(twin, distributions.Distribution):
+        stop_validating(twin)
+    return twin

@@ -1,44 +1,61 @@
 """A named unknown."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_tensor, refer
+from torchcal.arrays import StateDict, as_tensor, refer
 from torchcal.errors import InputError
 from torchcal.parameters.bijection import Bijection, Extent
 from torchcal.parameters.families import Family, Marginals, as_family
-from torchcal.parameters.joint import Joint, LogOf, prior_block
+from torchcal.parameters.joint import Joint, LogOf, PriorLike, prior_block
+
+Value = TypeVar("Value")
 
 
 class Parameter(nn.Module):
     """An unknown of a model, term or likelihood. To share one, use the same object.
 
-    Bounds truncate the prior; finite bounds alone mean a uniform prior. With neither, a joint prior
-    must cover it in the `Problem`. It holds one unconstrained `nn.Parameter`, `raw`, which starts at
-    `value` or else at the prior's median.
+    It holds one unconstrained `nn.Parameter`, `raw`, which any optimiser may move. A state dict has its `value`,
+    which means the same under any prior. The prior, the bounds and the shape cannot be changed afterwards.
+
+    Args:
+        name: Its name in results and in state dicts.
+        prior: A torch or Pyro distribution, or a frozen SciPy one. With neither a prior nor finite bounds, a joint
+            prior must cover it in the `Problem`.
+        bounds: (lower, upper), each a number or an array. They truncate the prior; alone they mean a uniform one.
+        shape: That of its value. The prior and the bounds broadcast to it.
+        value: The held value to start at, by default the prior's median.
+
+    Example:
+        slope = tc.Parameter("slope", stats.norm(0, 5), bounds=(0, None))
     """
 
+    prior: PriorLike | None
+    bounds: tuple[np.ndarray, np.ndarray]
+    shape: torch.Size
     block: Marginals | Joint | None
     is_auto_named = False  # if so, a problem may number it to tell it from a namesake
 
     def __init__(
         self,
         name: str,
-        prior: Any = None,
-        bounds: tuple[Any, Any] = (-np.inf, np.inf),
+        prior: PriorLike | None = None,
+        bounds: tuple[ArrayLike | None, ArrayLike | None] = (-np.inf, np.inf),
         shape: int | tuple[int, ...] = (),
-        value: Any = None,
+        value: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(name, str) or not name:
             raise InputError(f"A Parameter's first argument is its name, a string, not {name!r}.")
-        self.name, self.shape = name, torch.Size([shape] if isinstance(shape, int) else shape)
-        self.bounds = lower, upper = self._checked(bounds)
-        refer(self, prior=prior)
+        self.name = name
+        refer(self, prior=prior, shape=torch.Size([shape] if isinstance(shape, int) else shape))
+        refer(self, bounds=self._checked(bounds))
+        lower, upper = self.bounds
         if prior is not None:
             refer(self, block=prior_block(prior, lower, upper, repr(name)))
         elif np.isfinite(self.bounds).all():
@@ -49,8 +66,16 @@ class Parameter(nn.Module):
         self.bijection = Bijection(self.extent)
         self.raw = nn.Parameter(torch.zeros(self.shape, dtype=torch.float64))
         self.assign(self.extent.median.reshape(self.shape) if value is None else value)
+        self.register_state_dict_post_hook(_save_value)
+        self.register_load_state_dict_pre_hook(_load_value)
 
-    def _checked(self, bounds: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("prior", "bounds", "shape"):
+            # Problems and solvers that were built on it would go on with the old one.
+            raise InputError(f"The {name} of {self.name!r} cannot be changed. Make a new Parameter with that {name}.")
+        super().__setattr__(name, value)  # type: ignore[arg-type]
+
+    def _checked(self, bounds: tuple[ArrayLike | None, ArrayLike | None]) -> tuple[np.ndarray, np.ndarray]:
         try:
             lower, upper = (
                 np.full(self.shape, far if edge is None else edge, dtype=float)
@@ -71,12 +96,9 @@ class Parameter(nn.Module):
         return self.value
 
     @torch.no_grad()
-    def assign(self, value: Any) -> None:
-        """Sets the held value."""
-        flat = as_tensor(value, self.raw).expand(self.shape).reshape(-1)
-        if not ((flat >= self.bijection.lower) & (flat <= self.bijection.upper) & flat.isfinite()).all():
-            raise InputError(f"The value {value} of {self.name!r} is outside its bounds or its prior's support.")
-        self.raw.copy_(self.bijection.inverse(flat).reshape(self.shape))
+    def assign(self, value: ArrayLike) -> None:
+        """Sets the held `value`, which broadcasts to the parameter's shape and lies within its bounds."""
+        self.raw.copy_(_unconstrained(self, value))
 
     def describe_prior(self) -> str:
         """The prior and its bounds, as a problem's summary shows them."""
@@ -91,10 +113,61 @@ class Parameter(nn.Module):
         return f"Parameter({self.name!r}, {self.describe_prior()}{shape})"
 
 
-def describe(prior: Any) -> str:
+def _unconstrained(parameter: Parameter, value: ArrayLike) -> Tensor:
+    bijection = parameter.bijection
+    flat = as_tensor(value, parameter.raw).expand(parameter.shape).reshape(-1)
+    if not ((flat >= bijection.lower) & (flat <= bijection.upper) & flat.isfinite()).all():
+        raise InputError(f"The value {value!s} of {parameter.name!r} is outside its bounds or its prior's support.")
+    return bijection.inverse(flat).reshape(parameter.shape)
+
+
+def _save_value(parameter: Parameter, state: StateDict, prefix: str, _: object) -> None:
+    del state[prefix + "raw"]
+    state[prefix + "value"] = parameter.value.detach()
+
+
+@torch.no_grad()
+def _load_value(parameter: Parameter, state: StateDict, prefix: str, *_: object) -> None:
+    """Version 1 has `raw` itself, which is left to load as it is."""
+    if (value := state.pop(prefix + "value", None)) is None:
+        return
+    if value.shape != parameter.shape:
+        raise InputError(f"{parameter.name!r} has shape {tuple(parameter.shape)}, and was saved as {(*value.shape,)}.")
+    is_held = torch.equal(value.to(parameter.raw), parameter.value)  # the way there and back could lose a digit
+    state[prefix + "raw"] = parameter.raw.detach() if is_held else _unconstrained(parameter, value)
+
+
+def describe(prior: PriorLike) -> str:
     if isinstance(prior, LogOf):
         return f"log of {describe(prior.prior)}"
     return str(as_family(prior, "a parameter") or type(prior).__name__)
+
+
+class Held(nn.Module):
+    """Some parameters in order, as submodules named after them or by their `labels`."""
+
+    def __init__(self, params: Sequence[Parameter], labels: Mapping[Parameter, str] | None = None) -> None:
+        super().__init__()
+        self.params = tuple(params)
+        self._keys: dict[Parameter, str] = {}
+        for parameter in unique(params):
+            key = (parameter.name if labels is None else labels[parameter]).replace(".", "%2E")
+            while hasattr(self, key):  # a namesake, or a name such as "train" that every module has
+                key += "_"
+            self.add_module(key, parameter)
+            self._keys[parameter] = key
+        self.register_load_state_dict_pre_hook(Held._name_positions)
+
+    def _name_positions(self, state: StateDict, prefix: str, *_: object) -> None:
+        """Version 1 knew a parameter by its position."""
+        for position, parameter in enumerate(self.params):
+            if (old := f"{prefix}{position}.raw") in state:
+                state[f"{prefix}{self._keys[parameter]}.raw"] = state.pop(old)
+
+
+class HasParams(Protocol):
+    @property
+    def params(self) -> list[Parameter]: ...
 
 
 class Parametric(nn.Module):
@@ -102,21 +175,21 @@ class Parametric(nn.Module):
 
     def __init__(self, params: Parameter | Iterable[Parameter] = ()) -> None:
         super().__init__()
-        self.held = nn.ModuleList(as_parameters(params))
+        self.held = Held(as_parameters(params))
         # Parameters read as logarithms without the user having said so. A Problem checks that they can be negative.
         self.assumed_log: list[Parameter] = []
 
     @property
     def params(self) -> list[Parameter]:
-        return list(self.held)  # type: ignore[arg-type]
+        return list(self.held.params)
 
-    def or_held(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def or_held(self, values: tuple[Value, ...]) -> tuple[Value | Tensor, ...]:
         """`values`, or the held ones if there are none."""
         if not values:
             return tuple(p.value for p in self.params)
-        if len(values) != len(self.held):
+        if len(values) != len(self.params):
             names = ", ".join(p.name for p in self.params)
-            raise InputError(f"Expected {len(self.held)} values ({names}), got {len(values)}.")
+            raise InputError(f"Expected {len(self.params)} values ({names}), got {len(values)}.")
         return values
 
 

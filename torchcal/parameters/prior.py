@@ -2,32 +2,32 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor, nn
 
+from torchcal.arrays import Modules
 from torchcal.errors import InputError
 from torchcal.linalg import Select
 from torchcal.modes import default_dtype
 from torchcal.parameters.bijection import Bijection, Extent
 from torchcal.parameters.families import Marginals
-from torchcal.parameters.joint import Joint, prior_block
+from torchcal.parameters.joint import Joint, PriorLike, prior_block
 from torchcal.parameters.layout import Layout
 from torchcal.parameters.parameter import Parameter
 
 _EDGE = 2.0**-53
 
+JointPriors = Sequence[tuple[Parameter | Iterable[Parameter], PriorLike]]
+
 
 class Prior(nn.Module):
     """Covers each column of a layout exactly once, with one call for each family and each joint prior."""
 
-    blocks: Any
-
-    def __init__(self, layout: Layout, joint: Sequence[tuple[list[Parameter], Any]] = ()) -> None:
+    def __init__(self, layout: Layout, joint: Sequence[tuple[list[Parameter], PriorLike]] = ()) -> None:
         super().__init__()
         self.ndim = len(layout.names)
         families: dict[str, list[tuple[Marginals, np.ndarray]]] = defaultdict(list)
@@ -39,7 +39,7 @@ class Prior(nn.Module):
                 blocks.append((block, layout.columns(params)))
         for members in families.values():
             blocks.append((Marginals.stack([m for m, _ in members]), np.concatenate([c for _, c in members])))
-        self.blocks = nn.ModuleList(block for block, _ in blocks)
+        self.blocks: Modules[Marginals | Joint] = Modules(block for block, _ in blocks)
         self.columns = [columns for _, columns in blocks]
         self.selects = nn.ModuleList(Select(columns, self.ndim) for columns in self.columns)
         self.extent = Extent(*self._assembled([np.stack(block.extent()) for block in self.blocks], 6))
@@ -85,7 +85,7 @@ class Prior(nn.Module):
 
 
 def _coverage(
-    layout: Layout, joint: Sequence[tuple[list[Parameter], Any]]
+    layout: Layout, joint: Sequence[tuple[list[Parameter], PriorLike]]
 ) -> list[tuple[Marginals | Joint, list[Parameter]]]:
     covered = {p: "its own prior" for p in layout.params if p.prior is not None}
     blocks: list[tuple[Marginals | Joint, list[Parameter]]] = []

@@ -1,22 +1,12 @@
 """Sparse symmetric matrices as stacks of their diagonal blocks."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from torchcal.errors import InputError
-
-
-def require_entries(entries: float, cause: str) -> None:
-    """Refuses work on more numbers than this machine can hold."""
-    needed, present = 8 * entries, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > present:
-        raise InputError(
-            f"{cause} That needs about {needed / 2**30:.0f} GiB, and this machine has {present / 2**30:.0f} GiB."
-        )
+from torchcal.memory import require_entries
 
 
 def components(size: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -39,7 +29,7 @@ class Blocks:
         self.size, self.label = size, components(size, row, column)
         self.rank, self.width = rank_within(self.label), np.bincount(self.label)[self.label]
         widest = self.width.max(initial=0)
-        require_entries(8.0 * widest**2, f"A matrix joins {widest} entries into one dense block.")
+        require_entries(8.0 * widest**2, f"A matrix joins {widest} entries into one dense block, which")
 
     def by_width(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each width: the blocks' indices, as (blocks, width), and each index's block among them, or −1."""

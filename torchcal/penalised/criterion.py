@@ -14,9 +14,10 @@ from scipy import sparse
 from torch import Tensor
 
 from torchcal.errors import InputError
+from torchcal.likelihoods.families import Family
 from torchcal.penalised.arrow import Arrow, Factor
 from torchcal.penalised.design import Design, find_atoms
-from torchcal.penalised.families import Family
+from torchcal.penalised.halving import halved
 from torchcal.penalised.penalties import Entries, Penalties, PseudoDeterminant, rotated
 
 _MOST_STEPS, _MOST_HALVINGS = 200, 50
@@ -123,14 +124,15 @@ class Criterion:
     def _step_length(
         self, lam: Tensor, coef: Tensor, eta: Tensor, step: Tensor, move: Tensor, decrement: float
     ) -> float:
-        before = self.loss(lam, coef, eta)
-        for length in (0.5**i for i in range(_MOST_HALVINGS)):
-            gain = before - self.loss(lam, coef + length * step, eta + length * move)
-            if gain >= 1e-4 * length * decrement - 1e-12 * abs(before):
-                return length
-        raise NoMode(
-            "No step raises the penalised likelihood. Check that it is finite and that its derivatives are right."
-        )
+        def attempt(length: float) -> tuple[float, float]:
+            return self.loss(lam, coef + length * step, eta + length * move), length
+
+        length = halved(attempt, self.loss(lam, coef, eta), tries=_MOST_HALVINGS, gain=1e-4 * decrement)
+        if length is None:
+            raise NoMode(
+                "No step raises the penalised likelihood. Check that it is finite and that its derivatives are right."
+            )
+        return length
 
     def _unbounded(self, direction: Tensor) -> NoMode:
         return NoMode(

@@ -7,8 +7,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torchcal.memory import require_entries
 from torchcal.penalised.arrow import Arrow
-from torchcal.penalised.blocks import components, rank_within, require_entries, scattered
+from torchcal.penalised.blocks import components, rank_within, scattered
 
 _ALWAYS_DENSE = 32  # columns
 
@@ -65,7 +66,7 @@ class Design:
         self.atoms, self.width, self.border = max(int(atom.max()) + 1, 1), int(rank.max(initial=-1)) + 1, len(shared)
         require_entries(
             (4.0 * n * self.predictors + 8.0 * (self.atoms * self.width + self.border)) * (self.width + self.border),
-            f"The design has {self.border} columns that are shared between groups of rows, and are held dense.",
+            f"The design has {self.border} columns that are shared between groups of rows, and holding them dense",
         )
         self.size, self.slot = self.atoms * self.width + self.border, np.empty(p, dtype=np.int64)
         self.slot[local], self.slot[shared] = (

@@ -1,27 +1,31 @@
 """Penalised regression on a given model matrix."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, in_kind_of
-from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.arrays import Array, Numbers, array_in_kind_of, as_numpy, in_kind_of
+from torchcal.errors import InputError
 from torchcal.io import Savable
 from torchcal.io.frames import real_tensor, require_aligned
+from torchcal.io.savable import Record
+from torchcal.likelihoods import Likelihood
+from torchcal.likelihoods.families import Family
+from torchcal.likelihoods.named import named_family
 from torchcal.penalised import selection
 from torchcal.penalised.criterion import Criterion
-from torchcal.penalised.families import Family, named_family
-from torchcal.penalised.penalties import Penalty, entries_of
+from torchcal.penalised.penalties import Matrix, Penalty, entries_of
+from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Savable):
+class Fit(Savable, Judged):
     """From `reml`: `coef`, the `fitted` means, `log_lambda`, the `score` there, and the noise's variance `scale`.
 
     The coefficients' posterior covariance, given λ, is `local + root rootᵀ`, with `local` sparse.
@@ -32,22 +36,26 @@ class Fit(Savable):
     score: float
     scale: float
     freedom: float  # the residual degrees of freedom, n − edf, behind a Gaussian fit's scale
-    log_lambda: Any
-    gradient: Any  # of the score in log λ, projected on the bounds
-    coef: Any
-    fitted: Any
-    edf: Any  # for each coefficient
+    log_lambda: Array
+    gradient: Array  # of the score in log λ, projected on the bounds
+    coef: Array
+    fitted: Array
+    edf: Array  # for each coefficient
     local: sparse.csr_array
     root: np.ndarray
     iterations: int
     messages: list[str] = field(default_factory=list)
 
     @property
-    def converged(self) -> bool:
-        """Whether the search ended at a minimum of the score. If not, `messages` has the reasons."""
-        return not self.messages
+    def verdict(self) -> Verdict:
+        """It has converged if the search ended at a minimum of the score."""
+        return Verdict(self.messages)
 
-    def variance(self, X: Any) -> Any:
+    def covariance_diagonal(self) -> np.ndarray:
+        """The posterior variance of each coefficient."""
+        return self.local.diagonal() + np.square(self.root).sum(1)
+
+    def variance(self, X: Matrix) -> Numbers:
         """The posterior variance of each entry of X β."""
         rows = _matrix(X)
         if rows.shape[1] != len(self.coef):
@@ -55,37 +63,36 @@ class Fit(Savable):
         variance = ((rows @ self.local) * rows).sum(1) + np.square(rows @ self.root).sum(1)
         return in_kind_of(torch.from_numpy(variance), X)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         local = self.local.tocoo()
         entries = {"values": local.data, "rows": local.row, "columns": local.col}
         return {each.name: getattr(self, each.name) for each in fields(self)} | {"local": entries}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
+    def from_record(cls, record: Record) -> Self:
         entries, size = record["local"], len(record["coef"])
         local = sparse.csr_array((entries["values"], (entries["rows"], entries["columns"])), (size, size))
         return cls(**record | {"local": local})
 
     def __repr__(self) -> str:
-        verdict = "converged" if self.converged else "NOT CONVERGED: " + " ".join(self.messages)
         return (
             f"Fit(score={self.score:.4f}, edf={float(self.edf.sum()):.2f}, {len(self.log_lambda)} smoothing "
-            f"parameter(s), {self.iterations} iterations, {verdict})"
+            f"parameter(s), {self.iterations} iterations, {self.verdict})"
         )
 
 
 def reml(
-    X: Any,
-    y: Any,
+    X: Matrix | Sequence[Matrix],
+    y: ArrayLike | None,
     penalties: Sequence[Penalty],
-    family: str | Family = "gaussian",
+    family: str | Likelihood | Family = "gaussian",
     link: str | None = None,
-    weights: Any = None,
-    offset: Any = None,
-    log_lambda: Any = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    log_lambda: ArrayLike | None = None,
     select: bool = True,
     *,
-    coef: Any = None,
+    coef: ArrayLike | None = None,
     max_iterations: int = 1000,
     progress: bool = True,
     name: Callable[[int], str] = "column {} of X".format,
@@ -98,11 +105,14 @@ def reml(
     """
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     several = isinstance(family, Family) and isinstance(X, list | tuple) and all(np.ndim(part) == 2 for part in X)
-    matrices = [_matrix(part) for part in X] if several else [_matrix(X)]
+    parts = cast(Sequence[Matrix], X if several else [X])
+    matrices = [_matrix(part) for part in parts]
     if len({matrix.shape for matrix in matrices}) != 1 or 0 in matrices[0].shape:
         raise InputError(f"X needs rows and columns, alike for each predictor; it has {[m.shape for m in matrices]}.")
     n, p = matrices[0].shape
     if not isinstance(family, Family):
+        if y is None:
+            raise InputError("y is None. Only a Family, which holds its own data, goes without it.")
         weights = None if weights is None else _vector(weights, "weights", (n,))
         family = named_family(family, link, _vector(y, "y", (n,)), weights)
     elif y is not None or weights is not None or link is not None:
@@ -123,15 +133,12 @@ def reml(
             chosen = selection.select(point, *bounds, max_iterations, progress)
         else:
             chosen = selection.Selection(point, point.gradient, 0, [])
-        fit = _reported(chosen, (*(X if several else [X]), y))
-    if not fit.converged:
-        warnings.warn(
-            " ".join(["The smoothing fit did not converge.", *fit.messages]), ConvergenceWarning, stacklevel=2
-        )
+        fit = _reported(chosen, (*parts, y))
+    warn_unless_converged(fit.verdict, "The smoothing fit")
     return fit
 
 
-def _reported(chosen: selection.Selection, inputs: tuple[Any, ...]) -> Fit:
+def _reported(chosen: selection.Selection, inputs: tuple[object, ...]) -> Fit:
     """The fit in the columns of X."""
     point = chosen.point
     design, family, Q = point.design, point.criterion.family, point.criterion.rotation
@@ -148,20 +155,20 @@ def _reported(chosen: selection.Selection, inputs: tuple[Any, ...]) -> Fit:
     return Fit(
         score=point.score,
         scale=point.scale,
-        freedom=float(getattr(family, "rows", len(point.eta)) - arrays["edf"].sum()),
+        freedom=float(family.observed_rows(point.eta) - arrays["edf"].sum()),
         local=point.scale * (Q @ design.unpacked(factor.block_inverse, torch.zeros_like(S.corner)) @ Q.T),
         root=point.scale**0.5 * (Q @ factor.root().numpy()[design.slot]),
         iterations=chosen.iterations,
         messages=chosen.messages,
-        **{name: in_kind_of(values, *inputs) for name, values in arrays.items()},
+        **{name: array_in_kind_of(values, *inputs) for name, values in arrays.items()},
     )
 
 
-def _matrix(X: Any) -> sparse.csr_array:
-    X = X if sparse.issparse(X) else _numbers(X, "X")
-    if X.ndim != 2:
-        raise InputError(f"X must be a matrix of rows by columns, and has shape {X.shape}.")
-    matrix = sparse.csr_array(X, dtype=float)
+def _matrix(X: Matrix) -> sparse.csr_array:
+    entries = X if sparse.issparse(X) else _numbers(X, "X")
+    if np.ndim(entries) != 2:
+        raise InputError(f"X must be a matrix of rows by columns, and has shape {np.shape(entries)}.")
+    matrix = sparse.csr_array(entries, dtype=float)
     if not matrix.has_canonical_format or not matrix.data.all():
         matrix = matrix.copy()
         matrix.sum_duplicates()
@@ -174,11 +181,11 @@ def _matrix(X: Any) -> sparse.csr_array:
     return matrix
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
+def _numbers(values: ArrayLike, name: str) -> np.ndarray:
     return as_numpy(real_tensor(values, name))
 
 
-def _vector(values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+def _vector(values: ArrayLike, name: str, shape: tuple[int, ...]) -> Tensor:
     array = _numbers(values, name)
     if array.shape not in ((), shape):
         raise InputError(f"{name} must have shape {shape}, and has {array.shape}.")

@@ -1,10 +1,11 @@
 """Quadratic penalties: as users give them, in a basis where their null space is exact, and on the arrow."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse
 from torch import Tensor
 
@@ -18,13 +19,16 @@ _NULL = 1e-12  # an eigenvalue this far below the largest is zero
 _ROUNDING = 1e-14
 
 
+Matrix: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix
+
+
 class Penalty(NamedTuple):
     """λ βᵀSβ on the columns from `start`. S is positive semi-definite, dense or scipy.sparse.
 
     `copies` repeats it along the columns that follow, each copy with a λ of its own.
     """
 
-    S: Any
+    S: Matrix
     start: int = 0
     copies: int = 1
 

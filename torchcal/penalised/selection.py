@@ -3,6 +3,7 @@
 Wood and Fasiolo (2017), Biometrics 73, 1071, derive the Fellner-Schall step for general penalised likelihoods.
 """
 
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcal.penalised.criterion import NoMode, Point
+from torchcal.penalised.halving import halved
 from torchcal.progress import progress_bar
 
 TOLERANCE = 1e-3  # on every projected gradient
@@ -109,10 +111,11 @@ class _Stride:
 
 
 def _search(point: Point, step: Tensor, lower: Tensor, upper: Tensor) -> Point | None:
-    slack = 1e-12 * max(abs(point.score), len(point.eta))
-    for halvings in range(_HALVINGS + 1):
-        with suppress(NoMode):
-            trial = point.criterion.at((point.rho + step / 2**halvings).clamp(lower, upper), point)
-            if trial.score <= point.score + slack:
-                return trial
-    return None
+    def attempt(length: float) -> tuple[float, Point | None]:
+        try:
+            trial = point.criterion.at((point.rho + length * step).clamp(lower, upper), point)
+        except NoMode:
+            return math.inf, None
+        return trial.score, trial
+
+    return halved(attempt, point.score, tries=_HALVINGS + 1, size=len(point.eta))

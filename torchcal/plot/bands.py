@@ -1,28 +1,32 @@
 """Data beside the posterior predictive."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy.special import ndtr
 from torch import Tensor
 
 from torchcal import transforms
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Array, as_numpy
 from torchcal.declarations import Comparison
 from torchcal.errors import InputError
-from torchcal.io.frames import is_pandas
+from torchcal.parameters.results import BestFit, Samples
+from torchcal.plot.canvas import figure_of
 from torchcal.predictive import predictive_band, predictive_draws
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
+from torchcal.verdict import Judged
 
 _DRAWS, _MOST_PANELS = 2000, 12
 _LEVELS = 100 * ndtr(np.arange(-2, 3))
 
 
-def fit(problem: Problem, samples: Any, figure: Any = None) -> Figure:
+def fit(problem: Problem, samples: Samples | BestFit, figure: Figure | None = None) -> Figure:
     """For each comparison: the data, the 68% and 95% predictive bands, and the residuals in units of the band.
 
     `samples` is a posterior, draws, a mode or one θ. Masked points are predicted given the fitted ones.
@@ -30,14 +34,14 @@ def fit(problem: Problem, samples: Any, figure: Any = None) -> Figure:
     """
     if not isinstance(problem, Problem):
         raise InputError(f"plot.fit takes a Problem and then its posterior, not a {type(problem).__name__} first.")
-    notes = [] if getattr(samples, "converged", True) else ["NOT CONVERGED"]
-    samples = samples if is_pandas(samples) else getattr(samples, "theta", samples)
-    samples = as_numpy(draws_of(problem, samples)).reshape(-1, problem.ndim)
-    samples = samples[np.linspace(0, len(samples) - 1, _DRAWS, dtype=int)]
+    notes = ["NOT CONVERGED"] if isinstance(samples, Judged) and not samples.converged else []
+    theta = samples.theta if isinstance(samples, BestFit) else samples
+    draws = as_numpy(draws_of(problem, theta)).reshape(-1, problem.ndim)
+    draws = draws[np.linspace(0, len(draws) - 1, _DRAWS, dtype=int)]
     panels: list[tuple[Comparison, np.ndarray, np.ndarray]] = []
     for number, constraint in enumerate(problem.constraints):
         if len(panels) < _MOST_PANELS:
-            bands = constraint.split(_bands(problem, samples, number))
+            bands = constraint.split(_bands(problem, draws, number))
             panels += zip(constraint.comparisons, bands, constraint.split(constraint.active), strict=True)
     panels, total = panels[:_MOST_PANELS], sum(len(c.comparisons) for c in problem.constraints)
     columns = min(len(panels), 3)
@@ -54,7 +58,13 @@ def fit(problem: Problem, samples: Any, figure: Any = None) -> Figure:
     return figure
 
 
-def band(x: Any, draws: Any, ax: Any = None, color: str = "C0", label: str = "predictive") -> Figure:
+def band(
+    x: ArrayLike,
+    draws: Array | Iterable[ArrayLike],
+    ax: Axes | None = None,
+    color: str = "C0",
+    label: str = "predictive",
+) -> Figure:
     """The median and the 68% and 95% bands of draws, which have shape (n, len(x))."""
     x, bands = as_numpy(x), as_numpy(predictive_band(draws, _LEVELS.tolist()))
     if x.shape != bands.shape[1:]:
@@ -64,10 +74,10 @@ def band(x: Any, draws: Any, ax: Any = None, color: str = "C0", label: str = "pr
         )
     ax = ax or Figure(layout="constrained").subplots()
     _shade(ax, x, bands, color, label)
-    return ax.figure
+    return figure_of(ax)
 
 
-def _shade(ax: Any, x: np.ndarray, bands: np.ndarray, color: str, label: str) -> None:
+def _shade(ax: Axes, x: np.ndarray, bands: np.ndarray, color: str, label: str) -> None:
     order = np.argsort(x)
     for width, share in ((2, "95%"), (1, "68%")):
         low, high = bands[[2 - width, 2 + width]][:, order]
@@ -91,7 +101,7 @@ def _bands(problem: Problem, samples: np.ndarray, number: int) -> np.ndarray:
     return bands
 
 
-def _panel(top: Any, bottom: Any, comparison: Comparison, bands: np.ndarray, active: np.ndarray) -> None:
+def _panel(top: Axes, bottom: Axes, comparison: Comparison, bands: np.ndarray, active: np.ndarray) -> None:
     data, space, axes, x = comparison.data, comparison.space, comparison.model.axes, comparison.read("x")
     has_axis = isinstance(x, Tensor) and x.ndim == 1
     x = as_numpy(x) * axes.x_factor if has_axis else np.arange(len(data))
@@ -99,7 +109,7 @@ def _panel(top: Any, bottom: Any, comparison: Comparison, bands: np.ndarray, act
     half_width = (bands[3] - bands[1]) / 2  # of counts, it can be zero
     residual = (y - bands[2]) / np.where(half_width > 0, half_width, np.nan)
     if space.inverse_fn is not None:
-        y, y_err, y_label, bands = as_numpy(data.y), as_numpy(data.y_err), axes.y_label, space.inverse(bands)
+        y, y_err, y_label, bands = as_numpy(data.y), as_numpy(data.y_err), axes.y_label, as_numpy(space.inverse(bands))
         if (axes.log_y and (y > 0).all()) or space is transforms.log:
             top.set_yscale("log")
 

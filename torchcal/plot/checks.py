@@ -1,33 +1,37 @@
 """Figures that check an error model or a sampler."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from torchcal.arrays import as_numpy
 from torchcal.diagnostics import LEVELS, coverage_curve
+from torchcal.plot.canvas import figure_of, flat
 from torchcal.problem import Problem
 from torchcal.workflows import Calibration
 
 
-def coverage(draws: Any, y: Any, ax: Any = None, label: str | None = None) -> Figure:
+def coverage(draws: ArrayLike, y: ArrayLike, ax: Axes | None = None, label: str | None = None) -> Figure:
     """The share of points inside each central interval. Below the diagonal is overconfident."""
     ax = ax or Figure(figsize=(4.5, 4.5), layout="constrained").subplots()
     if not ax.lines:
-        low, high = np.array(stats.binom(len(y), LEVELS).interval(0.95)) / len(y)
+        points = len(as_numpy(y))
+        low, high = np.array(stats.binom(points, LEVELS).interval(0.95)) / points
         ax.fill_between(LEVELS, low, high, color="0.9", label="95% range for independent points")
         ax.plot([0, 1], [0, 1], color="0.5", linewidth=0.8)
     ax.plot(LEVELS, as_numpy(coverage_curve(draws, y)), label=label)
     ax.set(xlabel="nominal coverage", ylabel="observed coverage", xlim=(0, 1), ylim=(0, 1))
     for text in ax.legend(frameon=False).get_texts():
         text.set_parse_math(False)
-    return ax.figure
+    return figure_of(ax)
 
 
-def ranks(calibration: Calibration, axes: Any = None) -> Figure:
+def ranks(calibration: Calibration, axes: Sequence[Axes] | None = None) -> Figure:
     """Rank histograms over their 99% range. A ∪ means too narrow a posterior, a ∩ too wide, and a slope a bias."""
     counts, shares = calibration.histograms()
     if axes is None:
@@ -35,14 +39,16 @@ def ranks(calibration: Calibration, axes: Any = None) -> Figure:
         figure = Figure(figsize=(2.6 * columns, 2.3 * rows), layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(min(len(counts), 12))]
     edges, (low, high) = np.cumsum([0, *shares]), stats.binom(len(calibration.ranks), shares).interval(0.99)
-    for ax, name, count in zip(np.ravel(axes), calibration.quantities, counts, strict=False):
+    for ax, name, count in zip(flat(axes), calibration.quantities, counts, strict=False):
         ax.stairs(high, edges, baseline=low, fill=True, color="0.88")
         ax.stairs(count, edges, color="C0", linewidth=1.5)
         ax.set_xlabel(f"rank of {name}", parse_math=False)
-    return ax.figure
+    return figure_of(ax)
 
 
-def covariance(problem: Problem, theta: Any, constraint: int = 0, ax: Any = None, correlation: bool = True) -> Figure:
+def covariance(
+    problem: Problem, theta: ArrayLike, constraint: int = 0, ax: Axes | None = None, correlation: bool = True
+) -> Figure:
     """The correlation, or else the covariance, of a constraint's active points at one θ."""
     ax = ax or Figure(figsize=(5.5, 4.5), layout="constrained").subplots()
     matrix = as_numpy(problem.covariance(theta, constraint))
@@ -51,4 +57,4 @@ def covariance(problem: Problem, theta: Any, constraint: int = 0, ax: Any = None
     image = ax.imshow(matrix, cmap="RdBu_r", vmin=-np.abs(matrix).max(), vmax=np.abs(matrix).max())
     ax.figure.colorbar(image, ax=ax, label="correlation" if correlation else "covariance")
     ax.set(xlabel="point", ylabel="point")
-    return ax.figure
+    return figure_of(ax)

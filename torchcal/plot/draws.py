@@ -1,19 +1,20 @@
 """Figures of the draws themselves."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchcal.errors import InputError
 from torchcal.inference import Posterior
+from torchcal.plot.canvas import figure_of, flat
 
 _MOST_PARAMETERS, _MOST_POINTS = 12, 5000
 
 
-def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Any = None) -> Figure:
+def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Figure | None = None) -> Figure:
     """Histograms and pairwise scatter of the named columns, by default the first 12. Divergences are red."""
     shown = _shown(posterior, names)
     columns, n = [posterior[name] for name in shown], len(shown)
@@ -50,16 +51,16 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Any
     return figure
 
 
-def trace(posterior: Posterior, names: Sequence[str] | None = None, axes: Any = None) -> Figure:
+def trace(posterior: Posterior, names: Sequence[str] | None = None, axes: Sequence[Axes] | None = None) -> Figure:
     """The first eight chains of each named column, one column to each of `axes`."""
     shown = _shown(posterior, names)
     if axes is None:
         axes = Figure(figsize=(8, 0.8 + 1.2 * len(shown)), layout="constrained").subplots(len(shown), sharex=True)
-    for ax, name in zip(np.ravel(axes), shown, strict=True):
+    for ax, name in zip(flat(axes), shown, strict=True):
         ax.plot(posterior[name].reshape(len(posterior.chains), -1)[:8].T, linewidth=0.5)
         ax.set_ylabel(name, parse_math=False)
     ax.set_xlabel("draw")
-    return ax.figure
+    return figure_of(ax)
 
 
 def _shown(posterior: Posterior, names: Sequence[str] | None) -> list[str]:

@@ -2,23 +2,33 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, in_kind_of, numeric_or_opaque
+from torchcal.arrays import (
+    Array,
+    UserData,
+    array_in_kind_of,
+    as_numpy,
+    as_tensor,
+    numeric_or_opaque,
+)
 from torchcal.declarations import Comparison
 from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
 from torchcal.execution import Call, Calls, Setup
+from torchcal.execution.context import Reader
 from torchcal.linalg.indexing import joined
 from torchcal.models import Predictor
 from torchcal.modes import default_dtype
 from torchcal.parameters import Gather
+from torchcal.parameters.results import Samples
 from torchcal.predictive.draws import draws_of, predictive_band
 from torchcal.problem import Problem
+from torchcal.problem.evaluation import Evaluation
 from torchcal.problem.predictions import Placed, joined_reader
 from torchcal.seeds import Seed, seeded
 from torchcal.terms import Term
@@ -29,18 +39,26 @@ _ENTRIES_PER_CHUNK = 2**22
 Rows = dict[str, Tensor]
 
 
+class GridOptions(TypedDict, total=False):
+    """The arguments of `grid_draws` that `total_predictive_band` passes on to it."""
+
+    comparison: Comparison | None
+    physical: bool
+    seed: Seed
+
+
 @torch.no_grad()
 def grid_draws(
     problem: Problem,
-    samples: Any,
-    x: Any,
+    samples: Samples,
+    x: UserData,
     comparison: Comparison | None = None,
     terms: Term | Sequence[Term] | None = None,
     *,
     predictor: Predictor | None = None,
     physical: bool = False,
     seed: Seed = None,
-) -> Any:
+) -> Array:
     """One draw at `x` for each row of `samples`: a comparison's model plus `terms`, given the fitted points.
 
     `terms` defaults to all those on the comparison, but for fixed tables of its own points, which like reported errors
@@ -62,26 +80,21 @@ def grid_draws(
         raise InputError(
             f"{placed.constraint.likelihood} is defined at the data's points only. Pass terms=[] for the model."
         )
-    if wanted and placed.is_learned:
-        raise InputError(
-            "Terms in a learned space are drawn at the data's points only. Pass terms=[] for the model, or add the "
-            "new points as masked data and draw the complement."
-        )
     grid = _Grid(problem, placed, comparison, x, predictor or comparison.model.bind(x, comparison.data.meta), wanted)
     with seeded(seed), default_dtype(theta.dtype):
         draws = torch.cat([grid.draw(chunk) for chunk in theta.split(grid.chunk_rows)])
-    return in_kind_of(comparison.space.inverse(draws) if physical else draws, samples)
+    return array_in_kind_of(as_tensor(comparison.space.inverse(draws), draws) if physical else draws, samples)
 
 
 def total_predictive_band(
     problem: Problem,
     term: Term | Sequence[Term],
     predictor: Predictor,
-    x: Any,
-    samples: Any,
+    x: UserData,
+    samples: Samples,
     levels: Sequence[float] = (16, 50, 84),
-    **options: Any,
-) -> Any:
+    **options: Unpack[GridOptions],
+) -> Array:
     """Percentiles, (levels, points), of `predictor` on `x` plus the discrepancy `term`. Options are `grid_draws`'s."""
     return predictive_band(grid_draws(problem, samples, x, terms=term, predictor=predictor, **options), levels)
 
@@ -98,9 +111,10 @@ def _is_reported(term: Term) -> bool:
 
 
 def _located(problem: Problem, comparison: Comparison | None, terms: list[Term]) -> tuple[Placed, Comparison]:
+    starts = np.cumsum([0, *map(len, problem.constraints)])
     found = [
         (placed, c)
-        for placed in (Placed(k, i, problem.density.slices[i].start) for i, k in enumerate(problem.constraints))
+        for placed in (Placed(constraint, i, starts[i]) for i, constraint in enumerate(problem.constraints))
         if all(term in placed.constraint.terms for term in terms)
         for c in placed.comparisons
         if comparison in (None, c) and all(c in placed.support(term) for term in terms)
@@ -115,37 +129,55 @@ class _Grid:
     """The new points come after all of the problem's. Having no data, they take the prediction for y."""
 
     def __init__(
-        self, problem: Problem, placed: Placed, comparison: Comparison, x: Any, predictor: Predictor, terms: list[Term]
+        self,
+        problem: Problem,
+        placed: Placed,
+        comparison: Comparison,
+        x: UserData,
+        predictor: Predictor,
+        terms: list[Term],
     ) -> None:
         self.problem, self.comparison, self.predictor, self.x = problem, comparison, predictor, numeric_or_opaque(x)
-        self.group = problem.density.group_of(placed.number)
+        self.group = problem.evaluate(problem.probes).group_of(placed.number)
+        # Terms are added in a learned space, so only the model alone need not go there and back.
+        self.learned = comparison.learned if terms else None
         self.values = Gather(problem.layout, [predictor.params]).to(problem.probes.device)
         self.everything = [c for constraint in problem.constraints for c in constraint.comparisons]
         probes = problem.probes[:2]
         with default_dtype(probes.dtype):
-            rows = self._rows(probes)
-        self.size, self.start = rows["ym"].shape[1] - problem.density.slices[-1].stop, problem.density.slices[-1].stop
+            rows = self._rows(problem.evaluate(probes, every_entry=True))
+        self.start = sum(map(len, problem.constraints))
+        self.size = rows["ym"].shape[1] - self.start
         terms = [t.marginal(placed.support(t), comparison) if isinstance(t, RowCovariance) else t for t in terms]
         self.terms = [self._extended(placed, term, probes, rows) for term in terms]
         widest = max(((len(old) + self.size) ** 2 for term, old, _ in self.terms if term.kind == "matrix"), default=0)
         entries = widest + self.size * (self.size + self.start) * any(term.kind != "diag" for term in terms)
-        self.chunk_rows = min(problem.density.chunk_rows, max(1, int(_ENTRIES_PER_CHUNK // (entries + self.size))))
+        self.chunk_rows = min(problem.chunk_rows, max(1, int(_ENTRIES_PER_CHUNK // (entries + self.size))))
 
-    def _rows(self, theta: Tensor) -> Rows:
-        space, predictions = self.comparison.space, self.problem.density.predictions
+    def _steps(self, theta: Tensor) -> list[Tensor]:
+        """The values of the space's parameters."""
+        return [] if self.learned is None else [theta[:, self.problem.columns(self.learned.params)]]
+
+    def _rows(self, evaluation: Evaluation) -> Rows:
+        """The context's entries that may depend on θ, at the problem's points and then at the new ones."""
+        theta = evaluation.theta
+        space = self.comparison.space if self.learned is None else self.learned
         physical = as_tensor(self.predictor(*self.values(theta)), theta).expand(len(theta), -1)
         try:
-            ym, slope = space(physical), space.derivative(physical)
+            ym = space(physical, *self._steps(theta))
+            slope = as_tensor(space.derivative(physical, *self._steps(theta)), theta)
         except RuntimeError as error:
             raise InputError(f"The space {space} is tied to the data's points, and cannot map a new grid.") from error
         new = {"ym": ym, "y": ym, "ym_scale": physical * slope, "y_scale": physical * slope, "slope": slope}
-        old = predictions(theta, with_scale=True)
-        old |= {
-            name: joined_reader([c.read for c in self.everything])(name).to(theta) for name in ("y", "y_scale", "slope")
-        }
+        if self.group and self.group.is_learned:
+            new["y_err"] = torch.zeros_like(ym)
+
+        read = joined_reader([comparison.read for comparison in self.everything])
+        old = {name: read(name).to(theta) for name in ("y", "y_scale", "slope")}
+        old |= self.group.in_space(theta, evaluation.predictions) if self.group else evaluation.predictions
         return {name: torch.cat([old[name].expand(len(theta), -1), new[name]], 1) for name in new}
 
-    def _read(self, name: str) -> Any:
+    def _read(self, name: str) -> UserData:
         if name in ("x", "y_err"):
             return self.x if name == "x" else as_tensor(np.zeros(self.size))
         value = self.comparison.read(name)
@@ -159,7 +191,7 @@ class _Grid:
         support, setup = placed.support(term), Setup(self.problem.layout, as_tensor(probes.cpu()))
         old, readers = joined([placed.points_of[c] for c in support]), [c.read for c in support]
 
-        def factors(points: np.ndarray, readers: list[Any]) -> nn.ModuleList:
+        def factors(points: np.ndarray, readers: Sequence[Reader]) -> nn.ModuleList:
             read, label = term.through_coords(joined_reader(readers)), f"the term {term} on a new grid (see terms=)"
             calls = [Call(fn, params, points, label, read, term.kind == "matrix") for fn, params in term.factors()]
             on_cpu = {name: as_tensor(value.cpu()) for name, value in rows.items()}
@@ -181,7 +213,8 @@ class _Grid:
         return term, old, both
 
     def draw(self, theta: Tensor) -> Tensor:
-        rows = self._rows(theta)
+        evaluation = self.problem.evaluate(theta, every_entry=True)
+        rows = self._rows(evaluation)
         mean = rows["ym"][:, self.start :]
         fitted = self.group.views[0].points if self.group else np.empty(0, dtype=int)
         noise, prior, cross = torch.zeros_like(mean), mean.new_zeros(()), mean.new_zeros(())
@@ -196,9 +229,10 @@ class _Grid:
             prior, cross = prior + new[..., len(old) :], cross + spread[..., fitted]
         scale = mean.new_ones(len(theta))
         if self.group and self.terms:
-            y, ym, cov = self.group.scored(theta, {name: value[:, : self.start] for name, value in rows.items()})[0]
+            scoring = evaluation.score(self.group)
+            y, ym, cov = scoring.whole
             white = cov.whiten(y - ym)
-            scale = self.group.likelihood.conditional_scale(white.square().sum(1), cov.size, *self.group.values(theta))
+            scale = scoring.likelihood.conditional_scale(white.square().sum(1), cov.size, *scoring.values)
             if cross.ndim:
                 gain = cov.whiten(cross)
                 mean, prior = mean + (gain @ white[..., None])[..., 0], prior - gain @ gain.mT
@@ -206,7 +240,8 @@ class _Grid:
             # A smooth process on a fine grid is singular, so it has no Cholesky factor.
             values, vectors = torch.linalg.eigh(prior.nan_to_num(0, 0, 0))
             noise = noise + (vectors @ (values.clamp(min=0).sqrt() * torch.randn_like(mean))[..., None])[..., 0]
-        return mean + scale[:, None] * noise
+        drawn = mean + scale[:, None] * noise
+        return drawn if self.learned is None else as_tensor(self.learned.inverse(drawn, *self._steps(theta)), drawn)
 
 
 def _value(term: Term, factors: nn.ModuleList, theta: Tensor, rows: Rows) -> Tensor:

@@ -1,6 +1,6 @@
 """The response at a point of a latent space, from samples around it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchcal.preimage.latent import diffusion_map, medoids, posterior_mean
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["LocalLinear", "diffusion_map", "medoids", "posterior_mean"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """LocalLinear imports Pyro and scipy.stats, which take a second that the cryo-EM commands can do without."""
     if name != "LocalLinear":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

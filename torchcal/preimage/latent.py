@@ -1,12 +1,12 @@
 """Latent coordinates: their noise, their diffusion map, and representative points. Nothing here is N by N."""
 
 from numbers import Integral
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_tensor, in_kind_of
+from torchcal.arrays import Numbers, as_tensor, in_kind_of
 from torchcal.errors import InputError
 from torchcal.io.frames import real_tensor
 from torchcal.seeds import Seed, torch_generator
@@ -15,7 +15,7 @@ _LANDMARKS = 512
 _CHUNK = 4096
 
 
-def as_latent(latent: Any, name: str = "latent") -> Tensor:
+def as_latent(latent: ArrayLike, name: str = "latent") -> Tensor:
     """Finite coordinates of shape (n, d). A vector is one coordinate."""
     z = real_tensor(latent, f"The {name}")
     z = z[:, None] if z.ndim == 1 else z
@@ -26,7 +26,7 @@ def as_latent(latent: Any, name: str = "latent") -> Tensor:
     return z
 
 
-def posterior_mean(latent: Any, sd: Any) -> Any:
+def posterior_mean(latent: ArrayLike, sd: ArrayLike) -> Numbers:
     """E[z | z + noise] for a normal z with the sample's moments. `sd` broadcasts to (n, d).
 
     A regression on noisy coordinates has flattened slopes; one on their posterior mean does not.
@@ -47,7 +47,7 @@ def posterior_mean(latent: Any, sd: Any) -> Any:
     return in_kind_of(mean + scale * (torch.linalg.solve(prior + variance.diag_embed(), u) @ prior), latent)
 
 
-def diffusion_map(latent: Any, dim: int = 8, seed: Seed = 0) -> Any:
+def diffusion_map(latent: ArrayLike, dim: int = 8, seed: Seed = 0) -> Numbers:
     """The coordinates λₖψₖ of a random walk on landmarks, extended to all points (Coifman and Lafon, 2006)."""
     if not isinstance(dim, Integral) or dim < 1:
         raise InputError(f"dim is a whole number of coordinates, 1 or more, not {dim!r}.")
@@ -67,7 +67,7 @@ def diffusion_map(latent: Any, dim: int = 8, seed: Seed = 0) -> Any:
     return in_kind_of(torch.cat([step @ modes for step in steps]), latent)
 
 
-def medoids(points: Any, count: int, seed: Seed = 0) -> Any:
+def medoids(points: ArrayLike, count: int, seed: Seed = 0) -> Numbers:
     """The rows of `count` medoids under the squared distance, in order of the first coordinate.
 
     That medoid of a cluster is the member nearest its mean, so an iteration costs N · count.

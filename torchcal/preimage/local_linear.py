@@ -1,17 +1,20 @@
 """Local-linear regression of any array on latent coordinates."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any, Self
+from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Numbers, StateDict, as_numpy, as_tensor, freeze
 from torchcal.errors import InputError
-from torchcal.io import Savable
+from torchcal.execution import Context
+from torchcal.io.fitted import Fitted
 from torchcal.io.frames import column_names, in_kind_as, in_order, real_tensor, require_aligned
+from torchcal.io.savable import Record
 from torchcal.models import Model
 from torchcal.models.surrogate import Surrogate, SurrogateModel
 from torchcal.parameters import Parameter
@@ -19,22 +22,31 @@ from torchcal.preimage.latent import as_latent, posterior_mean
 from torchcal.preimage.windows import require_mode
 from torchcal.seeds import torch_generator
 from torchcal.terms import Term
+from torchcal.terms.term import On
 
 _RIDGE = 1e-8
 _HELD_OUT = 512
+
+_GROWTH = 1.6  # from one number of neighbours that is tried to the next
 _ELEMENTS = 2**22
 _ARRAYS = ("latent", "values", "centre", "scale", "held_out", "errors")
 
 
-class LocalLinear(nn.Module, Savable):
+class LocalLinear(Fitted):
     """The intercept of a weighted least-squares fit of the values on [1, z − target]; or their weighted mean.
 
-    The weights are Gaussian in coordinates scaled by their sd. Their width is half the rms distance to the target's
-    nearest `neighbours`, a number that leave-one-out validation chooses unless it is given.
-    Predictions are differentiable in the target, the values and the latent.
+    Calling it gives `predict`, which is differentiable in the target, the values and the latent. The values are its
+    parameter, unless they came with a graph of their own.
+
+    Args:
+        mode: "linear" for the intercept, or "constant" for the mean.
+        neighbours: The weights are Gaussian in coordinates scaled by their sd, and their width is half the rms distance
+            to this many of the target's nearest points. By default, leave-one-out validation chooses the number.
     """
 
     KIND = "LocalLinear"
+
+    UNFITTED = "This {} is not fitted. Call .fit(latent, values) first."
 
     latent: Tensor
     values: Tensor
@@ -45,17 +57,22 @@ class LocalLinear(nn.Module, Savable):
 
     def __init__(self, mode: str = "linear", neighbours: int | None = None) -> None:
         super().__init__()
+        self._configure(mode=mode, neighbours=neighbours)
+        self.count = 0  # of the neighbours in use
+        self.columns: list[str] | None = None
+
+    def _configure(self, *, mode: str, neighbours: int | None) -> None:  # type: ignore[override]
         require_mode(mode)
         if neighbours is not None and (not isinstance(neighbours, Integral) or neighbours < 2):
             raise InputError(f"A window needs a whole number of neighbours, at least 2, not {neighbours!r}.")
-        self.mode, self.neighbours, self.count = mode, neighbours, 0
-        self.columns: list[str] | None = None
+        self.mode = mode
+        self.neighbours = neighbours
 
-    def fit(self, latent: Any, values: Any, latent_sd: Any = None) -> Self:
+    def fit(self, latent: ArrayLike, values: ArrayLike, latent_sd: ArrayLike | None = None) -> Self:
         """`latent` is (n, d) or (n,), and `values` is (n, ...). `latent_sd` is the noise of the latent, if any."""
         require_aligned(latent=latent, values=values, latent_sd=latent_sd)
         z = as_latent(latent)
-        z = z if latent_sd is None else posterior_mean(z, latent_sd)
+        z = z if latent_sd is None else as_tensor(posterior_mean(z, latent_sd), z)
         y, (n, d) = real_tensor(values, "The values").to(z), z.shape
         if y.shape[:1] != (n,):
             raise InputError(f"The latent has {n} rows, and the values have shape {(*y.shape,)}.")
@@ -66,28 +83,36 @@ class LocalLinear(nn.Module, Savable):
         centre, variance = z.mean(0), z.var(0)
         scale = torch.where(z.amax(0) > z.amin(0), variance, 1).sqrt()
         rows = torch.randperm(n, generator=torch_generator(0))[:_HELD_OUT].to(z.device)
-        self._hold(latent=(z - centre) / scale, values=y.clone(), centre=centre, scale=scale, held_out=rows)
-        self.columns = column_names(latent)
-        with torch.no_grad():
-            # Replicates leave together. Each would predict the others, and hide the error between the points.
-            distinct, sites = z.unique(dim=0, return_inverse=True)
-            sites = sites if len(distinct) >= d + 3 else torch.arange(n, device=z.device)
-            most = n - int(sites.bincount().max())
-            counts = {round((d + 2) * 1.6**power) for power in range(1 + int(math.log(n / (d + 2), 1.6)))}
-            counts = {min(count, most) for count in ([self.neighbours] if self.neighbours else counts)}
-            spread = y.reshape(n, -1).var(0).clamp(1e-200)
-            self.count = min(sorted(counts), key=lambda k: float((self._left_out(k, sites)[0] / spread).mean()))
-            squares, leverage = self._left_out(self.count, sites)
-            self._hold(errors=squares / (1 + leverage))
+        if not z.is_cpu:
+            self.placement = self.placement.to(z.device)
+        with self._refitting():
+            self._hold(y.clone(), latent=(z - centre) / scale, centre=centre, scale=scale, held_out=rows)
+            self.columns = column_names(latent)
+            self._validate()
         return self
 
-    def predict(self, targets: Any) -> Any:
+    @torch.no_grad()
+    def _validate(self) -> None:
+        """Chooses the number of neighbours, and keeps the errors that it leaves."""
+        n, d = self.latent.shape
+        # Replicates leave together. Each would predict the others, and hide the error between the points.
+        distinct, sites = self.latent.unique(dim=0, return_inverse=True)
+        sites = sites if len(distinct) >= d + 3 else torch.arange(n, device=sites.device)
+        most = n - int(sites.bincount().max())
+        counts = {round((d + 2) * _GROWTH**power) for power in range(1 + int(math.log(n / (d + 2), _GROWTH)))}
+        counts = {min(count, most) for count in ([self.neighbours] if self.neighbours else counts)}
+        spread = self.values.reshape(n, -1).var(0).clamp(1e-200)
+        self.count = min(sorted(counts), key=lambda k: float((self._left_out(k, sites)[0] / spread).mean()))
+        squares, leverage = self._left_out(self.count, sites)
+        self.register_buffer("errors", squares / (1 + leverage), persistent=False)
+
+    def predict(self, targets: ArrayLike) -> Numbers:
         """The response at targets of shape (..., d), as (..., *shape). With one coordinate, that axis is optional."""
         return in_kind_as(self._apply_at(targets, self._mean), targets)
 
     forward = mean = predict
 
-    def var(self, targets: Any) -> Any:
+    def var(self, targets: ArrayLike) -> Numbers:
         """The expected squared difference from a new sample: leave-one-out errors nearby, grown with the leverage."""
         return in_kind_as(self._apply_at(targets, self._variance), targets)
 
@@ -99,11 +124,11 @@ class LocalLinear(nn.Module, Savable):
         response = _Response(self)
         return SurrogateModel(response, response.checked(params, self.columns))
 
-    def term(self, params: Parameter | Iterable[Parameter], on: Any = None) -> Term:
+    def term(self, params: Parameter | Iterable[Parameter], on: On = None) -> Term:
         """The variance, as independent errors, carried into the comparison's space like those of the data."""
         response = _Response(self)
 
-        def sd(context: Any, *theta: Tensor) -> Tensor:
+        def sd(context: Context, *theta: Tensor) -> Tensor:
             response.require_size(len(context))
             point = torch.cat([value.reshape(-1) for value in theta])
             variance = response.variance(point.to(response.lower)[None])[0].to(point)
@@ -111,31 +136,39 @@ class LocalLinear(nn.Module, Savable):
 
         return Term(sd, response.checked(params, self.columns), kind="diag", on=on, name="local-linear emulator")
 
-    def record(self) -> dict[str, Any]:
-        self._require()
+    def record(self) -> Record:
+        self._require_fitted()
         fit = {"count": self.count, **{name: getattr(self, name) for name in _ARRAYS}}
         return {"settings": {"mode": self.mode, "neighbours": self.neighbours}, "columns": self.columns, "fit": fit}
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
-        model, fit = cls(**record["settings"]), record["fit"]
-        model._hold(**{name: torch.tensor(as_numpy(fit[name])) for name in _ARRAYS})
-        model.count, model.columns = fit["count"], record["columns"]
-        return model
+    def _restore(self, record: Record) -> None:
+        self._hold(**{name: torch.tensor(as_numpy(record["fit"][name])) for name in _ARRAYS})
+        self.count = record["fit"]["count"]
+        self.columns = record["columns"]
+
+    def _restore_version_1(self, state: StateDict) -> bool:
+        """It had the arrays but not the number of neighbours, which the same validation finds again."""
+        if set(state) == set(_ARRAYS):
+            with self._refitting():
+                self._hold(**{name: values.detach().clone() for name, values in state.items()})
+                self._validate()
+        return not state or set(state) == set(_ARRAYS)
 
     def extra_repr(self) -> str:
         return f"mode={self.mode!r}, neighbours={self.count or self.neighbours}"
 
-    def _hold(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
+    def _hold(self, values: Tensor, **constants: Tensor) -> None:
+        if hasattr(self, "values"):
+            del self.values
+        if values.requires_grad:
+            constants["values"] = values
+        else:
+            self.values = nn.Parameter(values)
+        for name, tensor in constants.items():
+            self.register_buffer(name, tensor, persistent=False)
 
-    def _require(self) -> None:
-        if not self.count:
-            raise InputError("This LocalLinear is not fitted. Call .fit(latent, values) first.")
-
-    def _apply_at(self, targets: Any, fn: Any) -> Tensor:
-        self._require()
+    def _apply_at(self, targets: ArrayLike, fn: Callable[[Tensor], Tensor]) -> Tensor:
+        self._require_fitted()
         at = real_tensor(in_order(targets, self.columns, "The targets' frame"), "The targets").to(self.latent)
         d = len(self.centre)
         at = at[..., None] if d == 1 and (at.ndim < 2 or at.shape[-1] != 1) else at
@@ -185,15 +218,15 @@ class _Response(Surrogate):
     """A copy of a fit as it now is, on rows of coordinates."""
 
     def __init__(self, fitted: LocalLinear) -> None:
-        fit = LocalLinear.from_record(fitted.record()).double()
+        fit = freeze(LocalLinear.from_record(fitted.record()))
         super().__init__(fit.centre + fit.scale * fit.latent, fit.values[0].numel())
         self.fit, self.work_per_row = fit, 4 * fit.latent.numel()
 
     def mean(self, theta: Tensor) -> Tensor:
-        return self.fit._mean((theta - self.fit.centre) / self.fit.scale)
+        return as_tensor(self.fit.predict(theta)).reshape(len(theta), self.size)
 
     def variance(self, theta: Tensor) -> Tensor:
-        return self.fit._variance((theta - self.fit.centre) / self.fit.scale)
+        return as_tensor(self.fit.var(theta)).reshape(len(theta), self.size)
 
 
 def _window(squares: Tensor, count: int) -> Tensor:

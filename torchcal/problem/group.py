@@ -1,16 +1,16 @@
 """The likelihood of one constraint, or of several whose log likelihoods simply add."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchcal.arrays import as_numpy, hold
-from torchcal.errors import InputError
+from torchcal.arrays import Modules, as_numpy, hold
 from torchcal.execution import Setup
+from torchcal.execution.compiled import Compiled
+from torchcal.internals import Movable, is_transforming
 from torchcal.likelihoods import Chi2, Gaussian, Likelihood
 from torchcal.linalg import Covariance, Scatter, Select, Structure
 from torchcal.linalg.indexing import joined
@@ -22,14 +22,6 @@ from torchcal.problem.refusals import refuse_singular, refuse_unused_errors
 from torchcal.problem.separable import GridPieces, separable_grid
 
 Rows = Mapping[str, Tensor]
-
-
-class Scored(NamedTuple):
-    """The first arguments of a likelihood."""
-
-    y: Tensor
-    mean: Tensor
-    cov: Covariance
 
 
 def grouped(placed: Sequence[Placed]) -> list[list[Placed]]:
@@ -45,12 +37,17 @@ def grouped(placed: Sequence[Placed]) -> list[list[Placed]]:
     return list(groups.values())
 
 
-class Group(nn.Module):
-    """log p(active | given) = log p(active and given) − log p(given), each from its own view of the terms."""
+class Group(Compiled):
+    """The compiled terms of some constraints, with a view of their active and given points, and one of the given alone.
+
+    The methods are those of a fixed space, in which there is nothing to map.
+    """
 
     likelihood: Likelihood
-    pieces: Any
-    views: Any
+    pieces: "Modules[Pieces | GridPieces]"
+    views: "Modules[View]"
+    is_active: Tensor
+    is_learned = False
 
     def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Rows) -> None:
         super().__init__()
@@ -63,56 +60,40 @@ class Group(nn.Module):
         given = np.concatenate([p.constraint.conditioned for p in placed]) & (not first.likelihood.is_pointwise)
         self.likelihood = first.likelihood.at(placed[0].comparisons, active | given)
         grid = None if given.any() else separable_grid(placed, points[active])
-        self.pieces = nn.ModuleList(Pieces(kind, placed, setup, rows) for kind in ("diag", "mode"))
+        self.pieces = Modules(Pieces(kind, placed, setup, rows) for kind in ("diag", "mode"))
         self.pieces.append(GridPieces(grid, setup) if grid else Pieces("matrix", placed, setup, rows))
         probed = [piece(setup.probes[:3], {name: row[:3] for name, row in rows.items()}) for piece in self.pieces]
         size = rows["ym"].shape[1]
-        self.views = nn.ModuleList(
+        self.views = Modules(
             View(points[mask], size, placed, self.pieces, probed) for mask in (active | given, given) if mask.any()
         )
         # Places within the first view: of the given points, and of each constraint's active ones.
         self.given = np.flatnonzero(given[active | given])
+        hold(self, is_active=active[active | given])
         self.active = {p.number: np.searchsorted(self.views[0].points, p.points[p.constraint.active]) for p in placed}
 
-    def scored(self, theta: Tensor, rows: Rows) -> list[Scored]:
-        pieces = [piece(theta, rows) for piece in self.pieces]
-        return [Scored(view.y, view.select(rows["ym"]), view(*pieces)) for view in self.views]
+    def in_space(self, theta: Tensor, rows: Rows) -> Rows:
+        """The context's entries in the space where the errors are defined."""
+        return rows
 
-    def _conditional(self, score: Callable[..., Tensor], theta: Tensor, rows: Rows) -> Tensor:
-        whole, *given = (score(*scored) for scored in self.scored(theta, rows))
-        return whole - given[0] if given else whole
+    def data(self, view: "View", entries: Rows) -> Tensor:
+        """A view's y in that space."""
+        return view.y
 
-    def forward(self, theta: Tensor, rows: Rows) -> Tensor:
-        """The log likelihood, without its weight."""
-        values = self.values(theta)
-        return self._conditional(lambda *scored: self.likelihood.log_prob(*scored, *values), theta, rows)
+    def log_slopes(self, entries: Rows) -> Tensor | None:
+        """The log Jacobian of the way there, at each point of the first view."""
+        return None
 
-    def pointwise(self, theta: Tensor, rows: Rows) -> Tensor:
-        """log p(yᵢ | the others) at the points of the first view."""
-        return self.likelihood.log_prob_given_others(*self.scored(theta, rows)[0], *self.values(theta))
+    def mapped(self, theta: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Other y at the points of the first view, in that space, and their `log_slopes`."""
+        return y, None
 
-    def draw(self, theta: Tensor, rows: Rows) -> Tensor:
-        """New y at the points of the first view, given those that the group is conditioned on."""
-        (_, mean, cov), *conditions = self.scored(theta, rows)
-        values = self.values(theta)
-        if not conditions:
-            return self.likelihood.sample(mean, cov, *values)
-        # Matheron's rule: draw all points, then correct by the regression on the given ones.
-        (given,) = conditions
-        residual = given.y - given.mean
-        scale = self.likelihood.conditional_scale(given.cov.mahalanobis(residual), given.cov.size, *values)
-        noise = scale[:, None] * cov.color(torch.randn_like(mean))
-        pull = torch.zeros_like(mean)
-        pull[:, self.given] = given.cov.solve(residual - noise[:, self.given])
-        return mean + noise + cov.multiply(pull)
-
-    def chi2(self, theta: Tensor, rows: Rows) -> Tensor:
-        if not self.likelihood.uses_errors:
-            raise InputError(f"There is no χ² under {self.likelihood}, which has no covariance. Use log_likelihood.")
-        return self._conditional(lambda y, mean, cov: cov.mahalanobis(y - mean) + 0 * cov.logdet, theta, rows)
+    def unmapped(self, theta: Tensor, values: Tensor) -> Tensor:
+        """The inverse of `mapped`."""
+        return values
 
 
-class View(nn.Module):
+class View(Movable):
     """The covariance of some of a group's points. Whatever part of it is constant is factored once."""
 
     y: Tensor
@@ -123,7 +104,7 @@ class View(nn.Module):
         points: np.ndarray,
         size: int,
         placed: Sequence[Placed],
-        pieces: Sequence[Pieces],
+        pieces: "Modules[Pieces | GridPieces]",
         probed: list[Tensor],
     ) -> None:
         super().__init__()
@@ -138,7 +119,7 @@ class View(nn.Module):
 
         diagonals, modes, matrices = ([place[s] for s in piece.supports] for piece in pieces)
         self.into_variance = Scatter(joined(diagonals), len(points)) if diagonals else None
-        shape = getattr(pieces[2], "shape", None)
+        shape = last.shape if isinstance(last := pieces[2], GridPieces) else None
         self.structure = GridStructure(shape, matrices[0], modes) if shape else Structure(len(points), modes, matrices)
         self.cached: dict[str, Covariance] = {}
         singular = self.structure.singular_points(self._base(*probed))
@@ -147,7 +128,9 @@ class View(nn.Module):
             singular = self.structure.singular_points(self._base(*probed))
         # A term that varies may yet make the covariance regular at other values.
         varying = joined([piece.supports[i] for piece in pieces for i in piece.varying])
-        refuse_singular(points[singular], varying, joined([s for piece in pieces[1:] for s in piece.supports]), placed)
+        refuse_singular(
+            points[singular], varying, joined([s for piece in list(pieces)[1:] for s in piece.supports]), placed
+        )
         diagonal_varies, modes_vary, matrices_vary = (bool(piece.varying) for piece in pieces)
         self.base_varies = diagonal_varies or matrices_vary or (modes_vary and self.structure.folds_modes)
         self.varies = self.base_varies or modes_vary
@@ -164,13 +147,12 @@ class View(nn.Module):
         base = self.cached.get("base") or self._base(diagonals, modes, matrices)
         whole = self.structure.with_modes(base, modes)
         # Tensors made under inference mode or inside a torch.func transform cannot be used outside it.
-        if not torch.is_inference_mode_enabled() and not torch._C._are_functorch_transforms_active():
+        if not torch.is_inference_mode_enabled() and not is_transforming():
             self.cached = {"whole": whole} if not self.varies else {} if self.base_varies else {"base": base}
         return whole
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def moved(self) -> None:
         self.cached = {}
-        return super()._apply(*args, **kwargs)
 
     def describe(self) -> str:
         once = "" if self.base_varies else ", all but the modes factored once" if self.varies else ", factored once"

@@ -3,19 +3,18 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, hold
+from torchcal.arrays import Modules, as_numpy, hold
 from torchcal.errors import InputError
 from torchcal.execution import Context, Setup, broadcasts
 from torchcal.likelihoods import Chi2
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather
-from torchcal.problem.group import Group, Rows, Scored
+from torchcal.problem.group import Group, Rows, View
 from torchcal.problem.predictions import Placed, joined_reader
 from torchcal.terms import Term
 from torchcal.transforms import Learned, chart_coordinates
@@ -26,9 +25,8 @@ _OF_DATA = ("y", "y_err", "slope", "y_scale")
 class LearnedGroup(Group):
     """Errors reach g by its slope at the prediction. At the data, the likelihood would not be a density of y."""
 
-    charts: Any
     has_density: Tensor
-    is_scored: Tensor
+    is_learned = True
 
     def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Rows) -> None:
         likelihood = placed[0].constraint.likelihood
@@ -43,38 +41,33 @@ class LearnedGroup(Group):
                     points.setdefault(c.learned, []).append(p.points_of[c])
         charts = _Charts([_OnPoints(space, joined(parts), setup) for space, parts in points.items()], data)
         super().__init__([_with_errors_as_a_term(p) for p in placed], setup, charts(setup.probes[:3], rows))
-        self.charts, size = charts, len(self.views[0].points)
-        has_density = self.likelihood.has_density(size)
-        hold(self, has_density=has_density, is_scored=has_density & ~np.isin(np.arange(size), self.given))
+        self.charts = charts
+        hold(self, has_density=self.likelihood.has_density(len(self.views[0].points)))
         self.work_per_row = 8 * data.shape[1] + sum(8 * len(part.points) * part.chart.size for part in charts.parts)
 
-    def scored(self, theta: Tensor, rows: Rows) -> list[Scored]:
-        if "log_jacobian" not in rows:
-            raise InputError(
-                f"This needs the errors in a fixed space, and constraint {self.numbers[0]} has a learned one. "
-                "Fix it at fitted values with space=chart.at(values)."
-            )
-        parts = zip(super().scored(theta, rows), self.views, strict=True)
-        return [scored._replace(y=view.select(rows["y"])) for scored, view in parts]
+    def in_space(self, theta: Tensor, rows: Rows) -> Rows:
+        return self.charts(theta, rows)
 
-    def forward(self, theta: Tensor, rows: Rows) -> Tensor:
-        rows = self.charts(theta, rows)
-        return super().forward(theta, rows) + (self.views[0].select(rows["log_jacobian"]) * self.is_scored).sum(1)
+    def data(self, view: View, entries: Rows) -> Tensor:
+        return view.select(entries["y"])
 
-    def pointwise(self, theta: Tensor, rows: Rows) -> Tensor:
-        rows = self.charts(theta, rows)
-        return super().pointwise(theta, rows) + self.views[0].select(rows["log_jacobian"]) * self.has_density
+    def log_slopes(self, entries: Rows) -> Tensor:
+        return self.views[0].select(entries["log_jacobian"]) * self.has_density
 
-    def chi2(self, theta: Tensor, rows: Rows) -> Tensor:
-        return super().chi2(theta, self.charts(theta, rows))
+    def mapped(self, theta: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = self.charts.mapped(theta, self._among_all_points(y))
+        return self.views[0].select(values), self.log_slopes({"log_jacobian": slopes.log()})
 
-    def draw(self, theta: Tensor, rows: Rows) -> Tensor:
-        view, rows = self.views[0], self.charts(theta, rows)
-        y = rows["y"].clone()
-        y[:, view.points] = super().draw(theta, rows)
+    def unmapped(self, theta: Tensor, values: Tensor) -> Tensor:
+        y = self._among_all_points(values)
         for part in self.charts.parts:
             y[:, part.points] = part.chart.inverse(y[:, part.points], part.alpha(theta))
-        return view.select(y)
+        return self.views[0].select(y)
+
+    def _among_all_points(self, values: Tensor) -> Tensor:
+        whole = self.charts.data[0].repeat(len(values), 1)
+        whole[:, self.views[0].points] = values
+        return whole
 
 
 class _OnPoints(nn.Module):
@@ -92,26 +85,29 @@ class _OnPoints(nn.Module):
 class _Charts(nn.Module):
     """A context's entries in the learned spaces, where those of the data depend on θ too, and log g′(y)."""
 
-    parts: Any
     data: Tensor
 
     def __init__(self, parts: Sequence[_OnPoints], data: np.ndarray) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(parts)
+        self.parts: Modules[_OnPoints] = Modules(parts)
         hold(self, data=data)
 
-    def forward(self, theta: Tensor, rows: Rows) -> dict[str, Tensor]:
-        ym = rows["ym"]
-        y, slope, log_jacobian = self.data[0].expand_as(ym), torch.ones_like(ym), torch.zeros_like(ym)
+    def mapped(self, theta: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """g(y) and g′(y), as (rows, points). `y` may have one row for all."""
+        values = y.expand(len(theta), -1)
+        slopes = torch.ones_like(values)
         for part in self.parts:
-            alpha, points = part.alpha(theta), part.points
-            data, model = part.chart(self.data[0, points], alpha), part.chart(ym[:, points], alpha)
-            y, log_jacobian = y.index_copy(1, points, data.h), log_jacobian.index_copy(1, points, data.slope.log())
-            ym, slope = ym.index_copy(1, points, model.h), slope.index_copy(1, points, model.slope)
-        stretched = {
-            name: slope * values for name, values in (dict(zip(_OF_DATA, self.data, strict=True)) | {**rows}).items()
-        }
-        return stretched | {"y": y, "ym": ym, "log_jacobian": log_jacobian}
+            at = part.chart(y[:, part.points], part.alpha(theta))
+            values = values.index_copy(1, part.points, at.h)
+            slopes = slopes.index_copy(1, part.points, at.slope)
+        return values, slopes
+
+    def forward(self, theta: Tensor, rows: Rows) -> dict[str, Tensor]:
+        y, slope_at_data = self.mapped(theta, self.data[:1])
+        ym, slope = self.mapped(theta, rows["ym"])
+        physical = {**dict(zip(_OF_DATA, self.data, strict=True)), **rows}
+        stretched = {name: slope * values for name, values in physical.items()}
+        return stretched | {"y": y, "ym": ym, "log_jacobian": slope_at_data.log()}
 
 
 @broadcasts

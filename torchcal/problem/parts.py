@@ -7,6 +7,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from torchcal.declarations import Constraint
+from torchcal.execution.compiled import is_broadcasting
 from torchcal.likelihoods import Chi2, Gaussian
 from torchcal.problem.predictions import Placed
 from torchcal.terms import Term
@@ -38,4 +39,4 @@ def independent_parts(constraint: Constraint, number: int) -> Iterator[tuple[Con
 
 
 def _follows_its_constraint(term: Term) -> bool:
-    return term.on is None and term.coords is None and all(getattr(fn, "broadcasts", False) for fn, _ in term.factors())
+    return term.on is None and term.coords is None and all(is_broadcasting(fn) for fn, _ in term.factors())

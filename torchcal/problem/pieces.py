@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Modules, as_numpy
 from torchcal.errors import InputError
 from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg import require_memory
@@ -22,8 +21,6 @@ from torchcal.terms.term import require_symmetric
 class Pieces(nn.Module):
     """forward(θ, rows) gives the terms' values, flat and in order. `supports` has each term's or block's points."""
 
-    factors: Any
-
     def __init__(self, kind: str, placed: Sequence[Placed], setup: Setup, rows: Mapping[str, Tensor]) -> None:
         super().__init__()
         terms = [(p, term) for p in placed for term in p.constraint.terms if term.kind == kind]
@@ -33,9 +30,9 @@ class Pieces(nn.Module):
         for p, term in terms:
             points = joined([p.points_of[c] for c in p.support(term)])
             if isinstance(term, RowCovariance):
-                blocks = term.blocks(p.support(term), p.context(term))
-                self.supports.extend(points.reshape(-1, len(blocks)).T)
-                products.append([_entries(blocks, f"the term {term}")])
+                grids = [as_numpy(comparison.read("x")) for comparison in p.support(term)]
+                products.append([term.blocks(grids, p.context(term))])
+                self.supports.extend(points.reshape(len(grids), -1).T)
                 continue
             if kind == "matrix":
                 require_memory(len(points))
@@ -49,7 +46,7 @@ class Pieces(nn.Module):
             [call or _ones(product[0]) for call, product in zip(slot, products, strict=True)]
             for slot in zip_longest(*products)
         ]
-        self.factors = nn.ModuleList(Calls(slot, setup, rows) for slot in slots or [[]])
+        self.factors: Modules[Calls] = Modules(Calls(slot, setup, rows) for slot in slots or [[]])
         self.varying = sorted({i for calls in self.factors for i in calls.varying})
         self.reads = {name for calls in self.factors for name in calls.reads}
 
@@ -63,10 +60,6 @@ class Pieces(nn.Module):
 
     def forward(self, theta: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         return reduce(torch.mul, [calls(theta, rows) for calls in self.factors])
-
-
-def _entries(blocks: Tensor, label: str) -> Call:
-    return Call(lambda c: blocks.flatten(), [], np.zeros(blocks.numel(), dtype=np.int64), label)
 
 
 def _ones(like: Call) -> Call:

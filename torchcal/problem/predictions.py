@@ -1,19 +1,20 @@
 """All of a problem's points, end to end, and the predictions at them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, hold
+from torchcal.arrays import UserData, as_numpy, hold
 from torchcal.declarations import Comparison, Constraint
 from torchcal.errors import InputError
 from torchcal.execution import Call, Calls, Context, Setup
+from torchcal.execution.context import Reader
 from torchcal.linalg.indexing import joined
 from torchcal.models import Member, compile_predictors
 from torchcal.terms import Term
+from torchcal.terms.term import Points
 from torchcal.transforms import OfPrediction, identity
 
 
@@ -30,7 +31,7 @@ class Placed:
             c: f"comparison {c.label!r}" if c.label else f"comparison {i} of constraint {number}"
             for i, c in enumerate(self.comparisons)
         }
-        self._matches: dict[Any, list[Comparison]] = {c: [c] for c in self.comparisons}
+        self._matches: dict[Points, list[Comparison]] = {c: [c] for c in self.comparisons}
         for c in self.comparisons:
             self._matches.setdefault(c.data, []).append(c)
         for c, used in zip(self.comparisons, constraint.split(constraint.active | constraint.conditioned), strict=True):
@@ -60,8 +61,8 @@ class Placed:
         return Context(term.through_coords(joined_reader([c.read for c in support])), sum(map(len, support)))
 
 
-def joined_reader(readers: Sequence[Callable[[str], Any]]) -> Callable[[str], Any]:
-    def read(name: str) -> Any:
+def joined_reader(readers: Sequence[Reader]) -> Reader:
+    def read(name: str) -> UserData:
         parts = [part(name) for part in readers]
         if len(parts) == 1:
             return parts[0]

@@ -1,28 +1,41 @@
 """The object that samplers and optimisers see."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import cast, overload
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, hold, in_kind_of, refer
+from torchcal.arrays import Array, Numbers, as_numpy, as_tensor, hold, in_kind_of, refer
 from torchcal.declarations import Constraint
 from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
 from torchcal.execution import Setup, batched, failure, watching_for_black_boxes
+from torchcal.internals import Movable
 from torchcal.io.frames import in_order, is_pandas
+from torchcal.models.predictor import Stacked
 from torchcal.modes import default_dtype
 from torchcal.parameters import Layout, Parameter, Parametric, Prior, as_parameters, unique
-from torchcal.parameters.parameter import describe
+from torchcal.parameters.joint import PriorLike
+from torchcal.parameters.parameter import Held, describe
+from torchcal.parameters.prior import JointPriors
 from torchcal.problem.density import Density, networks_on_the_cpu
-from torchcal.problem.group import Group
+from torchcal.problem.evaluation import Evaluation, Scoring
+from torchcal.problem.group import Rows
 from torchcal.problem.predictions import Placed
+from torchcal.problem.program import Given, Program
+from torchcal.problem.validity import on_valid, where_finite
 from torchcal.seeds import Seed
 
+# Kept apart from the problems, so that they copy, move and pickle without their programs.
+_PROGRAMS: WeakKeyDictionary["Problem", Program] = WeakKeyDictionary()
 
-class Problem(nn.Module):
+
+class Problem(Movable):
     """The posterior density of independent constraints, checked and compiled.
 
     `priors` lists joint priors as (parameters, distribution). Methods take θ of shape (..., ndim), in `names`
@@ -32,9 +45,7 @@ class Problem(nn.Module):
     constraints: tuple[Constraint, ...]
     probes: Tensor
 
-    def __init__(
-        self, constraints: Constraint | Iterable[Constraint], priors: Sequence[tuple[Any, Any]] | None = None
-    ) -> None:
+    def __init__(self, constraints: Constraint | Iterable[Constraint], priors: JointPriors | None = None) -> None:
         super().__init__()
         refer(self, constraints=tuple(listed(constraints, Constraint, "A Problem's constraints")))
         if not self.constraints:
@@ -43,7 +54,7 @@ class Problem(nn.Module):
             raise InputError("priors= is a list of pairs: [(parameters, distribution), ...].")
         self.priors = [(as_parameters(params), prior) for params, prior in priors or ()]
         self.layout = Layout(unique(*(c.params for c in self.constraints), *(params for params, _ in self.priors)))
-        self.held = nn.ModuleList(self.layout.params)
+        self.held = Held(self.layout.params, self.layout.labels)
         self.default_priors = self._default_priors()
         self.prior = Prior(self.layout, self.priors + self.default_priors)
         self._check_assumed_logs()
@@ -52,7 +63,7 @@ class Problem(nn.Module):
             self.density = Density(self.constraints, Setup(self.layout, self.probes))
         self._probe()
 
-    def _default_priors(self) -> list[tuple[list[Parameter], Any]]:
+    def _default_priors(self) -> list[tuple[list[Parameter], PriorLike]]:
         covered, defaults = {p for params, _ in self.priors for p in params}, []
         for number, constraint in enumerate(self.constraints):
             bare = [t for t in constraint.terms if any(p.prior is None and p not in covered for p in t.params)]
@@ -79,14 +90,34 @@ class Problem(nn.Module):
             with failure("a joint prior's logpdf"):
                 self.prior(self.probes[:2])
             with failure(f"a model, term or likelihood, on {self.probes.device} in {self.probes.dtype},"):
-                self.density(self.probes[:1])
+                self.evaluate(self.probes[:1]).log_likelihood()
         self.differentiable = not black_boxes
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
+    def moved(self) -> None:
         if not self.probes.is_meta:
             self._probe()
-        return self
+
+    def evaluate(self, theta: Tensor, every_entry: bool = False) -> Evaluation:
+        """The one entry to the compiled problem, on which the other methods, the samplers and the checks all build.
+
+        Args:
+            theta: (rows, ndim), on the problem's device and within its bounds. Nothing is checked or converted.
+            every_entry: Whether the predictions include those entries of a context that no term reads.
+
+        Returns:
+            An object with `log_likelihood()`, the `predictions`, and `score(group)` for each of its `groups` of
+            constraints: their data, mean and factored covariance, in the space where the errors are defined.
+        """
+        return Evaluation(self.density, theta, every_entry)
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows of θ are best evaluated at once."""
+        return self.density.chunk_rows
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """The last axis of `values`, which runs over all points of the problem, cut into its constraints."""
+        return [values[..., points] for points in self.density.slices]
 
     @property
     def params(self) -> list[Parameter]:
@@ -112,13 +143,13 @@ class Problem(nn.Module):
         """The columns of θ that hold these parameters."""
         return self.layout.columns(params)
 
-    def by_name(self, theta: Any) -> Any:
+    def by_name(self, theta: ArrayLike) -> ArrayLike:
         """θ in `names` order, if it is a data frame or a series that has any of them. Other θ go by position."""
         if is_pandas(theta) and any(name in theta for name in self.names):
             return in_order(theta, self.names, "θ")
         return theta
 
-    def with_constraints(self, constraints: Iterable[Constraint], priors: Any = None) -> "Problem":
+    def with_constraints(self, constraints: Iterable[Constraint], priors: JointPriors | None = None) -> "Problem":
         """A problem on the same device, by default with the same priors."""
         with networks_on_the_cpu(self.density, self.constraints, self.probes):
             problem = Problem(constraints, self.priors if priors is None else priors)
@@ -128,60 +159,75 @@ class Problem(nn.Module):
         """(n, ndim) independent draws."""
         return self.prior.draw(n, np.random.default_rng(seed))
 
-    def prior_transform(self, u: Any) -> Any:
+    def prior_transform(self, u: ArrayLike) -> Numbers:
         """Maps the unit cube onto the prior."""
         return self._on_rows(lambda rows: as_tensor(self.prior.quantile(as_numpy(rows).astype(float)), rows), u)
 
-    def log_prior(self, theta: Any) -> Any:
+    def log_prior(self, theta: ArrayLike) -> Numbers:
         """The log prior density, which is −inf outside the bounds."""
         return self._on_rows(self._log_prior, theta)
 
-    def log_likelihood(self, theta: Any, weighted: bool = True) -> Any:
-        """The sum over the constraints, each times its weight unless `weighted` is false."""
-        return self._on_rows(
-            lambda rows: where_finite(self.density if weighted else self.density.unweighted, rows), theta
-        )
+    def log_likelihood(self, theta: ArrayLike, weighted: bool = True) -> Numbers:
+        """The sum over the constraints at `theta`, each times its weight unless `weighted` is false."""
+        return self._on_rows(partial(self._log_likelihood, weighted=weighted), theta)
 
-    def log_posterior(self, theta: Any) -> Any:
+    @overload
+    def log_posterior(self, theta: Tensor) -> Tensor: ...
+
+    @overload
+    def log_posterior(self, theta: ArrayLike) -> Numbers: ...
+
+    def log_posterior(self, theta: ArrayLike) -> Numbers:
         """Log prior plus log likelihood. The model is not called where the prior is zero."""
 
         def evaluate(rows: Tensor) -> Tensor:
             log_prior = self._log_prior(rows)
-            return log_prior + on_valid(lambda valid: where_finite(self.density, valid), rows, log_prior.isfinite())
+            return log_prior + on_valid(self._log_likelihood, rows, log_prior.isfinite())
 
         return self._on_rows(evaluate, theta)
 
-    def pointwise_log_likelihood(self, theta: Any) -> Any:
+    def pointwise_log_likelihood(self, theta: ArrayLike) -> Numbers:
         """log p(yᵢ | all other points, θ) at the active points, constraint after constraint, without the weights."""
-        return self.at_active_points(lambda group, *arguments: group.pointwise(*arguments), theta)
+        return self.at_active_points(lambda scoring, *_: scoring.pointwise(), theta)
 
-    def at_active_points(self, fn: Callable[[Group, Tensor, Any], Tensor], theta: Any) -> Any:
-        """Gathers fn(group, θ, predictions), which covers the points of each group's first view."""
+    def at_active_points(self, fn: Callable[[Scoring, Tensor, Rows], Tensor], theta: ArrayLike) -> Array:
+        """A quantity at `theta` for each active point, constraint after constraint.
 
-        def evaluate(rows: Tensor) -> Tensor:
-            predictions, parts = self.density.predictions(rows), {-1: rows[:, :0]}
-            for group in self.density.groups:
-                values = fn(group, rows, predictions).expand(len(rows), -1)
+        `fn(group, rows, predictions)` gives it for the points of one group of constraints, as `evaluate` scores them.
+        """
+
+        def of_chunk(chunk: Evaluation) -> Tensor:
+            parts: dict[int, Tensor] = {}
+            for group in chunk.groups:
+                values = fn(chunk.score(group), chunk.theta, chunk.predictions).expand(len(chunk.theta), -1)
                 parts |= {number: values[:, places] for number, places in group.active.items()}
-            return torch.cat([parts[number] for number in sorted(parts)], 1)
+            return torch.cat([chunk.theta[:, :0], *(parts[number] for number in sorted(parts))], 1)
 
-        return self._on_rows(lambda rows: torch.cat(list(map(evaluate, rows.split(self.density.chunk_rows)))), theta)
+        def of_rows(rows: Tensor) -> Tensor:
+            return torch.cat([of_chunk(chunk) for chunk in self.evaluate(rows).chunks()])
 
-    def chi2(self, theta: Any) -> Any:
+        return cast(Array, self._on_rows(of_rows, theta))
+
+    def chi2(self, theta: ArrayLike) -> Numbers:
         """rᵀΣ⁻¹r over all constraints, without their weights."""
-        return self._on_rows(lambda rows: -where_finite(lambda valid: -self.density.chi2(valid), rows), theta)
+        return self._on_rows(lambda rows: -where_finite(lambda valid: -self.evaluate(valid).chi2(), rows), theta)
 
     def forward(self) -> Tensor:
         """The negative log posterior at the held values: a loss whose minimum is the posterior's mode."""
-        return -self.log_posterior(
-            torch.cat([p.value.reshape(-1).to(self.probes) for p in self.params] or [self.probes[0]])
-        )
+        held = torch.cat([p.value.reshape(-1).to(self.probes) for p in self.params] or [self.probes[0]])
+        return -self.log_posterior(held)
 
     def log_jacobian(self, weighted: bool = True) -> float:
         """Add this to a log evidence to compare it with one from another comparison space."""
         return float(sum(k.weight**weighted * k.log_slopes().sum() for k in self.constraints))
 
-    def predict(self, theta: Any, physical: bool = False) -> list[Any]:
+    @overload
+    def predict(self, theta: Tensor, physical: bool = False) -> Sequence[Tensor]: ...
+
+    @overload
+    def predict(self, theta: ArrayLike, physical: bool = False) -> Sequence[Array]: ...
+
+    def predict(self, theta: ArrayLike, physical: bool = False) -> Sequence[Array]:
         """For each constraint, the prediction at all its points, in comparison space unless `physical`."""
 
         def evaluate(rows: Tensor) -> Tensor:
@@ -191,47 +237,52 @@ class Problem(nn.Module):
                 parts.append(ym if physical else predictions.in_space(chunk, ym))
             return torch.cat(parts)
 
-        whole = self._on_rows(evaluate, theta)
+        whole = cast(Array, self._on_rows(evaluate, theta))
         return [whole[..., points] for points in self.density.slices]
 
-    def covariance(self, theta: Any, constraint: int = 0) -> Any:
-        """The dense Σ of a constraint's active points, before any conditioning."""
-        group = self.density.group_of(constraint)
+    def covariance(self, theta: ArrayLike, constraint: int = 0) -> Numbers:
+        """The dense Σ at `theta` of the active points of the `constraint` with that number, before any conditioning.
 
-        def evaluate(rows: Tensor) -> Tensor:
-            if group is None:
+        It is in comparison space or, under a learned space, in the space that `theta` gives.
+        """
+
+        def dense(rows: Tensor) -> Tensor:
+            evaluation = self.evaluate(rows)
+            if (group := evaluation.group_of(constraint)) is None:
                 return rows.new_zeros(len(rows), 0, 0)
             active = group.active[constraint % len(self.constraints)]
-            dense = group.scored(rows, self.density.predictions(rows))[0].cov.dense()
-            return dense[:, active][:, :, active].expand(len(rows), -1, -1)
+            return evaluation.score(group).whole.cov.dense()[:, active][:, :, active].expand(len(rows), -1, -1)
 
-        return self._on_rows(evaluate, theta)
+        return self._on_rows(dense, theta)
 
     def pyro_model(
-        self, given: Mapping[Any, Any] | None = None, y: Any = None, subsample_size: int | None = None
+        self, given: Given | None = None, y: ArrayLike | None = None, subsample_size: int | None = None
     ) -> dict[str, Tensor]:
         """A Pyro model: a sample site for each parameter, and "y" for the active points. Returns their values.
 
         `given` maps parameters or their names to values, which replace their priors, and `y` replaces the data.
         `subsample_size` scores that many independent parts of the data, chosen at random, and scales up.
         """
-        from torchcal.problem.program import program_of  # which builds on this module
+        if self not in _PROGRAMS or _PROGRAMS[self].probes is not self.probes:
+            _PROGRAMS[self] = Program(self.constraints, self.layout, self.prior, self.density, self.probes)
+        return _PROGRAMS[self](given or {}, y, subsample_size)
 
-        return program_of(self)(given or {}, y, subsample_size)
-
-    def verify(self, theta: Any) -> list[str]:
+    def verify(self, theta: ArrayLike) -> list[str]:
         """What is wrong with the accuracy of the problem's numerical solvers at these points, if anything."""
         rows = as_tensor(theta, self.probes).reshape(-1, self.ndim)
-        solvers: list[Any] = [module for module in self.density.modules() if hasattr(module, "verify")]
+        solvers = [module for module in self.density.modules() if isinstance(module, Stacked)]
         return [complaint for solver in solvers for complaint in solver.verify(rows)]
 
     # The spellings that the black-box-bayes command line expects.
     NDIM, parameter_names, starting_location, log_posterior_batch = ndim, names, sample_prior, log_posterior
 
+    def _log_likelihood(self, rows: Tensor, weighted: bool = True) -> Tensor:
+        return where_finite(lambda valid: self.evaluate(valid).log_likelihood(weighted), rows)
+
     def _log_prior(self, rows: Tensor) -> Tensor:
         return on_valid(lambda valid: where_finite(self.prior, valid), rows, self.prior.contains(rows))
 
-    def _on_rows(self, fn: Callable[[Tensor], Tensor], theta: Any) -> Any:
+    def _on_rows(self, fn: Callable[[Tensor], Tensor], theta: ArrayLike) -> Numbers:
         tensor = as_tensor(self.by_name(theta), self.probes)
         if tensor.shape[-1:] != (self.ndim,):
             raise InputError(
@@ -263,22 +314,7 @@ class Problem(nn.Module):
             lines += [f"  {part}" for part in (*constraint.comparisons, *constraint.terms)]
         for group in self.density.groups:
             lines.append(f"covariance of constraint(s) {group.numbers}: {group.views[0].describe()}")
-        calls = sum(getattr(m, "call_count", 0) for m in self.density.modules())
+        compiled = self.density.compiled()
+        lines += dict.fromkeys(reason for part in compiled for reason in part.fallbacks)
+        calls = sum(part.call_count for part in compiled)
         return "\n".join([*lines, f"{calls} Python call(s) of models, spaces and terms for each batch"])
-
-
-def on_valid(density: Callable[[Tensor], Tensor], rows: Tensor, valid: Tensor) -> Tensor:
-    """`density` of the valid rows, and −inf with a zero gradient for the rest."""
-    if valid.all():
-        return density(rows)
-    result = rows[:, :0].sum(-1) - torch.inf
-    return result.index_put((valid,), density(rows[valid])) if valid.any() else result
-
-
-def where_finite(density: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    values = density(rows)
-    valid = values.isfinite()
-    if valid.all():
-        return values
-    # Masking the result would not do: 0 × NaN would still reach the gradient of weights that the rows share.
-    return on_valid(density, rows, valid) if values.requires_grad else values.masked_fill(~valid, -torch.inf)

@@ -1,42 +1,36 @@
 """A problem as a Pyro program."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TypeAlias
 
 import numpy as np
 import pyro
 import torch
-from pyro import poutine
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.distributions import FromRows
+from torchcal.declarations import Constraint
+from torchcal.distributions import FromRows, is_predicting
 from torchcal.errors import InputError
 from torchcal.execution import Setup
 from torchcal.modes import default_dtype
-from torchcal.parameters import Parameter
+from torchcal.parameters import Layout, Parameter, Prior
 from torchcal.problem.density import Density, networks_on_the_cpu
+from torchcal.problem.evaluation import Evaluation
 from torchcal.problem.parts import independent_parts
-from torchcal.problem.problem import Problem, where_finite
 from torchcal.problem.sites import prior_sites, site_names
+from torchcal.problem.validity import where_finite
 
-# Kept apart from the problems, so that these copy, move and pickle as before.
-_PROGRAMS: WeakKeyDictionary[Problem, "Program"] = WeakKeyDictionary()
-
-
-def program_of(problem: Problem) -> "Program":
-    if problem not in _PROGRAMS or _PROGRAMS[problem].probes is not problem.probes:
-        _PROGRAMS[problem] = Program(problem)
-    return _PROGRAMS[problem]
+Given: TypeAlias = Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]  # values in place of priors
 
 
 class Observations:
     """The distribution, given θ, of a density's active points, constraint after constraint."""
 
-    def __init__(self, density: Density, constraints: Any, like: Tensor) -> None:
+    def __init__(self, density: Density, constraints: Sequence[Constraint], like: Tensor) -> None:
         self.density, self.y = density, as_tensor(np.concatenate([as_numpy(c.y)[c.active] for c in constraints]), like)
         starts = np.cumsum([0, *(c.active.sum() for c in constraints)])
         # For each group, where its active points lie in its own view, and in y.
@@ -50,49 +44,52 @@ class Observations:
 
     def log_prob(self, y: Tensor, theta: Tensor) -> Tensor:
         if y is self.y:
-            return where_finite(self.density, theta)
+            return where_finite(lambda rows: Evaluation(self.density, rows).log_likelihood(), theta)
         return where_finite(self._log_prob, torch.cat([theta, y.expand(len(theta), -1)], 1))
 
     def _log_prob(self, both: Tensor) -> Tensor:
         theta, y = both.split([both.shape[1] - len(self.y), len(self.y)], 1)
-        rows, total = self.density.predictions(theta), 0 * theta.sum(1)
-        for group, (inside, outside) in zip(self.density.groups, self.places, strict=True):
+        evaluation = Evaluation(self.density, theta)
+        total = 0 * theta.sum(1)
+        for group, (inside, outside) in zip(evaluation.groups, self.places, strict=True):
             if group.weight:
-                (declared, mean, cov), *conditions = group.scored(theta, rows)
-                values, whole = group.values(theta), declared.repeat(len(theta), 1)
+                whole = group.views[0].y.repeat(len(theta), 1)
                 whole[:, inside] = y[:, outside]
-                given = sum(group.likelihood.log_prob(*scored, *values) for scored in conditions)
-                total = total + group.weight * (group.likelihood.log_prob(whole, mean, cov, *values) - given)
+                total = total + group.weight * evaluation.score(group).log_prob(whole)
         return total
 
     def draw(self, theta: Tensor) -> Tensor:
-        y, size = theta.new_empty(len(theta), len(self.y)), self.density.chunk_rows
-        for chunk, part in zip(theta.split(size), y.split(size), strict=True):
-            rows = self.density.predictions(chunk)
-            for group, (inside, outside) in zip(self.density.groups, self.places, strict=True):
-                part[:, outside] = group.draw(chunk, rows)[:, inside]
+        y = theta.new_empty(len(theta), len(self.y))
+        for chunk, part in zip(Evaluation(self.density, theta).chunks(), y.split(self.density.chunk_rows), strict=True):
+            for group, (inside, outside) in zip(chunk.groups, self.places, strict=True):
+                part[:, outside] = chunk.score(group).draw()[:, inside]
         return y
 
 
 class Program:
-    def __init__(self, problem: Problem) -> None:
-        self.probes, self.layout, self.constraints = problem.probes, problem.layout, problem.constraints
+    """A problem's sites. `probes` has its device and dtype."""
+
+    def __init__(
+        self, constraints: Sequence[Constraint], layout: Layout, prior: Prior, density: Density, probes: Tensor
+    ) -> None:
+        self.constraints = constraints
+        self.layout = layout
+        self.probes = probes
         self.params = dict(zip(site_names(self.layout), self.layout.params, strict=True))
-        self.priors = prior_sites(problem.prior, self.layout, self.probes)
-        self.observations = Observations(problem.density, self.constraints, self.probes)
+        self.priors = prior_sites(prior, self.layout, self.probes)
+        self.observations = Observations(density, self.constraints, self.probes)
         self.parts: list[tuple[Observations, np.ndarray]] = []
         self.site = "y"
         while self.site in self.params:
             self.site += "_"
 
-    def __call__(self, given: Mapping[Any, Any], y: Any, subsample_size: int | None) -> dict[str, Tensor]:
-        # Predictive masks the model, and turns gradients off.
-        predicting = poutine.get_mask() is False and not torch.is_grad_enabled()
+    def __call__(self, given: Given, y: ArrayLike | None, subsample_size: int | None) -> dict[str, Tensor]:
+        predicting = is_predicting()
         supplied = dict(self._supplied(key, value) for key, value in given.items())
         values = {name: value for sites in self.priors for name, value in sites(supplied, predicting).items()}
         theta, whole = self._theta(values), self.observations
         y = whole.y if y is None else self._ending_in(whole.y.shape, y, "y=, one value for each active point,")
-        score: Any = whole.log_prob
+        score: Callable[[Tensor, Tensor], Tensor] = whole.log_prob
         if subsample_size is not None and not predicting:
             if not isinstance(subsample_size, Integral) or subsample_size < 1:
                 raise InputError(f"subsample_size must be a whole number of 1 or more, not {subsample_size!r}.")
@@ -123,15 +120,13 @@ class Program:
             for density, (part, places) in zip(densities, parts, strict=True)
         ]
 
-    def _supplied(self, key: Parameter | str, value: Any) -> tuple[str, Tensor]:
-        name: Any = (
-            next((name for name, p in self.params.items() if p is key), key) if not isinstance(key, str) else key
-        )
-        if name not in self.params:
+    def _supplied(self, key: Parameter | str, value: ArrayLike) -> tuple[str, Tensor]:
+        name = next((name for name, p in self.params.items() if key is p or key == name), None)
+        if name is None:
             raise InputError(f"given= has {key!r}, which is not one of the parameters {list(self.params)}.")
         return name, self._ending_in(self.params[name].shape, value, f"The value given for {name!r}")
 
-    def _ending_in(self, shape: torch.Size, value: Any, owner: str) -> Tensor:
+    def _ending_in(self, shape: torch.Size, value: ArrayLike, owner: str) -> Tensor:
         value = as_tensor(value, self.probes)
         if value.shape[value.ndim - len(shape) :] != shape:
             raise InputError(f"{owner} must have a shape that ends in {tuple(shape)}, not {tuple(value.shape)}.")

@@ -1,13 +1,13 @@
 """A comparison through a map of the whole vector."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import UserData, as_numpy, as_tensor
 from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.errors import InputError
 from torchcal.execution import Context, failure
@@ -16,11 +16,14 @@ from torchcal.models import Model
 from torchcal.models.composite import own_values
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, unique
+from torchcal.parameters.joint import PriorLike
 from torchcal.problem.predictions import Placed, joined_reader
 from torchcal.terms import Term
 
 
-def projected(constraint: Constraint, mapping: Any, label: str = "projection") -> Constraint:
+def projected(
+    constraint: Constraint, mapping: ArrayLike | Callable[[Tensor], Tensor], label: str = "projection"
+) -> Constraint:
     """Compares g(y) with g(ym), for a matrix or a torch function g of the active points in comparison space.
 
     The errors and terms go through g's Jacobian at the data, as J Σ Jᵀ. The evidence is of g(y), not of y.
@@ -39,7 +42,9 @@ def projected(constraint: Constraint, mapping: Any, label: str = "projection") -
         )
 
     def g(values: Tensor) -> Tensor:
-        return (mapping(values[active]) if matrix is None else matrix.to(values) @ values[active]).reshape(-1)
+        if callable(mapping):
+            return mapping(values[active]).reshape(-1)
+        return as_tensor(matrix, values) @ values[active]
 
     with failure("the projection"), default_dtype(torch.float64):
         y = joined_reader([c.read for c in placed.comparisons])("y")
@@ -70,7 +75,7 @@ class _Projected(Term):
         super().__init__(_through(term, support, params, columns), params, kind, name=f"projected {term.name}")
         self.original, self.native = term, placed.context(term)
 
-    def default_priors(self, context: Context) -> list[tuple[Parameter, Any]]:
+    def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
         return self.original.default_priors(self.native)
 
 
@@ -81,7 +86,7 @@ def _through(
         J = jacobian.to(values[0]) if values else jacobian
         read = joined_reader([part.context(*own_values(part, params, values)).read for part in support])
 
-        def moved(name: str) -> Any:
+        def moved(name: str) -> UserData:
             return value.to(J) if isinstance(value := read(name), Tensor) else value
 
         v = term(Context(moved, J.shape[1]), *own_values(term, params, values)).to(J)

@@ -1,14 +1,14 @@
 """Recognises a separable process on a complete grid with equal noise, which need not be dense."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import Modules, as_numpy, as_tensor
 from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg.indexing import joined
 from torchcal.problem.predictions import Placed
@@ -46,8 +46,6 @@ def separable_grid(placed: Sequence[Placed], active: np.ndarray) -> Grid | None:
 class GridPieces(nn.Module):
     """Stands in for the matrix terms' `Pieces`, and gives the two small matrices."""
 
-    sides: Any
-
     def __init__(self, grid: Grid, setup: Setup) -> None:
         super().__init__()
         self.supports, self.shape, self.reads = (
@@ -55,8 +53,10 @@ class GridPieces(nn.Module):
             tuple(len(side[0].points) for side in grid.sides),
             set[str](),
         )
-        self.sides = nn.ModuleList(nn.ModuleList(Calls([call], setup) for call in side) for side in grid.sides)
+        self.sides: Modules[Modules[Calls]] = Modules(
+            Modules(Calls([call], setup) for call in side) for side in grid.sides
+        )
         self.varying = [0] if any(calls.varying for side in self.sides for calls in side) else []
 
-    def forward(self, theta: Tensor, rows: Any) -> Tensor:
+    def forward(self, theta: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([reduce(torch.mul, [calls(theta, rows) for calls in side]) for side in self.sides], 1)

@@ -1,7 +1,6 @@
 """A problem's prior as one Pyro sample site for each parameter."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyro
@@ -15,6 +14,7 @@ from torchcal.errors import InputError
 from torchcal.parameters import Bijection, Layout, Prior
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.families import Family, Marginals
+from torchcal.parameters.joint import Joint
 
 
 class Box(constraints.Constraint):
@@ -57,7 +57,7 @@ class OntoBox(Transform):
 class Sites:
     """The parameters under one block of the prior. Their sites share a draw, and the last carries the density."""
 
-    def __init__(self, block: Any, boxes: dict[str, Box], like: Tensor) -> None:
+    def __init__(self, block: Marginals | Joint, boxes: dict[str, Box], like: Tensor) -> None:
         self.block, self.boxes, self.none = block, boxes, like.new_zeros(0)
         self.sizes = [box.shape.numel() for box in boxes.values()]
 

@@ -1,14 +1,16 @@
 """Projectile, target, and their motion in the centre of mass."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import periodictable
+from numpy.typing import ArrayLike
 from periodictable import constants
 
-from torchcal.arrays import as_tensor, in_kind_of
+from torchcal.arrays import Numbers, Scalar, as_tensor, in_kind_of
 from torchcal.errors import InputError
 
 HBARC = 197.3269804  # MeV fm
@@ -104,7 +106,7 @@ class Workspace(NamedTuple):
         return f"{self.reaction} at {self.kinematics.Elab:g} MeV"
 
 
-def _nucleus(role: str, given: Any) -> Nucleus:
+def _nucleus(role: str, given: Sequence[int]) -> Nucleus:
     try:
         A, Z = given
         if int(A) == A and int(Z) == Z and 0 <= Z <= min(A, 118) and A >= 1:
@@ -114,17 +116,17 @@ def _nucleus(role: str, given: Any) -> Nucleus:
     raise InputError(f"The {role} is (A, Z), mass number first, such as (208, 82); got {given!r}.")
 
 
-def coulomb_radius_of(A: Any) -> Any:
+def coulomb_radius_of(A: Scalar) -> Scalar:
     """Koning and Delaroche's, in fm."""
     return (1.198 + 0.697 * A ** (-2 / 3) + 12.994 * A ** (-5 / 3)) * A ** (1 / 3)
 
 
-def momentum_transfer(angles: Any, k: Any) -> Any:
+def momentum_transfer(angles: ArrayLike, k: ArrayLike) -> Numbers:
     """q = 2k sin(θ/2), in 1/fm."""
     return in_kind_of(2 * as_tensor(k) * (as_tensor(angles) / 2).sin(), angles, k)
 
 
-def rutherford(angles: Any, kinematics: Kinematics) -> Any:
+def rutherford(angles: ArrayLike, kinematics: Kinematics) -> Numbers:
     """The cross section of two point charges, in b/sr."""
     return (2 * kinematics.eta * kinematics.k / momentum_transfer(angles, kinematics.k) ** 2) ** 2 / BARN
 

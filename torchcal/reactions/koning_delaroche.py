@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Unpack
 
 import torch
 from scipy import stats
+from torch import Tensor
 
+from torchcal.arrays import Scalar
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import Workspace, coulomb_radius_of
-from torchcal.reactions.observables.elastic import ElasticXS
+from torchcal.reactions.observables.elastic import ElasticXS, SolverOptions
 
 # The published value, and the fractional width of our default prior. A name ending in _n or _p serves that nucleon.
 _COEFFICIENTS = {
@@ -68,7 +70,7 @@ def parameters() -> list[Parameter]:
     return [Parameter(name, stats.norm(value, abs(value) * width)) for name, (value, width) in _COEFFICIENTS.items()]
 
 
-def arguments(workspace: Workspace, **coefficients: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def arguments(workspace: Workspace, **coefficients: Scalar) -> tuple[tuple[Scalar, ...], tuple[Scalar, ...]]:
     """For `potentials.central` and `potentials.spin_orbit`. Other coefficients have their published values."""
     reaction = workspace.reaction
     if reaction.projectile.A != 1:
@@ -96,11 +98,11 @@ def arguments(workspace: Workspace, **coefficients: Any) -> tuple[tuple[Any, ...
     return (Vv, Rv, av, Wv, Rv, av, Wd, Rd, ad), (Vso, c.rso_0 * size - c.rso_A, c.aso, Wso)
 
 
-def _rise(E: Any, width: Any) -> Any:
+def _rise(E: Scalar, width: Scalar) -> Scalar:
     return 1 / (1 + (width / E) ** 2)
 
 
-def _exp(x: Any) -> Any:
+def _exp(x: Scalar) -> Scalar:
     return x.exp() if isinstance(x, torch.Tensor) else torch.e**x
 
 
@@ -110,7 +112,7 @@ class _ByName:
 
     names: tuple[str, ...]
 
-    def __call__(self, workspace: Workspace, *values: Any) -> Any:
+    def __call__(self, workspace: Workspace, *values: Tensor) -> tuple[tuple[Scalar, ...], tuple[Scalar, ...]]:
         return arguments(workspace, **dict(zip(self.names, values, strict=True)))
 
 
@@ -121,7 +123,9 @@ class KoningDelaroche(ElasticXS):
     parameters. Give one model's `params` to another to fit several quantities with one potential.
     """
 
-    def __init__(self, quantity: str = "dXS/dA", params: Iterable[Parameter] | None = None, **settings: Any) -> None:
+    def __init__(
+        self, quantity: str = "dXS/dA", params: Iterable[Parameter] | None = None, **settings: Unpack[SolverOptions]
+    ) -> None:
         params = parameters() if params is None else list(params)
         by_name = _ByName(tuple(p.name for p in params))
         super().__init__(quantity, potentials.central, potentials.spin_orbit, by_name, params, **settings)

@@ -1,11 +1,12 @@
 """Measured distributions, and their conversion to data sets in the library's units."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import UserData, as_numpy
 from torchcal.declarations import Dataset
 from torchcal.errors import InputError
 from torchcal.io.frames import real_tensor
@@ -72,25 +73,58 @@ class Measurement:
         return f"Measurement({self.subentry}: {self.process}{energy}, {self.quantity}, {len(self.y)} points)"
 
 
+class Distribution(Protocol):
+    """What any measurement must have, such as one of exfor_tools."""
+
+    @property
+    def x(self) -> ArrayLike: ...
+    @property
+    def x_units(self) -> str: ...
+    @property
+    def y(self) -> ArrayLike: ...
+    @property
+    def y_units(self) -> str: ...
+    @property
+    def quantity(self) -> str: ...
+    @property
+    def statistical_err(self) -> ArrayLike: ...
+
+
+# What it may also have, and what stands in if it does not.
+_EXTRAS = {
+    "subentry": "",
+    "reaction": None,
+    "Einc": None,
+    "Einc_units": "MeV",
+    "ExIAS": None,
+    "systematic_norm_err": None,
+    "systematic_offset_err": None,
+}
+
+
+def _extra(m: Distribution, name: str) -> UserData:
+    return getattr(m, name, _EXTRAS[name])
+
+
 def from_measurement(
-    m: Any, reaction: Reaction | None = None, quantity: str | None = None, ExIAS: float | None = None
+    m: Distribution, reaction: Reaction | None = None, quantity: str | None = None, ExIAS: float | None = None
 ) -> Dataset:
     """A data set in centre-of-mass radians (or MeV) and barns, with the `meta` that reaction models need.
 
     `m` comes from `read_exfor`, or has the attributes of an exfor_tools distribution and then needs `reaction`.
     `quantity` may turn "dXS/dA" into "dXS/dRuth" or back. `ExIAS`, in MeV, marks (p,n) to the analog state.
     """
-    label = str(getattr(m, "subentry", ""))
+    label = str(_extra(m, "subentry"))
     try:
         if missing := [name for name in _ATTRIBUTES if not hasattr(m, name)]:
             raise InputError(f"It has no {', '.join(missing)}. Pass one of read_exfor(path).measurements.")
         if isinstance(m, Measurement) and m.ExIAS is None and ExIAS is not None:
             raise InputError("It is not of (p,n), so leave out ExIAS.")
-        ExIAS = getattr(m, "ExIAS", None) if ExIAS is None else ExIAS
+        ExIAS = _extra(m, "ExIAS") if ExIAS is None else ExIAS
         measured, quantity = _quantities(m.quantity, quantity, ExIAS)
         reaction = _reaction(m, reaction)
         factor = _unit(m.y_units, _Y_UNITS[measured], f"y_units for {measured}")
-        meta: dict[str, Any] = {"reaction": reaction, "quantity": quantity}
+        meta: dict[str, UserData] = {"reaction": reaction, "quantity": quantity}
         if quantity in INTEGRAL:
             x = as_numpy(real_tensor(m.x, "x")) * _unit(m.x_units, _MEV, "x_units")
             meta |= {"Elab": x, "k": np.array([reaction.kinematics(energy).k for energy in x])}
@@ -102,15 +136,16 @@ def from_measurement(
             if measured != quantity:
                 if not reaction.charge_product or not x.all():
                     raise InputError(f"{reaction} has no Rutherford cross section at these angles.")
-                factor = factor * rutherford(x, kinematics) ** (1 if quantity == "dXS/dA" else -1)
+                factor = factor * as_numpy(rutherford(x, kinematics)) ** (1 if quantity == "dXS/dA" else -1)
     except InputError as error:
         raise InputError(f"Measurement {label!r}: {error}") from None
 
-    def converted(values: Any) -> Any:
-        return None if values is None else as_numpy(real_tensor(values, "A measurement")) * factor
+    def converted(values: ArrayLike) -> np.ndarray:
+        return as_numpy(real_tensor(values, "A measurement")) * factor
 
-    offset, norm = (getattr(m, f"systematic_{name}_err", None) for name in ("offset", "norm"))
-    return Dataset(x, converted(m.y), converted(m.statistical_err), label, meta, norm, converted(offset))
+    offset, norm = (_extra(m, f"systematic_{name}_err") for name in ("offset", "norm"))
+    y_err = None if m.statistical_err is None else converted(m.statistical_err)
+    return Dataset(x, converted(m.y), y_err, label, meta, norm, None if offset is None else converted(offset))
 
 
 def _quantities(measured: str, wanted: str | None, ExIAS: float | None) -> tuple[str, str]:
@@ -128,8 +163,8 @@ def _quantities(measured: str, wanted: str | None, ExIAS: float | None) -> tuple
     return measured, wanted
 
 
-def _reaction(m: Any, given: Reaction | None) -> Reaction:
-    reaction = getattr(m, "reaction", None) if given is None else given
+def _reaction(m: Distribution, given: Reaction | None) -> Reaction:
+    reaction = _extra(m, "reaction") if given is None else given
     if not isinstance(reaction, Reaction):
         cause = "Its target is a natural element" if isinstance(m, Measurement) and given is None else "It needs one"
         raise InputError(f"No reaction. {cause}: pass reaction=tc.reactions.Reaction(target=(A, Z), projectile=...).")
@@ -140,13 +175,15 @@ def _reaction(m: Any, given: Reaction | None) -> Reaction:
     return reaction
 
 
-def _energy(m: Any) -> float:
-    if getattr(m, "Einc", None) is None:
+def _energy(m: Distribution) -> float:
+    if (energy := _extra(m, "Einc")) is None:
         raise InputError("It has no Einc, the laboratory energy.")
-    return float(m.Einc) * _unit(getattr(m, "Einc_units", "MeV"), _MEV, "Einc_units")
+    return float(energy) * _unit(_extra(m, "Einc_units"), _MEV, "Einc_units")
 
 
-def _angles(m: Any, reaction: Reaction, Elab: float, ExIAS: float | None) -> tuple[np.ndarray, Any]:
+def _angles(
+    m: Distribution, reaction: Reaction, Elab: float, ExIAS: float | None
+) -> tuple[np.ndarray, np.ndarray | float]:
     angles = as_numpy(real_tensor(m.x, "x")) * _unit(m.x_units, _RADIANS, "x_units")
     masses = None if ExIAS is None else analog_channel(reaction, Elab, ExIAS).reaction.masses
     if m.x_units.strip().lower().startswith("cm"):
@@ -154,7 +191,7 @@ def _angles(m: Any, reaction: Reaction, Elab: float, ExIAS: float | None) -> tup
     return to_centre_of_mass(angles, Elab, reaction.masses, masses and (masses[0], masses[1] + (ExIAS or 0)))
 
 
-def _unit(name: Any, sizes: dict[str, float], role: str) -> Any:
+def _unit(name: object, sizes: dict[str, float], role: str) -> float:
     if (key := str(name).strip().lower()) not in sizes:
         raise InputError(f"{role} is {name!r}, and must be one of {', '.join(filter(None, sizes))}.")
     return sizes[key]

@@ -1,6 +1,5 @@
 """Empirical Bayes for the scales of a calibration problem's modes."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.errors import InputError
 from torchcal.inference.approximate.newton import newton
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, as_parameters, unique
+from torchcal.parameters.results import BestFit
 from torchcal.penalised import selection
 from torchcal.penalised.criterion import Criterion
 from torchcal.penalised.penalties import Entries
@@ -21,6 +21,7 @@ from torchcal.problem import Problem
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed
 from torchcal.smoothing.linearised import Linearised
+from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
 _DRAWS = 32
 _COLD_ROUNDS = 2  # a scale that collapsed while the model was still far off would not recover from a warm start
@@ -28,7 +29,7 @@ _DISTANCE = 1e-3  # of the other parameters from their mode, in standard deviati
 
 
 @dataclass(frozen=True, eq=False)
-class Scales:
+class Scales(BestFit, Judged):
     """`theta` has the chosen parameters, and the others at their mode given those. `scales` has each chosen c."""
 
     theta: np.ndarray
@@ -38,19 +39,20 @@ class Scales:
     messages: list[str]
 
     @property
-    def converged(self) -> bool:
-        """Whether the scales and the other parameters settled. If not, `messages` has the reasons."""
-        return not self.messages
+    def verdict(self) -> Verdict:
+        """It has converged if the scales and the other parameters settled."""
+        return Verdict(self.messages)
 
     def __getitem__(self, param: Parameter | str) -> float:
-        name = getattr(param, "name", param)
+        name = param.name if isinstance(param, Parameter) else param
         if name not in self.names:
             raise KeyError(f"The problem has no scalar parameter {name!r}.")
         return float(self.theta[self.names.index(name)])
 
     def __repr__(self) -> str:
-        verdict = "converged" if self.converged else "NOT CONVERGED: " + " ".join(self.messages)
-        return f"Scales({len(self.scales)} with median {np.median(self.scales):.3g}, {self.rounds} rounds, {verdict})"
+        return (
+            f"Scales({len(self.scales)} with median {np.median(self.scales):.3g}, {self.rounds} rounds, {self.verdict})"
+        )
 
 
 def empirical_bayes(
@@ -88,8 +90,7 @@ def empirical_bayes(
         messages += chosen.messages + problem.verify(theta)
     if not settled:
         messages.append(f"The scales and the other parameters were still moving after {rounds} rounds.")
-    if messages:
-        warnings.warn(" ".join(["empirical_bayes did not converge.", *messages]), ConvergenceWarning, stacklevel=2)
+    warn_unless_converged(Verdict(messages), "empirical_bayes")
     return Scales(as_numpy(theta), problem.names, as_numpy((-model.rho(theta) / 2).exp()), rounds, messages)
 
 
@@ -151,7 +152,7 @@ def _conditional_mode(model: Linearised, theta: Tensor) -> tuple[Tensor, list[st
         return -problem.log_posterior(placed(z))
 
     with_gradient = partial(torch.autograd.functional.vjp, lambda z: loss(z[None])[0])
-    found = newton(loss, with_gradient, start[free], problem.density.chunk_rows, tolerance=1e-6, reach=4)
+    found = newton(loss, with_gradient, start[free], problem.chunk_rows, tolerance=1e-6, reach=4)
     values, vectors = np.linalg.eigh(found.hessian)
     misses = (vectors.T @ found.gradient) ** 2 / np.where(values > 1e-13, values, np.nan)
     messages = []

@@ -1,7 +1,7 @@
 """A calibration problem as penalised regression: each mode u is a column, and its scale c gives λ = 1/c²."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,12 @@ from torchcal import linalg
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.likelihoods import Gaussian
+from torchcal.likelihoods.families import Family
 from torchcal.linalg.indexing import joined
 from torchcal.linalg.kronecker import GridStructure
 from torchcal.parameters import Parameter
 from torchcal.penalised.blocks import Blocks, scattered
-from torchcal.penalised.families import Family
 from torchcal.problem import Problem
-from torchcal.problem.learned import LearnedGroup
 
 
 class Quadratic(Family):
@@ -50,20 +49,21 @@ class Linearised:
     def __init__(self, problem: Problem, params: Sequence[Parameter]) -> None:
         self.problem, self.columns = problem, problem.columns(params)
         self.others = np.setdiff1d(np.arange(problem.ndim), self.columns)
-        self.groups: list[Any] = [group for group in problem.density.groups if group.weight]
+        self.groups = [group for group in problem.evaluate(problem.probes).groups if group.weight]
+        # A learned space describes the errors, so like a noise level it stays at its mode.
+        spaces = [c.learned for k in problem.constraints for c in k.comparisons if c.learned is not None]
+        self.integrated = np.setdiff1d(self.others, problem.columns(p for space in spaces for p in space.params))
         for group in self.groups:
             if type(group.likelihood) is not Gaussian or group.weight != 1 or len(group.views) > 1:
                 raise InputError(
                     f"empirical_bayes needs Gaussian constraints of weight 1 that are not conditional on other points, "
                     f"and constraint {group.numbers[0]} is not one. Use tc.sample."
                 )
-            if isinstance(group, LearnedGroup):
-                raise InputError("empirical_bayes needs a fixed space, not a learned one. Use tc.find_map.")
             if isinstance(group.views[0].structure, GridStructure):
                 raise InputError("empirical_bayes cannot take a process on a Kronecker grid. Use tc.find_map.")
         if not self.groups:
             raise InputError("The problem has no points to fit.")
-        self.points = joined([group.views[0].points for group in self.groups])
+
         axis_of = {p: i for i, p in enumerate(params)}
         terms = [t for g in self.groups for i in g.numbers for t in problem.constraints[i].terms if t.kind == "mode"]
         self.axis = np.array([next((axis_of[p] for p in t.params if p in axis_of), -1) for t in terms], dtype=np.int64)
@@ -101,19 +101,20 @@ class Linearised:
         return logarithm
 
     def parts(self, theta: Tensor) -> Parts:
-        rows = self.problem.density.predictions(theta[None])
-        size = rows["ym"].shape[1]
+        evaluation = self.problem.evaluate(theta[None])
+        size = evaluation.predictions["ym"].shape[1]
         bases, modes, residuals = [], [], []
         for group in self.groups:
             view, (diagonals, own_modes, matrices) = group.views[0], (piece.supports for piece in group.pieces)
-            sd, u, matrix = (as_numpy(piece(theta[None], rows)[0]) for piece in group.pieces)
+            scoring = evaluation.score(group)
+            sd, u, matrix = (as_numpy(values[0]) for values in scoring.pieces)
             row, column = (joined([spread(s, len(s)) for s in matrices]) for spread in (np.repeat, np.tile))
             variance = as_numpy(view.reported[0]) + np.bincount(joined(diagonals), sd**2, size)[view.points]
             dense = sparse.csr_array((matrix, (row, column)), shape=(size, size))[view.points][:, view.points]
             bases.append(sparse.diags_array(variance) + dense)
             owner = np.repeat(np.arange(len(own_modes)), [len(s) for s in own_modes])
             modes.append(sparse.csr_array((u, (joined(own_modes), owner)), shape=(size, len(own_modes)))[view.points])
-            residuals.append(as_numpy(view.y - view.select(rows["ym"])[0]))
+            residuals.append(as_numpy(scoring.whole.y - scoring.whole.mean)[0])
         return Parts(np.concatenate(residuals), sparse.block_diag(bases, "csr"), sparse.block_diag(modes, "csc"))
 
     def rho(self, theta: Tensor) -> Tensor:
@@ -136,7 +137,7 @@ class Linearised:
         residual, base, modes = self.parts(theta)
         unit = np.where(self.axis >= 0, as_numpy((self.rho(theta) / 2).exp())[self.axis], 1)
         jacobian, extent = self._jacobian(theta), self.problem.prior.extent
-        moving = self.others[jacobian.any(0)]
+        moving = self.integrated[jacobian.any(0)]
         widths = (extent.high - extent.low)[moving]
         jacobian = jacobian[:, jacobian.any(0)] * widths
         whitener = _whitener(base)
@@ -152,20 +153,22 @@ class Linearised:
 
     def _solved_residual(self, theta: Tensor) -> np.ndarray:
         """Σ⁻¹ r"""
-        rows = self.problem.density.predictions(theta[None])
-        scored = [group.scored(theta[None], rows)[0] for group in self.groups]
+        evaluation = self.problem.evaluate(theta[None])
+        scored = [evaluation.score(group).whole for group in self.groups]
         return np.concatenate([as_numpy(cov.solve(y - mean))[0] for y, mean, cov in scored])
 
     def _jacobian(self, theta: Tensor) -> np.ndarray:
         """∂ym/∂α"""
-        density, index = self.problem.density, torch.from_numpy(self.others)
+        index = torch.from_numpy(self.integrated)
         if not len(index):
-            return np.zeros((len(self.points), 0))
+            return np.zeros((sum(len(group.views[0].points) for group in self.groups), 0))
 
         def predicted(values: Tensor) -> Tensor:
-            return density.predictions(theta.expand(len(values), -1).index_copy(1, index, values))["ym"][:, self.points]
+            rows = theta.expand(len(values), -1).index_copy(1, index, values)
+            predictions = self.problem.evaluate(rows).predictions
+            return torch.cat([g.views[0].select(g.in_space(rows, predictions)["ym"]) for g in self.groups], 1)
 
-        return as_numpy(linalg.jacobian(predicted, theta[index], density.chunk_rows))
+        return as_numpy(linalg.jacobian(predicted, theta[index], self.problem.chunk_rows))
 
     def _prior_precision(self, theta: Tensor, columns: np.ndarray) -> np.ndarray:
         if not len(columns):
@@ -175,7 +178,7 @@ class Linearised:
         def log_prior(values: Tensor) -> Tensor:
             return self.problem.prior(theta.expand(len(values), -1).index_copy(1, index, values)) + 0 * values.sum(1)
 
-        return -as_numpy(linalg.hessian(log_prior, theta[index], self.problem.density.chunk_rows))
+        return -as_numpy(linalg.hessian(log_prior, theta[index], self.problem.chunk_rows))
 
 
 def _whitener(covariance: sparse.csr_array) -> sparse.csr_array:

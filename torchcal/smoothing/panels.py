@@ -2,26 +2,27 @@
 
 from collections.abc import Callable
 from math import ceil
-from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import sparse
 
+from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
-from torchcal.formula.coding import model_matrix
-from torchcal.formula.effect import Effect
+from torchcal.formula.basis import Basis
+from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 from torchcal.penalised.fit import Fit
+from torchcal.smoothing.variance import predictor_variance
 
 _Z, _MOST_CURVES, _MOST_LABELS, _MOST_POINTS = 1.96, 6, 20, 300
 Estimate = Callable[[dict[str, np.ndarray], int], tuple[np.ndarray, np.ndarray]]
 
 
-def figure(effects: list[Effect], fit: Fit) -> Figure:
-    starts = np.cumsum([0, *(effect.size for effect in effects)])
-    shown = [(e, start) for e, start in zip(effects, starts, strict=False) if e.margins or e.multipliers or e.groupings]
+def figure(fit: Fit, matrix: ModelMatrix) -> Figure:
+    shown = [(b, span.start) for b, span in matrix.placed() if b.margins or b.multipliers or b.groupings]
     if not shown:
         raise InputError("The model has only an intercept, so there is nothing to plot.")
     columns = min(len(shown), 3)
@@ -31,27 +32,28 @@ def figure(effects: list[Effect], fit: Fit) -> Figure:
         for i, (effect, start) in enumerate(shown):
             axes = result.add_subplot(rows, columns, i + 1, title=effect.label)
             if effect.margins:
-                (_curves if len(effect.margins) == 1 else _surface)(axes, effect, _estimate(effect, effects, fit))
+                (_curves if len(effect.margins) == 1 else _surface)(axes, effect, _estimate(effect, start, fit))
             else:
                 _coefficients(axes, effect, fit, start)
     return result
 
 
-def _estimate(effect: Effect, effects: list[Effect], fit: Fit) -> Estimate:
+def _estimate(effect: Basis, start: int, fit: Fit) -> Estimate:
     """The effect and its standard error on a grid, at one level, with other columns at their middle or at 1."""
 
     def estimate(grid: dict[str, np.ndarray], level: int) -> tuple[np.ndarray, np.ndarray]:
-        fixed: dict[str, Any] = {margin.column: margin.low + margin.span / 2 for margin in effect.margins}
+        fixed: dict[str, float | str] = {margin.column: margin.low + margin.span / 2 for margin in effect.margins}
         fixed |= dict.fromkeys(effect.multipliers, 1.0) | {g.column: g.levels[level] for g in effect.groupings}
         rows = len(next(iter(grid.values())))
         table = Table({column: np.full(rows, value) for column, value in fixed.items()} | grid)
-        X = model_matrix(effects, table, [other.label for other in effects if other is not effect])
-        return X @ fit.coef, np.sqrt(fit.variance(X))
+        values, columns = effect.rows(table)
+        value = (as_numpy(values) * fit.coef[start + as_numpy(columns)]).sum(1)
+        return value, np.sqrt(as_numpy(predictor_variance(fit, values, start + columns)))
 
     return estimate
 
 
-def _curves(axes: Any, effect: Effect, estimate: Estimate) -> None:
+def _curves(axes: Axes, effect: Basis, estimate: Estimate) -> None:
     (margin,) = effect.margins
     x, lines = margin.low + margin.span * np.linspace(0, 1, 200), []
     for level in range(min(effect.levels, _MOST_CURVES)):
@@ -64,7 +66,7 @@ def _curves(axes: Any, effect: Effect, estimate: Estimate) -> None:
         axes.legend(lines, map(effect.level_name, range(len(lines))), title=title, fontsize="small")
 
 
-def _surface(axes: Any, effect: Effect, estimate: Estimate) -> None:
+def _surface(axes: Axes, effect: Basis, estimate: Estimate) -> None:
     first, second, *others = effect.margins
     x, y = np.meshgrid(*(margin.low + margin.span * np.linspace(0, 1, 50) for margin in (first, second)))
     value, _ = estimate({first.column: x.ravel(), second.column: y.ravel()}, 0)
@@ -75,7 +77,7 @@ def _surface(axes: Any, effect: Effect, estimate: Estimate) -> None:
     axes.set(xlabel=first.column, ylabel=second.column)
 
 
-def _coefficients(axes: Any, effect: Effect, fit: Fit, start: int) -> None:
+def _coefficients(axes: Axes, effect: Basis, fit: Fit, start: int) -> None:
     order = np.argsort(fit.coef[start : start + effect.size])
     ranks = np.linspace(0, effect.size - 1, min(effect.size, _MOST_POINTS)).round().astype(int)
     chosen = start + order[ranks]

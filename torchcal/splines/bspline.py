@@ -1,10 +1,10 @@
 """B-splines, as a table of polynomial pieces that torch can evaluate and differentiate."""
 
 from math import factorial, perm
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.interpolate import BSpline
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ class BSplineBasis(nn.Module):
     knots: Tensor
     taylor: Tensor  # (power, interval, the degree + 1 functions that are not zero there)
 
-    def __init__(self, knots: Any, degree: int = 3, cyclic: bool = False) -> None:
+    def __init__(self, knots: ArrayLike, degree: int = 3, cyclic: bool = False) -> None:
         super().__init__()
         knots = as_numpy(knots).astype(float)
         if knots.ndim != 1 or len(knots) < 2 or not (np.isfinite(knots).all() and (np.diff(knots) > 0).all()):
@@ -38,7 +38,7 @@ class BSplineBasis(nn.Module):
         taylor = [np.take_along_axis(combs(extended[degree:][:intervals], p), active, 1) for p in range(degree + 1)]
         hold(self, knots=knots, taylor=np.stack([values / factorial(p) for p, values in enumerate(taylor)]))
 
-    def forward(self, x: Any, derivative: int = 0) -> Tensor:
+    def forward(self, x: ArrayLike, derivative: int = 0) -> Tensor:
         """(..., size): each function, or its derivative, at x."""
         x, low, high = as_tensor(x, self.knots), self.knots[0], self.knots[-1]
         if self.cyclic:

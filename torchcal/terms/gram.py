@@ -4,7 +4,7 @@ import copy
 import operator
 from collections.abc import Hashable, Iterator
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gpytorch
 import numpy as np
@@ -14,8 +14,9 @@ from linear_operator import to_dense
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.errors import InputError
-from torchcal.execution import Context, batched
+from torchcal.errors import InputError, brief
+from torchcal.execution import CallFunction, Context, batched
+from torchcal.internals import has_transform
 from torchcal.parameters.families import as_typed
 from torchcal.parameters.joint import LogOf
 
@@ -30,13 +31,13 @@ class Hyperparameter(NamedTuple):
     kind: str  # such as "lengthscale"
     value: float
     bounds: tuple[float, float]
-    prior: Any
+    prior: LogOf | None
     dims: list[int] | None  # the inputs that it acts on
     sets_scale: bool  # whether it carries the units of y²
     in_log: bool
 
 
-class Gram(nn.Module):
+class Gram(CallFunction):
     """K(x, x) from the free hyperparameters' values, on a private float64 copy of a kernel."""
 
     def __init__(self, kernel: kernels.Kernel, log: bool) -> None:
@@ -48,24 +49,30 @@ class Gram(nn.Module):
         self.slots: list[tuple[nn.Module, str, torch.Size]] = []
         for module, path, dims, sets_scale in _walk(own, "", None, True, set()):
             module.covar_dist = _distance  # type: ignore[assignment]
-            for raw in [name for name, value in module._parameters.items() if value is not None]:
+            for raw in list(dict(module.named_parameters(recurse=False))):
                 self._take_over(module, raw, path, dims, sets_scale, log)
         self.kernel = own.double()
-        self.maps = True
         # Kernels that agree in all but their free values are one function, which a problem calls once.
         free = {id(getattr(module, raw)) for module, raw, _ in self.slots}
-        self.identity = tuple(_fingerprint(module, free) for module in own.modules()), log
+        self._likeness = (*(_fingerprint(module, free) for module in own.modules()), log)
 
-    def _take_over(self, module: Any, raw: str, path: str, dims: Any, sets_scale: bool, log: bool) -> None:
+    def likeness(self) -> Hashable:
+        return self._likeness
+
+    def _take_over(
+        self, module: kernels.Kernel, raw: str, path: str, dims: list[int] | None, sets_scale: bool, log: bool
+    ) -> None:
         """Turns a raw parameter into a buffer that holds the constrained value itself."""
         kind, parameter = raw.removeprefix("raw_"), getattr(module, raw)
         constraint = getattr(module, f"{raw}_constraint", None)
         value = as_typed(parameter if constraint is None else constraint.transform(parameter))
         edges = (-np.inf, np.inf) if constraint is None else (constraint.lower_bound, constraint.upper_bound)
         lower, upper = (np.broadcast_to(as_typed(e), value.shape) for e in edges)
-        priors = {name: entry[0] for name, entry in getattr(module, "_priors", {}).items() if entry[0] is not None}
-        known = {f"{name.removeprefix('raw_')}_prior" for name in (*module._parameters, *module._buffers)}
-        if stray := [name for name, p in priors.items() if name not in known or p._transform is not None]:
+        listed = module.named_priors() if isinstance(module, gpytorch.Module) else ()
+        priors = {name: prior for name, owner, prior, *_ in listed if owner is module}
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        known = {f"{name.removeprefix('raw_')}_prior" for name, _ in own}
+        if stray := [name for name, p in priors.items() if name not in known or has_transform(p)]:
             raise InputError(f"The kernel's prior {stray[0]!r} is not directly on a hyperparameter. Use params=.")
         delattr(module, raw)
         module.register_buffer(raw, as_tensor(value), persistent=False)
@@ -91,19 +98,21 @@ class Gram(nn.Module):
             raise InputError("A kernel needs numeric coordinates. Give coords= to make them from x.")
         values = tuple(v.exp() if h.in_log else v for v, h in zip(values, self.hyperparameters, strict=True))
         x = x.reshape(len(x), -1)
-        if self.maps:
-            try:
-                return self._one(part, x, *values)
-            except RuntimeError:  # vmap cannot follow this kernel
-                self.maps = False
-        return batched(self._looped)(part, x, *values)
+        if self.fallbacks:
+            return batched(self._looped)(part, x, *values)
+        try:
+            return self._one(part, x, *values)
+        except RuntimeError as error:  # vmap cannot follow this kernel
+            matrix = batched(self._looped)(part, x, *values)
+            self.fallbacks = [f"{type(self.kernel).__name__} is evaluated row by row: {brief(error)}"]
+            return matrix
 
-    def product(self) -> list[Any]:
+    def product(self) -> list[kernels.Kernel]:
         """The two factors of a product kernel, perhaps scaled, if they act on different inputs; otherwise none."""
-        inner: Any = self.kernel.base_kernel if isinstance(self.kernel, kernels.ScaleKernel) else self.kernel
+        inner = self.kernel.base_kernel if isinstance(self.kernel, kernels.ScaleKernel) else self.kernel
         if not isinstance(inner, kernels.ProductKernel) or inner.active_dims is not None or len(inner.kernels) != 2:
             return []
-        dims: list[Any] = [part.active_dims for part in inner.kernels]
+        dims = [part.active_dims for part in inner.kernels]
         return [] if any(d is None for d in dims) or torch.isin(*dims).any() else list(inner.kernels)
 
     def _looped(self, part: int | None, x: Tensor, *values: Tensor) -> Tensor:
@@ -115,7 +124,7 @@ class Gram(nn.Module):
         remaining, saved = iter(values), [getattr(module, raw) for module, raw, _ in self.slots]
         try:
             for module, raw, shape in self.slots:
-                module._buffers[raw] = torch.stack([next(remaining) for _ in range(shape.numel())]).reshape(shape)
+                setattr(module, raw, torch.stack([next(remaining) for _ in range(shape.numel())]).reshape(shape))
             # Outside trace mode gpytorch's second derivatives in a length scale are wrong.
             with gpytorch.settings.trace_mode(True), gpytorch.settings.lazily_evaluate_kernels(False):
                 if part is None:
@@ -124,10 +133,12 @@ class Gram(nn.Module):
                 return scale * _dense(self.product()[part], x)
         finally:
             for (module, raw, _), buffer in zip(self.slots, saved, strict=True):
-                module._buffers[raw] = buffer
+                setattr(module, raw, buffer)
 
 
-def _walk(module: Any, path: str, dims: Any, sets_scale: bool, seen: set[int]) -> Iterator[tuple[Any, str, Any, bool]]:
+def _walk(
+    module: kernels.Kernel, path: str, dims: list[int] | None, sets_scale: bool, seen: set[int]
+) -> Iterator[tuple[kernels.Kernel, str, list[int] | None, bool]]:
     """Each module of a kernel once, with a short name and its inputs. Of a product's scales, the first has units."""
     if id(module) in seen or isinstance(module, gpytorch.priors.Prior | gpytorch.constraints.Interval):
         return
@@ -148,18 +159,19 @@ def _walk(module: Any, path: str, dims: Any, sets_scale: bool, seen: set[int]) -
 
 
 def _fingerprint(module: nn.Module, free: set[int]) -> object:
-    def key(value: Any) -> Hashable:
+    def key(value: object) -> Hashable:
         if isinstance(value, Tensor):
             return tuple(value.shape), None if id(value) in free else as_numpy(value).tobytes()
         return value if isinstance(value, Hashable) else id(value)
 
     if isinstance(module, gpytorch.priors.Prior):
         return None
-    settings = {name: value for name, value in vars(module).items() if name not in _PLUMBING} | module._buffers
+    settings = {name: value for name, value in vars(module).items() if name not in _PLUMBING}
+    settings.update(module.named_buffers(recurse=False))
     return type(module), tuple((name, key(value)) for name, value in settings.items())
 
 
-def _dense(kernel: Any, x: Tensor) -> Tensor:
+def _dense(kernel: kernels.Kernel, x: Tensor) -> Tensor:
     """Composites are combined here, as gpytorch multiplies through approximate roots."""
     if isinstance(kernel, kernels.ScaleKernel):
         return kernel.outputscale * _dense(kernel.base_kernel, x)
@@ -181,7 +193,7 @@ def _dense(kernel: Any, x: Tensor) -> Tensor:
 
 
 def _distance(
-    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
+    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: object
 ) -> Tensor:
     """From differences. gpytorch expands the square, which loses half the digits of a short distance."""
     if last_dim_is_batch:

@@ -4,19 +4,17 @@
 and reach that space by the delta method.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.errors import InputError
 from torchcal.execution import Context, broadcasts
 from torchcal.parameters import Parameter, as_parameters
-from torchcal.terms.term import Factor, Fixed, Term
-
-Coords = Callable[[Any], Any] | None
+from torchcal.terms.term import Coords, Factor, Fixed, On, Shape, Term
 
 
 @broadcasts
@@ -73,11 +71,11 @@ class _Scaled(Term):
         kind: str,
         parameter: Parameter | None,
         log: bool | None,
-        on: Any,
-        basis: Any = None,
+        on: On,
+        basis: Shape | None = None,
         basis_params: Iterable[Parameter] = (),
         coords: Coords = None,
-        magnitude: Any = None,
+        magnitude: ArrayLike | None = None,
     ) -> None:
         if (parameter is None) == (magnitude is None):
             raise InputError(f"{name}() takes either a parameter, to infer its size, or a known magnitude=.")
@@ -85,7 +83,8 @@ class _Scaled(Term):
             fixed = "magnitude=" if name in ("offset", "normalization") else f'tc.Term(values, kind="{kind}")'
             raise InputError(f"{name}() takes a tc.Parameter, not {parameter!r}. For a known size use {fixed}.")
         own, basis_params = [] if parameter is None else [parameter], as_parameters(basis_params)
-        amplitude = Fixed(magnitude, name) if parameter is None else _amplitude if log is False else constant_amplitude
+        inferred = _amplitude if log is False else constant_amplitude
+        amplitude = inferred if magnitude is None else Fixed(magnitude, name)
         super().__init__(amplitude, own + basis_params, kind, on, coords, name=name)
         self.basis = basis if basis is None or callable(basis) else Fixed(basis, f"the basis of {name}")
         self.is_uniform = parameter is not None and basis is None
@@ -100,34 +99,34 @@ def noise(
     parameter: Parameter,
     *,
     log: bool | None = None,
-    basis: Any = None,
+    basis: Shape | None = None,
     basis_params: Iterable[Parameter] = (),
-    on: Any = None,
+    on: On = None,
     coords: Coords = None,
 ) -> Term:
     """Independent errors with standard deviation c, or c · basis(context, *basis_values)."""
     return _Scaled("noise", "diag", parameter, log, on, basis, basis_params, coords)
 
 
-def noise_fraction(parameter: Parameter, *, log: bool | None = None, on: Any = None) -> Term:
+def noise_fraction(parameter: Parameter, *, log: bool | None = None, on: On = None) -> Term:
     """Independent errors with standard deviation c · ym."""
     return _Scaled("noise_fraction", "diag", parameter, log, on, _prediction)
 
 
-def model_error(parameter: Parameter, *, averaging: bool = True, log: bool | None = None, on: Any = None) -> Term:
+def model_error(parameter: Parameter, *, averaging: bool = True, log: bool | None = None, on: On = None) -> Term:
     """Independent errors with standard deviation c · (y + ym)/2, or c · ym without `averaging`."""
     return _Scaled("model_error", "diag", parameter, log, on, _average if averaging else _prediction)
 
 
 def offset(
-    parameter: Parameter | None = None, *, magnitude: Any = None, log: bool | None = None, on: Any = None
+    parameter: Parameter | None = None, *, magnitude: ArrayLike | None = None, log: bool | None = None, on: On = None
 ) -> Term:
     """One shift of all points, with standard deviation c or a known `magnitude`."""
     return _Scaled("offset", "mode", parameter, log, on, _absolute, magnitude=magnitude)
 
 
 def normalization(
-    parameter: Parameter | None = None, *, magnitude: Any = None, log: bool | None = None, on: Any = None
+    parameter: Parameter | None = None, *, magnitude: ArrayLike | None = None, log: bool | None = None, on: On = None
 ) -> Term:
     """One fractional error of all points: the mode c · ym. Built from the data, it would bias the fit low."""
     return _Scaled("normalization", "mode", parameter, log, on, _prediction, magnitude=magnitude)
@@ -135,11 +134,11 @@ def normalization(
 
 def systematic(
     parameter: Parameter,
-    basis: Any = None,
+    basis: Shape | None = None,
     *,
     log: bool | None = None,
     basis_params: Iterable[Parameter] = (),
-    on: Any = None,
+    on: On = None,
     coords: Coords = None,
 ) -> Term:
     """One correlated error of any shape: the mode c · basis(context, *basis_values), or c without a basis."""

@@ -1,31 +1,31 @@
 """A Gaussian-process discrepancy, on any gpytorch kernel. Importing this module imports gpytorch."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 from gpytorch import kernels
+from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
-from torchcal.execution import Context
+from torchcal.execution import CallFunction, Context
 from torchcal.parameters import Parameter, as_parameters
+from torchcal.parameters.joint import PriorLike
 from torchcal.terms.gram import SCALES, Gram, Hyperparameter
 from torchcal.terms.helpers import constant_amplitude
-from torchcal.terms.term import Factor, Fixed, Term
+from torchcal.terms.term import Coords, Factor, Fixed, On, Shape, Term
 
 
-class Outer(nn.Module):
+class Outer(CallFunction):
     """a aᵀ"""
 
-    def __init__(self, amplitude: Callable[..., Any]) -> None:
+    def __init__(self, amplitude: Callable[..., ArrayLike]) -> None:
         super().__init__()
         self.amplitude = amplitude
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
+    def likeness(self) -> Hashable:
         return Outer, id(self.amplitude)
 
     def forward(self, c: Context, *values: Tensor) -> Tensor:
@@ -49,9 +49,9 @@ class KernelTerm(Term):
     def __init__(
         self,
         kernel: kernels.Kernel,
-        on: Any,
-        coords: Callable[[Any], Any] | None,
-        amplitude: Any,
+        on: On,
+        coords: Coords,
+        amplitude: Shape | None,
         amplitude_params: Iterable[Parameter],
         params: Iterable[Parameter] | None,
         log: bool | None,
@@ -90,7 +90,7 @@ class KernelTerm(Term):
             for i, part in enumerate(parts)
         ]
 
-    def default_priors(self, context: Context) -> list[tuple[Parameter, Any]]:
+    def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
         """Unit normals in log space, about values that scale with the coordinates or with y."""
         if not self.derived:
             return []

@@ -1,11 +1,10 @@
 """The helper for Gaussian-process terms. It is apart from `kernels`, so that gpytorch is imported on first use."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchcal.parameters import Parameter
-from torchcal.terms.helpers import Coords
-from torchcal.terms.term import Term
+from torchcal.terms.term import Coords, On, Shape, Term
 
 if TYPE_CHECKING:
     from gpytorch.kernels import Kernel
@@ -14,9 +13,9 @@ if TYPE_CHECKING:
 def kernel(
     kernel: "Kernel",
     *,
-    on: Any = None,
+    on: On = None,
     coords: Coords = None,
-    amplitude: Any = None,
+    amplitude: Shape | None = None,
     amplitude_params: Iterable[Parameter] = (),
     params: Iterable[Parameter] | None = None,
     log: bool | None = None,

@@ -2,22 +2,44 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, call_on_data, hold, numeric_or_opaque, refer
+from torchcal.arrays import UserData, as_numpy, as_tensor, call_on_data, hold, numeric_or_opaque, refer
 from torchcal.errors import InputError
 from torchcal.execution import Context, require_arguments, takes
+from torchcal.execution.context import Reader
 from torchcal.parameters import Parameter, Parametric
+from torchcal.parameters.joint import PriorLike
 
 KINDS = ("diag", "mode", "matrix")
 
 
+class Points(nn.Module):
+    """What a term can be on: a data set, or a comparison."""
+
+    if TYPE_CHECKING:  # at run time a dataclass would take this for its field's default
+
+        @property
+        def label(self) -> str: ...
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+
+On = Points | Sequence[Points] | None
+Coords = Callable[..., object] | None
+
+# Numbers, or a function fn(context, *values) that gives them.
+Shape: TypeAlias = ArrayLike | Callable[..., ArrayLike]
+
+
 class Factor(NamedTuple):
-    fn: Callable[..., Any]
+    fn: Callable[..., ArrayLike]
     params: Sequence[Parameter]
 
 
@@ -26,7 +48,7 @@ class Fixed(nn.Module):
 
     values: Tensor
 
-    def __init__(self, values: Any, owner: str) -> None:
+    def __init__(self, values: ArrayLike, owner: str) -> None:
         super().__init__()
         if not isinstance(tensor := numeric_or_opaque(values), Tensor) or not torch.isfinite(tensor).all():
             raise InputError(f"The values of {owner} must be finite numbers. Replace or remove the others.")
@@ -44,16 +66,16 @@ class Term(Parametric):
     A function of the data alone is evaluated once, and `constant=True` insists on that.
     """
 
-    on: Any
+    on: On
     is_uniform = False  # whether v is known to be the same at every point
 
     def __init__(
         self,
-        fn: Any,
+        fn: Shape,
         params: Parameter | Iterable[Parameter] = (),
         kind: str = "matrix",
-        on: Any = None,
-        coords: Callable[[Any], Any] | None = None,
+        on: On = None,
+        coords: Coords = None,
         constant: bool = False,
         name: str | None = None,
     ) -> None:
@@ -62,18 +84,18 @@ class Term(Parametric):
             raise InputError(f"A term's kind is one of {KINDS}, not {kind!r}.")
         self.kind, self.coords, self.constant, self.name = kind, coords, constant, name or f"{kind} term"
         refer(self, on=on)
-        if on is not None and not (self.targets and all(hasattr(target, "y_err") for target in self.targets)):
+        if on is not None and not (self.targets and all(isinstance(target, Points) for target in self.targets)):
             raise InputError(f"on= takes a Comparison, a Dataset or a list of them, not {on!r}.")
         if type(self).factors is Term.factors:
             require_arguments(fn, ["context"], self.params, f"The function of a {self.name}")
         self.fn = fn if callable(fn) else self._fixed(fn)
 
-    def _fixed(self, values: Any) -> Fixed:
+    def _fixed(self, values: ArrayLike) -> Fixed:
         if self.params:
             raise InputError("A term given as an array takes no parameters. Give a function of them instead.")
         fixed = Fixed(values, f"a {self.name}")
         v = as_numpy(fixed.values)
-        n = sum(len(target.y) for target in self.targets) or (len(v) if v.ndim else 1)
+        n = sum(map(len, self.targets)) or (len(v) if v.ndim else 1)
         if v.shape not in ([(n, n)] if self.kind == "matrix" else [(n,), ()]):
             raise InputError(
                 f"A {self.name} on {n} points cannot have shape {v.shape}. "
@@ -86,11 +108,11 @@ class Term(Parametric):
         return fixed
 
     @property
-    def targets(self) -> list[Any]:
+    def targets(self) -> list[Points]:
         """`on` as a list, which is empty if the term spans its constraint."""
-        return (
-            [] if self.on is None else list(self.on) if isinstance(self.on, list | tuple | nn.ModuleList) else [self.on]
-        )
+        if self.on is None:
+            return []
+        return list(self.on) if isinstance(self.on, Sequence | nn.ModuleList) else [self.on]
 
     def factors(self) -> list[Factor]:
         """v is the product of these. A problem stacks like factors across terms."""
@@ -100,16 +122,16 @@ class Term(Parametric):
         """If v is a product of two matrices that each read some columns of x: those columns, and each one's factors."""
         return None
 
-    def default_priors(self, context: Context) -> list[tuple[Parameter, Any]]:
+    def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
         """Priors, made from the data, for parameters that the user has given none."""
         return []
 
-    def through_coords(self, read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def through_coords(self, read: Reader) -> Reader:
         """Wraps a context's reader, so that its x is `coords(x)`."""
         if (coords := self.coords) is None:
             return read
 
-        def mapped(name: str) -> Any:
+        def mapped(name: str) -> UserData:
             if name != "x":
                 return read(name)
             meta = {"meta": lambda key: read(f"meta:{key}")} if takes(coords, "meta") else {}
@@ -117,7 +139,7 @@ class Term(Parametric):
 
         return mapped
 
-    def forward(self, context: Context, *values: Any) -> Tensor:
+    def forward(self, context: Context, *values: ArrayLike) -> Tensor:
         """v on a context such as `comparison.context()`, at the given values or else the held ones."""
         context = Context(self.through_coords(context.read), len(context))
         value_of = dict(zip(self.params, map(as_tensor, self.or_held(values)), strict=True))

@@ -1,4 +1,4 @@
-"""Loops over fits, as one call each. Every result has `converged`, which is true only if all its fits did."""
+"""Loops over fits, as one call each. The `verdict` of each result is on all of its fits."""
 
 from torchcal.workflows.calibration import Calibration, simulation_based_calibration
 from torchcal.workflows.cut import CutPosterior, cut_posterior

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +14,26 @@ from torchcal.diagnostics import require_density
 from torchcal.errors import InputError
 from torchcal.inference import sample_together
 from torchcal.likelihoods import Censored
+from torchcal.parameters.results import Draws, Samples
 from torchcal.predictive import predictive_draws
 from torchcal.problem import Problem
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, integer_seed
+from torchcal.terms.term import Points
+from torchcal.verdict import Judged, Verdict, combined
 
 _LEVEL = 1e-3  # the chance that a correct sampler fails
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibration(Judged):
     """The rank of the truth among `draws` posterior draws, which is uniform on 0 to `draws` for a correct sampler."""
 
     ranks: np.ndarray  # (simulations, ndim)
     likelihood_ranks: np.ndarray  # catches a sampler that ignores the data, which the other ranks do not
     names: list[str]
     draws: int
-    converged: bool
+    verdict: Verdict
 
     @property
     def quantities(self) -> list[str]:
@@ -61,7 +63,7 @@ def simulation_based_calibration(
     problem: Problem,
     simulations: int = 100,
     draws: int = 63,
-    sampler: Callable[[Problem, int], Any] | None = None,
+    sampler: Callable[[Problem, int], Samples] | None = None,
     seed: Seed = None,
 ) -> Calibration:
     """Simulates data from the prior, refits it, and ranks the truth.
@@ -84,7 +86,7 @@ def simulation_based_calibration(
         truths[invalid] = problem.sample_prior(int(invalid.sum()), rng)
     problems = [simulated(problem, truth, rng) for truth in truths]
     if sampler is None:
-        results: list[Any] = sample_together(problems, rng, ess=4 * draws)
+        results: list[Samples] = [*sample_together(problems, rng, ess=4 * draws)]
     else:
         results = []
         with progress_bar("simulations", simulations) as bar:
@@ -93,14 +95,14 @@ def simulation_based_calibration(
                 bar.update()
     ranks = []
     for case, truth, result in zip(problems, truths, results, strict=True):
-        samples = as_numpy(getattr(result, "samples", result))
+        samples = as_numpy(result.samples if isinstance(result, Draws) else result)
         if len(samples) < draws:
             raise InputError(f"The sampler gave {len(samples)} draws, fewer than draws={draws}.")
         points = np.vstack([truth, samples[np.linspace(0, len(samples) - 1, draws, dtype=int)]])
         values = np.column_stack([points, case.log_likelihood(points)])
         ranks.append((values[1:] < values[0]).sum(0) + rng.integers((values[1:] == values[0]).sum(0) + 1))
-    converged = all(getattr(result, "converged", True) for result in results)
-    return Calibration(np.array(ranks)[:, :-1], np.array(ranks)[:, -1], problem.names, draws, converged)
+    verdict = combined((f"Simulation {i}", result) for i, result in enumerate(results) if isinstance(result, Judged))
+    return Calibration(np.array(ranks)[:, :-1], np.array(ranks)[:, -1], problem.names, draws, verdict)
 
 
 @torch.no_grad()
@@ -114,20 +116,17 @@ def simulated(problem: Problem, theta: np.ndarray, seed: Seed = None) -> Problem
         parts = zip(constraint.comparisons, constraint.split(y), constraint.split(constraint.active), strict=True)
         constraints.append(_with_comparisons(constraint, [_with_y(*part) for part in parts]))
     result = problem.with_constraints(constraints, problem.priors + problem.default_priors)
-    row = as_tensor(theta)[None]
-    before, after = (
-        [
-            float(g.scored(row.to(p.probes), p.density.predictions(row.to(p.probes)))[0].cov.logdet)
-            for g in p.density.groups
-        ]
-        for p in (problem, result)
-    )
-    if not np.allclose(before, after, rtol=1e-6, atol=1e-6):
+    if not np.allclose(_log_determinants(problem, theta), _log_determinants(result, theta), rtol=1e-6, atol=1e-6):
         raise InputError(
             "The covariance depends on the measured y, so the problem does not say how to simulate it. "
             "Build terms from the prediction, as noise_fraction does and model_error(averaging=True) does not."
         )
     return result
+
+
+def _log_determinants(problem: Problem, theta: np.ndarray) -> list[float]:
+    evaluation = problem.evaluate(as_tensor(theta, problem.probes)[None])
+    return [float(evaluation.score(group).whole.cov.logdet) for group in evaluation.groups]
 
 
 def _with_y(comparison: Comparison, y: np.ndarray, active: np.ndarray) -> Comparison:
@@ -138,7 +137,7 @@ def _with_y(comparison: Comparison, y: np.ndarray, active: np.ndarray) -> Compar
 
 
 def _with_comparisons(constraint: Constraint, comparisons: list[Comparison]) -> Constraint:
-    successor: dict[Any, Comparison] = {}
+    successor: dict[Points, Comparison] = {}
     for old, new in zip(constraint.comparisons, comparisons, strict=True):
         successor[old] = successor[old.data] = new
     terms = [copy.copy(term) for term in constraint.terms]

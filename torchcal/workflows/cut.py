@@ -7,12 +7,14 @@ import numpy as np
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
 from torchcal.parameters import Parameter
+from torchcal.parameters.results import Draws
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
+from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True)
-class CutPosterior:
+class CutPosterior(Draws, Judged):
     """`samples` are in the second problem's `names` order, with the same number of rows for each imputation."""
 
     samples: np.ndarray
@@ -21,9 +23,15 @@ class CutPosterior:
     second_stages: list[Posterior]
 
     @property
-    def converged(self) -> bool:
-        """Whether every fit of both stages did."""
-        return all(posterior.converged for posterior in (self.first_stage, *self.second_stages))
+    def names(self) -> list[str]:
+        """One for each column of `samples`."""
+        return self.problem.names
+
+    @property
+    def verdict(self) -> Verdict:
+        """On every fit of both stages."""
+        seconds = ((f"Imputation {i}", posterior) for i, posterior in enumerate(self.second_stages))
+        return combined([("The first stage", self.first_stage), *seconds])
 
     def __getitem__(self, key: str | Parameter) -> np.ndarray:
         parameter = {label: p for p, label in self.problem.layout.labels.items()}[key] if isinstance(key, str) else key

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from scipy.special import softmax
@@ -11,21 +11,23 @@ from torchcal.arrays import as_numpy
 from torchcal.diagnostics import LogZ, compare_logz, require_density
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
+from torchcal.inference.sampling import SampleOptions
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
+from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True, repr=False)
-class EvidenceTable:
+class EvidenceTable(Judged):
     """Best first. Each log Z is that of the physical data, whatever the comparison space."""
 
     log_z: dict[str, LogZ]
     posteriors: dict[str, Posterior]
 
     @property
-    def converged(self) -> bool:
-        """Whether every fit did."""
-        return all(posterior.converged for posterior in self.posteriors.values())
+    def verdict(self) -> Verdict:
+        """On every fit."""
+        return combined(self.posteriors.items())
 
     @property
     def probabilities(self) -> dict[str, float]:
@@ -62,7 +64,9 @@ def require_same_data(problems: Mapping[str, Problem], weighted: bool) -> None:
             )
 
 
-def evidence_table(problems: Mapping[str, Problem], seed: Seed = None, **options: Any) -> EvidenceTable:
+def evidence_table(
+    problems: Mapping[str, Problem], seed: Seed = None, **options: Unpack[SampleOptions]
+) -> EvidenceTable:
     """Fits each named problem with `tc.sample(problem, **options)`, and adds the Jacobian of its spaces."""
     require_same_data(problems, weighted=True)
     rng, posteriors, log_z = np.random.default_rng(seed), {}, {}

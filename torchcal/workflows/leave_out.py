@@ -14,11 +14,12 @@ from torchcal.inference import Posterior, sample_together
 from torchcal.predictive import predictive_draws
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
+from torchcal.verdict import Judged, Verdict, combined
 from torchcal.workflows.evidence import require_same_data
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class LeftOut(Judged):
     """One comparison, predicted from all the others. `y` and `draws` are of its active points, in its space."""
 
     comparison: Comparison
@@ -29,14 +30,14 @@ class LeftOut:
     log_score_error: float  # large if only a few draws predict it well
 
     @property
-    def converged(self) -> bool:
-        """Whether the fit to the other comparisons did."""
-        return self.posterior.converged
+    def verdict(self) -> Verdict:
+        """On the fit to the other comparisons."""
+        return self.posterior.verdict
 
     @property
     def coverage(self) -> np.ndarray:
         """The share of its points inside each central interval of `diagnostics.LEVELS`."""
-        return coverage_curve(self.draws, self.y)
+        return as_numpy(coverage_curve(self.draws, self.y))
 
     def tolerance(self, percent: float = 90) -> np.ndarray:
         """At each point, the distance from the mean prediction within which this share of the draws lie."""
@@ -62,25 +63,27 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
         raise InputError("Leaving an experiment out needs at least two comparisons with active points.")
     results = []
     for (number, comparison, y), test, posterior in zip(cases, held, sample_together(fitted, rng, ess), strict=True):
-        log_densities = heldout_log_predictive(test, posterior.samples)
+        log_densities = as_numpy(heldout_log_predictive(test, posterior.samples))
         score = log_posterior_predictive(log_densities)
         error = float(np.exp(log_densities - score).std() / np.sqrt(min(posterior.ess, len(log_densities))))
-        draws = predictive_draws(test, posterior.samples, number, seed=rng)
+        draws = as_numpy(predictive_draws(test, posterior.samples, number, seed=rng))
         results.append(LeftOut(comparison, posterior, y, draws, score + test.log_jacobian(weighted=False), error))
     return results
 
 
 @dataclass(frozen=True)
-class Stacking:
+class Stacking(Judged):
     """The models' weights, which add up to 1, and the left-out predictions that chose them."""
 
     weights: dict[str, float]
     left_out: dict[str, list[LeftOut]]
 
     @property
-    def converged(self) -> bool:
-        """Whether every fit did."""
-        return all(case.converged for cases in self.left_out.values() for case in cases)
+    def verdict(self) -> Verdict:
+        """On every fit."""
+        return combined(
+            (f"{name} without {case.comparison.data}", case) for name, cases in self.left_out.items() for case in cases
+        )
 
     @property
     def scores(self) -> np.ndarray:

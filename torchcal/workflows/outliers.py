@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchcal.arrays import as_numpy
 from torchcal.declarations import Comparison
 from torchcal.diagnostics import left_out_residuals
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, find_map, sample
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
+from torchcal.verdict import Judged, Verdict, combined
 
 
 class Rejected(NamedTuple):
@@ -21,13 +23,13 @@ class Rejected(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Rejection:
+class Rejection(Judged):
     """The fit without the outliers. Each of `rejected` has a `comparison`, `point`, `residual` and `round`."""
 
     problem: Problem  # with the rejected points masked
     posterior: Posterior
     rejected: list[Rejected]
-    converged: bool
+    verdict: Verdict
 
     def __repr__(self) -> str:
         lines = (
@@ -46,7 +48,7 @@ def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25
     owners = [(c, i) for k in problem.constraints for c in k.comparisons for i in range(len(c))]
     active = np.concatenate([k.active for k in problem.constraints])
     allowed, mode, rounds = most * active.sum(), find_map(problem, seed=rng), 0
-    while np.abs(z := left_out_residuals(problem, mode.theta)).max() > threshold:
+    while np.abs(z := as_numpy(left_out_residuals(problem, mode.theta))).max() > threshold:
         bad, rounds = np.abs(z) > max(threshold, 0.7 * np.abs(z).max()), rounds + 1
         points = np.flatnonzero(active)[bad]
         rejected += [
@@ -59,8 +61,8 @@ def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25
                 "errors are wrong, not a few points. Add a noise term, or use tc.Mixture."
             )
         active[points] = False
-        parts = zip(problem.constraints, problem.density.slices, strict=True)
-        problem = problem.with_constraints([k.masked(k.split(active[own])) for k, own in parts])
+        parts = zip(problem.constraints, problem.split(active), strict=True)
+        problem = problem.with_constraints([constraint.masked(constraint.split(own)) for constraint, own in parts])
         mode = find_map(problem, mode.theta)
     posterior = sample(problem, seed=rng)
-    return Rejection(problem, posterior, rejected, mode.converged and posterior.converged)
+    return Rejection(problem, posterior, rejected, combined([("The last mode", mode), ("The posterior", posterior)]))

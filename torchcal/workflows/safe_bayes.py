@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
+from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True)
-class SafeBayes:
+class SafeBayes(Judged):
     """The chosen exponent, the loss of each candidate, and the posterior at the chosen one."""
 
     eta: float
     losses: dict[float, float]  # summed over the data, and averaged over the orderings
     posterior: Posterior  # of all the data, at `eta`
-    converged: bool
+    verdict: Verdict
 
 
 def safe_bayes(
@@ -48,20 +50,25 @@ def safe_bayes(
     def prefix(points: Sequence[int] | np.ndarray) -> Problem:
         seen = np.zeros(len(active), dtype=bool)
         seen[np.flatnonzero(active)[np.array(points, dtype=int)]] = True
-        parts = zip(problem.constraints, problem.density.slices, strict=True)
-        return problem.with_constraints([k.masked(k.split(seen[own])) for k, own in parts])
+        parts = zip(problem.constraints, problem.split(seen), strict=True)
+        return problem.with_constraints([constraint.masked(constraint.split(own)) for constraint, own in parts])
 
-    losses, converged = np.zeros(len(etas)), True
+    losses = np.zeros(len(etas))
+    failed = []
     for order in orders:
         prefixes = [prefix(order[:count]) for count in np.unique(np.linspace(start, n, steps + 1).round().astype(int))]
         fits = [(i, j) for i in range(len(prefixes) - 1) for j in range(len(etas))]
         posteriors = sample_together([prefixes[i] for i, _ in fits], rng, ess, weights=[etas[j] for _, j in fits])
         for (i, j), posterior in zip(fits, posteriors, strict=True):
             before, after = (p.log_likelihood(posterior.samples, weighted=False) for p in prefixes[i : i + 2])
-            losses[j] -= (after - before).mean() / len(orders)
-            converged &= posterior.converged
+            losses[j] -= as_numpy(after - before).mean() / len(orders)
+            if not posterior.converged:
+                failed.append((f"Step {i} at η = {etas[j]:g}", posterior))
     eta = float(etas[int(losses.argmin())])
     final = sample(problem.with_constraints([replace(k, weight=eta * k.weight) for k in problem.constraints]), seed=rng)
     return SafeBayes(
-        eta, dict(zip(map(float, etas), losses.tolist(), strict=True)), final, converged and final.converged
+        eta,
+        dict(zip(map(float, etas), losses.tolist(), strict=True)),
+        final,
+        combined([*failed, ("The final fit", final)]),
     )

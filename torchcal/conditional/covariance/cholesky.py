@@ -6,18 +6,22 @@ Coefficients are on a `Span`'s basis. A predictor keeps its intercept alone unle
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from torchcal.arrays import as_numpy, as_tensor
 from torchcal.conditional.covariance.rao import Span, rao
+from torchcal.penalised.penalties import Penalty
+from torchcal.penalised.reduced import Reducible, maximise
 
 LEVEL = 1e-3
-_MOST_STEPS, _MOST_HALVINGS = 500, 60
+_MOST_STEPS = 500
 _PRIOR_PRECISION = 1 / 4  # of log d about its average, on one row for each coefficient
 
 
 class Stage(NamedTuple):
     coef: np.ndarray  # (predictors, basis)
     deviance: float  # a row's mean, without constants
-    converged: bool
+    messages: list[str]
 
 
 def floor(size: int) -> float:
@@ -32,7 +36,7 @@ def fit_cholesky(span: Span, z: np.ndarray, level: float) -> Stage:
         couplings, innovation = _couplings(span, z[:, :j], z[:, j], level, least)
         variances.append(fit_variance(span, innovation, level, least))
         rows += [couplings, variances[-1].coef]
-    return Stage(np.concatenate(rows), sum(v.deviance for v in variances), all(v.converged for v in variances))
+    return Stage(np.concatenate(rows), sum(v.deviance for v in variances), [m for v in variances for m in v.messages])
 
 
 def _couplings(
@@ -61,33 +65,41 @@ def _least_squares(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[n
 
 
 def fit_variance(span: Span, residual: np.ndarray, level: float, least: float) -> Stage:
-    """log d by Fisher scoring, with step halving. A weak prior bounds it on a row that the mean fits exactly."""
-    A, w, squares = span.basis, span.weights, residual**2
-    variance, gamma = w @ squares, np.zeros(A.shape[1])
+    """log d, which is constant unless its test fires."""
+    squares = residual**2
+    variance = span.weights @ squares
+    gamma = np.zeros(span.basis.shape[1])
     gamma[0] = np.log(max(variance, least))
     if not level or variance <= least or not rao(span, squares[:, None]).fires(level)[0]:
-        return Stage(gamma[None], gamma[0] + 1, True)
-    leverage, squares = w * np.einsum("ij,ij->i", A, A), np.maximum(squares, least)
-    prior = 2 * _PRIOR_PRECISION / span.rows * (A.T * leverage @ A)
-    prior[0] = prior[:, 0] = 0
-    information = np.eye(len(gamma)) + prior
+        return Stage(gamma[None], gamma[0] + 1, [])
+    likelihood = _LogVariance(span, np.maximum(squares, least))
+    found = maximise(likelihood, as_tensor(gamma), np.zeros(1), select=False)
+    gamma = as_numpy(found.coef)
+    deviance = (gamma @ likelihood.prior @ gamma - 2 * likelihood.log_likelihood(found.coef)) / span.rows
+    return Stage(gamma[None], deviance, found.messages)
 
-    def evaluated(gamma: np.ndarray) -> tuple[float, np.ndarray]:
-        log_d = A @ gamma
+
+class _LogVariance(Reducible):
+    """Of log d = basis · γ, by Fisher scoring. A weak prior bounds it on a row that the mean fits exactly."""
+
+    tolerance = 1e-10
+
+    def __init__(self, span: Span, squares: np.ndarray) -> None:
+        self.span = span
+        self.squares = squares
+        self.most_passes = _MOST_STEPS
+        leverage = span.weights * np.einsum("ij,ij->i", span.basis, span.basis)
+        self.prior = _PRIOR_PRECISION * (span.basis.T * leverage @ span.basis)
+        self.prior[0] = self.prior[:, 0] = 0
+        self.penalties = [Penalty(self.prior)]
+
+    def log_likelihood(self, coef: Tensor) -> float:
+        log_d = self.span.basis @ as_numpy(coef)
         with np.errstate(over="ignore"):
-            ratio = squares * np.exp(-log_d)
-        return w @ (log_d + ratio) + gamma @ prior @ gamma / 2, ratio
+            return -self.span.rows / 2 * self.span.weights @ (log_d + self.squares * np.exp(-log_d))
 
-    deviance, ratio = evaluated(gamma)
-    for _ in range(_MOST_STEPS):
-        gradient = span.regress(ratio - 1) - prior @ gamma
-        step = np.linalg.solve(information, gradient)
-        if (decrement := gradient @ step) < 1e-13 * (1 + abs(deviance)):
-            return Stage(gamma[None], deviance, True)
-        for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            if (trial := evaluated(gamma + length * step))[0] <= deviance - 0.25 * length * decrement:
-                break
-        else:
-            break
-        gamma, (deviance, ratio) = gamma + length * step, trial
-    return Stage(gamma[None], deviance, False)
+    def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
+        """The basis is orthonormal, so the expected information is a multiple of the identity."""
+        ratio = self.squares * np.exp(-self.span.basis @ as_numpy(coef))
+        half_rows = self.span.rows / 2
+        return as_tensor(half_rows * np.eye(len(coef))), as_tensor(half_rows * self.span.regress(ratio - 1))

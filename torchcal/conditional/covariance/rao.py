@@ -9,6 +9,12 @@ _RANK = 1e-10
 _ENTRIES_PER_CHUNK = 2**22
 
 
+def as_counts(weights: np.ndarray) -> np.ndarray:
+    """Sampling weights, scaled to add up to the number of equal rows that they are worth."""
+    weights = weights / weights.max()
+    return weights * (weights.sum() / (weights @ weights))
+
+
 class Span:
     """The columns [1, a], as `basis` = [1, (a − centre) mixing], which is orthonormal under the weights.
 

@@ -1,43 +1,55 @@
 """The marginal index q(t, a), the slopes r(a), and η = c q + rᵀz with c = √(1 + rᵀΣr)."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import as_numpy, as_tensor, hold, joined_columns
 from torchcal.errors import InputError
-from torchcal.formula.coding import model_matrix
-from torchcal.formula.effect import Effect
+from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
-from torchcal.penalised.blocks import require_entries
+from torchcal.io.savable import Record
+from torchcal.memory import require_entries
 from torchcal.penalised.penalties import Penalty
 from torchcal.splines import BSplineBasis
 
-_MOST_INTERVALS, _TIMES_AN_INTERVAL = 8, 5
+_MOST_INTERVALS = 8
+_TIMES_AN_INTERVAL = 5
+
+Chosen = Tensor | slice  # some of the rows
+ALL = slice(None)
 
 
-def dense(effects: Sequence[Effect], table: Table) -> np.ndarray:
-    size = sum(effect.size for effect in effects)
-    require_entries(8.0 * size * (table.rows + size), f"The terms have {size} coefficients, which are held dense.")
-    return model_matrix(effects, table).toarray()
+def dense(matrix: ModelMatrix, table: Table) -> Tensor:
+    size = matrix.size
+    require_entries(8.0 * size * (table.rows + size), f"The terms have {size} coefficients, and holding them dense")
+    return matrix.dense(table)
 
 
-class Baseline:
+class Baseline(nn.Module):
     """q's part in u = log t: a cubic spline whose coefficients rise by positive steps, and straight beyond its knots.
 
     The log steps are `mixing` γ, in which the penalty on their differences is diagonal. Its null space is log-normal.
     """
 
-    def __init__(self, knots: Any, centre: float, spread: float, mixing: Any, roughness: Any) -> None:
-        self.basis, self.centre, self.spread = BSplineBasis(knots), centre, spread
-        self.mixing, self.roughness = np.array(mixing), np.array(roughness)
+    mixing: Tensor
+    to_ramps: Tensor
+
+    def __init__(self, knots: ArrayLike, centre: float, spread: float, mixing: ArrayLike, roughness: ArrayLike) -> None:
+        super().__init__()
+        self.basis = BSplineBasis(knots)
+        self.centre = centre
+        self.spread = spread
+        self.roughness = np.array(roughness)
+        widths = as_numpy(self.basis.greville().diff())
+        hold(self, mixing=as_tensor(mixing), to_ramps=np.tri(self.basis.size)[:, 1:] * widths / spread)
 
     @classmethod
     def placed(cls, exits: np.ndarray, events: np.ndarray) -> "Baseline":
-        u, distinct = np.log(exits), np.unique(np.log(exits[events]))
+        u = np.log(exits)
+        distinct = np.unique(u[events])
         if len(distinct) < 3:
             raise InputError(f"Events occur at {len(distinct)} distinct time(s). A survival model needs at least 3.")
         intervals = int(np.clip(len(distinct) // _TIMES_AN_INTERVAL, 1, _MOST_INTERVALS))
@@ -47,111 +59,128 @@ class Baseline:
         knots = np.quantile(distinct, np.linspace(0, 1, intervals + 1))
         return cls(knots, float(np.median(u)), float(u[events].std()), mixing, roughness)
 
-    def __call__(self, times: np.ndarray, derivative: int = 0) -> np.ndarray:
-        """(rows, steps): what multiplies exp(mixing γ) in q, or in dq/du."""
-        values = as_numpy(self.basis(np.log(times), derivative))
-        if not derivative:
-            values = values - as_numpy(self.basis(self.centre))
-        ramps = values @ np.tri(self.basis.size)[:, 1:] * as_numpy(self.basis.greville().diff()) / self.spread
-        return ramps.clip(0) if derivative else ramps
+    def forward(self, times: Tensor) -> Tensor:
+        """(..., rows, steps): the ramps, which multiply the steps in q."""
+        return (self.basis(times.log()) - self.basis(self.centre)) @ self.to_ramps
 
-    def record(self) -> dict[str, Any]:
-        arrays: Any = {"knots": self.basis.knots, "mixing": self.mixing, "roughness": self.roughness}
-        return {"centre": self.centre, "spread": self.spread, **{name: a.tolist() for name, a in arrays.items()}}
+    def rates(self, times: Tensor) -> Tensor:
+        """Their derivatives in t."""
+        return (self.basis(times.log(), 1) @ self.to_ramps).clamp(min=0) / times[..., None]
+
+    def record(self) -> Record:
+        arrays = {
+            "knots": self.basis.knots.tolist(),
+            "mixing": self.mixing.tolist(),
+            "roughness": self.roughness.tolist(),
+        }
+        return {"centre": self.centre, "spread": self.spread, **arrays}
 
 
-class Rows(NamedTuple):
+class IndexRows(NamedTuple):
     """What q needs of some rows, each at one time."""
 
-    X: np.ndarray
-    offset: np.ndarray
-    ramps: np.ndarray
+    X: Tensor
+    offset: Tensor
+    ramps: Tensor
 
 
 class Scores(NamedTuple):
-    z: np.ndarray  # (rows, K)
-    covariance: np.ndarray  # (rows, K, K)
+    z: Tensor  # (..., rows, K)
+    covariance: Tensor  # (..., rows, K, K)
 
 
-@dataclass
-class SlopeDesign:
-    """The coefficients are those of q's terms, then the baseline's, then each score's slope in turn."""
+class SlopeDesign(nn.Module):
+    """The coefficients, (..., size), are those of q's terms, then the baseline's, then each score's slope in turn."""
 
-    effects: list[Effect]
-    baseline: Baseline | None
-    slope_effects: list[Effect]
-    scores: list[str]
-
-    @cached_property
-    def edges(self) -> np.ndarray:
-        index, slope = (sum(effect.size for effect in effects) for effects in (self.effects, self.slope_effects))
-        return np.cumsum([index, len(self.mixing), slope * len(self.scores)])
-
-    @property
-    def mixing(self) -> np.ndarray:
-        return self.baseline.mixing if self.baseline else np.empty((0, 0))
-
-    def _placed(self) -> list[tuple[int, Effect, str]]:
-        """Each effect's first column, and whose it is."""
-        slopes = [(effect, f" in the slope of {score}") for score in self.scores for effect in self.slope_effects]
-        placed = []
-        for start, members in ((0, [(effect, "") for effect in self.effects]), (int(self.edges[1]), slopes)):
-            for effect, owner in members:
-                placed.append((start, effect, owner))
-                start += effect.size
-        return placed
+    def __init__(
+        self, terms: ModelMatrix, baseline: Baseline | None, slope_terms: ModelMatrix, scores: list[str]
+    ) -> None:
+        super().__init__()
+        self.terms = terms
+        self.baseline = baseline
+        self.slope_terms = slope_terms
+        self.scores = scores
+        self.first_slope = terms.size + (len(baseline.mixing) if baseline else 0)
+        self.size = self.first_slope + slope_terms.size * len(scores)
 
     def penalties(self) -> list[Penalty]:
-        of_time = [Penalty(np.diag(self.baseline.roughness), int(self.edges[0]))] if self.baseline else []
-        return [penalty for start, effect, _ in self._placed() for penalty in effect.penalties(start)] + of_time
+        starts = range(self.first_slope, self.size, self.slope_terms.size)
+        of_slopes = [penalty for start in starts for penalty in self.slope_terms.penalties(start)]
+        of_time = [Penalty(np.diag(self.baseline.roughness), self.terms.size)] if self.baseline else []
+        return self.terms.penalties() + of_slopes + of_time
 
     def describe(self, column: int) -> str:
-        for start, effect, owner in self._placed():
-            if start <= column < start + effect.size:
-                return effect.describe(column - start) + owner
-        return "the baseline in time"
+        if column < self.terms.size:
+            return self.terms.describe(column)
+        if column < self.first_slope:
+            return "the baseline in time"
+        score, place = divmod(column - self.first_slope, self.slope_terms.size)
+        return f"{self.slope_terms.describe(place)} in the slope of {self.scores[score]}"
 
-    def steps(self, coef: np.ndarray) -> np.ndarray:
-        return np.exp(self.mixing @ coef[self.edges[0] : self.edges[1]])
+    def ramps(self, times: Tensor) -> Tensor:
+        return self.baseline(times) if self.baseline else times.new_zeros(*times.shape, 0)
 
-    def index(self, coef: np.ndarray, rows: Rows) -> np.ndarray:
-        return rows.X @ coef[: self.edges[0]] + rows.offset + rows.ramps @ self.steps(coef)
+    def steps(self, coef: Tensor) -> Tensor:
+        """Of the baseline."""
+        gamma = coef[..., self.terms.size : self.first_slope]
+        return (gamma @ self.baseline.mixing.mT).exp() if self.baseline else gamma
 
-    def index_jacobian(self, coef: np.ndarray, rows: Rows) -> np.ndarray:
+    def step_jacobian(self, coef: Tensor) -> Tensor:
+        return self.steps(coef)[:, None] * self.baseline.mixing if self.baseline else coef.new_zeros(0, 0)
+
+    def index(self, coef: Tensor, rows: IndexRows) -> Tensor:
+        """(..., rows): q"""
+        return (
+            rows.offset
+            + (rows.X @ coef[..., : self.terms.size, None] + rows.ramps @ self.steps(coef)[..., None])[..., 0]
+        )
+
+    def index_jacobian(self, coef: Tensor, rows: IndexRows) -> Tensor:
         """In the coefficients before the slopes'."""
-        return np.c_[rows.X, rows.ramps @ (self.steps(coef)[:, None] * self.mixing)]
+        return joined_columns([rows.X, rows.ramps @ self.step_jacobian(coef)])
 
-    def record(self) -> dict[str, Any]:
+    def slopes(self, coef: Tensor, R: Tensor) -> Tensor:
+        """(..., rows, K): r, from the slopes' model matrix R."""
+        return R @ coef[..., self.first_slope :].unflatten(-1, (len(self.scores), -1)).mT
+
+    def record(self) -> Record:
         return {
-            "effects": [effect.record() for effect in self.effects],
+            "effects": self.terms.record(),
             "baseline": self.baseline and self.baseline.record(),
-            "slope_effects": [effect.record() for effect in self.slope_effects],
+            "slope_effects": self.slope_terms.record(),
             "scores": self.scores,
         }
 
     @classmethod
-    def from_record(cls, effects: Any, baseline: Any, slope_effects: Any, scores: list[str]) -> "SlopeDesign":
-        index, slope = ([Effect.from_record(**effect) for effect in each] for each in (effects, slope_effects))
-        return cls(index, baseline and Baseline(**baseline), slope, scores)
+    def from_record(cls, record: Record) -> "SlopeDesign":
+        terms, slope_terms = (ModelMatrix.from_record(record[name]) for name in ("effects", "slope_effects"))
+        return cls(terms, record["baseline"] and Baseline(**record["baseline"]), slope_terms, record["scores"])
 
 
-class Predictor:
+class Risk:
     """η at given coefficients. R is the slopes' model matrix, and `chosen` picks rows of it and of the scores."""
 
-    def __init__(self, design: SlopeDesign, coef: np.ndarray, R: np.ndarray, scores: Scores) -> None:
-        self.design, self.coef, self.R, self.z = design, coef, R, scores.z
-        self.r = R @ coef[design.edges[1] :].reshape(len(design.scores), -1).T
-        pulled = np.einsum("njk,nk->nj", scores.covariance, self.r)
-        self.c = np.sqrt(1 + np.einsum("nj,nj->n", pulled, self.r))
-        self.c_slope, self.shift = pulled / self.c[:, None], np.einsum("nj,nj->n", self.r, self.z)
+    def __init__(self, design: SlopeDesign, coef: Tensor, R: Tensor, scores: Scores) -> None:
+        self.design = design
+        self.coef = coef
+        self.R = R
+        self.z = scores.z
+        self.r = design.slopes(coef, R)
+        pulled = (scores.covariance * self.r[..., None, :]).sum(-1)
+        self.c = (1 + (pulled * self.r).sum(-1)).sqrt()
+        self.c_slope = pulled / self.c[..., None]  # ∂c/∂r
+        self.shift = (self.r * self.z).sum(-1)
 
-    def eta(self, q: np.ndarray, chosen: Any = slice(None)) -> np.ndarray:
-        return self.c[chosen] * q + self.shift[chosen]
+    def index(self, rows: IndexRows) -> Tensor:
+        return self.design.index(self.coef, rows)
 
-    def jacobian(self, q: np.ndarray, rows: Rows, chosen: Any = slice(None)) -> np.ndarray:
-        in_index = self.c[chosen, None] * self.design.index_jacobian(self.coef, rows)
-        return self.with_slopes(in_index, self.z[chosen] + q[:, None] * self.c_slope[chosen], chosen)
+    def eta(self, q: Tensor, chosen: Chosen = ALL) -> Tensor:
+        return self.c[..., chosen] * q + self.shift[..., chosen]
 
-    def with_slopes(self, in_index: np.ndarray, in_r: np.ndarray, chosen: Any) -> np.ndarray:
+    def jacobian(self, q: Tensor, rows: IndexRows, chosen: Chosen = ALL) -> Tensor:
+        in_index = self.c[..., chosen, None] * self.design.index_jacobian(self.coef, rows)
+        return self.with_slopes(in_index, self.z[..., chosen, :] + q[..., None] * self.c_slope[..., chosen, :], chosen)
+
+    def with_slopes(self, in_index: Tensor, in_r: Tensor, chosen: Chosen) -> Tensor:
         """A Jacobian in all the coefficients, from its first columns and its derivative in r."""
-        return np.concatenate([in_index, *(column[:, None] * self.R[chosen] for column in in_r.T)], 1)
+        return joined_columns([in_index, (in_r[..., None] * self.R[..., chosen, None, :]).flatten(-2)])

@@ -1,180 +1,159 @@
-"""The marginal-slope likelihoods, and their penalised maximum.
+"""The marginal-slope likelihoods, and their penalised maximum by Gauss-Newton steps."""
 
-Each Gauss-Newton step reduces the rows to a quadratic in the coefficients, on which `reml` chooses the smoothness.
-"""
-
-import warnings
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import log, pi
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.special import erfcx, log_ndtr
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from torchcal.arrays import as_tensor
-from torchcal.conditional.slope.design import Predictor, Rows, Scores, SlopeDesign
-from torchcal.errors import ConvergenceWarning
-from torchcal.smoothing import Family, Penalty, reml
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.conditional.slope.design import ALL, Chosen, IndexRows, Risk, Scores, SlopeDesign
+from torchcal.likelihoods.densities import log_normal_cdf, normal_hazard
+from torchcal.penalised import reduced
+from torchcal.penalised.penalties import entries_of
+from torchcal.penalised.reduced import Reducible
 
-_MOST_STEPS, _MOST_HALVINGS = 200, 40
-_STEPS_THAT_SELECT = 30  # then λ is held, in case it cycles between near ties
-_DECREMENT = 1e-6
+_MOST_PASSES = 200
+_SEPARATING_MOVE = 0.02  # of some η, by a step that no longer changes the likelihood
 
 
 class Piece(NamedTuple):
     """One predictor's part in the weighted log likelihood of the `chosen` rows."""
 
-    chosen: Any
-    jacobian: np.ndarray
-    slope: np.ndarray
-    information: np.ndarray
+    chosen: Chosen
+    jacobian: Tensor
+    slope: Tensor
+    information: Tensor
     by_shift: float  # the predictor's derivative in rᵀz
-    by_c: np.ndarray
+    by_c: Tensor  # and in c
 
 
-def hazard(x: np.ndarray) -> np.ndarray:
-    """φ(x) / Φ(−x)"""
-    return (2 / pi) ** 0.5 / erfcx(x / 2**0.5)
+def gradient_of(pieces: Iterable[Piece]) -> Tensor:
+    return torch.stack([piece.slope @ piece.jacobian for piece in pieces]).sum(0)
 
 
 @dataclass
 class Binary:
     """log Φ(±η)"""
 
-    rows: Rows
-    y: np.ndarray
-    weights: np.ndarray
+    rows: IndexRows
+    y: Tensor
+    weights: Tensor
 
-    def log_likelihood(self, at: Predictor) -> float:
-        return self.weights @ log_ndtr((2 * self.y - 1) * at.eta(at.design.index(at.coef, self.rows)))
+    def log_probs(self, at: Risk) -> Tensor:
+        return log_normal_cdf((2 * self.y - 1) * at.eta(at.index(self.rows)))
 
-    def pieces(self, at: Predictor) -> list[Piece]:
-        q, sign = at.design.index(at.coef, self.rows), 2 * self.y - 1
-        h = hazard(x := -sign * at.eta(q))
-        return [
-            Piece(slice(None), at.jacobian(q, self.rows), self.weights * sign * h, self.weights * h * (h - x), 1, q)
-        ]
+    def pieces(self, at: Risk) -> list[Piece]:
+        q = at.index(self.rows)
+        sign = 2 * self.y - 1
+        x = -sign * at.eta(q)
+        hazard = normal_hazard(x)
+        information = self.weights * hazard * (hazard - x)
+        return [Piece(ALL, at.jacobian(q, self.rows), self.weights * sign * hazard, information, 1, q)]
 
 
 @dataclass
 class Survival:
-    """log φ(η) η′ at an event or log Φ(−η) when censored, less log Φ(−η) at entry for the rows that enter `late`."""
+    """log φ(η) η′ at an event or log Φ(−η) when censored, less log Φ(−η) at entry for the rows that enter late."""
 
-    rows: Rows
-    event: np.ndarray
-    weights: np.ndarray
-    rates: np.ndarray  # the ramps' derivatives, at the events
-    late: np.ndarray
-    entry: Rows
+    rows: IndexRows
+    weights: Tensor
+    events: Tensor  # the numbers of the rows that end in one
+    rates: Tensor  # the ramps' derivatives there
+    late: Tensor  # the numbers of the rows that enter after time 0
+    entry: IndexRows  # those rows, at that time
 
-    def log_likelihood(self, at: Predictor) -> float:
-        eta, w, event = at.eta(at.design.index(at.coef, self.rows)), self.weights, self.event
-        rate = at.c[event] * (self.rates @ at.design.steps(at.coef))
-        at_entry = log_ndtr(-at.eta(at.design.index(at.coef, self.entry), self.late))
-        density = np.log(rate) - (eta[event] ** 2 + log(2 * pi)) / 2
-        return w[event] @ density + w[~event] @ log_ndtr(-eta[~event]) - w[self.late] @ at_entry
+    def log_probs(self, at: Risk) -> Tensor:
+        eta = at.eta(at.index(self.rows))
+        rate = at.c[..., self.events] * (self.rates @ at.design.steps(at.coef)[..., None])[..., 0]
+        at_events = rate.log() - (eta[..., self.events].square() + math.log(2 * math.pi)) / 2
+        at_entry = log_normal_cdf(-at.eta(at.index(self.entry), self.late))
+        leading = eta.shape[:-1]
+        at_exit = log_normal_cdf(-eta).scatter(-1, self.events.expand(*leading, -1), at_events)
+        return at_exit.index_add(-1, self.late, -at_entry.expand(*leading, -1))
 
-    def pieces(self, at: Predictor) -> list[Piece]:
-        q, q0 = (at.design.index(at.coef, rows) for rows in (self.rows, self.entry))
-        eta, eta0, w, event, late = at.eta(q), at.eta(q0, self.late), self.weights, self.event, self.late
-        h, h0, steps = hazard(eta), hazard(eta0), at.design.steps(at.coef)
-        slope, information = -np.where(event, eta, h), np.where(event, 1, h * (h - eta))
-        in_steps = self.rates @ (steps[:, None] * at.design.mixing) / (self.rates @ steps)[:, None]
-        in_index = np.c_[np.zeros((len(in_steps), at.design.edges[0])), in_steps]
-        log_rate = at.with_slopes(in_index, at.c_slope[event] / at.c[event, None], event)
-        return [
-            Piece(slice(None), at.jacobian(q, self.rows), w * slope, w * information, 1, q),
-            Piece(event, log_rate, w[event], w[event], 0, 1 / at.c[event]),
-            Piece(late, at.jacobian(q0, self.entry, late), w[late] * h0, -w[late] * h0 * (h0 - eta0), 1, q0),
-        ]
+    def pieces(self, at: Risk) -> list[Piece]:
+        return [self._at_exit(at), self._log_rate(at), self._at_entry(at)]
+
+    def _at_exit(self, at: Risk) -> Piece:
+        q = at.index(self.rows)
+        eta = at.eta(q)
+        hazard = normal_hazard(eta)
+        slope = -hazard.index_copy(0, self.events, eta[self.events])
+        information = (hazard * (hazard - eta)).index_fill(0, self.events, 1)
+        return Piece(ALL, at.jacobian(q, self.rows), self.weights * slope, self.weights * information, 1, q)
+
+    def _log_rate(self, at: Risk) -> Piece:
+        design = at.design
+        c = at.c[self.events]
+        weights = self.weights[self.events]
+        in_steps = self.rates @ design.step_jacobian(at.coef) / (self.rates @ design.steps(at.coef))[:, None]
+        in_index = nn.functional.pad(in_steps, (design.terms.size, 0))
+        jacobian = at.with_slopes(in_index, at.c_slope[self.events] / c[:, None], self.events)
+        return Piece(self.events, jacobian, weights, weights, 0, 1 / c)
+
+    def _at_entry(self, at: Risk) -> Piece:
+        q = at.index(self.entry)
+        eta = at.eta(q, self.late)
+        hazard = normal_hazard(eta)
+        slope = self.weights[self.late] * hazard
+        return Piece(self.late, at.jacobian(q, self.entry, self.late), slope, -slope * (hazard - eta), 1, q)
 
 
 class Optimum(NamedTuple):
-    at: Predictor
+    at: Risk
     pieces: list[Piece]
-    information: np.ndarray
-    penalty: np.ndarray  # its diagonal, which is all of it
-    log_lambda: np.ndarray | None
+    information: Tensor
+    penalty: Tensor  # its diagonal, which is all of it
+    log_lambda: np.ndarray
     messages: list[str]
 
 
-class _UnitGaussian(Family):
-    quadratic = True
+class _SlopeLikelihood(Reducible):
+    tolerance = 1e-6
+    most_passes = _MOST_PASSES
+    remedy = "The covariates or the scores may separate the outcomes."
 
-    def __init__(self, y: np.ndarray) -> None:
-        self.origin = as_tensor(y)[:, None]
+    def __init__(self, design: SlopeDesign, outcome: Binary | Survival, R: Tensor, scores: Scores) -> None:
+        self.design = design
+        self.outcome = outcome
+        self.risk = partial(Risk, design, R=R, scores=scores)
+        self.penalties = design.penalties()
+        self.pieces: list[Piece] = []  # of the latest pass
 
-    def log_prob(self, eta: Tensor) -> Tensor:
-        return -eta[:, 0].square() / 2
+    def describe(self, column: int) -> str:
+        return self.design.describe(column)
 
-    def derivatives(self, eta: Tensor, order: int) -> list[Tensor]:
-        return [-eta, -eta.new_ones(len(eta), 1, 1)]
+    def log_likelihood(self, coef: Tensor) -> float:
+        return float(self.outcome.weights @ self.outcome.log_probs(self.risk(coef)))
+
+    def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
+        self.pieces = self.outcome.pieces(self.risk(coef))
+        information = [piece.jacobian.mT * piece.information @ piece.jacobian for piece in self.pieces]
+        return torch.stack(information).sum(0), gradient_of(self.pieces)
+
+    def complaints(self, last_step: Tensor) -> list[str]:
+        jacobian = self.pieces[0].jacobian
+        if (jacobian @ last_step).abs().max() <= _SEPARATING_MOVE:
+            return []
+        culprit = self.describe(int((last_step.abs() * jacobian.abs().amax(0)).argmax()))
+        return [f"The likelihood keeps rising along {culprit}: this is perfect separation."]
 
 
 def maximise(
-    design: SlopeDesign, outcome: Binary | Survival, R: np.ndarray, scores: Scores, start: Optimum | None = None
+    design: SlopeDesign, outcome: Binary | Survival, R: Tensor, scores: Scores, start: Optimum | None = None
 ) -> Optimum:
-    penalties = design.penalties()
-    diagonals = _diagonals(penalties, design.edges[-1])
-    at = Predictor(design, start.at.coef if start else np.zeros(design.edges[-1]), R, scores)
-    value, log_lambda, is_near = outcome.log_likelihood(at), start.log_lambda if start else None, start is not None
-    for iteration in range(_MOST_STEPS):
-        pieces = outcome.pieces(at)
-        gradient = sum(piece.slope @ piece.jacobian for piece in pieces)
-        root, pull = _root(sum(p.jacobian.T * p.information @ p.jacobian for p in pieces), gradient)
-        select = iteration < _STEPS_THAT_SELECT
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            # A λ that ran to infinity far from the optimum would stay there, so it starts afresh until near.
-            fit = reml(
-                root,
-                None,
-                penalties,
-                _UnitGaussian(root @ at.coef + pull),
-                log_lambda=log_lambda if is_near or not select else None,
-                select=select and bool(penalties),
-                progress=False,
-                name=design.describe,
-            )
-        log_lambda, step, penalty = fit.log_lambda, fit.coef - at.coef, np.exp(fit.log_lambda) @ diagonals
-        decrement, messages = np.square(root @ step).sum() + penalty @ step**2, list(fit.messages)
-        if decrement < _DECREMENT:
-            if abs(pieces[0].jacobian @ step).max() > 0.02:
-                culprit = design.describe(int(np.argmax(abs(step) * abs(pieces[0].jacobian).max(0))))
-                messages.append(f"The likelihood keeps rising along {culprit}: this is perfect separation.")
-            break
-        is_near, before = decrement < 10, value - penalty @ at.coef**2 / 2
-        for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            with np.errstate(all="ignore"):
-                trial = Predictor(design, at.coef + length * step, R, scores)
-                value = outcome.log_likelihood(trial)
-            if np.inf > value - penalty @ trial.coef**2 / 2 >= before + 0.2 * length * decrement - 1e-13 * abs(before):
-                break
-        else:
-            messages.append("No step raised the likelihood.")
-            break
-        at = trial
+    likelihood = _SlopeLikelihood(design, outcome, R, scores)
+    if start is None:
+        found = reduced.maximise(likelihood, R.new_zeros(design.size))
     else:
-        messages.append(f"It used all {_MOST_STEPS} steps. The covariates or the scores may separate the outcomes.")
-    return Optimum(at, pieces, root.T @ root, penalty, log_lambda, messages)
-
-
-def _diagonals(penalties: list[Penalty], size: int) -> np.ndarray:
-    """(λ, coefficients)"""
-    rows = []
-    for S, start, copies in penalties:
-        diagonal = sparse.csr_array(S).diagonal()
-        for first in start + len(diagonal) * np.arange(copies):
-            rows.append(np.pad(diagonal, (first, size - first - len(diagonal))))
-    return np.reshape(rows, (-1, size))
-
-
-def _root(information: Any, gradient: Any) -> tuple[np.ndarray, np.ndarray]:
-    """B and f with BᵀB the information and Bᵀf the gradient. Negative curvature, from late entry, is reflected."""
-    size = np.sqrt(abs(information.diagonal()))
-    inverse = np.divide(1, size, out=np.zeros_like(size), where=size > 0)
-    values, vectors = np.linalg.eigh(information * inverse * inverse[:, None])
-    kept = abs(values) > 1e-13 * abs(values).max()
-    roots, vectors = np.sqrt(abs(values[kept])), vectors[:, kept].T
-    return roots[:, None] * vectors * size, vectors @ (gradient * inverse) / roots
+        found = reduced.maximise(likelihood, start.at.coef, start.log_lambda)
+    log_lambda = as_numpy(found.last.fit.log_lambda)
+    entries = entries_of(likelihood.penalties, design.size)
+    penalty = as_tensor(np.bincount(entries.row, np.exp(log_lambda)[entries.axis] * entries.value, design.size))
+    at = likelihood.risk(found.coef)
+    return Optimum(at, likelihood.pieces, found.last.information, penalty, log_lambda, found.messages)

@@ -1,55 +1,68 @@
 """Probit models in which scores shift a row's risk and leave the average risk at its covariates alone."""
 
-import warnings
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
-from scipy.special import ndtr
+from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import Numbers, as_numpy, as_tensor, hold, is_constant
+from torchcal.conditional.covariance.rao import as_counts
 from torchcal.conditional.folds import deal
-from torchcal.conditional.slope.design import Baseline, Predictor, Rows, SlopeDesign, dense
+from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, SlopeDesign, dense
 from torchcal.conditional.slope.fit import Binary, Survival, maximise
 from torchcal.conditional.slope.formulas import read_formulas
 from torchcal.conditional.slope.sandwich import sandwich
-from torchcal.conditional.slope.scores import Calibration, as_counts
-from torchcal.errors import ConvergenceWarning, InputError
-from torchcal.formula.coding import effects_of
-from torchcal.formula.table import Table, in_kind
-from torchcal.io import Savable
+from torchcal.conditional.slope.scores import FirstStage
+from torchcal.distributions import is_predicting
+from torchcal.errors import InputError
+from torchcal.formula.coding import model_matrix
+from torchcal.formula.coefficients import Coefficients
+from torchcal.formula.regression import Regression, batch_factor, require_level, standard_error
+from torchcal.formula.sites import row_site
+from torchcal.formula.table import Column, Frame, Table
+from torchcal.io.savable import Record
+from torchcal.likelihoods.densities import log_normal_cdf
+from torchcal.penalised.penalties import entries_of
 from torchcal.seeds import Seed
+from torchcal.verdict import warn_unless_converged
 
 _FOLDS = 5
 _SETTINGS = ("formula", "scores", "slope", "given", "chart", "correct_entry")
 
 
 class Estimate(NamedTuple):
-    value: Any
-    se: Any
+    value: Numbers
+    se: Numbers
 
 
-class _Fitted(NamedTuple):
-    design: SlopeDesign
-    calibration: Calibration
-    coef: np.ndarray
-    covariance: np.ndarray
-    freedom: int | None  # of a covariance from groups
-    messages: list[str]
-
-
-class MarginalSlope(Savable):
+class MarginalSlope(Regression):
     """P(y = 1 | a, z) = Φ(η) or S(t | a, z) = Φ(−η), with η = q √(1 + rᵀΣr) + rᵀz, so that z averages out to Φ(±q).
 
-    The formula has q's terms, and `slope` those of each score's r. The scores are calibrated to z | a ~ N(0, Σ(a)) on
-    the terms of `given`, by default those of the other two: by a `chart` each, or else by location and scale alone.
-    With late entry, `correct_entry` calibrates them for those alive at time 0, and not for those who lived to enter.
+    A first stage calibrates the scores to z | a ~ N(0, Σ(a)). Calling the model gives `predict`. A frame with a tensor
+    column gives tensors, differentiable in that column and in the coefficients `beta`. Any other frame gives NumPy.
+
+    Args:
+        formula: The outcome and q's terms: "y ~ ...", "Surv(exit, event) ~ ..." or "Surv(entry, exit, event) ~ ...".
+        scores: The columns that hold them.
+        slope: The terms of each score's r.
+        given: The terms on which the scores are calibrated, by default those of the other two.
+        chart: Whether each score gets a `TransformationModel`, or only its location and scale are corrected.
+        correct_entry: With late entry, calibrates for those alive at time 0, and not for those who lived to enter.
+
+    Example:
+        risk = MarginalSlope("y ~ s(age)", scores=["z1", "z2"]).fit(frame)
+        risk.predict(frame, marginal=True)
     """
 
     KIND = "MarginalSlope"
+    covariance: Tensor  # of the coefficients, from both stages
 
     def __init__(
         self,
@@ -61,186 +74,314 @@ class MarginalSlope(Savable):
         chart: bool = True,
         correct_entry: bool = True,
     ) -> None:
-        self.formula, self.slope, self.chart, self.correct_entry = formula, slope, chart, correct_entry
-        self.scores = [scores] if isinstance(scores, str) else list(scores)
-        self._formulas = read_formulas(formula, self.scores, slope, given)
-        self.given, self.is_survival = self._formulas.given, len(self._formulas.outcome) > 1
-        self._result: _Fitted | None = None
+        super().__init__()
+        self._configure(
+            formula=formula, scores=scores, slope=slope, given=given, chart=chart, correct_entry=correct_entry
+        )
 
-    @torch.no_grad()
-    def fit(self, frame: Any, weights: Any = None, groups: Any = None, *, seed: Seed = 0) -> Self:
-        """`weights` are sampling weights, and `groups` mark related rows. Each is an array or a column's name."""
-        table, w, group = _training_rows(Table(frame), weights, groups)
-        design, outcome = self._outcome(table, w)
-        count = table.rows if group is None else int(group.max()) + 1
-        folds = deal(table, min(_FOLDS, count), group, seed) if self.chart else None
-        calibration, scores = Calibration.fitted(self.scores, self.given, table, w, folds)
-        optimum, feedback = maximise(design, outcome, dense(design.slope_effects, table), scores), np.zeros(())
-        if isinstance(outcome, Survival) and outcome.late.any() and self.correct_entry and not optimum.messages:
-            optimum, feedback = calibration.correct_for_entry(table, outcome, scores, optimum)
-        influence, messages = calibration.influence(table, w, scores, optimum), calibration.messages + optimum.messages
-        covariance = sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0)
-        freedom = None if group is None else count - 1
-        self._result = _Fitted(design, calibration, optimum.at.coef, covariance, freedom, messages)
-        if messages:
-            warnings.warn(" ".join(["The marginal-slope fit did not converge.", *messages]), ConvergenceWarning, 3)
+    def _configure(  # type: ignore[override]
+        self,
+        *,
+        formula: str,
+        scores: str | Sequence[str],
+        slope: str,
+        given: str | None,
+        chart: bool,
+        correct_entry: bool,
+    ) -> None:
+        self.formula = formula
+        self.scores = [scores] if isinstance(scores, str) else list(scores)
+        self.slope = slope
+        self.chart = chart
+        self.correct_entry = correct_entry
+        self._formulas = read_formulas(formula, self.scores, slope, given)
+        self.given = self._formulas.given
+        self.is_survival = len(self._formulas.outcome) > 1
+
+    def fit(self, frame: Frame, weights: Column | None = None, groups: Column | None = None, *, seed: Seed = 0) -> Self:
+        """Fits both stages, and returns the model.
+
+        Args:
+            frame: A data frame, or a dict of columns.
+            weights: Sampling weights, as an array or a column's name.
+            groups: Likewise, labels that mark related rows.
+            seed: Of the dealing into folds, over which charted scores are cross-fitted.
+        """
+        table, w, group = _training_rows(Table(frame).detached(), weights, groups)
+        design = self._placed_design(table)
+        outcome = self._outcome(design, table, as_tensor(w))
+        independent = table.rows if group is None else int(group.max()) + 1
+        folds = deal(table, min(_FOLDS, independent), group, seed) if self.chart else None
+        first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, folds)
+
+        optimum = maximise(design, outcome, dense(design.slope_terms, table), scores)
+        feedback = torch.zeros_like(optimum.information)
+        if isinstance(outcome, Survival) and len(outcome.late) and self.correct_entry and not optimum.messages:
+            optimum, feedback = first_stage.correct_for_entry(table, outcome, scores, optimum)
+        influence = first_stage.influence(table, w, scores, optimum)
+        fit = {
+            "coef": as_numpy(optimum.at.coef),
+            "covariance": sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0),
+            "log_lambda": optimum.log_lambda,
+            "freedom": None if group is None else independent - 1,
+            "messages": first_stage.messages + optimum.messages,
+        }
+        with self._refitting():
+            self._adopt(design, first_stage, fit)
+        warn_unless_converged(self.verdict, "The marginal-slope fit")
         return self
 
-    def _outcome(self, table: Table, weights: np.ndarray) -> tuple[SlopeDesign, Binary | Survival]:
-        *times, y = (_numbers(table, name) for name in self._formulas.outcome)
-        name, formulas = self._formulas.outcome[-1], self._formulas
+    def _adopt(self, design: SlopeDesign, first_stage: FirstStage, fit: Record) -> None:
+        self.design = design
+        self.first_stage = first_stage
+        self.beta = Coefficients(fit["coef"], fit["covariance"].diagonal(), design.penalties(), fit["log_lambda"])
+        hold(self, covariance=fit["covariance"])
+        self._fit = fit
+        self._messages = fit["messages"]
+
+    def _events(self, table: Table) -> Tensor:
+        name = self._formulas.outcome[-1]
+        y = table.constant(name)
         _require((y == 0) | (y == 1), f"The column {name!r} must hold 0 or 1")
-        if not times and np.ptp(y) == 0:
+        return y
+
+    def _times(self, table: Table) -> tuple[Tensor, Tensor]:
+        """Of entry and of exit."""
+        *entry, leave = (table.constant(name) for name in self._formulas.outcome[:-1])
+        start = entry[0] if entry else torch.zeros_like(leave)
+        _require((start >= 0) & (leave > start), "Times must have 0 ≤ entry < exit")
+        return start, leave
+
+    def _placed_design(self, table: Table) -> SlopeDesign:
+        y = self._events(table)
+        if not self.is_survival and y.min() == y.max():
+            name = self._formulas.outcome[-1]
             raise InputError(f"The column {name!r} is {y[0]:g} on every row, so there is no risk to estimate.")
-        effects, slope_effects = (effects_of(formula.terms, table) for formula in (formulas.marginal, formulas.slope))
-        if not times:
-            design = SlopeDesign(effects, None, slope_effects, self.scores)
-            return design, Binary(self._rows(design, table, None), y, weights)
-        entry, leave, event = times[0] * (len(times) - 1), times[-1], y == 1
-        _require((entry >= 0) & (leave > entry), "Times must have 0 ≤ entry < exit")
-        design = SlopeDesign(effects, baseline := Baseline.placed(leave, event), slope_effects, self.scores)
-        rows, late = self._rows(design, table, leave), entry > 0
-        at_entry = Rows(rows.X[late], rows.offset[late], baseline(entry[late]))
-        return design, Survival(rows, event, weights, baseline(leave[event], 1), late, at_entry)
+        terms = model_matrix(self._formulas.marginal.terms, table)
+        slope_terms = model_matrix(self._formulas.slope.terms, table)
+        baseline = Baseline.placed(as_numpy(self._times(table)[1]), as_numpy(y == 1)) if self.is_survival else None
+        return SlopeDesign(terms, baseline, slope_terms, self.scores)
 
-    def _rows(self, design: SlopeDesign, table: Table, times: Any) -> Rows:
-        offset = as_numpy(table.total(self._formulas.marginal.offsets))
-        ramps = design.baseline(times) if design.baseline else np.empty((table.rows, 0))
-        return Rows(dense(design.effects, table), offset, ramps)
+    def _index_rows(self, design: SlopeDesign, table: Table, times: ArrayLike = (1.0,)) -> IndexRows:
+        X = dense(design.terms, table)
+        return IndexRows(X, table.total(self._formulas.marginal.offsets, X), design.ramps(as_tensor(times, X)))
 
-    @property
-    def _fitted(self) -> _Fitted:
-        if self._result is None:
-            raise InputError("This MarginalSlope is not fitted. Call .fit(frame) first.")
-        return self._result
+    def _outcome(self, design: SlopeDesign, table: Table, weights: Tensor) -> Binary | Survival:
+        y = self._events(table).to(weights)
+        if design.baseline is None:
+            return Binary(self._index_rows(design, table), y, weights)
+        entry, leave = (times.to(weights) for times in self._times(table))
+        rows = self._index_rows(design, table, leave)
+        events, late = (mask.nonzero()[:, 0] for mask in (y == 1, entry > 0))
+        at_entry = IndexRows(rows.X[..., late, :], rows.offset[..., late], design.ramps(entry[late]))
+        return Survival(rows, weights, events, design.baseline.rates(leave[events]), late, at_entry)
+
+    def _risk(self, table: Table, coef: Tensor) -> Risk:
+        return Risk(self.design, coef, dense(self.design.slope_terms, table), self.first_stage(table))
 
     @property
     def messages(self) -> list[str]:
         """Why the fit is not to be trusted. Empty if it converged."""
-        return self._fitted.messages
+        return self.verdict.messages
 
     @property
-    def converged(self) -> bool:
-        """Whether the fit converged. If not, `messages` has the reasons."""
-        return not self.messages
-
-    @property
-    def calibration(self) -> Calibration:
+    def calibration(self) -> FirstStage:
         """The first stage: its `charts`, and its `covariance` with that one's tests."""
-        return self._fitted.calibration
+        self._require_fitted()
+        return self.first_stage
 
-    def calibrated_scores(self, frame: Any) -> Any:
-        """(rows, K): z, from the first stage's fit to all rows."""
-        return in_kind(self.calibration(Table(frame)).z, frame)
+    def calibrated_scores(self, frame: Frame) -> Numbers:
+        """(rows, K): z for each row of the `frame`, from the first stage's fit to all rows."""
+        table = Table(frame)
+        return table.in_kind(self.calibration(table).z)
 
-    def score_covariance(self, frame: Any) -> Any:
-        """(rows, K, K): Σ(a), which is a correlation matrix."""
-        return in_kind(self.calibration.correlation(Table(frame)), frame)
+    def score_covariance(self, frame: Frame) -> Numbers:
+        """(rows, K, K): Σ(a) for each row of the `frame`, which is a correlation matrix."""
+        table = Table(frame)
+        return table.in_kind(self.calibration.correlation(table))
 
-    def slopes(self, frame: Any) -> Estimate:
-        """r and its standard error, each (rows, K)."""
-        design, _, coef, covariance, *_ = self._fitted
-        R = dense(design.slope_effects, Table(frame))
-        places = np.arange(design.edges[1], design.edges[2]).reshape(len(self.scores), -1)
-        se = np.stack([_se(R, covariance[np.ix_(place, place)]) for place in places], 1)
-        return Estimate(in_kind(R @ coef[places].T, frame), in_kind(se, frame))
+    def slopes(self, frame: Frame) -> Estimate:
+        """r for each row of the `frame`, and its standard error, each (rows, K)."""
+        table = Table(frame)
+        coef = self._coef(table)
+        design = self.design
+        R = dense(design.slope_terms, table)
+        starts = range(design.first_slope, design.size, R.shape[-1])
+        errors = torch.stack([self._error(R, first) for first in starts], -1)
+        return Estimate(table.in_kind(design.slopes(coef, R)), table.in_kind(errors))
 
-    def index(self, frame: Any, times: Any = None) -> Estimate:
-        """q and its standard error."""
-        return Estimate(*(in_kind(values, frame) for values in self._link(Table(frame), True, times)))
+    def index(self, frame: Frame, times: ArrayLike | None = None) -> Estimate:
+        """q for each row of the `frame`, and its standard error. `times` are as for `predict`."""
+        table = Table(frame)
+        return Estimate(*(table.in_kind(values, times) for values in self._link(table, True, times)))
 
-    def predict(self, frame: Any, marginal: bool = False, times: Any = None) -> Any:
-        """P(y = 1) or S(t), given the row's scores or, if `marginal`, averaged over them.
+    def predict(self, frame: Frame, marginal: bool = False, times: ArrayLike | None = None) -> Numbers:
+        """(rows, *times.shape): P(y = 1), or S(t).
 
-        The shape is (rows, *times.shape). Without `times`, survival is to each row's own exit time.
+        Args:
+            frame: The covariates and the scores.
+            marginal: Averages over the scores, which the frame then need not have.
+            times: For a survival model. Without them, survival is to each row's own exit time.
         """
-        return in_kind(ndtr(self._sign * self._link(Table(frame), marginal, times).value), frame)
+        table = Table(frame)
+        (eta,) = self._link(table, marginal, times, with_error=False)
+        return table.in_kind(self._probability(eta), times)
 
-    def interval(self, frame: Any, level: float = 0.95, marginal: bool = False, times: Any = None) -> tuple[Any, Any]:
-        """The lower and upper limits of `predict`."""
-        if not 0 < level < 1:
-            raise InputError(f"level is a probability between 0 and 1, such as 0.95, not {level}.")
-        value, se = self._link(Table(frame), marginal, times)
-        centre, half = self._sign * value, stats.t.ppf((1 + level) / 2, self._fitted.freedom or np.inf) * se
-        return in_kind(ndtr(centre - half), frame), in_kind(ndtr(centre + half), frame)
+    forward = predict
+
+    def interval(
+        self, frame: Frame, level: float = 0.95, marginal: bool = False, times: ArrayLike | None = None
+    ) -> tuple[Numbers, Numbers]:
+        """The limits of `predict(frame, marginal, times)`, with the probability `level` between them."""
+        require_level(level)
+        table = Table(frame)
+        eta, error = self._link(table, marginal, times)
+        half = self._sign * float(stats.t.ppf((1 + level) / 2, self._fit["freedom"] or np.inf)) * error
+        return table.in_kind(self._probability(eta - half), times), table.in_kind(self._probability(eta + half), times)
 
     @property
     def _sign(self) -> int:
         return -1 if self.is_survival else 1
 
-    def _link(self, table: Table, marginal: bool, times: Any) -> Estimate:
-        design, calibration, coef, covariance, *_ = self._fitted
-        if times is not None and not self.is_survival:
-            raise InputError("times= is for a survival model, whose formula starts with Surv().")
-        if times is None:
-            shape, grid = (), [_numbers(table, self._formulas.outcome[-2]) if self.is_survival else np.ones(1)]
-        else:
-            shape, grid = np.shape(times), list(as_numpy(as_tensor(times)).reshape(-1, 1))
-        if not all(((t >= 0) & (t < np.inf)).all() for t in grid):
+    def _probability(self, eta: Tensor) -> Tensor:
+        return torch.erfc(-self._sign * eta / math.sqrt(2)) / 2
+
+    def _error(self, jacobian: Tensor, first: int = 0) -> Tensor:
+        """Of what has this Jacobian in the coefficients from the `first` on."""
+        span = slice(first, first + jacobian.shape[-1])
+        return standard_error((jacobian @ self.covariance[span, span] * jacobian).sum(-1))
+
+    def _link(self, table: Table, marginal: bool, times: ArrayLike | None, with_error: bool = True) -> list[Tensor]:
+        """q if `marginal` and otherwise η, and perhaps its standard error."""
+        self._require_fitted()
+        coef = self.beta.value if isinstance(times, Tensor) else self._coef(table)
+        shape, grid = self._grid(table, times)
+        risk = None if marginal else self._risk(table, coef)
+        rows = self._index_rows(self.design, table)
+
+        def at(time: Tensor) -> list[Tensor]:
+            """At time 0 it is −∞, and known exactly."""
+            then = rows._replace(ramps=self.design.ramps(time.where(time != 0, 1)))
+            q = self.design.index(coef, then)
+            value = (q if risk is None else risk.eta(q)).masked_fill(time == 0, -torch.inf)
+            if not with_error:
+                return [value]
+            jacobian = self.design.index_jacobian(coef, then) if risk is None else risk.jacobian(q, then)
+            return [value, (self._error(jacobian) * (time != 0)).expand_as(value)]
+
+        results = [torch.stack(parts, -1) for parts in zip(*map(at, grid), strict=True)]
+        return [values.reshape(values.shape[:-1] + shape) for values in results]
+
+    def _grid(self, table: Table, times: ArrayLike | None) -> tuple[tuple[int, ...], Sequence[Tensor]]:
+        """The shape that the times add to a result, and each time, for all rows or for each."""
+        if not self.is_survival:
+            if times is not None:
+                raise InputError("times= is for a survival model, whose formula starts with Surv().")
+            return (), [self.placement.new_ones(1)]
+        values = as_tensor(table.numbers(self._formulas.outcome[-2]) if times is None else times, self.placement)
+        if is_constant(values) and not ((values >= 0) & values.isfinite()).all():
             raise InputError("Times must be finite, and cannot be negative.")
-        at = None if marginal else Predictor(design, coef, dense(design.slope_effects, table), calibration(table))
-        rows, (values, errors) = self._rows(design, table, np.ones(1)), np.empty((2, table.rows, len(grid)))
-        for i, t in enumerate(grid):
-            if design.baseline:
-                ramps = design.baseline(np.where(t > 0, t, 1))
-                rows = rows._replace(ramps=np.broadcast_to(ramps, (table.rows, ramps.shape[1])))
-            q = design.index(coef, rows)
-            value, J = (at.eta(q), at.jacobian(q, rows)) if at else (q, design.index_jacobian(coef, rows))
-            values[:, i] = np.where(t > 0, value, -np.inf)
-            errors[:, i] = (t > 0) * _se(J, covariance[: J.shape[1], : J.shape[1]])
-        return Estimate(values.reshape(table.rows, *shape), errors.reshape(table.rows, *shape))
+        if times is None:
+            return (), [values]
+        if not values.numel():
+            raise InputError("times= is empty. Give one or more, or leave it out.")
+        return tuple(values.shape), values.reshape(-1, 1).unbind()
+
+    def _counts(self, table: Table, weights: Column | None) -> Tensor:
+        return as_tensor(as_counts(as_numpy(table.weights(weights))), self.placement)
+
+    def loss(self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None) -> Tensor:
+        """The penalised negative log likelihood of the outcomes at the held coefficients, for any torch optimiser.
+
+        The first stage and the smoothing parameters stay as they were fitted. `fit` ends at the minimum or, since it
+        cross-fits charted scores, near it.
+
+        Args:
+            frame: The covariates, the scores and the outcome.
+            weights: As for `fit`.
+            total_rows: If the frame is a minibatch, the number of rows in all the data.
+        """
+        self._require_fitted()
+        table = Table(frame)
+        outcome = self._outcome(self.design, table, self._counts(table, weights))
+        log_likelihood = outcome.log_probs(self._risk(table, self.beta.value)) @ outcome.weights
+        return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
+
+    def pyro_model(self, frame: Frame, weights: Column | None = None) -> dict[str, Tensor]:
+        """The Bayesian second stage, given the first, for Pyro's samplers and guides. It returns its sites' values.
+
+        The sites are "log_lambda", "beta" and "y". A binary y is drawn under `Predictive`, or if the frame has no
+        outcome. For survival that site is each row's log likelihood, and is never drawn.
+
+        Args:
+            frame: The covariates and the scores, which may be other sites' values, and the outcome.
+            weights: As for `fit`.
+        """
+        self._require_fitted()
+        table = Table(frame)
+        values = self.beta.sites()
+        risk = self._risk(table, values["beta"])
+        counts = None if weights is None else self._counts(table, weights)
+        if self.is_survival:
+            rows = dist.Unit(self._outcome(self.design, table, self._counts(table, None)).log_probs(risk))
+            row_site("y", rows, rows.sample(), counts)
+            return values
+        eta = risk.eta(risk.index(self._index_rows(self.design, table)))
+        is_observed = self._formulas.outcome[-1] in table.names and not is_predicting()
+        rows = dist.Bernoulli(logits=log_normal_cdf(eta) - log_normal_cdf(-eta), validate_args=False)
+        return values | {"y": row_site("y", rows, self._events(table).to(eta) if is_observed else None, counts)}
 
     def __repr__(self) -> str:
-        verdict = "not fitted"
-        if self._result:
-            verdict = " ".join(["converged" if self.converged else "NOT CONVERGED:", *self.messages])
-        return f"MarginalSlope({self.formula!r}, {self.scores}, slope={self.slope!r}, given={self.given!r}, {verdict})"
+        state = self.verdict if self.is_fitted else "not fitted"
+        return f"MarginalSlope({self.formula!r}, {self.scores}, slope={self.slope!r}, given={self.given!r}, {state})"
 
-    def record(self) -> dict[str, Any]:
-        design, calibration, coef, covariance, freedom, messages = self._fitted
+    def record(self) -> Record:
+        self._require_fitted()
         return {
             "settings": {name: getattr(self, name) for name in _SETTINGS},
-            "design": design.record(),
-            "calibration": calibration.record(),
-            "fit": {"coef": coef, "covariance": covariance, "freedom": freedom, "messages": messages},
+            "design": self.design.record(),
+            "calibration": self.first_stage.record(),
+            "fit": self._fit,
+            "held": self.beta.value,
         }
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
-        model = cls(**record["settings"])
-        stages = SlopeDesign.from_record(**record["design"]), Calibration.from_record(**record["calibration"])
-        model._result = _Fitted(*stages, **record["fit"])
-        return model
+    def _restore(self, record: Record) -> None:
+        design = SlopeDesign.from_record(record["design"])
+        fit = record["fit"]
+        if "log_lambda" not in fit:
+            fit = fit | {"log_lambda": _implied_log_lambda(design, fit)}
+        self._adopt(design, FirstStage.from_record(record["calibration"]), fit)
+        self._restore_held(record)
 
 
-def _training_rows(table: Table, weights: Any, groups: Any) -> tuple[Table, np.ndarray, np.ndarray | None]:
+def _implied_log_lambda(design: SlopeDesign, fit: Record) -> np.ndarray:
+    """Format 1 did not keep it. At REML's optimum, λⱼ is the rank of Sⱼ over the posterior mean of βᵀSⱼβ."""
+    entries = entries_of(design.penalties(), design.size)
+    squares = (fit["coef"] ** 2 + fit["covariance"].diagonal())[entries.row]
+    shares = 1 / np.bincount(entries.row, minlength=design.size)[entries.row]  # of the rank, where penalties overlap
+    return np.log(np.bincount(entries.axis, shares) / np.bincount(entries.axis, entries.value * squares))
+
+
+def _training_rows(
+    table: Table, weights: Column | None, groups: Column | None
+) -> tuple[Table, np.ndarray, np.ndarray | None]:
     """Those that have weight; their weights; and their groups, numbered from 0."""
-    w = np.ones(table.rows) if weights is None else _numbers(table.argument("weights", weights), "weights")
-    _require(w >= 0, "Weights cannot be negative")
+    w = as_numpy(table.weights(weights))
     if not (kept := w > 0).any():
         raise InputError("The data have no rows with weight.")
     group = None if groups is None else pd.factorize(table.argument("groups", groups).column("groups")[kept])[0]
     if group is not None and not group.any():
         raise InputError("All rows are in one group. Give each set of related rows its own.")
     if not kept.all():
-        columns = {name: table.frame[name] for name in table.names}
-        table = Table({name: _kept(values, kept) for name, values in columns.items()})
+        table = Table({name: _kept(table.frame[name], kept) for name in table.names})
     return table, as_counts(w[kept]), group
 
 
-def _kept(values: Any, kept: np.ndarray) -> Any:
-    values = values if hasattr(values, "shape") else np.asarray(values)
-    return values[kept] if values.shape else values
+def _kept(values: ArrayLike, kept: np.ndarray) -> ArrayLike:
+    column = values if isinstance(values, pd.Series | pd.Categorical) else np.asarray(values)
+    return column[kept] if column.shape else column
 
 
-def _numbers(table: Table, name: str) -> np.ndarray:
-    return as_numpy(table.numbers(name)).astype(float)
-
-
-def _require(valid: np.ndarray, rule: str) -> None:
-    if (bad := np.flatnonzero(~valid)).size:
+def _require(valid: Tensor, rule: str) -> None:
+    if (bad := np.flatnonzero(~as_numpy(valid))).size:
         raise InputError(f"{rule}, but {len(bad)} row(s) break that, the first being row {bad[0]}.")
-
-
-def _se(jacobian: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ni,ni->n", jacobian @ covariance, jacobian))

@@ -1,32 +1,37 @@
 """The covariance of a marginal-slope fit's coefficients, from both stages."""
 
-from typing import Any
-
 import numpy as np
-from scipy import linalg, sparse
+import torch
+from scipy import linalg
+from torch import Tensor
 
+from torchcal.arrays import as_numpy
 from torchcal.conditional.slope.fit import Optimum
 
 _ENOUGH_GROUPS = 30
 
 
-def sandwich(optimum: Optimum, influence: np.ndarray, feedback: Any, group: Any, robust: bool) -> np.ndarray:
+def sandwich(
+    optimum: Optimum, influence: Tensor, feedback: Tensor, group: np.ndarray | None, robust: bool
+) -> np.ndarray:
     """`feedback` is the first stage's response to the coefficients, through the correction for late entry."""
-    penalty = np.diag(optimum.penalty)
-    size = np.sqrt((optimum.information + penalty).diagonal())
-    scale = np.outer(size, size)
+    penalty = optimum.penalty.diag()
+    curvature = optimum.information + penalty
+    size = curvature.diagonal().sqrt()
+    scale = as_numpy(size[:, None] * size)  # everything is divided by this, so that units do not matter
     if group is None and not robust:
-        meat = (optimum.information + influence.T @ influence + penalty) / scale
+        meat = as_numpy(curvature + influence.mT @ influence) / scale
     else:
-        shares = influence.copy()
+        shares = influence.clone()
         for piece in optimum.pieces:
             shares[piece.chosen] += piece.slope[:, None] * piece.jacobian
-        meat = (shares.T @ shares + penalty) / scale
+        meat = as_numpy(shares.mT @ shares + penalty) / scale
         if group is not None:
-            totals = sparse.csr_array((np.ones(len(group)), (group, np.arange(len(group))))) @ shares
-            grouped = (totals.T @ totals * len(totals) / (len(totals) - 1) + penalty) / scale
-            meat = grouped if len(totals) >= _ENOUGH_GROUPS else _at_least(grouped, meat)
-    bread = np.linalg.inv((optimum.information + penalty - feedback) / scale)
+            count = int(group.max()) + 1
+            totals = shares.new_zeros(count, len(size)).index_add_(0, torch.from_numpy(group), shares)
+            grouped = as_numpy(totals.mT @ totals * count / (count - 1) + penalty) / scale
+            meat = grouped if count >= _ENOUGH_GROUPS else _at_least(grouped, meat)
+    bread = np.linalg.inv(as_numpy(curvature - feedback) / scale)
     return bread @ meat @ bread.T / scale
 
 

@@ -1,19 +1,22 @@
 """The centile plot of a transformation model."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Numbers, as_numpy
 from torchcal.errors import InputError
 from torchcal.formula.parsing import Formula
-from torchcal.formula.table import Table
+from torchcal.formula.table import Frame, Table
 
 _POINTS, _MOST_ROWS = 200, 5000
 
 
-def figure(model: Any, formula: Formula, table: Table, x: str | None, levels: Any) -> Figure:
+def figure(
+    quantile: Callable[[Frame, ArrayLike], Numbers], formula: Formula, table: Table, x: str | None, levels: ArrayLike
+) -> Figure:
     kinds = {
         v.column: (term.kind == "random" and v is not term.by) or v.categorical or table.is_categorical(v.column)
         for term in formula.terms
@@ -29,12 +32,12 @@ def figure(model: Any, formula: Formula, table: Table, x: str | None, levels: An
         name: np.repeat(table.column(name).mode().iloc[0] if categorical else table.column(name).median(), _POINTS)
         for name, categorical in kinds.items()
     } | {x: np.linspace(along.min(), along.max(), _POINTS)}
-    levels = np.atleast_1d(levels)
+    levels = np.atleast_1d(as_numpy(levels))
     result = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = result.subplots()
     shown = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
     axes.scatter(along[shown], y[shown], s=6, color="0.7", linewidths=0, rasterized=True)
-    for level, curve in zip(levels, model.quantile(grid, levels), strict=True):
+    for level, curve in zip(levels, as_numpy(quantile(grid, levels)), strict=True):
         axes.plot(grid[x], curve, color="C0", linewidth=2 if level == 0.5 else 1)
         axes.annotate(f" {100 * level:g}%", (grid[x][-1], curve[-1]), va="center", fontsize="x-small")
     axes.margins(x=0.06)

@@ -1,7 +1,7 @@
 """A chart at given coordinates, as a torch Transform and as a Pyro distribution."""
 
+from collections.abc import Callable, Sequence
 from math import pi
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,17 +18,26 @@ _ROWS_PER_CHUNK = 256
 
 
 class ChartTransform(Transform):
-    """y to its normal score, with one row of `alpha` for each entry of y's last axis."""
+    """y to its normal score. `coordinates()` gives the chart's α, which broadcasts to (*shape, chart.size)."""
 
     domain = codomain = constraints.real
     bijective, sign = True, 1
 
-    def __init__(self, chart: Chart, alpha: Tensor, cache_size: int = 0) -> None:
+    def __init__(
+        self, chart: Chart, coordinates: Callable[[], Tensor], shape: Sequence[int], cache_size: int = 0
+    ) -> None:
         super().__init__(cache_size)
-        self.chart, self.alpha = chart, alpha
+        self.chart = chart
+        self.coordinates = coordinates
+        self.shape = torch.Size(shape)
+
+    @property
+    def alpha(self) -> Tensor:
+        """Made at each use, so that the same transform can serve many backward passes."""
+        return self.coordinates().expand(*self.shape, -1)
 
     def with_cache(self, cache_size: int = 1) -> "ChartTransform":
-        return ChartTransform(self.chart, self.alpha, cache_size)
+        return ChartTransform(self.chart, self.coordinates, self.shape, cache_size)
 
     def _call(self, y: Tensor) -> Tensor:
         infinite = y.isinf()
@@ -40,8 +49,8 @@ class ChartTransform(Transform):
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self.chart(x.masked_fill(x.isinf(), 0), self.alpha).slope.log()
 
-    def forward_shape(self, shape: Any) -> Any:
-        return torch.broadcast_shapes(shape, self.alpha.shape[:-1])
+    def forward_shape(self, shape: torch.Size) -> torch.Size:
+        return torch.broadcast_shapes(shape, self.shape)
 
     inverse_shape = forward_shape
 
@@ -51,10 +60,10 @@ class ChartDistribution(TransformedDistribution):
 
     def __init__(self, score: ChartTransform) -> None:
         self.score = score
-        super().__init__(Normal(score.alpha.new_zeros(score.alpha.shape[:-1]), 1.0), [score.inv])
+        super().__init__(Normal(score.chart.knots.new_zeros(score.shape), 1.0), [score.inv])
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "ChartDistribution":
-        return ChartDistribution(ChartTransform(self.score.chart, self.score.alpha.expand(*batch_shape, -1)))
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "ChartDistribution":
+        return ChartDistribution(ChartTransform(self.score.chart, self.score.coordinates, batch_shape))
 
     @property
     def mean(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Tables of latent coordinates."""
 
 import pickle
-from typing import Any, ClassVar
+from typing import ClassVar
 from zipfile import BadZipFile
 
 import numpy as np
@@ -51,7 +51,7 @@ class _ArraysOnly(pickle.Unpickler):
         ("_codecs", "encode"),
     }
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         current = module.replace("numpy.core.", "numpy._core.")
         if (current, name) not in self.ALLOWED:
             raise pickle.UnpicklingError(f"it names {module}.{name}, and only NumPy arrays are loaded")

@@ -2,33 +2,28 @@
 
 import os
 import re
-from pathlib import Path
 
 import torch
 
 from torchcal.cryoem.imaging import ranks
 from torchcal.errors import InputError
+from torchcal.memory import installed_memory
 
 
 def in_bytes(memory: float | str | None, device: torch.device) -> int:
     """`memory` is in GB, or text such as "500MB". By default, half of what this rank could have."""
     if memory is None:
-        size = _installed() / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = installed_memory() / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         size = min(size, torch.cuda.mem_get_info(device)[0] * 0.8) if device.type == "cuda" else size
     elif match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])I?B?)?", str(memory).strip().upper()):
         size = float(match[1]) * 1024 ** (1 + "KMGT".index(match[2] or "G"))
-        if size > _installed():
-            raise InputError(f"A budget of {size / 2**30:.3g} GB is more than the {_installed() / 2**30:.3g} GB here.")
+        if size > installed_memory():
+            raise InputError(
+                f"A budget of {size / 2**30:.3g} GB is more than the {installed_memory() / 2**30:.3g} GB here."
+            )
     else:
         raise InputError(f"The memory budget is a number of GB, or a size such as 500MB, not {memory!r}.")
     return int(ranks.least(torch.tensor(int(size))))  # all ranks must cut the job alike
-
-
-def _installed() -> int:
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(physical, int(limit)) if limit.isdecimal() else physical
 
 
 def cut(budget: int, size: int, systems: int, terms: int, kept: int, held: int) -> tuple[int, int]:

@@ -24,7 +24,7 @@ _FEWEST_STEPS, _MOST_STEPS = 8, 40
 
 
 class Embedding(NamedTuple):
-    by_shell: Tensor  # (particles, bands, rank): posterior means without a shell and its neighbours, and last with all
+    by_band: Tensor  # (particles, bands, rank): posterior means without a shell and its neighbours, and last with all
     converged: bool
 
 

@@ -3,15 +3,16 @@
 import base64
 import html
 import io
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-if TYPE_CHECKING:
-    from torchcal.cryoem.states.estimate import States
+from torchcal.cryoem.files.particles import Particles
+from torchcal.cryoem.maps import Map
+from torchcal.cryoem.states.verdict import Verdict
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -21,7 +22,23 @@ img { max-width: 100% } td, th { padding: 0.1em 1em; text-align: right }
 _IN_A_ROW = 8
 
 
-def report(states: "States") -> str:
+class Reported(Protocol):
+    """What the page shows of a `States`."""
+
+    maps: list[Map]
+    particles: Particles
+    mode: str
+    latent: np.ndarray
+    targets: np.ndarray
+    axes: np.ndarray
+    labels: np.ndarray
+    bandwidths: np.ndarray
+    verdict: Verdict
+
+    def cautions(self) -> list[str]: ...
+
+
+def report(states: Reported) -> str:
     counts = np.bincount(states.labels, minlength=len(states.maps))
     notes = [(str(states.verdict), states.verdict.accepted), *((text, False) for text in states.cautions())]
     rows = (
@@ -58,7 +75,7 @@ def _image(figure: Figure, description: str) -> str:
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{encoded}">'
 
 
-def _slices(states: "States", first: int) -> Figure:
+def _slices(states: Reported, first: int) -> Figure:
     volumes = [state.volume for state in states.maps]
     mean = sum(volumes[1:], volumes[0]) / len(volumes)
     variance = sum(((volume - mean) ** 2 for volume in volumes), 1e-9 * mean**2)
@@ -83,7 +100,7 @@ def _slices(states: "States", first: int) -> Figure:
     return figure
 
 
-def _tests(states: "States") -> Figure:
+def _tests(states: Reported) -> Figure:
     verdict, figure = states.verdict, Figure((11, 3.2))
     left, right = figure.subplots(1, 2)
     frequency = states.maps[0].frequency[1 : len(verdict.fsc)]
@@ -97,7 +114,7 @@ def _tests(states: "States") -> Figure:
     return figure
 
 
-def _fit(states: "States") -> Figure:
+def _fit(states: Reported) -> Figure:
     figure = Figure((12, 3.8))
     latent, fsc, width = figure.subplots(1, 3)
     colours = colormaps["turbo"](np.linspace(0.08, 0.92, len(states.maps)))

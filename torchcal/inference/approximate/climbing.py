@@ -51,4 +51,4 @@ def polish(target: Target, start: Tensor) -> Tensor:
         state = target(z[None])
         return -state.log_density(), -state.gradient[0]
 
-    return newton(loss, with_gradient, start, target.problem.density.chunk_rows, tolerance=1e-9).z
+    return newton(loss, with_gradient, start, target.problem.chunk_rows, tolerance=1e-9).z

@@ -43,7 +43,7 @@ def corrected(
     most = max(more, _MOST_DRAWS_PER_EFFECTIVE * ess)
     points, ratios = [], []
     while True:
-        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.problem.density.chunk_rows):
+        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.problem.chunk_rows):
             z, log_jacobian = transport(chunk.to(like))
             ratio = as_numpy(torch.add(*target.log_densities(z)) + log_jacobian) - noise.logpdf(as_numpy(chunk))
             points.append(z)

@@ -49,7 +49,7 @@ def _peak(target: Target, z: Tensor) -> Peak:
     def density(z: Tensor) -> Tensor:
         return torch.add(*target.log_densities(z))
 
-    precision = -hessian(density, z, target.problem.density.chunk_rows)
+    precision = -hessian(density, z, target.problem.chunk_rows)
     root, logdet = cholesky(precision)
     if not logdet.isfinite():  # z has about four units to a prior standard deviation
         return Peak(z, precision.diagonal().nan_to_num(0, 0, 0).clamp(min=1 / 16).sqrt().diag(), -math.inf)

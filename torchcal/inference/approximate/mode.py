@@ -1,28 +1,28 @@
 """The posterior's mode, and the Gaussian that fits there."""
 
-import warnings
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.errors import InputError
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
-from torchcal.inference.targets.target import Target
+from torchcal.inference.targets.target import Init, Target
 from torchcal.linalg import hessian
 from torchcal.linalg.dense import cholesky
+from torchcal.parameters.results import BestFit
 from torchcal.problem import Problem
 from torchcal.seeds import Seed, torch_generator
+from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
 _DISTANCE = 1e-3  # from the mode, in standard deviations, that counts as converged
 
 
 @dataclass(frozen=True)
-class Mode:
+class Mode(BestFit, Judged):
     """`covariance` is the inverse Hessian of the negative log posterior in θ; NaN if that is not positive definite."""
 
     theta: np.ndarray
@@ -32,13 +32,15 @@ class Mode:
     messages: list[str]
 
     @property
-    def converged(self) -> bool:
-        """Whether it is a peak, found to a thousandth of a standard deviation. If not, see `messages`."""
-        return not self.messages
+    def verdict(self) -> Verdict:
+        """It has converged if it is a peak, found to a thousandth of a standard deviation."""
+        return Verdict(self.messages)
 
 
 @torch.no_grad()
-def find_map(problem: Problem, init: Any = None, seed: Seed = 0, *, starts: int = 16, progress: bool = True) -> Mode:
+def find_map(
+    problem: Problem, init: Init | None = None, seed: Seed = 0, *, starts: int = 16, progress: bool = True
+) -> Mode:
     """The highest mode found from `init`, or else from `starts` prior draws that climb as one batch.
 
     `init` is θ, rows of θ, or values by name. A search that does not end on a peak warns, and is not `converged`.
@@ -59,15 +61,10 @@ def find_map(problem: Problem, init: Any = None, seed: Seed = 0, *, starts: int 
     state = climb(target, target(z), reach, progress)
     z = polish(target, state.z[state.log_density().argmax()])
 
-    theta, rows = target.theta(z), problem.density.chunk_rows
+    theta, rows = target.theta(z), problem.chunk_rows
     precision = -hessian(lambda z: torch.add(*target.log_densities(z)), z, rows)
     messages = _complaints(precision, target(z[None]).gradient[0], problem.names) + problem.verify(theta)
-    if messages:
-        warnings.warn(
-            " ".join(["The search for the mode did not converge.", *messages]),
-            ConvergenceWarning,
-            stacklevel=3,
-        )
+    warn_unless_converged(Verdict(messages), "The search for the mode", stacklevel=3)
     factor, logdet = cholesky(-hessian(problem.log_posterior, theta, rows))
     covariance = torch.cholesky_inverse(factor) if logdet.isfinite() else torch.full_like(factor, torch.nan)
     return Mode(as_numpy(theta), as_numpy(covariance), float(problem.log_posterior(theta)), problem.names, messages)

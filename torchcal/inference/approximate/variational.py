@@ -1,7 +1,7 @@
 """Stochastic variational inference, with a Gaussian or a normalising flow as the guide."""
 
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from pyro.distributions.transforms import AffineAutoregressive
 from pyro.nn import AutoRegressiveNN
 from torch import Tensor, nn
 
+from torchcal.arrays import Modules
 from torchcal.errors import InputError
 from torchcal.inference.approximate.importance import corrected
 from torchcal.inference.approximate.laplace import peaks
@@ -66,10 +67,12 @@ class _Flow(nn.Module):
     def __init__(self, ndim: int) -> None:
         super().__init__()
         self.skew, self.log_tail = nn.Parameter(torch.zeros(ndim)), nn.Parameter(torch.zeros(ndim))
-        self.layers: Any = nn.ModuleList()
-        orders: Any = (torch.arange(ndim), torch.arange(ndim).flip(0)) if ndim > 1 else ()
+        self.layers: Modules[AffineAutoregressive] = Modules()
+        orders = [torch.arange(ndim), torch.arange(ndim).flip(0)] if ndim > 1 else []
         for order in orders:
-            network = AutoRegressiveNN(ndim, [max(32, 2 * ndim)], permutation=order, nonlinearity=nn.SiLU())
+            network = AutoRegressiveNN(
+                ndim, [max(32, 2 * ndim)], permutation=cast(torch.LongTensor, order), nonlinearity=nn.SiLU()
+            )
             for weights in network.layers[-1].parameters():
                 nn.init.zeros_(weights)
             self.layers.append(AffineAutoregressive(network))
@@ -80,11 +83,11 @@ class _Flow(nn.Module):
         for layer in self.layers:
             moved = layer(x)
             x, log_jacobian = moved, log_jacobian + layer.log_abs_det_jacobian(x, moved)
-            layer.clear_cache()
+            layer.clear_cache()  # type: ignore[operator]
         return x, log_jacobian
 
 
-def checked_kind(guide: Any) -> str:
+def checked_kind(guide: str) -> str:
     if guide not in GUIDES:
         raise InputError(f"The guide {guide!r} is not one of {', '.join(GUIDES)}.")
     return guide

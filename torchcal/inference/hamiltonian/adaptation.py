@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from statistics import geometric_mean
 
 import torch
@@ -16,6 +17,17 @@ _APPROACH_WINDOW, _MOST_APPROACH_WINDOWS, _APPROACH_LEAPS = 8, 40, 5
 _TUNING_WINDOWS = (15, 25, 25)
 
 
+@dataclass(frozen=True)
+class Tuned:
+    """An ensemble after its warm-up, as a checkpoint keeps it."""
+
+    state: State
+    root: Tensor
+    step: float
+    path: float
+    random: Tensor  # the generator's state
+
+
 class Ensemble:
     """Chains that share one metric, one step size and one mean path length."""
 
@@ -24,6 +36,16 @@ class Ensemble:
         self.state = target(target.starts(chains, generator))
         self.root = self._metric([self.state])
         self.step, self.path = 0.3, 1.5
+
+    def tuned(self) -> Tuned:
+        return Tuned(self.state, self.root, self.step, self.path, self.generator.get_state())
+
+    def resume(self, tuned: Tuned) -> None:
+        self.state = tuned.state
+        self.root = tuned.root
+        self.step = tuned.step
+        self.path = tuned.path
+        self.generator.set_state(tuned.random.cpu())
 
     def advance(self) -> tuple[Transition, float]:
         """One transition, and its length. Jitter in the length breaks periodic orbits."""

@@ -1,16 +1,14 @@
 """Hamiltonian Monte Carlo with all chains in one batch, as a kernel for Pyro's MCMC."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from pyro.infer.mcmc import MCMC
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.convergence import Run, extend
+from torchcal.inference.convergence import Run
 from torchcal.inference.hamiltonian.adaptation import Ensemble
+from torchcal.inference.hamiltonian.lengthening import Batch, lengthen
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
 from torchcal.problem import Problem
@@ -23,14 +21,14 @@ class BatchedHMC(MCMCKernel):
     It warms up by itself, for as long as that takes, when first set up. A later run continues the chains.
     """
 
-    transforms: dict[str, Any] = {}  # noqa: RUF012
+    transforms: dict[str, torch.distributions.Transform] = {}  # noqa: RUF012
 
     def __init__(self, problem: Problem | Target, chains: int = 32, seed: Seed = None) -> None:
         self.target = problem if isinstance(problem, Target) else Target(problem)
         self.ensemble = Ensemble(self.target, chains, torch_generator(seed, self.target.problem.probes.device))
         self.warm_up = self.ensemble.warm_up()
 
-    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+    def setup(self, warmup_steps: int, *args: object, **kwargs: object) -> None:
         for _ in self.warm_up:
             pass
 
@@ -68,10 +66,10 @@ def run(target: Target, request: Request) -> Run:
     chains = request.chains or (64 if request.ess >= 2000 else 32)  # R-hat needs about 100 effective samples from each
     kernel, bar = warmed_up(target, chains, request), request.bar
 
-    def draw(n: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(n: int, _: Tensor | None) -> Batch:
         mcmc = MCMC(kernel, n, warmup_steps=0, disable_progbar=True, hook_fn=lambda *_: bar.update())
         mcmc.run()
         sites = {name: as_numpy(value).swapaxes(0, 1) for name, value in mcmc.get_samples().items()}
-        return sites["theta"], sites["diverging"].astype(bool)
+        return Batch(sites["theta"], sites["diverging"].astype(bool))
 
-    return extend(draw, chains, request, 1, kernel.ensemble)
+    return lengthen(draw, kernel.ensemble, chains, request)

@@ -1,15 +1,14 @@
 """Pyro's own NUTS, one chain after another, in the coordinates that the batched warm-up has whitened."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 from pyro.infer.mcmc import MCMC, NUTS
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.convergence import Run, extend
+from torchcal.inference.convergence import Run
 from torchcal.inference.hamiltonian.hmc import warmed_up
+from torchcal.inference.hamiltonian.lengthening import Batch, lengthen
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target, seed_from
 from torchcal.seeds import seeded
@@ -24,7 +23,7 @@ def run(target: Target, request: Request) -> Run:
     ensemble = warmed_up(target, max(chains, 32), request).ensemble
     # The ensemble is ordered by the quality of its starts, so these span it.
     spread = np.linspace(0, len(ensemble.state.z) - 1, chains).round().astype(int)
-    walkers = SimpleNamespace(positions=list(torch.linalg.solve(ensemble.root, ensemble.state.z[spread].mT).mT))
+    starts = torch.linalg.solve(ensemble.root, ensemble.state.z[spread].mT).mT
 
     def potential(sites: dict[str, Tensor]) -> Tensor:
         if target.remaining < 1:
@@ -33,21 +32,30 @@ def run(target: Target, request: Request) -> Run:
 
     def walk(start: Tensor, n: int) -> tuple[Tensor, list[int]]:
         kernel = NUTS(potential_fn=potential, step_size=ensemble.step, adapt_step_size=False, adapt_mass_matrix=False)
-        mcmc = MCMC(kernel, n, 0, {"x": start.clone()}, disable_progbar=True, hook_fn=lambda *_: bar.update())
+        divergences: list[int] = []
+
+        def after_each_draw(*_: object) -> None:
+            divergences[:] = kernel.diagnostics()["divergences"]  # the kernel forgets them when the run ends
+            bar.update()
+
+        mcmc = MCMC(kernel, n, 0, {"x": start.clone()}, disable_progbar=True, hook_fn=after_each_draw)
         try:
             with seeded(seed_from(ensemble.generator)), torch.enable_grad():
                 mcmc.run()
         except _OverdrawnError:
             target.ledger.overdrawn = True
             return start.expand(n, -1), []
-        return mcmc.get_samples()["x"].detach(), mcmc._diagnostics[0]["divergences"]
+        return mcmc.get_samples()["x"].detach(), divergences
 
-    def draw(n: int) -> tuple[np.ndarray, np.ndarray]:
-        theta, diverging = [], np.zeros((chains, n), dtype=bool)
-        for chain in range(chains):
-            x, divergences = walk(walkers.positions[chain], n)
-            walkers.positions[chain], diverging[chain, divergences] = x[-1], True
-            theta.append(as_numpy(target.theta(x @ ensemble.root.mT)))
-        return np.stack(theta), diverging
+    def draw(n: int, positions: Tensor | None) -> Batch:
+        assert positions is not None
+        diverging = np.zeros((chains, n), dtype=bool)
+        paths = []
+        for chain, start in enumerate(positions):
+            path, divergences = walk(start, n)
+            diverging[chain, divergences] = True
+            paths.append(path)
+        theta = np.stack([as_numpy(target.theta(path @ ensemble.root.mT)) for path in paths])
+        return Batch(theta, diverging, torch.stack([path[-1] for path in paths]))
 
-    return extend(draw, chains, request, chains, ensemble, walkers)
+    return lengthen(draw, ensemble, chains, request, starts)

@@ -1,7 +1,7 @@
 """One Hamiltonian transition of many rows at once, and the metric that it moves in."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def transition(
-    target: Callable[[Tensor, Any], State],
+    target: Callable[[Tensor, Tensor | float], State],
     state: State,
     root: Tensor,
     step: Tensor | float,

@@ -48,14 +48,18 @@ class Fits:
             )
 
     @property
+    def follows_one_prior(self) -> bool:
+        """Whether `draw` gives every fit exact draws of the same prior."""
+        return len(self.members) == 1 and self.fixed is None and self.first.init is None
+
+    @property
     def hierarchical(self) -> np.ndarray:
         """The columns under priors of several parameters at once, if `draw` follows those priors exactly."""
         prior = self.first.problem.prior
         joint = [
             columns for block, columns in zip(prior.blocks, prior.columns, strict=True) if isinstance(block, Joint)
         ]
-        alike = len(self.members) == 1 and self.fixed is None and self.first.init is None
-        return joined([columns for columns in joint if alike and len(columns) > 1])
+        return joined([columns for columns in joint if self.follows_one_prior and len(columns) > 1])
 
     def repeated(self, times: int) -> "Fits":
         """Each fit several times in a row."""

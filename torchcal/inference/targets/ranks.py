@@ -1,30 +1,37 @@
 """One fit on several processes: rank 0 runs the sampler, and every rank evaluates a share of each batch."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
-from torchcal.inference.checkpoint import fingerprint, reproduces, witness
+from torchcal.inference.targets.identity import fingerprint, reproduces, witness
 from torchcal.inference.targets.target import State, Target
 from torchcal.problem import Problem
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
 Result = TypeVar("Result")
+
+
+# A message is its kind and any content. The other ranks offer this one to a broadcast, and get rank 0's instead.
+_LISTENING: tuple[str, Any] = ("listening", None)
 
 
 class SharedTarget(Target):
     """`fabric` is a launched Lightning Fabric."""
 
-    def __init__(self, problem: Problem, fabric: Any) -> None:
+    def __init__(self, problem: Problem, fabric: "Fabric") -> None:
         super().__init__(problem)
         self.fabric, self.local, self.gathering = fabric, Target(problem), False
         probed = self.local(self.bijection.inverse(problem.probes[:2]), gradient=False)
         mark, rows = fabric.broadcast((fingerprint(problem), [values.cpu() for values in witness(probed)]))
         is_same = mark == fingerprint(problem) and reproduces(self.local, rows)
-        if not fabric.all_gather(problem.probes.new_tensor(is_same)).all():
+        if not self._from_all(problem.probes.new_tensor(is_same)).all():
             raise InputError("The ranks hold different problems. Build the same one on each, with a fixed seed if any.")
         self.evaluations += 4 * fabric.world_size
 
@@ -34,13 +41,17 @@ class SharedTarget(Target):
         self.fabric.broadcast(("evaluate", request))
         return self._gathered(*request)
 
+    def _from_all(self, own: Tensor) -> Tensor:
+        """(ranks, ...)"""
+        return cast(Tensor, self.fabric.all_gather(own))
+
     def _gathered(self, z: Tensor, beta: Tensor, gradient: bool) -> State:
         z, beta, self.gathering = z.to(self.problem.probes), beta.to(self.problem.probes), True
         size, rank = self.fabric.world_size, self.fabric.global_rank
         share = z.new_zeros(-(-len(z) // size), 2 + z.shape[1])
         if len(own := z[rank::size]):
             share[: len(own)] = torch.column_stack(self.local.evaluate(own, beta[rank::size], gradient)[1:])
-        whole = self.fabric.all_gather(share).transpose(0, 1).flatten(0, 1)[: len(z)]
+        whole = self._from_all(share).transpose(0, 1).flatten(0, 1)[: len(z)]
         self.gathering = False
         return State(z, whole[:, 0], whole[:, 1], whole[:, 2:])
 
@@ -55,7 +66,7 @@ class SharedTarget(Target):
                 raise
             return self.fabric.broadcast(("done", result))[1]
         while True:
-            kind, content = self.fabric.broadcast(None)
+            kind, content = self.fabric.broadcast(_LISTENING)
             if kind == "failed":
                 raise InputError(f"Rank 0 stopped: {content}")
             if kind == "done":

@@ -3,19 +3,24 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.inference.advice import mostly_invalid
+from torchcal.parameters import Parameter
 from torchcal.problem import Problem
-from torchcal.problem.problem import on_valid
+from torchcal.problem.validity import on_valid
 from torchcal.seeds import Seed
 
 _MOST_INITS = 64
+
+# One θ, rows of them, or a value for each parameter or its name.
+Init: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]
 
 
 class State(NamedTuple):
@@ -82,13 +87,15 @@ class Target:
     def remaining(self) -> float:
         return self.budget - self.evaluations
 
-    def start_at(self, init: Any) -> None:
+    def start_at(self, init: Init) -> None:
         """`init` is one θ, rows of them, or a mapping from each parameter or its name to a value."""
         problem = self.problem
         try:
             if isinstance(init, Mapping):
                 labels = problem.layout.labels
-                given = {labels.get(key, key): value for key, value in init.items()}
+                given = {
+                    labels.get(key, key) if isinstance(key, Parameter) else key: value for key, value in init.items()
+                }
                 if set(given) != set(labels.values()):
                     raise ValueError(f"it names {list(given)}")
                 init = torch.cat([as_tensor(given[name]).expand(p.shape).flatten() for p, name in labels.items()])
@@ -116,7 +123,9 @@ class Target:
         self.evaluations += len(z)
         theta, log_jacobian = self.bijection(z)
         log_prior = self.problem.prior(theta)
-        log_likelihood = on_valid(self.problem.density, theta, log_prior.isfinite())
+        log_likelihood = on_valid(
+            lambda rows: self.problem.evaluate(rows).log_likelihood(), theta, log_prior.isfinite()
+        )
         return log_prior + log_jacobian if self.jacobian else log_prior, log_likelihood
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
@@ -134,7 +143,7 @@ class Target:
         return state
 
     def evaluate(self, z: Tensor, beta: Tensor | float, gradient: bool) -> State:
-        if len(z) > (rows := self.problem.density.chunk_rows):
+        if len(z) > (rows := self.problem.chunk_rows):
             chunks = zip(z.split(rows), as_tensor(beta, z).expand(len(z)).split(rows), strict=True)
             return State(*map(torch.cat, zip(*(self.evaluate(*chunk, gradient) for chunk in chunks), strict=True)))
         with torch.set_grad_enabled(gradient):
@@ -178,7 +187,7 @@ class Target:
         return z[torch.arange(n, device=z.device) % len(z)]
 
     def nowhere_finite(self, draws: int) -> InputError:
-        prediction = torch.cat(self.problem.predict(self.problem.probes[0]))
+        prediction = torch.cat([*self.problem.predict(self.problem.probes[0])])
         cause = (
             "the covariance is not positive definite"
             if prediction.isfinite().all()

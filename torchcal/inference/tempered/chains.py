@@ -5,56 +5,99 @@ The chains' draws and the mixture's proposals together give it by bridge samplin
 """
 
 import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcal.inference.hamiltonian.transition import uniform
-from torchcal.inference.targets.target import State
-from torchcal.inference.tempered.annealing import extended, take
-from torchcal.inference.tempered.moves import Moves
+from torchcal.inference.tempered.moves import Moves, Populations, extended, take
+
+_JUMPS = 16
+_FEW_JUMPS = 2  # where hardly any is accepted, and the walks do the work
+_HOPELESS_ACCEPTANCE = 0.03
+_DRAWS_PER_ACCEPTED_JUMP = 0.7  # more would mostly repeat each other
+_MOST_KEPT = 8
+
+_BRIDGE_ITERATIONS = 100
+_BRIDGE_TOLERANCE = 1e-4
+_FEWEST_BATCHES = 16  # from which to estimate a spread
 
 
+@dataclass(frozen=True)
 class Chains:
-    """Markov chains with a fixed kernel: a run of jumps, whose proposals are one batch, then a walk."""
+    """Markov chains with a fixed kernel: a run of jumps, whose proposals are one batch, then a walk.
 
-    def __init__(self, moves: Moves) -> None:
-        self.moves = moves
+    Each tuple has an entry for each run of jumps, of shape (populations, chains, ...).
+    """
 
-    def start(self, state: State) -> None:
-        self.state, self.length = state, 0
-        acceptance = self.moves.low_acceptance
-        self.jumps = 16 if acceptance > 0.03 else 2
-        self.kept = 2 ** int(np.clip(np.log2(0.7 * self.jumps * acceptance + 1e-9), 0, 3))
-        self.z: list[Tensor] = []  # each (fits, chains, kept, d)
-        self.log_ratios: list[Tensor] = []
-        self.proposed: list[Tensor] = []
-        self.diverged: list[Tensor] = []
+    populations: Populations  # whose particles are the ends of the chains
+    jumps: int  # in a run
+    kept: int  # draws from a run, evenly spaced
+    z: tuple[Tensor, ...] = ()
+    log_ratios: tuple[Tensor, ...] = ()  # log(target / mixture) at the draws
+    proposed: tuple[Tensor, ...] = ()  # the same at every proposal, accepted or not
+    diverged: tuple[Tensor, ...] = ()
 
-    def advance(self) -> None:
-        moves, chains = self.moves, self.state.z.shape[1]
-        options = extended(self.state, moves.proposals(self.jumps * chains))
-        log_ratio = moves.log_ratio(options).unflatten(1, (-1, chains))
-        thresholds = log_ratio - uniform(log_ratio, moves.generator).log()
-        current, step = log_ratio[:, 0], torch.zeros_like(log_ratio[:, 0], dtype=torch.long)
-        steps = []
+    @classmethod
+    def starting_at(cls, populations: Populations, rows: Tensor) -> "Chains":
+        """One chain from each of these particles, with the moves' sizes held from now on."""
+        acceptance = populations.low_acceptance
+        jumps = _JUMPS if acceptance > _HOPELESS_ACCEPTANCE else _FEW_JUMPS
+        distinct = np.clip(_DRAWS_PER_ACCEPTED_JUMP * jumps * acceptance, 1, _MOST_KEPT)
+        kept = 2 ** int(np.log2(distinct))  # which divides the run
+        return cls(replace(populations, particles=take(populations.particles, rows), adapting=False), jumps, kept)
+
+    @property
+    def length(self) -> int:
+        return self.kept * len(self.z)
+
+    @property
+    def cost(self) -> int:
+        """The evaluations of one `advanced`, if its walk needs no gradient."""
+        redraws = self.jumps // 2 if self.populations.redraws else 0
+        return (self.jumps + 1 + redraws) * self.populations.particles.log_prior.numel()
+
+    def advanced(self, moves: Moves) -> "Chains":
+        """After one more run of jumps and a walk."""
+        populations = self.populations
+        count = populations.particles.z.shape[1]
+        # Option 0 of a chain is where it is, and option j is its j-th proposal.
+        options = extended(populations.particles, moves.proposals(populations.mixture, self.jumps * count))
+        log_ratio = populations.log_ratio(options).unflatten(1, (-1, count))
+        chosen = self._chosen_options(log_ratio, moves.generator)
+        rows = chosen * count + torch.arange(count, device=chosen.device)[:, None]
+
+        populations, diverged = moves.walk(replace(populations, particles=take(options, rows[..., -1])))
+        if populations.redraws:
+            populations, _ = moves.redraw(populations, self.jumps // 2)
+        is_last = torch.arange(self.kept, device=rows.device) == self.kept - 1
+        return replace(
+            self,
+            populations=populations,
+            z=(*self.z, options.z.take_along_dim(rows.flatten(1)[..., None], 1).unflatten(1, (count, -1))),
+            log_ratios=(*self.log_ratios, log_ratio.flatten(1).gather(1, rows.flatten(1)).view_as(rows)),
+            proposed=(*self.proposed, log_ratio[:, 1:].mT),
+            diverged=(*self.diverged, diverged[..., None] & is_last),
+        )
+
+    def _chosen_options(self, log_ratio: Tensor, generator: torch.Generator) -> Tensor:
+        """(populations, chains, kept): the option that each chain is at, under Metropolis's rule for each in turn."""
+        thresholds = log_ratio - uniform(log_ratio, generator).log()
+        current = log_ratio[:, 0]
+        option = torch.zeros_like(current, dtype=torch.long)
+        chosen = []
         for jump in range(1, self.jumps + 1):
             accepted = thresholds[:, jump] > current
-            current, step = torch.where(accepted, log_ratio[:, jump], current), step.masked_fill(accepted, jump)
+            current = torch.where(accepted, log_ratio[:, jump], current)
+            option = option.masked_fill(accepted, jump)
             if jump % (self.jumps // self.kept) == 0:
-                steps.append(step)
-        rows = torch.stack(steps, 2) * chains + torch.arange(chains, device=step.device)[:, None]
-        self.z.append(options.z.take_along_dim(rows.flatten(1)[..., None], 1).unflatten(1, (chains, -1)))
-        self.log_ratios.append(log_ratio.flatten(1).gather(1, rows.flatten(1)).view_as(rows))
-        self.proposed.append(log_ratio[:, 1:].mT)
-        self.state, diverged = moves.walk(take(options, rows[..., -1]))
-        if moves.redraws:
-            self.state = moves.redraw(self.state, self.jumps // 2)[0]
-        self.diverged.append(diverged[..., None] & (torch.arange(self.kept, device=step.device) == self.kept - 1))
-        self.length += self.kept
+                chosen.append(option)
+        return torch.stack(chosen, 2)
 
     def evidence(self) -> tuple[Tensor, Tensor]:
+        """Each population's log Z, and its error."""
         return bridge(torch.cat(self.log_ratios, 2).double(), torch.cat(self.proposed, 2).double())
 
 
@@ -62,15 +105,15 @@ def bridge(drawn: Tensor, proposed: Tensor) -> tuple[Tensor, Tensor]:
     """log Z and its error, from log(target / mixture) at the target's draws and the mixture's: (fits, chains, n)."""
     odds = math.log(drawn.shape[2] / proposed.shape[2])
     log_z = drawn.flatten(1).median(1).values[:, None, None]
-    for _ in range(100):
+    for _ in range(_BRIDGE_ITERATIONS):
         above = torch.sigmoid(proposed - log_z + odds).mean(2) / math.exp(odds)
         below = torch.sigmoid(log_z - drawn - odds).mean(2)
         change = (above.mean(1) / below.mean(1)).log().clamp(-50, 50)
         log_z = log_z + change[:, None, None]
-        if not (change.abs() > 1e-4).any():
+        if not (change.abs() > _BRIDGE_TOLERANCE).any():
             break
     # A few chains are cut into lengths, so that there are enough batches to estimate a spread.
-    pieces = min(math.ceil(16 / drawn.shape[1]), drawn.shape[2], proposed.shape[2])
+    pieces = min(math.ceil(_FEWEST_BATCHES / drawn.shape[1]), drawn.shape[2], proposed.shape[2])
     above, below = (
         torch.cat([piece.mean(2) for piece in torch.sigmoid(terms).tensor_split(pieces, 2)], 1)
         for terms in (proposed - log_z + odds, log_z - drawn - odds)

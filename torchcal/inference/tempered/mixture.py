@@ -6,12 +6,23 @@ Every tensor has a leading dimension over independent mixtures.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
 from torchcal.inference.hamiltonian.transition import uniform
 from torchcal.linalg.dense import cholesky
+
+_MOST_COMPONENTS = 24
+_EXTRA_FREEDOM = 4  # over the number of dimensions; heavier tails would put most draws at the wrong radius
+_EVEN_SHARE = 0.1  # of the weight, which is dealt equally among the components
+_BROAD_SHARE = 0.07
+
+
+def affordable_components(points: float, ndim: int) -> int:
+    """So that each has about twice as many points as its covariance has entries."""
+    return int(np.clip(points // (8 + ndim * (ndim + 1)), 1, _MOST_COMPONENTS))
 
 
 def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
@@ -30,14 +41,14 @@ class Mixture(NamedTuple):
 
     @property
     def dof(self) -> int:
-        """Heavier tails than this would put most draws at the wrong radius."""
-        return self.mean.shape[-1] + 4
+        return self.mean.shape[-1] + _EXTRA_FREEDOM
 
-    def _distances(self, z: Tensor) -> Tensor:
+    def distances(self, z: Tensor) -> Tensor:
+        """(batch, components, points): squared, in each component's own metric."""
         offsets = z[:, None] - self.mean[:, :, None]
         return solve_triangular(self.root.mT, offsets, upper=True, left=False).square().sum(-1)
 
-    def _log_joint(self, distances: Tensor) -> Tensor:
+    def log_joint(self, distances: Tensor) -> Tensor:
         """(batch, components, points)"""
         nu, d = self.dof, self.mean.shape[-1]
         constant = math.lgamma((nu + d) / 2) - math.lgamma(nu / 2) - d / 2 * math.log(nu * math.pi)
@@ -45,7 +56,7 @@ class Mixture(NamedTuple):
         return height[..., None] - (nu + d) / 2 * (distances / nu).log1p()
 
     def log_prob(self, z: Tensor) -> Tensor:
-        return self._log_joint(self._distances(z)).logsumexp(1)
+        return self.log_joint(self.distances(z)).logsumexp(1)
 
     def _noise(self, component: Tensor, squares: Tensor | float, dof: int, generator: torch.Generator) -> Tensor:
         """Normal noise with a component's shape, and the variance `squares` / χ²(dof)."""
@@ -60,8 +71,8 @@ class Mixture(NamedTuple):
 
     def nearby(self, z: Tensor, stride: Tensor, generator: torch.Generator) -> Tensor:
         """A Crank-Nicolson step within z's own component, which is reversible for the mixture."""
-        distances = self._distances(z)
-        component = choose(self._log_joint(distances).mT, generator)
+        distances = self.distances(z)
+        component = choose(self.log_joint(distances).mT, generator)
         mean = self.mean.take_along_dim(component[..., None], 1)
         squares = self.dof + distances.take_along_dim(component[:, None], 1)[:, 0]
         noise = self._noise(component, squares, self.dof + z.shape[-1], generator)
@@ -73,11 +84,16 @@ class Mixture(NamedTuple):
         return Mixture(*(torch.cat(pair, 1) for pair in zip(first, second, strict=True)))
 
     @classmethod
+    def single(cls, z: Tensor, weights: Tensor) -> "Mixture":
+        """One component, with the weighted mean and covariance of the points."""
+        return cls._from_shares(z, weights[:, None], torch.ones_like(weights[:, None]), None)
+
+    @classmethod
     def fit(
         cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int = 10
     ) -> "Mixture":
         """Expectation-maximisation on points (batch, n, d) with weights that sum to their effective number."""
-        pooled = cls._from_shares(z, weights[:, None], torch.ones_like(weights[:, None]), None)
+        pooled = cls.single(z, weights)
         if components == 1:
             return pooled._replace(root=pooled.root * math.sqrt(1 - 1 / pooled.dof))
         white = solve_triangular(pooled.root[:, 0].mT, z - pooled.mean, upper=True, left=False)
@@ -90,13 +106,15 @@ class Mixture(NamedTuple):
         shares = (distances == distances.amin(1, keepdim=True)).to(z)
         mixture = cls._from_shares(z, shares * weights[:, None], torch.ones_like(shares), pooled)
         for _ in range(iterations):
-            distances = mixture._distances(z)
+            distances = mixture.distances(z)
             pull = (mixture.dof + z.shape[-1]) / (mixture.dof + distances)
-            mixture = cls._from_shares(z, mixture._log_joint(distances).softmax(1) * weights[:, None], pull, pooled)
+            mixture = cls._from_shares(z, mixture.log_joint(distances).softmax(1) * weights[:, None], pull, pooled)
         # Light components are proposed more often than they deserve, so that chains visit them often enough.
-        mixture = mixture._replace(log_weight=(0.9 * mixture.log_weight.exp() + 0.1 / components).log())
+        mixture = mixture._replace(
+            log_weight=((1 - _EVEN_SHARE) * mixture.log_weight.exp() + _EVEN_SHARE / components).log()
+        )
         # Small components end where the particles end. A broad one reaches beyond, where the mass may be moving.
-        return mixture.blended(pooled._replace(root=pooled.root * (1 + 3 / z.shape[-1])), 0.07)
+        return mixture.blended(pooled._replace(root=pooled.root * (1 + 3 / z.shape[-1])), _BROAD_SHARE)
 
     @classmethod
     def _from_shares(cls, z: Tensor, shares: Tensor, pull: Tensor, pooled: "Mixture | None") -> "Mixture":

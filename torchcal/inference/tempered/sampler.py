@@ -1,228 +1,311 @@
 """The default sampler: annealing finds the mass, and Markov chains guided by a mixture fitted to it measure it.
 
-Each fit is done by two populations that share no particle and no mixture, and is trusted only if they agree.
+1. `Starting`: particles are drawn from the prior.
+2. `Annealing`: they follow prior × likelihood^β as β rises from 0 to 1, and so find the modes.
+3. `Refining`: a mixture of t distributions is fitted to them, until it is a good likeness of the posterior.
+4. `Sampling`: chains propose from that mixture, which is now fixed. Their draws are the result, and give log Z.
+
+Each fit is done twice, by two populations of particles that share nothing, and is trusted only if they agree. If they
+do not, or the chains are slow, the sampler goes back: see `Tempered._after_review`. Several fits can run as one batch,
+which then goes through the phases together.
+
+The states are in `phases`, and the thresholds in `schedule`.
 """
 
 import math
 import sys
 import time
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
-from torchcal.inference.convergence import LOG_Z_ERROR, Run, shortfall
+from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
-from torchcal.inference.targets.anchored import Anchored
 from torchcal.inference.targets.fits import Fits
 from torchcal.inference.targets.target import Target
-from torchcal.inference.tempered.agreement import disagreement, discrepancy, width_shortfall
-from torchcal.inference.tempered.annealing import Annealing, components, take
+from torchcal.inference.tempered import annealing, version1
+from torchcal.inference.tempered.anchored import Anchored
 from torchcal.inference.tempered.chains import Chains
-from torchcal.inference.tempered.mixture import Mixture
-from torchcal.inference.tempered.moves import Moves, partners
+from torchcal.inference.tempered.mixture import Mixture, affordable_components
+from torchcal.inference.tempered.moves import Moves, Populations, partners
+from torchcal.inference.tempered.phases import (
+    KINDS,
+    Annealing,
+    Finished,
+    History,
+    Phase,
+    Refining,
+    Round,
+    Sampling,
+    Snapshot,
+    Starting,
+)
+from torchcal.inference.tempered.review import Review, reviewed
+from torchcal.inference.tempered.schedule import SCHEDULE, Schedule
 from torchcal.seeds import torch_generator
-
-_MOST_REFINEMENTS, _MOST_REFITS, _MOST_ROUNDS, _MOST_FITTED = 6, 2, 3, 4096
-_GUARD_SHARE = 0.25
-_MOST_GROWTH = 40  # of the chains, over what independent draws would need
 
 
 def default_budget(ess: float, differentiable: bool) -> float:
-    return max(ess, 4000) * (5000 if differentiable else 250)
+    per_sample = SCHEDULE.budget_with_gradients if differentiable else SCHEDULE.budget_without_gradients
+    return max(ess, SCHEDULE.least_budgeted_ess) * per_sample
 
 
 def run(target: Target, request: Request) -> Run:
+    """One fit, from the prior or from the target's given start."""
     if target.init is None and not target.problem.prior.can_draw:
         raise InputError(
             "A joint prior cannot be drawn from. Give a start as init=, or give the prior a prior_transform(u) method."
         )
-    return run_all((Fits if target.init is None else Anchored)([target]), request)[0]
+    (result,) = run_all(Fits([target]) if target.init is None else Anchored([target]), request)
+    return result
 
 
-def run_all(fits: Fits, request: Request) -> list[Run]:
-    """It plans by the target's budget, and never asks whether that is exhausted."""
-    sampler = Tempered(fits, request.ess, request.chains, request.seed)
-    checkpoint, bar = request.checkpoint, request.bar
-    if not fits.differentiable and not checkpoint.resumed and fits.count == 1:
-        projection = sampler.projection()
-        if not bar.disable:
-            print(projection, file=sys.stderr, flush=True)
-    parts = sampler, sampler.moves, sampler.annealing, sampler.chains
-    checkpoint.restore(*parts)
-    if isinstance(sampler.fits, Anchored) and fits.first.init is not None:
-        sampler.fits.reference = sampler.reference = sampler.reference or sampler.fits.around(fits.first.init)
-    while sampler.phase != "done":
-        sampler.advance()
-        checkpoint.offer(*parts)
-        bar.set_postfix_str(f"{sampler.phase}, β = {sampler.moves.beta.min():.2g}", refresh=False)
-        bar.total, position = (sampler.goal, sampler.chains.length) if sampler.phase == "sampling" else (None, 0)
-        bar.update(min(position, sampler.goal) - bar.n)
-    return list(sampler.judged or sampler.judge()[0])
+def run_all(fits: Fits, request: Request) -> tuple[Run, ...]:
+    """Steps from phase to phase until the fits are finished, and offers each state to the checkpoint."""
+    sampler = Tempered(fits, request.ess, request.chains, request.seed, SCHEDULE)
+    if (snapshot := request.checkpoint.restore(KINDS, version1.upgraded)) is not None:
+        phase = sampler.resume(snapshot)
+    else:
+        if not fits.differentiable and fits.count == 1:
+            forecast = sampler.forecast()  # it costs an evaluation, which must not depend on what is shown
+            if not request.bar.disable:
+                print(forecast, file=sys.stderr, flush=True)
+        phase = sampler.begin()
+    while not isinstance(phase, Finished):
+        phase = sampler.step(phase)
+        request.checkpoint.offer(sampler.snapshot(phase))
+        _show(phase, request.bar)
+    return phase.runs
 
 
 class Tempered:
-    """Advances in short steps, between which its attributes and those of its parts hold all of its state."""
+    """The step from each phase to the next.
 
-    def __init__(self, fits: Fits, ess: float, chains: int | None, seed: int) -> None:
-        self.fits, self.ess, self.target = fits.repeated(2), ess, fits.first
-        self.moves = Moves(self.fits, torch_generator(seed, fits.like.device))
-        self.annealing, self.chains = Annealing(self.moves), Chains(self.moves)
-        self.phase, self.rounds, self.goal = "starting", 0, 0
-        self.reference: Mixture | None = None
-        self.learnt: list[Tensor] = []  # each population's own earlier draws
-        self.apart_log_z: np.ndarray | None = None  # their difference before they learnt from each other
-        self.judged: tuple[Run, ...] = ()
-        ndim, self.many_chains = len(fits.free), ess >= 2000 and fits.differentiable
-        half = np.clip(max(ess / (8 if fits.differentiable else 32), 12 * ndim), 128, 1024)
-        # Annealing takes some 30 evaluations of each particle, and should leave half of the budget.
-        self.particles = 2 * int(np.clip(self.target.budget / 4 / (40 + 6 * ndim), 8, half))
+    It keeps no state but its random generator. The count of evaluations, by which it plans, is the target's.
+    """
+
+    def __init__(self, fits: Fits, ess: float, chains: int | None, seed: int, schedule: Schedule) -> None:
+        self.fits = fits.repeated(2)  # an entry for each population
+        self.target = fits.first  # only a lone fit has a budget
+        self.ndim = len(fits.free)
+        self.ess = ess
         self.asked_chains = chains
+        self.schedule = schedule
+        self.generator = torch_generator(seed, fits.like.device)
+        self.moves = Moves(self.fits, self.generator)
 
-    def projection(self) -> str:
+    def begin(self) -> Phase:
+        if isinstance(self.fits, Anchored):
+            self.fits.place_reference()
+        return Starting(History(self._first_particles()))
+
+    def snapshot(self, phase: Phase) -> Snapshot:
+        reference = self.fits.reference if isinstance(self.fits, Anchored) else None
+        return Snapshot(phase, self.generator.get_state(), reference)
+
+    def resume(self, snapshot: Snapshot) -> Phase:
+        self.generator.set_state(snapshot.random.cpu())
+        if isinstance(self.fits, Anchored) and snapshot.reference is not None:
+            self.fits.reference = snapshot.reference
+        return snapshot.phase
+
+    def step(self, phase: Phase) -> Phase:
+        """A short piece of work, after which the run is in the same phase or in another."""
+        match phase:
+            case Starting():
+                return self._start(phase)
+            case Annealing():
+                return self._anneal(phase)
+            case Refining():
+                return self._refine(phase)
+            case Sampling():
+                return self._sample(phase)
+        return phase
+
+    def _start(self, phase: Starting) -> Annealing:
+        history = replace(phase.history, rounds=phase.history.rounds + 1)
+        return annealing.start(self.moves, history, self.schedule.share_for_replacing * self.target.remaining)
+
+    def _anneal(self, phase: Annealing) -> Annealing | Refining:
+        """One sweep of moves or, once β is 1 or the budget is low, the handover to refining."""
+        schedule = self.schedule
+        if not annealing.is_over(phase) and self._affords_sweep(phase.history, schedule.reserve_after_annealing):
+            return annealing.swept(self.moves, phase)
+
+        beta = phase.populations.beta
+        beta_reached = as_numpy(beta).reshape(-1, 2).min(1)
+        if (beta_reached < 1).any():  # the rest of the way is one step, which the verdict will report
+            phase = annealing.cooled(self.moves, phase, torch.ones_like(beta))
+        this_round = Round(beta_reached, guard=self._mixture_of(phase.warmer))
+
+        populations = phase.populations
+        if len(self.fits.hierarchical) and self._affords_sweep(phase.history, schedule.reserve_after_refining):
+            populations, moved = self.moves.redraw(populations, schedule.redraws_per_sweep)  # a trial of that move
+            populations = replace(populations, redraws=bool(moved.double().mean() > schedule.useful_redraws))
+        return _refining(phase.history, this_round, populations)
+
+    def _refine(self, phase: Refining) -> Refining | Sampling:
+        """Fits the mixture to where the particles have been, and moves them under it, for as long as that pays."""
+        schedule = self.schedule
+        z = torch.cat([*phase.history.lessons, *phase.visited[-schedule.remembered_sweeps :]], 1)
+        populations = phase.populations.guided_by(self._mixture_of(z).blended(phase.round.guard, schedule.guard_share))
+        visited = phase.visited
+        for _ in range(schedule.sweeps_per_fit):
+            if self._affords_sweep(phase.history, schedule.reserve_after_refining):
+                populations = self._swept(populations)
+                visited = (*visited, populations.particles.z)
+
+        after = replace(phase, populations=populations, visited=visited, acceptance=populations.low_acceptance)
+        can_go_on = self._affords_sweep(phase.history, schedule.reserve_after_refining)
+        if can_go_on and (self._may_improve(after, phase.acceptance) or self._is_drifting(visited)):
+            return after
+        return self._started_chains(after)
+
+    def _swept(self, populations: Populations) -> Populations:
+        populations, _ = self.moves.walk(self.moves.jump(populations))
+        if populations.redraws:
+            populations, _ = self.moves.redraw(populations, self.schedule.redraws_per_sweep)
+        return populations
+
+    def _may_improve(self, phase: Refining, earlier_acceptance: float | None) -> bool:
+        """Whether another fit of the mixture is likely to repay its cost."""
+        schedule = self.schedule
+        acceptance = phase.populations.low_acceptance
+        sweeps = len(phase.visited) - 1
+        if acceptance > schedule.good_acceptance or sweeps >= schedule.most_sweeps:
+            return False
+        if earlier_acceptance is None or sweeps < schedule.remembered_sweeps:
+            return True
+        return acceptance >= earlier_acceptance + schedule.least_gain
+
+    def _is_drifting(self, visited: tuple[Tensor, ...]) -> bool:
+        """Annealing lags behind the mass in a funnel, so the particles may still be on their way down its neck."""
+        schedule = self.schedule
+        sweeps = len(visited) - 1
+        drift = _drift(visited[max(0, sweeps - schedule.drift_sweeps)], visited[-1])
+        return drift > schedule.significant_drift and sweeps < schedule.most_sweeps_while_drifting
+
+    def _started_chains(self, phase: Refining) -> Sampling:
+        schedule = self.schedule
+        is_long = self.ess >= schedule.ess_for_many_chains and self.fits.differentiable
+        usual = schedule.many_chains if is_long or self.moves.uses_gradients(phase.populations) else schedule.few_chains
+        count = math.ceil((self.asked_chains or usual) / 2)  # in each population
+        shape = (self.fits.count, count)
+        rows = torch.randint(phase.history.particles, shape, generator=self.generator, device=self.fits.like.device)
+
+        ideal_length = max(self.ess / (2 * count), schedule.shortest_chain)
+        goal = math.ceil(schedule.length_after_refit**phase.round.refits * ideal_length)
+        chains = Chains.starting_at(phase.populations, rows)
+        return Sampling(phase.history, phase.round, phase.populations, chains, ideal_length, goal)
+
+    def _sample(self, phase: Sampling) -> Phase:
+        """Lengthens the chains a little or, once they reach their goal or the budget's end, reviews them."""
+        chains = phase.chains
+        must_stop = self._is_spent(chains) and chains.length >= self.schedule.shortest_judged_chain
+        if chains.length < phase.goal and not must_stop:
+            return replace(phase, chains=chains.advanced(self.moves))
+        return self._after_review(phase, reviewed(phase, self.fits, self.ess, self.schedule))
+
+    def _after_review(self, phase: Sampling, review: Review) -> Phase:
+        """The first case that applies decides. Going back drops the chains, but teaches their draws to the mixture."""
+        schedule = self.schedule
+        history = phase.history
+        length = phase.chains.length
+        is_gross = review.discrepancy > schedule.gross_discrepancy
+        is_slight = review.discrepancy > schedule.slight_discrepancy and not is_gross
+
+        # One population has missed a mode. Both anneal again, with more particles.
+        if is_gross and history.rounds < schedule.most_rounds and self._affords_round():
+            taught = _taught(history, self._lesson(phase.chains))
+            return Starting(replace(taught, particles=schedule.particle_growth * history.particles))
+
+        # They agree on nearly all the mass. What little one has missed it learns from the other, once in a run.
+        if is_slight and history.log_z_gap is None and self._affords_refit():
+            lesson = self._lesson(phase.chains)
+            gap = review.log_z_gap.clip(max=2 * LOG_Z_ERROR)  # it widens the error, but never fails the fit by itself
+            taught = replace(_taught(history, lesson, partners(lesson)), log_z_gap=gap)
+            return _refining(taught, phase.round, phase.populations)
+
+        # The targets are met, or there is no more to spend. The verdict says which.
+        is_longest = length >= schedule.longest_chain * phase.ideal_length
+        if review.shortfall <= 1 or self._is_spent(phase.chains) or is_longest:
+            return Finished(review.runs)
+
+        # Chains linger where the mixture is thin, so their draws teach it just what it lacks.
+        is_slow = review.shortfall > schedule.shortfall_for_refit
+        if is_slow and phase.round.refits < schedule.most_refits and self._affords_refit():
+            this_round = replace(phase.round, refits=phase.round.refits + 1)
+            return _refining(_taught(history, self._lesson(phase.chains)), this_round, phase.populations)
+
+        # At this rate they would never get there.
+        can_forecast = length >= schedule.length_for_forecast * phase.ideal_length
+        if can_forecast and length * review.shortfall > schedule.hopeless_length * phase.ideal_length:
+            return Finished(review.runs)
+
+        growth = np.clip(schedule.margin * review.shortfall, *schedule.lengthening)
+        return replace(phase, goal=math.ceil(length * growth))
+
+    def _lesson(self, chains: Chains) -> Tensor:
+        """(populations, points, ndim): a selection of each population's draws."""
+        return _thinned(torch.cat(chains.z, 2).flatten(1, 2), self.schedule.most_fitted_points)
+
+    def _mixture_of(self, z: Tensor) -> Mixture:
+        z = _thinned(z, max(self.schedule.most_fitted_points, self.schedule.fitted_points_per_dimension * self.ndim))
+        components = affordable_components(z.shape[1] / 2, self.ndim)  # a particle that did not move is there twice
+        return Mixture.fit(z, torch.ones_like(z[..., 0]), components, self.generator)
+
+    # What the budget allows.
+
+    def _first_particles(self) -> int:
+        """In each population, which is two halves."""
+        schedule = self.schedule
+        ess_per_particle = schedule.ess_per_particle if self.fits.differentiable else schedule.ess_per_costly_particle
+        wanted = max(self.ess / ess_per_particle, schedule.particles_per_dimension * self.ndim)
+        constant, per_dimension = schedule.evaluations_per_particle
+        affordable = self.target.budget / 4 / (constant + per_dimension * self.ndim)  # two populations, of two halves
+        return 2 * int(np.clip(affordable, schedule.fewest_particles, np.clip(wanted, *schedule.usual_particles)))
+
+    def _affords_sweep(self, history: History, reserve: float) -> bool:
+        """Whether a jump and a walk of both populations would leave that share of the budget."""
+        return self.target.evaluations + 4 * history.particles <= (1 - reserve) * self.target.budget
+
+    def _affords_round(self) -> bool:
+        return self.target.remaining > self.schedule.cost_of_a_round * self.target.evaluations
+
+    def _affords_refit(self) -> bool:
+        cost = self.schedule.cost_of_a_refit * self.target.evaluations
+        return self.target.remaining > max(cost, self.schedule.refit_evaluations_per_ess * self.ess)
+
+    def _is_spent(self, chains: Chains) -> bool:
+        return self.target.remaining < chains.cost
+
+    def forecast(self) -> str:
+        """How long a fit without gradients will take, from the time of one evaluation."""
         start = time.perf_counter()
         self.target(self.target.bijection.inverse(self.fits.like[:1]), gradient=False)
-        seconds, ndim = time.perf_counter() - start, len(self.fits.free)
-        calls = int(min(2 * self.particles * (16 + 8 * ndim) + self.ess * (2 + ndim), self.target.budget))
+        seconds = time.perf_counter() - start
+        constant, per_dimension = self.schedule.forecast_per_particle
+        before_chains = 2 * self._first_particles() * (constant + per_dimension * self.ndim)
+        calls = int(min(before_chains + self.ess * (2 + self.ndim), self.target.budget))
         return (
             f"Sampling without gradients. Expect about {float(f'{calls:.2g}'):,.0f} evaluations, and at most "
             f"{self.target.budget:,.0f}. One took {seconds:.2g} s, so one at a time they would take about "
             f"{timedelta(seconds=round(calls * seconds))}. max_evaluations= sets the limit; a lower ess= needs fewer."
         )
 
-    def advance(self) -> None:
-        steps = {"starting": self._start, "annealing": self._anneal, "refining": self._refine, "sampling": self._sample}
-        steps[self.phase]()
 
-    def _affords_sweep(self, reserve: float) -> bool:
-        """Whether a jump and a walk of all particles would leave that share of the budget."""
-        return self.target.evaluations + 4 * self.particles <= (1 - reserve) * self.target.budget
+def _refining(history: History, this_round: Round, populations: Populations) -> Refining:
+    return Refining(history, this_round, populations, visited=(populations.particles.z,))
 
-    def _start(self) -> None:
-        self.annealing.start(self.particles, self.target.remaining / 8)
-        self.phase, self.rounds, self.refits = "annealing", self.rounds + 1, 0
 
-    def _anneal(self) -> None:
-        if not self.annealing.finished and self._affords_sweep(0.15):
-            self.annealing.advance()
-            return
-        self.reached = as_numpy(self.moves.beta).reshape(-1, 2).min(1)
-        if (self.reached < 1).any():
-            self.annealing.cool(torch.ones_like(self.moves.beta))
-        self.state, self.growth = self.annealing.state, 1.0
-        # Small modes and the mouths of funnels hold many more particles a little before β = 1 than at it.
-        self.guard = self._fitted(self.annealing.warmer)
-        if len(self.fits.hierarchical) and self._affords_sweep(0.3):
-            self.state, moved = self.moves.redraw(self.state, 2)
-            self.moves.redraws = bool(moved.double().mean() > 0.002)
-        self._begin_refining()
-
-    def _fitted(self, z: Tensor) -> Mixture:
-        z = _thinned(z, max(_MOST_FITTED, 40 * z.shape[2]))
-        count = components(z.shape[1] / 2, z.shape[2])  # a particle that did not move is there twice
-        return Mixture.fit(z, torch.ones_like(z[..., 0]), count, self.moves.generator)
-
-    def _begin_refining(self) -> None:
-        self.phase, self.visited, self.acceptance, self.moves.adapting = "refining", [self.state.z], -1.0, True
-
-    def _refine(self) -> None:
-        """Fits a richer mixture to the particles as they move at β = 1, for as long as that pays."""
-        moves, z = self.moves, torch.cat([*self.learnt, *self.visited[-6:]], 1)
-        moves.set_mixture(self._fitted(z).blended(self.guard, _GUARD_SHARE))
-        for _ in range(2):
-            if self._affords_sweep(0.3):
-                self.state = moves.walk(moves.jump(self.state))[0]
-                if moves.redraws:
-                    self.state = moves.redraw(self.state, 2)[0]
-                self.visited.append(self.state.z)
-        before, self.acceptance = self.acceptance, moves.low_acceptance
-        levelled = self.acceptance < before + 0.02 and len(self.visited) > 6
-        enough = self.acceptance > 0.55 or levelled or len(self.visited) > 2 * _MOST_REFINEMENTS
-        # Annealing lags behind the mass in a funnel, so the particles may still be on their way down its neck.
-        arriving = _drift(self.visited[-5:][0], self.state.z) > 4 and len(self.visited) < 6 * _MOST_REFINEMENTS
-        if (enough and not arriving) or not self._affords_sweep(0.3):
-            self._begin_sampling()
-
-    def _begin_sampling(self) -> None:
-        moves = self.moves
-        count = math.ceil((self.asked_chains or (32 if self.many_chains or moves.uses_gradients else 8)) / 2)
-        shape, like = (self.fits.count, count), self.state.z
-        self.chains.start(
-            take(self.state, torch.randint(like.shape[1], shape, generator=moves.generator, device=like.device))
-        )
-        self.least = max(self.ess / (2 * count), 110)  # R-hat needs about 100 effective draws from each chain
-        self.phase, self.goal, moves.adapting = "sampling", math.ceil(self.growth * self.least), False
-
-    def _sample(self) -> None:
-        chains = self.chains
-        spent = (
-            self.target.remaining
-            < (chains.jumps + 1 + self.moves.redraws * chains.jumps // 2) * chains.state.log_prior.numel()
-        )
-        if chains.length < self.goal and not (spent and chains.length >= 8):
-            chains.advance()
-            return
-        runs, factor, apart = self.judge()
-        affords_refit = self.target.remaining > max(self.target.evaluations / 2, 6 * self.ess)
-        # A new round costs about twice all that went before it.
-        if apart > 1 and self.rounds < _MOST_ROUNDS and self.target.remaining > 2 * self.target.evaluations:
-            self._learn()
-            self.phase, self.particles = "starting", 2 * self.particles
-        elif 0.2 < apart <= 1 and self.apart_log_z is None and affords_refit:
-            # They agree on nearly all the mass. What little one has missed it now learns from the other.
-            self._learn()
-            self.learnt.append(partners(self.learnt[-1]))
-            self.apart_log_z = np.ptp(as_numpy(chains.evidence()[0]).reshape(-1, 2), axis=1).clip(max=2 * LOG_Z_ERROR)
-            self._begin_refining()
-        elif factor <= 1 or spent or chains.length >= _MOST_GROWTH * self.least:
-            self.phase, self.judged = "done", runs
-        elif factor > 4 and self.refits < _MOST_REFITS and affords_refit:
-            # Chains linger where the mixture is thin, so their draws teach it just what it lacks.
-            self._learn()
-            self.refits, self.growth = self.refits + 1, 1.5 * self.growth
-            self._begin_refining()
-        elif chains.length >= 4 * self.least and chains.length * factor > 3 * _MOST_GROWTH * self.least:
-            self.phase, self.judged = "done", runs
-        else:
-            self.goal = math.ceil(chains.length * min(max(1.1 * factor, 1.2), 2.5))
-
-    def _learn(self) -> None:
-        self.learnt.append(_thinned(torch.cat(self.chains.z, 2).flatten(1, 2), _MOST_FITTED))
-
-    def judge(self) -> tuple[tuple[Run, ...], float, float]:
-        """A run for each fit, the factor by which the chains fall short, and the populations' largest discrepancy."""
-        z = torch.cat(self.chains.z, 2)
-        shape = (len(z) // 2, 2 * z.shape[1], z.shape[2])
-        draws = as_numpy(self.fits.theta(z.flatten(1, 2))).reshape(*shape, -1)
-        diverged = as_numpy(torch.cat(self.chains.diverged, 2)).reshape(shape)
-        log_z, errors = (as_numpy(values).reshape(-1, 2) for values in self.chains.evidence())
-        # Two populations alone would give too noisy an error, so the spread within them is its floor.
-        spreads = [
-            np.ptp(log_z, axis=1),
-            np.hypot(*errors.T),
-            0 * log_z[:, 0] if self.apart_log_z is None else self.apart_log_z,
-        ]
-        error = np.nan_to_num(np.max(spreads, 0) / 2, nan=np.inf, posinf=np.inf)
-        names = np.take(self.target.problem.names, self.fits.free).tolist()
-        runs, factors, gaps = [], [], []
-        for i, theta in enumerate(draws):
-            (gap, column), widths = discrepancy(theta, log_z[i], errors[i]), width_shortfall(theta, self.ess)
-            found = [disagreement(names[column], theta[..., column], log_z[i])] if gap > 0.5 else []
-            factors.append(max(shortfall(theta, self.ess), (error[i] / LOG_Z_ERROR) ** 2, widths.max(), 2 * len(found)))
-            if widths.max() > 4:
-                found.append(
-                    f"The tails of {names[widths.argmax()]} were visited too rarely to know its width. "
-                    "If it is the spread of a hierarchy, write that in non-centred form, or as a covariance term. "
-                    "Otherwise allow more evaluations."
-                )
-            if self.reached[i] < 1:
-                found.append(f"Tempering was cut short at β = {self.reached[i]:.2g}. Allow more evaluations.")
-            runs.append(Run(theta, diverged[i], float(log_z[i].mean()), float(error[i]), found))
-            gaps.append(gap)
-        return tuple(runs), max(factors), max(gaps)
+def _taught(history: History, *lessons: Tensor) -> History:
+    return replace(history, lessons=(*history.lessons, *lessons))
 
 
 def _thinned(z: Tensor, most: int) -> Tensor:
@@ -233,3 +316,11 @@ def _drift(before: Tensor, after: Tensor) -> float:
     """The largest shift of a coordinate's mean, in standard errors, in all but the fastest tenth of populations."""
     shift = (after.mean(1) - before.mean(1)).abs() / after.std(1) * after.shape[1] ** 0.5
     return float(shift.nan_to_num(0, 0).amax(1).quantile(0.9))
+
+
+def _show(phase: Phase, bar: tqdm) -> None:
+    """Only the chains know how far they have to go."""
+    beta = f", β = {phase.populations.beta.min():.2g}" if isinstance(phase, Annealing) else ""
+    bar.set_postfix_str(type(phase).__name__.lower() + beta, refresh=False)
+    bar.total = phase.goal if isinstance(phase, Sampling) else None
+    bar.update((min(phase.chains.length, phase.goal) if isinstance(phase, Sampling) else 0) - bar.n)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.arrays import Scalar, UserData
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import BARN, HBARC, Kinematics, Reaction, Workspace, analog_channel
@@ -45,7 +46,7 @@ class IsobaricAnalogPN(OpticalModel):
         p_spin_orbit: Potential | None,
         n_central: Potential,
         n_spin_orbit: Potential | None,
-        args_from_params: Callable[..., Any],
+        args_from_params: Callable[..., Sequence[Sequence[Scalar]]],
         params: Iterable[Parameter],
         coulomb_radius: float | Callable[[Workspace], float] | None = None,
         rtol: float = 1e-3,
@@ -58,7 +59,7 @@ class IsobaricAnalogPN(OpticalModel):
         self.p_central, self.p_spin_orbit = p_central, p_spin_orbit
         self.n_central, self.n_spin_orbit = n_central, n_spin_orbit
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> ScatteringPredictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> ScatteringPredictor:
         meta = meta or {}
         if not isinstance(reaction := meta.get("reaction"), Reaction) or not {"Elab", "ExIAS"} <= meta.keys():
             raise InputError(
@@ -96,7 +97,7 @@ def _nothing(r: Tensor) -> Tensor:
 class _Half:
     """One nucleon's share of the arguments."""
 
-    args_from_params: Callable[..., Any]
+    args_from_params: Callable[..., Sequence[Sequence[Scalar]]]
     workspace: ExchangeWorkspace
     potentials: Sequence[Potential | None]
     first: int

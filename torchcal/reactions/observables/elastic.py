@@ -1,14 +1,15 @@
 """Elastic scattering from an optical potential, as a Model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import Scalar, UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.execution import require_arguments
 from torchcal.models import Axes, Model
@@ -36,7 +37,7 @@ class OpticalModel(Model):
     def __init__(
         self,
         quantity: str,
-        args_from_params: Callable[..., Any],
+        args_from_params: Callable[..., Sequence[Sequence[Scalar]]],
         params: Iterable[Parameter],
         coulomb_radius: float | Callable[[Workspace], float] | None,
         rtol: float,
@@ -60,7 +61,7 @@ class OpticalModel(Model):
         self.axes = _AXES[quantity]
         self.settings = Settings(rtol, step, matching_radius, None if lmax is None else int(lmax))
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> ScatteringPredictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> ScatteringPredictor:
         raise NotImplementedError
 
     def networks(self) -> list[nn.Module]:
@@ -80,6 +81,16 @@ class OpticalModel(Model):
         return float(radius)
 
 
+class SolverOptions(TypedDict, total=False):
+    """The arguments of `ElasticXS` that a global potential passes on to it."""
+
+    coulomb_radius: float | Callable[[Workspace], float] | None
+    rtol: float
+    lmax: int | None
+    matching_radius: float | None
+    step: float | None
+
+
 class ElasticXS(OpticalModel):
     """An observable of elastic scattering from a spherical optical potential.
 
@@ -97,7 +108,7 @@ class ElasticXS(OpticalModel):
         quantity: str,
         central: Callable[..., Tensor],
         spin_orbit: Callable[..., Tensor] | None,
-        args_from_params: Callable[..., Any],
+        args_from_params: Callable[..., Sequence[Sequence[Scalar]]],
         params: Iterable[Parameter],
         coulomb_radius: float | Callable[[Workspace], float] | None = None,
         rtol: float = 1e-3,
@@ -109,7 +120,7 @@ class ElasticXS(OpticalModel):
         super().__init__(quantity, args_from_params, params, coulomb_radius, rtol, lmax, matching_radius, step)
         self.central, self.spin_orbit = central, spin_orbit
 
-    def bind(self, x: Any, meta: Mapping[str, Any] | None = None) -> ScatteringPredictor:
+    def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> ScatteringPredictor:
         meta = meta or {}
         reaction = _reaction_in(meta, with_energy=self.quantity in ANGULAR)
         if "ExIAS" in meta:
@@ -131,7 +142,7 @@ class ElasticXS(OpticalModel):
             tuners = [Tuner(interaction, partial(Angular, self.quantity, angles, interaction), self.settings)]
         return ScatteringPredictor(self.params, tuners, self.networks())
 
-    def moments(self, meta: Mapping[str, Any], *values: Any) -> Moments:
+    def moments(self, meta: Mapping[str, UserData], *values: ArrayLike) -> Moments:
         """Volume integrals and radii at `meta`'s reaction and energy. Values may have leading dimensions."""
         predictor = MomentPredictor(self.params, self._interaction(_reaction_in(meta, with_energy=True), meta["Elab"]))
         result = predictor(*values)
@@ -162,7 +173,7 @@ class ElasticXS(OpticalModel):
         return f"ElasticXS[{self.quantity}]({', '.join(p.name for p in self.params)})"
 
 
-def _reaction_in(meta: Mapping[str, Any], with_energy: bool) -> Reaction:
+def _reaction_in(meta: Mapping[str, UserData], with_energy: bool) -> Reaction:
     if not isinstance(reaction := meta.get("reaction"), Reaction) or (with_energy and "Elab" not in meta):
         raise InputError(
             'ElasticXS needs meta={"reaction": tc.reactions.Reaction(...), "Elab": MeV} '
@@ -171,7 +182,7 @@ def _reaction_in(meta: Mapping[str, Any], with_energy: bool) -> Reaction:
     return reaction
 
 
-def checked_grid(x: Any) -> np.ndarray:
+def checked_grid(x: ArrayLike) -> np.ndarray:
     grid = np.atleast_1d(np.array(as_numpy(x), dtype=float))
     if grid.ndim != 1 or not grid.size or not np.isfinite(grid).all():
         raise InputError(

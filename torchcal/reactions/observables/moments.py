@@ -1,11 +1,12 @@
 """Volume integrals and radii, which data fix far better than they fix depths and geometry."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchcal.arrays import Numbers
 from torchcal.models import Predictor
 from torchcal.parameters import Parameter
 from torchcal.reactions.solvers.radial import Interaction
@@ -16,10 +17,10 @@ _STEP, _END = 0.04, 40.0  # fm
 class Moments(NamedTuple):
     """Of the central potential U: J = −4π ∫ U r² dr / (A_projectile A_target) in MeV fm³, and rms radii in fm."""
 
-    J_real: Any
-    J_imaginary: Any
-    rms_real: Any
-    rms_imaginary: Any
+    J_real: Numbers
+    J_imaginary: Numbers
+    rms_real: Numbers
+    rms_imaginary: Numbers
 
 
 class MomentPredictor(Predictor):

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.execution import Setup, failure
+from torchcal.execution.compiled import Compiled
+from torchcal.internals import plain_values
 from torchcal.linalg import Select
 from torchcal.models import Member, Predictor
 from torchcal.modes import default_dtype, making_constants
@@ -76,8 +78,7 @@ class ScatteringPredictor(Predictor):
         joined = (
             torch.cat([v.reshape(len(v), -1) for v in values], 1) if any(self.shapes) else torch.stack(list(values), 1)
         )
-        with torch._C._DisableFuncTorch():
-            theta = as_numpy(torch.func.debug_unwrap(joined)).reshape(joined.shape)
+        theta = plain_values(joined).reshape(joined.shape)
         for tuned in known:
             if tuned.covers(theta).all():
                 return tuned
@@ -87,7 +88,7 @@ class ScatteringPredictor(Predictor):
             self.for_last_call = Tuned(self.tuners, self.params, probes, strict=not mapped)
         return self.for_last_call
 
-    def s_matrix(self, *values: Any) -> tuple[np.ndarray, np.ndarray]:
+    def s_matrix(self, *values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """S for j = l + ½ and j = l − ½, without the Coulomb phase, at one parameter point and the first energy."""
         if not self.tuners[0].stacks:
             raise InputError("Only an elastic model has an S matrix.")
@@ -101,7 +102,7 @@ class ScatteringPredictor(Predictor):
         return _Solves(members, setup)
 
 
-class _Solves(nn.Module):
+class _Solves(Compiled):
     def __init__(self, members: Sequence[Member], setup: Setup) -> None:
         super().__init__()
         self.labels: list[str] = []
@@ -121,13 +122,19 @@ class _Solves(nn.Module):
             self.owners += [owner] * len(tuned.tuners)
 
         self.parts: list[tuple[int, Stack | Observable]] = []
-        where, width, self.call_count, self.work_per_row = {}, 0, 0, 0
+        where: dict[int, np.ndarray] = {}
+        width = 0
         for solves in plan(self.tuners, [o.waves.grid for o in observables], self.owners):
             first, *others = (i for solve in solves for i in solve.members)
             part: Stack | Observable = observables[first]
             if others:
                 with torch.no_grad(), default_dtype(torch.float64):
                     part = stack = Stack(solves, self.tuners, self.gathers[self.owners[first]](setup.probes[:3]))
+                if stack.potentials.obstacle:
+                    reason = (
+                        f"the potential of {self.labels[first]} is called for each solve: {stack.potentials.obstacle}"
+                    )
+                    self.fallbacks = [*self.fallbacks, reason]
                 for i, observable in stack.observables.items():
                     observables[i], where[i] = observable, width + stack.columns[i]
             else:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.errors import brief
 from torchcal.ops import radial_ratio
 from torchcal.reactions.kinematics import Kinematics, Nucleus, Workspace
 from torchcal.reactions.solvers.amplitudes import INTEGRAL, Observable, of_amplitudes, removed_flux
@@ -53,7 +54,7 @@ def plan(tuners: Sequence[Tuner], grids: Sequence[Grid], owners: Sequence[Hashab
     ]
 
 
-def _key(function: Any) -> Hashable:
+def _key(function: object) -> Hashable:
     try:
         hash(function)
     except TypeError:
@@ -129,13 +130,14 @@ class _Potentials:
         self.tables = Tables(table[:, self.varying])
         try:
             pairs = zip(self._mapped(r, probes), self._looped(r, probes), strict=True)
-            self.maps = all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in pairs)
-        except Exception:  # it branches on the workspace, or hands it to math or NumPy
-            self.maps = False
-        self.call_count = 1 if self.maps else len(interactions)
+            agree = all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in pairs)
+            self.obstacle = "" if agree else "one call for all gives other values"
+        except Exception as error:  # it branches on the workspace, or hands it to math or NumPy
+            self.obstacle = brief(error)
+        self.call_count = len(interactions) if self.obstacle else 1
 
     def __call__(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
-        return (self._mapped if self.maps else self._looped)(r, values)
+        return (self._looped if self.obstacle else self._mapped)(r, values)
 
     def _looped(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
         results = [interaction(radii, values) for interaction, radii in zip(self.interactions, r, strict=True)]

@@ -7,6 +7,7 @@ import torch
 from scipy.special import legendre_p_all
 from torch import Tensor
 
+from torchcal.arrays import as_numpy
 from torchcal.reactions.kinematics import BARN, rutherford
 from torchcal.reactions.solvers.coulomb import coulomb_phase
 from torchcal.reactions.solvers.radial import Grid, Interaction, PartialWaves, Tables
@@ -49,7 +50,7 @@ class Angular(Observable):
         if kinematics.eta:
             s = np.sin(angles / 2) ** 2
             coulomb = -kinematics.eta / (2 * kinematics.k * s) * phase[0] * np.exp(-1j * kinematics.eta * np.log(s))
-        area = BARN * (rutherford(angles, kinematics) if quantity == "dXS/dRuth" else 1.0)
+        area = BARN * (as_numpy(rutherford(angles, kinematics)) if quantity == "dXS/dRuth" else 1.0)
         self.tabulate(angles, phase / (2j * kinematics.k), coulomb, area)
 
     def tabulate(self, angles: np.ndarray, factor: np.ndarray, coulomb: np.ndarray, area: np.ndarray | float) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchcal.arrays import Scalar
 from torchcal.errors import InputError
 from torchcal.modes import making_constants
 from torchcal.ops import radial_ratio, radial_wave, wave_table
@@ -36,7 +38,7 @@ class Interaction:
     workspace: Workspace
     central: Callable[..., Tensor]
     spin_orbit: Callable[..., Tensor] | None
-    args_from_params: Callable[..., Any]
+    args_from_params: Callable[..., Sequence[Sequence[Scalar]]]
     coulomb_radius: float
 
     @property
@@ -69,7 +71,7 @@ class Interaction:
 class Tables:
     """Constants, made once in double precision and copied to each dtype and device that asks for them."""
 
-    def __init__(self, *arrays: Any) -> None:
+    def __init__(self, *arrays: ArrayLike) -> None:
         self.arrays = [np.asarray(array) for array in arrays]
         self.copies: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
 

@@ -13,6 +13,8 @@ from torchcal.seeds import torch_generator
 
 _BREADTH = 10.0  # of the reference, over the distance in which the density falls by e
 
+_MOST_CENTRES = 8
+
 
 class Anchored(Fits):
     """Fits of one target, whose "prior" is a reference q and whose "likelihood" is the posterior over q.
@@ -22,10 +24,15 @@ class Anchored(Fits):
 
     reference: Mixture
 
-    def around(self, starts: Tensor) -> Mixture:
-        centres = starts[torch.linspace(0, len(starts) - 1, min(len(starts), 8), device=starts.device).long()]
+    def place_reference(self) -> None:
+        """About the target's starts. It costs some evaluations."""
+        starts = self.first.init
+        assert starts is not None
+        centres = starts[
+            torch.linspace(0, len(starts) - 1, min(len(starts), _MOST_CENTRES), device=starts.device).long()
+        ]
         root = (_BREADTH * self._reach(centres[0])).diag().expand(1, len(centres), -1, -1)
-        return Mixture(torch.zeros_like(centres[None, :, 0]).log_softmax(1), centres[None], root)
+        self.reference = Mixture(torch.zeros_like(centres[None, :, 0]).log_softmax(1), centres[None], root)
 
     def _reach(self, centre: Tensor) -> Tensor:
         """How far each coordinate can go, in its easier direction, before the density falls by e."""

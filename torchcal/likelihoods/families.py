@@ -1,21 +1,22 @@
-"""Likelihoods that are a sum over rows, each a function of that row's linear predictors."""
+"""Likelihoods as a regression sees them: bound to their data, as functions of each row's linear predictors."""
 
+from collections.abc import Callable
 from math import log, pi
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from torch.special import log_ndtr, ndtr, xlogy
+from torch.special import log_ndtr, ndtr
 
 from torchcal.errors import InputError
+from torchcal.likelihoods.densities import log_poisson, log_ways, normal_hazard
 
-LINKS = {"gaussian": ("identity",), "binomial": ("logit", "probit"), "poisson": ("log",)}
-INVERSE_LINKS: dict[str, Any] = {"identity": torch.clone, "logit": torch.sigmoid, "probit": ndtr, "log": torch.exp}
-_FRACTIONS = {
-    "binomial": "Without the numbers of trials as weights=, a binomial response is 0 or 1",
-    "poisson": "Without the exposures as weights=, a Poisson response is a whole number",
+INVERSE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": torch.clone,
+    "logit": torch.sigmoid,
+    "probit": ndtr,
+    "log": torch.exp,
 }
 
 
@@ -53,6 +54,10 @@ class Family:
         """The score without its determinants, and the scale φ, given −log likelihood + ½ βᵀSβ."""
         return loss - unpenalised / 2 * log(2 * pi), 1.0
 
+    def observed_rows(self, eta: Tensor) -> int:
+        """How many rows of `eta` count towards the residual degrees of freedom."""
+        return len(eta)
+
     def complaints(self, eta: Tensor) -> list[str]:
         """Reasons not to trust a fit that ends here."""
         return []
@@ -68,7 +73,7 @@ def _shaped(derivatives: list[Tensor]) -> list[Tensor]:
     return [derivative.reshape(-1, *[1] * (i + 1)) for i, derivative in enumerate(derivatives)]
 
 
-class Gaussian(Family):
+class GaussianRows(Family):
     """Variances φ / weights, with φ profiled out."""
 
     quadratic = estimates_scale = True
@@ -84,6 +89,9 @@ class Gaussian(Family):
     def derivatives(self, eta: Tensor, order: int) -> list[Tensor]:
         return _shaped([-self.weights * eta[:, 0], -self.weights])
 
+    def observed_rows(self, eta: Tensor) -> int:
+        return self.rows
+
     def profile(self, loss: float, unpenalised: int) -> tuple[float, float]:
         if (freedom := self.rows - unpenalised) <= 0:
             raise InputError(
@@ -98,12 +106,14 @@ class Gaussian(Family):
         return freedom / 2 * (1 + log(2 * pi * scale)) + self.constant, scale
 
 
-class Poisson(Family):
+class PoissonRows(Family):
+    """Under the log link. y is a count or, with exposures as `weights`, a rate."""
+
     def __init__(self, y: Tensor, weights: Tensor) -> None:
-        _require(y >= 0, y, "A Poisson response is a count, and cannot be negative")
+        require_rows(y >= 0, y, "A Poisson response is a count, and cannot be negative")
         self.y, self.weights, self.near = y, weights, y + 0.1
         self.origin = self.near.log()[:, None]
-        self.constant = xlogy(y, self.near) - self.near - torch.lgamma(y + 1)
+        self.constant = log_poisson(y, self.near)
 
     def log_prob(self, eta: Tensor) -> Tensor:
         return self.weights * (self.y * eta[:, 0] - self.near * eta[:, 0].expm1() + self.constant)
@@ -116,7 +126,7 @@ class Poisson(Family):
         return self.near * eta[:, 0].exp()
 
 
-class Logit(Family):
+class LogitRows(Family):
     """y is the proportion of successes in `weights` trials."""
 
     log_cdf = staticmethod(logsigmoid)
@@ -124,9 +134,9 @@ class Logit(Family):
 
     def __init__(self, y: Tensor, weights: Tensor) -> None:
         rule = "A binomial response is a proportion from 0 to 1, with the number of trials as its weight"
-        _require((y >= 0) & (y <= 1), y, rule)
+        require_rows((y >= 0) & (y <= 1), y, rule)
         self.trials, self.hits, self.misses = weights, weights * y, weights * (1 - y)
-        self.constant = torch.lgamma(weights + 1) - torch.lgamma(self.hits + 1) - torch.lgamma(self.misses + 1)
+        self.constant = log_ways(self.hits, self.misses)
 
     def log_prob(self, eta: Tensor) -> Tensor:
         return self.hits * self.log_cdf(eta[:, 0]) + self.misses * self.log_cdf(-eta[:, 0]) + self.constant
@@ -148,7 +158,7 @@ class Logit(Family):
         return ["The fit predicts every outcome: this is perfect separation, and the data do not bound its size."]
 
 
-class Probit(Logit):
+class ProbitRows(LogitRows):
     log_cdf = staticmethod(log_ndtr)
     link = "probit"
 
@@ -157,43 +167,16 @@ class Probit(Logit):
         return _shaped([self.hits * up[i] - (-1) ** i * self.misses * down[i] for i in range(order)])
 
     def information(self, eta: Tensor) -> Tensor:
-        return (self.trials * _hazard(eta[:, 0]) * _hazard(-eta[:, 0]))[:, None, None]
-
-
-def _hazard(x: Tensor) -> Tensor:
-    """φ(x) / Φ(x)"""
-    return (2 / pi) ** 0.5 / torch.special.erfcx(-x / 2**0.5)
+        return (self.trials * normal_hazard(eta[:, 0]) * normal_hazard(-eta[:, 0]))[:, None, None]
 
 
 def _log_ndtr_derivatives(x: Tensor) -> list[Tensor]:
-    first = _hazard(x)
+    first = normal_hazard(-x)
     second = -first * (x + first)
     third = -second * (x + 2 * first) - first
     return [first, second, third, -third * (x + 2 * first) - 2 * second * (1 + second)]
 
 
-def _require(valid: Tensor, y: Tensor, rule: str) -> None:
+def require_rows(valid: Tensor, y: Tensor, rule: str) -> None:
     if (bad := np.flatnonzero(~valid.numpy())).size:
         raise InputError(f"{rule}, but row {bad[0]} has {float(y[bad[0]]):g}.")
-
-
-def link_of(family: str, link: str | None) -> str:
-    if not isinstance(family, str):
-        raise InputError(f"family is a name, not a {type(family).__name__}. The data go to .fit(frame).")
-    if family not in LINKS:
-        raise InputError(f"family is one of {list(LINKS)}, not {family!r}.")
-    if link is not None and link not in LINKS[family]:
-        raise InputError(f"The link of the {family} family is one of {list(LINKS[family])}, not {link!r}.")
-    return link or LINKS[family][0]
-
-
-def named_family(family: str, link: str | None, y: Tensor, weights: Tensor | None) -> Family:
-    is_weighted, weights = weights is not None, torch.ones_like(y) if weights is None else weights
-    _require(weights >= 0, weights, "Weights cannot be negative")
-    if not weights.any():
-        raise InputError("All the weights are zero.")
-    kinds: dict[str, Any] = {"identity": Gaussian, "logit": Logit, "probit": Probit, "log": Poisson}
-    named = kinds[link_of(family, link)](y, weights)
-    if not is_weighted and family in _FRACTIONS:  # the errors would be those of one trial, or of unit exposure
-        _require((y - y.round()).abs() < 1e-6, y, _FRACTIONS[family])
-    return named

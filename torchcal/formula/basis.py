@@ -1,0 +1,150 @@
+"""One term of a formula, as its columns of the model matrix."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy import sparse
+from torch import Tensor, nn
+
+from torchcal.arrays import Modules, as_numpy, as_tensor, hold
+from torchcal.formula.margin import Margin
+from torchcal.formula.table import Table
+from torchcal.io.savable import Record
+from torchcal.penalised.penalties import Penalty
+
+
+class Grouping(NamedTuple):
+    """A factor: a term has separate coefficients for each of its levels."""
+
+    column: str
+    levels: list[str]
+    baseline: bool = False  # the first level has no coefficient
+
+    @property
+    def coded(self) -> list[str]:
+        return self.levels[self.baseline :]
+
+
+class Basis(nn.Module):
+    """The functions ⊗ margins × Π multipliers − centre, with `width` coefficients for each of its `levels`.
+
+    That covers linear, smooth and random terms.
+
+    Args:
+        label: The term, as the formula has it.
+        kind: "linear", "smooth" or "random".
+        margins: The splines along each of a smooth's columns.
+        multipliers: The numeric columns that multiply it.
+        groupings: The factors, each combination of whose levels has coefficients of its own.
+        centred: Whether the constant function is left out.
+        centre: (width,): the mean of each function over the data, which is taken off.
+        strengths: (penalties, width): the diagonal of each penalty on one level's coefficients.
+    """
+
+    centre: Tensor
+    strengths: Tensor
+
+    def __init__(
+        self,
+        label: str,
+        kind: str,
+        margins: Sequence[Margin] = (),
+        multipliers: Sequence[str] = (),
+        groupings: Sequence[Grouping] = (),
+        centred: bool = False,
+        centre: ArrayLike = 0.0,
+        strengths: ArrayLike = (),
+    ) -> None:
+        super().__init__()
+        self.label = label
+        self.kind = kind
+        self.centred = centred
+        self.margins: Modules[Margin] = Modules(margins)
+        self.multipliers = list(multipliers)
+        self.groupings = list(groupings)
+        self.width = prod(len(margin.roughness) for margin in margins) - centred
+        self.levels = prod(len(grouping.coded) for grouping in groupings)
+        self.size = self.levels * self.width
+        hold(self, centre=np.full(self.width, centre, dtype=float))
+        hold(self, strengths=as_numpy(strengths).astype(float).reshape(-1, self.width))
+
+    def _entries(self, table: Table) -> tuple[Tensor, np.ndarray]:
+        """The functions' values, (..., rows, width), and each row's level."""
+        values = self.centre.new_ones(table.rows, 1)
+        for margin in self.margins:
+            values = (values[..., None] * margin(table.numbers(margin.column))[..., None, :]).flatten(-2)
+        values = values[..., int(self.centred) :]
+        for column in self.multipliers:
+            values = values * as_tensor(table.numbers(column), values)[..., None]
+        values = values - self.centre
+        level = np.zeros(table.rows, dtype=np.int64)
+        for grouping in self.groupings:
+            codes = table.codes(grouping.column, grouping.levels, self.label) - grouping.baseline
+            values = values * as_tensor(codes >= 0, values)[:, None]
+            level = level * len(grouping.coded) + codes.clip(0)
+        return values, level
+
+    def rows(self, table: Table) -> tuple[Tensor, Tensor]:
+        """For each row of the `table`, its entries of the model matrix, (..., rows, width), and their columns."""
+        values, level = self._entries(table)
+        return values, torch.from_numpy(level[:, None] * self.width + np.arange(self.width)).to(values.device)
+
+    def dense(self, table: Table) -> Tensor:
+        """(..., rows, size): the model matrix of a `table`."""
+        values, columns = self.rows(table)
+        if not self.groupings:
+            return values
+        return values.new_zeros(*values.shape[:-1], self.size).scatter(-1, columns.expand_as(values), values)
+
+    def times(self, table: Table, coef: Tensor) -> Tensor:
+        """(..., rows): the model matrix of a `table` times `coef`, (..., size), without forming that matrix."""
+        if not self.groupings:
+            return (self._entries(table)[0] @ coef[..., None])[..., 0]
+        values, columns = self.rows(table)
+        return (coef[..., columns] * values).sum(-1)
+
+    def penalties(self, start: int) -> list[Penalty]:
+        """Those on its coefficients, for a model matrix in which this term's columns begin at `start`."""
+        if self.kind == "random":
+            return [Penalty(sparse.eye_array(self.size), start)]
+        return [Penalty(np.diag(diagonal), start, self.levels) for diagonal in as_numpy(self.strengths)]
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """The shape of its smoothing parameters: penalties by levels."""
+        return len(self.strengths), 1 if self.kind == "random" else self.levels
+
+    def level_name(self, level: int) -> str:
+        """The labels of the combination of the groupings' levels that has the number `level`."""
+        places = np.unravel_index(level, [len(grouping.coded) for grouping in self.groupings])
+        return ", ".join(grouping.coded[i] for grouping, i in zip(self.groupings, places, strict=True))
+
+    def describe(self, coefficient: int) -> str:
+        """The term and the level to which the `coefficient` with that number belongs."""
+        return f"{self.label}[{self.level_name(coefficient // self.width)}]" if self.groupings else self.label
+
+    def record(self) -> Record:
+        return {
+            "label": self.label,
+            "kind": self.kind,
+            "multipliers": self.multipliers,
+            "centred": self.centred,
+            "margins": [margin.record() for margin in self.margins],
+            "groupings": [grouping._asdict() for grouping in self.groupings],
+            "centre": self.centre.tolist(),
+            "strengths": self.strengths.tolist(),
+        }
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        margins = [Margin(**margin) for margin in record["margins"]]
+        groupings = [Grouping(**grouping) for grouping in record["groupings"]]
+        arguments: Record = record | {"margins": margins, "groupings": groupings}
+        return cls(**arguments)
+
+    def extra_repr(self) -> str:
+        return f"{self.label}, {self.size} coefficient(s)"

@@ -1,0 +1,82 @@
+"""The model matrix of a whole formula."""
+
+from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from torchcal.arrays import Modules, joined_columns
+from torchcal.formula.basis import Basis
+from torchcal.formula.table import Table
+from torchcal.io.savable import Record
+from torchcal.penalised.penalties import Penalty
+
+
+class ModelMatrix(nn.Module):
+    """The terms' columns side by side. It is formed only for a fit, or where a model is small enough to be dense."""
+
+    def __init__(self, bases: Iterable[Basis]) -> None:
+        super().__init__()
+        self.bases: Modules[Basis] = Modules(bases)
+        self.starts = [0, *accumulate(basis.size for basis in self.bases)]
+        self.size = self.starts[-1]
+
+    def placed(self, exclude: Collection[str] = ()) -> list[tuple[Basis, slice]]:
+        """Each term with its columns, but for those whose labels are in `exclude`."""
+        spans = (slice(start, end) for start, end in pairwise(self.starts))
+        return [(basis, span) for basis, span in zip(self.bases, spans, strict=True) if basis.label not in exclude]
+
+    def times(self, table: Table, coef: Tensor, exclude: Collection[str] = ()) -> Tensor:
+        """(..., rows): X coef"""
+        parts = (basis.times(table, coef[..., span]) for basis, span in self.placed(exclude))
+        return sum(parts, coef.new_zeros(table.rows))
+
+    def rows(self, table: Table, exclude: Collection[str] = ()) -> tuple[Tensor, Tensor]:
+        """Each row's entries, (..., rows, width), and their columns, (rows, width)."""
+        nothing = self.bases[0].centre.new_zeros(table.rows, 0)
+        values = [nothing]
+        columns = [nothing.long()]
+        for basis, span in self.placed(exclude):
+            entries, places = basis.rows(table)
+            values.append(entries)
+            columns.append(places + span.start)
+        return joined_columns(values), torch.cat(columns, 1)
+
+    def dense(self, table: Table) -> Tensor:
+        """(..., rows, size)"""
+        return joined_columns([basis.dense(table) for basis in self.bases])
+
+    def sparse(self, table: Table) -> sparse.csr_array:
+        """For the engine. It is filled term by term, which takes half the memory of going through `rows`."""
+        edges = [0, *accumulate(basis.width for basis in self.bases)]
+        shape = (table.rows, edges[-1])
+        values = np.empty(shape)
+        columns = np.empty(shape, dtype=sparse.get_index_dtype(maxval=max(prod(shape), self.size)))
+        for (basis, span), (left, right) in zip(self.placed(), pairwise(edges), strict=True):
+            entries, places = basis.rows(table)
+            values[:, left:right] = entries
+            columns[:, left:right] = places + span.start
+        pointers = np.arange(table.rows + 1, dtype=columns.dtype) * shape[1]
+        return sparse.csr_array((values.ravel(), columns.ravel(), pointers), shape=(table.rows, self.size))
+
+    def penalties(self, start: int = 0) -> list[Penalty]:
+        return [penalty for basis, span in self.placed() for penalty in basis.penalties(start + span.start)]
+
+    def owner(self, column: int) -> tuple[Basis, int]:
+        """The term that has this column, and the column's place in it."""
+        return next((basis, column - span.start) for basis, span in self.placed() if column < span.stop)
+
+    def describe(self, column: int) -> str:
+        basis, place = self.owner(column)
+        return basis.describe(place)
+
+    def record(self) -> list[Record]:
+        return [basis.record() for basis in self.bases]
+
+    @classmethod
+    def from_record(cls, records: Iterable[Record]) -> "ModelMatrix":
+        return cls(map(Basis.from_record, records))

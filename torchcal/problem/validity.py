@@ -1,0 +1,24 @@
+"""Keeps invalid rows of θ out of a density and out of its gradient."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def on_valid(density: Callable[[Tensor], Tensor], rows: Tensor, valid: Tensor) -> Tensor:
+    """`density` of the valid rows, and −inf with a zero gradient for the rest."""
+    if valid.all():
+        return density(rows)
+    result = rows[:, :0].sum(-1) - torch.inf
+    return result.index_put((valid,), density(rows[valid])) if valid.any() else result
+
+
+def where_finite(density: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """`density`, with −inf and a zero gradient wherever it is not finite."""
+    values = density(rows)
+    valid = values.isfinite()
+    if valid.all():
+        return values
+    # Masking the result would not do: 0 × NaN would still reach the gradient of weights that the rows share.
+    return on_valid(density, rows, valid) if values.requires_grad else values.masked_fill(~valid, -torch.inf)

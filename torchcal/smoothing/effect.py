@@ -1,0 +1,74 @@
+"""One term of a fitted additive model, as a module of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pyro.distributions import Normal, TorchDistribution
+from torch import Tensor, nn
+
+from torchcal.arrays import as_numpy, as_tensor, hold
+from torchcal.errors import InputError
+from torchcal.formula.basis import Basis, Grouping
+from torchcal.formula.margin import Margin
+from torchcal.formula.table import Frame, Table
+
+
+class Effect(Basis):
+    """A term with its coefficients `coef`: f = (⊗ margins × Π multipliers − centre) · coef[level].
+
+    `gam.terms` makes these. That one form covers linear, smooth and random terms.
+
+    Args:
+        label: The term, as the formula has it.
+        kind: "linear", "smooth" or "random".
+        margins: The splines along each of a smooth's columns.
+        multipliers: The numeric columns that multiply it.
+        groupings: The factors, each combination of whose levels has coefficients of its own.
+        centred: Whether the constant function is left out.
+        centre: The mean of each function over the data, which is taken off.
+        strengths: The diagonal of each penalty on one level's coefficients.
+    """
+
+    log_lambda: Tensor
+    prior_sd: Tensor
+
+    def __init__(
+        self,
+        label: str,
+        kind: str,
+        margins: Sequence[Margin] = (),
+        multipliers: Sequence[str] = (),
+        groupings: Sequence[Grouping] = (),
+        centred: bool = False,
+        centre: ArrayLike = 0.0,
+        strengths: ArrayLike = (),
+    ) -> None:
+        super().__init__(label, kind, margins, multipliers, groupings, centred, centre, strengths)
+        self.coef = nn.Parameter(torch.zeros(self.size, dtype=torch.float64))
+
+    def forward(self, frame: Frame, coef: Tensor | None = None) -> Tensor:
+        """(..., rows): the effect on the link scale at a `frame`, with the held coefficients or `coef`, (..., size)."""
+        return self.times(Table(frame), self.coef if coef is None else as_tensor(coef, self.coef))
+
+    @torch.no_grad()
+    def adopt(self, coef: np.ndarray, variance: np.ndarray, log_lambda: np.ndarray, scale: float) -> None:
+        """Takes its share of a fit: the `coef` with their `variance`, its `log_lambda`, and the noise's `scale`."""
+        log_lambda = log_lambda.reshape(self.axes)
+        precision = np.broadcast_to(np.exp(log_lambda).T @ as_numpy(self.strengths), (self.levels, self.width)).ravel()
+        prior_variance = np.divide(scale, precision, out=100 * (coef**2 + variance), where=precision > 0)
+        hold(self, log_lambda=log_lambda, prior_sd=np.sqrt(prior_variance))
+        self.coef.copy_(as_tensor(coef))
+
+    def prior(self, unpenalised_sd: float | None = None) -> TorchDistribution:
+        """The Pyro distribution of `coef` that the fitted penalties stand for.
+
+        An unpenalised coefficient gets `unpenalised_sd`, or else ten times its fitted root mean square.
+        """
+        sd = self.prior_sd
+        if unpenalised_sd is not None:
+            if not unpenalised_sd > 0:
+                raise InputError(f"unpenalised_sd must be positive, not {unpenalised_sd}.")
+            sd = sd.masked_fill((self.strengths.sum(0) == 0).repeat(self.levels), unpenalised_sd)
+        return Normal(torch.zeros_like(sd), sd).to_event(1)
