@@ -9,6 +9,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torchcal as tc
+from torchcal.formula.basis import Basis
+from torchcal.io.savable import Savable
+from torchcal.verdict import Judged
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = [
@@ -28,6 +31,9 @@ MODULES = [
     "tc.cryoem",
     "tc.ops",
 ]
+
+# Base classes with no entry of their own, whose members are listed under each class that has them.
+SHARED = (Basis, Judged, Savable)
 
 
 def module(path: str) -> ModuleType:
@@ -59,17 +65,33 @@ def signature(name: str, thing: object) -> str:
 
 
 def members(cls: type) -> dict[str, Any]:
-    """The methods and properties that a class introduces, and `save` and `load`. Overrides are described once."""
+    """The methods and properties that a class introduces or has from `SHARED`. Overrides are described once."""
     inherited = {name for base in cls.__mro__[1:] for name in vars(base)}
     kinds = (FunctionType, property, cached_property, classmethod, staticmethod)
     own = [k for k, v in vars(cls).items() if isinstance(v, kinds) and (k not in inherited or getattr(cls, k).__doc__)]
-    names = [*own, *inherited & {"save"}, *inherited & {"load"}]
-    return {name: getattr(cls, name) for name in names if not name.startswith("_") and not name.endswith("record")}
+    found = {name: getattr(cls, name) for name in own}
+    for base in SHARED:
+        if issubclass(cls, base):
+            found |= {k: getattr(base, k) for k, v in vars(base).items() if isinstance(v, kinds) and k not in found}
+    hidden = ("_", "extra_repr", "record", "from_record")
+    return {name: member for name, member in found.items() if not name.startswith(hidden)}
 
 
 def markdown(text: str) -> str:
-    """Outside code, what Markdown would read as emphasis or a tag is a formula."""
-    return re.sub(r"(`[^`]*`|^    .*$)|([*<])", lambda m: m[1] or f"\\{m[2]}", text, flags=re.MULTILINE)
+    """Arguments become a list. Outside code, what Markdown would read as emphasis or a tag is a formula."""
+    text = re.sub(r"^Args:\n((?:    .*\n?)+)", lambda block: argument_list(block[1]), text, flags=re.MULTILINE)
+    text = re.sub(r"^Returns:\n((?:    .*\n?)+)", lambda m: f"Returns: {unwrapped(m[1])}\n", text, flags=re.MULTILINE)
+    text = re.sub(r"^Example:\n", "Example:\n\n", text, flags=re.MULTILINE)
+    return re.sub(r"(`[^`]*`|^    .*$|^\* )|([*<])", lambda m: m[1] or f"\\{m[2]}", text, flags=re.MULTILINE).rstrip()
+
+
+def argument_list(block: str) -> str:
+    entries = (unwrapped(entry).split(": ", 1) for entry in re.split(r"\n(?=    \S)", block))
+    return "".join(f"* `{names.replace(', ', '`, `')}`: {text}\n" for names, text in entries)
+
+
+def unwrapped(text: str) -> str:
+    return " ".join(text.split())
 
 
 def blocks() -> Iterator[str]:

@@ -6,8 +6,11 @@ from scipy import stats
 
 import torchcal as tc
 
-x, y, y_err = np.arange(5.0), np.array([0.9, 3.2, 4.8, 7.1, 9.2]), np.array([0.2, 0.2, 0.3, 0.3, 0.4])
-slope, intercept = tc.Parameter("slope", stats.norm(0, 10)), tc.Parameter("intercept", stats.norm(0, 10))
+x = np.arange(5.0)
+y = np.array([0.9, 3.2, 4.8, 7.1, 9.2])
+y_err = np.array([0.2, 0.2, 0.3, 0.3, 0.4])
+slope = tc.Parameter("slope", stats.norm(0, 10))
+intercept = tc.Parameter("intercept", stats.norm(0, 10))
 line = tc.Model(lambda x, m, b: m * x + b, [slope, intercept])
 problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(x, y, y_err), line)])])
 posterior = tc.sample(problem, seed=0)

@@ -9,10 +9,14 @@ from scipy import stats
 import torchcal as tc
 from torchcal import transforms as tf
 
-x, y, y_err = np.arange(1.0, 5), np.array([2.1, 3.9, 6.2, 7.8]), np.array([0.1, 0.15, 0.2, 0.25])
+x = np.arange(1.0, 5)
+y = np.array([2.1, 3.9, 6.2, 7.8])
+y_err = np.array([0.1, 0.15, 0.2, 0.25])
 data = tc.Dataset(x, y, y_err, norm_err=0.05, offset_err=0.02)  # tc.from_measurement fills these in too
 line = tc.Model(lambda x, b, m: b + m * x, [tc.Parameter(name, stats.norm(0, 5)) for name in "bm"])
-comparison, theta, ym = tc.Comparison(data, line), [0.2, 1.9], 0.2 + 1.9 * x
+comparison = tc.Comparison(data, line)
+theta = [0.2, 1.9]
+ym = 0.2 + 1.9 * x
 problem = tc.Problem([tc.Constraint([comparison], comparison.reported_terms())])
 
 # The offset comes first, and a zero gives no term.

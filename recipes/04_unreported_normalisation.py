@@ -10,7 +10,8 @@ from torchcal import terms as T
 
 x = np.linspace(0, 2, 20)
 y = 1.3 * (np.exp(-x) + 0.01 * np.random.default_rng(0).normal(size=20))  # a rate of 1, and 30% too high
-rate, log_eta = tc.Parameter("rate", stats.norm(1, 0.5)), tc.Parameter("log_eta", stats.norm(-3, 1))
+rate = tc.Parameter("rate", stats.norm(1, 0.5))
+log_eta = tc.Parameter("log_eta", stats.norm(-3, 1))
 comparison = tc.Comparison(tc.Dataset(x, y, 0.013), tc.Model(lambda x, rate: torch.exp(-rate * x), [rate]))
 
 # Each helper adds one mode.

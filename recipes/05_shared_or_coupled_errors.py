@@ -8,7 +8,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-level, log_eta = tc.Parameter("level", stats.norm(10, 5)), tc.Parameter("log_eta", stats.norm(-2.3, 0.01))
+level = tc.Parameter("level", stats.norm(10, 5))
+log_eta = tc.Parameter("log_eta", stats.norm(-2.3, 0.01))
 flat = tc.Model(lambda x, level: level, [level])
 first, second = (tc.Comparison(tc.Dataset([0, 1], y, 0.1), flat) for y in ([10.1, 9.9], [10.0, 10.2]))
 

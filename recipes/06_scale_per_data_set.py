@@ -8,7 +8,9 @@ from scipy import stats
 import torchcal as tc
 from torchcal import transforms as tf
 
-rng, x, true_scales = np.random.default_rng(0), np.linspace(0, 2, 15), np.array([1.04, 0.95, 1.02])
+rng = np.random.default_rng(0)
+x = np.linspace(0, 2, 15)
+true_scales = np.array([1.04, 0.95, 1.02])
 rate = tc.Parameter("rate", stats.norm(1, 1))
 decay = tc.Model(lambda x, rate: torch.exp(-rate * x), [rate])
 datasets = [tc.Dataset(x, s * np.exp(-x) + 0.005 * rng.normal(size=15), 0.005, norm_err=0.05) for s in true_scales]

@@ -15,7 +15,8 @@ def defect(x):
 
 x = np.linspace(0, 3, 30)
 data = tc.Dataset(x, 1.5 * x + defect(x) + 0.03 * np.random.default_rng(0).normal(size=30), 0.03)
-slope, log_A = tc.Parameter("slope", stats.norm(0, 5)), tc.Parameter("log_A", stats.norm(-1, 1))
+slope = tc.Parameter("slope", stats.norm(0, 5))
+log_A = tc.Parameter("log_A", stats.norm(-1, 1))
 model = tc.Model(lambda x, slope: slope * x, [slope])
 comparison = tc.Comparison(data, model)
 gp = T.kernel(MaternKernel(2.5), on=comparison, amplitude=T.constant_amplitude, amplitude_params=[log_A])
@@ -39,7 +40,8 @@ assert (np.abs(median - 1.5 * fine - defect(fine)) < 4 * (high - low) / 2).all()
 assert (high - low).max() < 4 * 0.03
 
 # The process can live in other coordinates, such as momentum transfer, with an amplitude that grows along them.
-power, q = tc.Parameter("power", stats.norm(0, 1)), 2 * 1.2 * np.sin(x / 2)
+power = tc.Parameter("power", stats.norm(0, 1))
+q = 2 * 1.2 * np.sin(x / 2)
 in_q = T.kernel(
     RBFKernel(),
     coords=lambda angle: tc.reactions.momentum_transfer(angle, 1.2),

@@ -20,7 +20,8 @@ def problem(model, *terms, space=None):
     return tc.Problem([tc.Constraint([tc.Comparison(data, model, space)], terms)])
 
 
-f, delta = 2 * x, 0.3 + 0.1 * x**2
+f = 2 * x
+delta = 0.3 + 0.1 * x**2
 assert problem(physics + correction).names == ["gain", "c0", "c2"]
 assert_allclose(problem(physics + correction).predict([2, 0.3, 0.1])[0], f + delta)
 

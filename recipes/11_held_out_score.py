@@ -15,7 +15,8 @@ comparison = tc.Comparison(
 everything = tc.Constraint([comparison], [T.offset(magnitude=0.5)])
 fit = everything.masked_where(lambda x: x < 6)
 held = fit.complement()
-problem, held_out = tc.Problem([fit]), tc.Problem([held])
+problem = tc.Problem([fit])
+held_out = tc.Problem([held])
 
 # Both are views of the same objects.
 assert (held.comparisons[0], held.terms[0], held_out.names) == (comparison, everything.terms[0], problem.names)

@@ -6,7 +6,8 @@ from scipy import stats
 
 import torchcal as tc
 
-n, rng = 100, np.random.default_rng(0)
+n = 100
+rng = np.random.default_rng(0)
 y = 0.3 + 0.2 * rng.normal(size=n)
 level = tc.Parameter("level", stats.norm(0, 10))
 comparison = tc.Comparison(

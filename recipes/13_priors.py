@@ -12,8 +12,10 @@ from torchcal import terms as T
 noise = tc.Parameter("noise", stats.halfnorm(scale=1))
 nu = tc.Parameter("nu", bounds=(1, 100))
 depth = tc.Parameter("depth", stats.norm(50, 5), bounds=(45, 70))
-radius, width = tc.Parameter("radius"), tc.Parameter("width")
-mean, cov = np.array([1.2, 0.6]), np.array([[0.01, -0.003], [-0.003, 0.004]])
+radius = tc.Parameter("radius")
+width = tc.Parameter("width")
+mean = np.array([1.2, 0.6])
+cov = np.array([[0.01, -0.003], [-0.003, 0.004]])
 geometry = [([radius, width], stats.multivariate_normal(mean, cov))]
 
 well = tc.Model(lambda r, V, R, a: V * torch.sigmoid((R - r) / a), [depth, radius, width])
@@ -27,7 +29,8 @@ with pytest.raises(tc.InputError, match="'radius' has no prior"):
 with pytest.raises(tc.InputError, match=r"by priors\[0\] and by priors\[1\]"):
     tc.Problem([constraint], priors=2 * geometry)
 
-u, truncated = np.array([0.3, 0.9, 0.2, 0.6, 0.5]), stats.truncnorm(-1, 4, 50, 5)
+u = np.array([0.3, 0.9, 0.2, 0.6, 0.5])
+truncated = stats.truncnorm(-1, 4, 50, 5)
 expected = [
     truncated.ppf(0.3),
     *(mean + np.linalg.cholesky(cov) @ stats.norm.ppf(u[1:3])),

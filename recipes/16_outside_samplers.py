@@ -11,7 +11,8 @@ from scipy import stats
 
 import torchcal as tc
 
-x, y = np.arange(1.0, 5), np.array([2.1, 3.9, 6.2, 7.8])
+x = np.arange(1.0, 5)
+y = np.array([2.1, 3.9, 6.2, 7.8])
 calls = []
 
 
@@ -22,7 +23,8 @@ def proportional(x, gain):
 
 gain = tc.Parameter("gain", bounds=(0, 5))
 problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(x, y, 0.5), tc.Model(proportional, [gain]))])])
-mean, sd = x @ y / (x @ x), 0.5 / np.linalg.norm(x)
+mean = x @ y / (x @ x)
+sd = 0.5 / np.linalg.norm(x)
 log_z = stats.norm(mean * x, 0.5).logpdf(y).sum() + np.log(np.sqrt(2 * np.pi) * sd / 5)
 
 walkers = emcee.EnsembleSampler(32, problem.ndim, problem.log_posterior, vectorize=True)

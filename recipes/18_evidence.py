@@ -16,8 +16,10 @@ gain, log_noise, log_norm = (
     tc.Parameter(name, stats.norm(*p))
     for name, p in (("gain", (2, 0.3)), ("log_noise", (-1, 0.5)), ("log_norm", (-2, 0.5)))
 )
-data, model = tc.Dataset(x, y), tc.Model(lambda x, gain: gain * x, [gain])
-linear, logged = tc.Comparison(data, model), tc.Comparison(data, model, tf.log)
+data = tc.Dataset(x, y)
+model = tc.Model(lambda x, gain: gain * x, [gain])
+linear = tc.Comparison(data, model)
+logged = tc.Comparison(data, model, tf.log)
 
 
 def problem(comparison, *terms, likelihood=None):
@@ -32,7 +34,8 @@ problems = {
     "log, process": problem(logged, T.noise(log_noise), T.kernel(RBFKernel(), amplitude=0.1)),
     "log, heavy tails": problem(logged, T.noise(log_noise), likelihood=tc.StudentT()),
 }
-white, smooth = np.exp(-2) * np.eye(25), 0.01 * np.exp(-(np.subtract.outer(x, x) ** 2) / (2 * np.exp(2)))
+white = np.exp(-2) * np.eye(25)
+smooth = 0.01 * np.exp(-(np.subtract.outer(x, x) ** 2) / (2 * np.exp(2)))
 for case, expected in zip(
     problems.values(), (white, white * (2 * x) ** 2, white + np.exp(2), white + smooth, white), strict=True
 ):
@@ -44,6 +47,7 @@ print(table)
 # The table has added the Jacobians: both entries are evidences of y itself, as quadrature confirms.
 g, s = np.meshgrid(np.linspace(1, 3.5, 200), np.linspace(-2.5, 0.5, 200))
 log_prior = stats.norm(2, 0.3).logpdf(g) + stats.norm(-1, 0.5).logpdf(s) + np.log(2.5 * 3 / 199**2)
-ym, sd = g[..., None] * x, np.exp(s)[..., None]
+ym = g[..., None] * x
+sd = np.exp(s)[..., None]
 for name, law in (("log", stats.lognorm(sd, scale=ym)), ("fraction", stats.norm(ym, sd * ym))):
     assert abs(table.log_z[name].value - logsumexp(log_prior + law.logpdf(y).sum(-1))) < 4 * table.log_z[name].error

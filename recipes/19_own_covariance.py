@@ -10,7 +10,8 @@ import torchcal as tc
 x = np.linspace(0, 1, 10)
 C = 0.04 * 0.9 ** np.abs(np.subtract.outer(np.arange(10), np.arange(10)))
 data = tc.Dataset(x, np.random.default_rng(0).multivariate_normal(np.full(10, 3), C))
-level, size = tc.Parameter("level", stats.norm(0, 100)), tc.Parameter("size", stats.norm(0, 1))
+level = tc.Parameter("level", stats.norm(0, 100))
+size = tc.Parameter("size", stats.norm(0, 1))
 comparison = tc.Comparison(data, tc.Model(lambda x, level: level, [level]))
 
 

@@ -14,12 +14,16 @@ x = np.linspace(0, 2, 12)
 data = tc.Dataset(x, 3 * np.exp(-x) + 0.05 * np.random.default_rng(0).normal(size=12), 0.05)
 params = [tc.Parameter("size", stats.norm(3, 0.5)), tc.Parameter("rate", stats.norm(1, 0.2))]
 model = tc.Model(lambda x, size, rate: size * torch.exp(-rate * x), params)
-original, theta, ym = tc.Problem([tc.Constraint([tc.Comparison(data, model)])]), [3.0, 1.0], 3 * np.exp(-x)
+original = tc.Problem([tc.Constraint([tc.Comparison(data, model)])])
+theta = [3.0, 1.0]
+ym = 3 * np.exp(-x)
 
 # Project onto the leading components of the prior's predictions. The new x is only a label, and y_err is left out.
 ensemble = original.predict(original.sample_prior(200, seed=0))[0]
-mean, A = ensemble.mean(0), np.linalg.svd(ensemble - ensemble.mean(0))[2][:3]
-scores, native = tc.Dataset(["first", "second", "third"], A @ (data.y - mean)), model.bind(x)
+mean = ensemble.mean(0)
+A = np.linalg.svd(ensemble - ensemble.mean(0))[2][:3]
+scores = tc.Dataset(["first", "second", "third"], A @ (data.y - mean))
+native = model.bind(x)
 projection = tc.Model(lambda _, *values: torch.tensor(A) @ (native(*values) - torch.tensor(mean)), params)
 errors = tc.Term(A @ np.diag(data.y_err**2) @ A.T, on=scores)
 comparison = tc.Comparison(scores, projection)
@@ -40,7 +44,8 @@ subtracted = tc.Problem([tc.Constraint([net], [gross_error])])
 assert_allclose(subtracted.log_likelihood(theta), stats.multivariate_normal(ym + 0.1, sigma).logpdf(data.y))
 
 # A pointwise map can be a space, which carries the errors and the Jacobian along.
-centre, spread = torch.tensor(mean), torch.tensor(ensemble.std(0))
+centre = torch.tensor(mean)
+spread = torch.tensor(ensemble.std(0))
 standardised = tc.Problem([tc.Constraint([tc.Comparison(data, model, space=lambda y: (y - centre) / spread)])])
 assert_allclose(
     standardised.log_likelihood(theta) + standardised.log_jacobian(), stats.norm(ym, 0.05).logpdf(data.y).sum()

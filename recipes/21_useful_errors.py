@@ -9,7 +9,8 @@ import torchcal as tc
 from torchcal import terms as T
 from torchcal import transforms as tf
 
-level, log_noise = tc.Parameter("level", stats.norm(0, 1)), tc.Parameter("log_noise", stats.norm(0, 1))
+level = tc.Parameter("level", stats.norm(0, 1))
+log_noise = tc.Parameter("log_noise", stats.norm(0, 1))
 flat = tc.Model(lambda x, level: level, [level])
 no_errors = tc.Comparison(tc.Dataset([0, 1], [1.0, -2.0], label="X0001002"), flat)
 elsewhere = tc.Comparison(no_errors.data, flat, space=tf.log)

@@ -8,7 +8,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-x, energies = np.linspace(0, 1, 5), (25.0, 50.0, 100.0)
+x = np.linspace(0, 1, 5)
+energies = (25.0, 50.0, 100.0)
 level, log_length, log_A, power = (
     tc.Parameter(name, stats.norm(0, 1)) for name in ("level", "log_length", "log_A", "power")
 )
@@ -31,7 +32,8 @@ shared = problem(comparisons, params=[log_length])
 assert shared.names == ["level", "log_length", "log_A", "power"]
 
 # The data sets stay independent, as three small blocks.
-K, a = np.exp(-(np.subtract.outer(x, x) ** 2) / 2), np.array(energies) / 50
+K = np.exp(-(np.subtract.outer(x, x) ** 2) / 2)
+a = np.array(energies) / 50
 assert_allclose(shared.covariance([0, 0, 0, 1]), np.kron(np.diag(a**2), K) + 0.01 * np.eye(15), atol=1e-14)
 assert "3 dense block(s) of up to 5 points" in str(shared)
 

@@ -18,13 +18,15 @@ comparisons = [tc.Comparison(tc.Dataset(x, np.cos(x), 0.1, meta={"Elab": E}), fl
 
 
 def separable(c, log_lE, log_langle, log_A):
-    E, angle = c.meta("Elab") / log_lE.exp(), c.x / log_langle.exp()
+    E = c.meta("Elab") / log_lE.exp()
+    angle = c.x / log_langle.exp()
     return torch.exp(2 * log_A - (E[:, None] - E) ** 2 / 2 - (angle[:, None] - angle).abs())
 
 
 problem = tc.Problem([tc.Constraint(comparisons, [tc.Term(separable, [log_lE, log_langle, log_A], on=comparisons)])])
 
-E, angle = np.repeat(list(grids), [4, 6]), np.concatenate(list(grids.values()))
+E = np.repeat(list(grids), [4, 6])
+angle = np.concatenate(list(grids.values()))
 expected = 4 * np.exp(-(np.subtract.outer(E, E) ** 2) / 50) * np.exp(-np.abs(np.subtract.outer(angle, angle)) / 0.5)
 theta = [0, *np.log([5, 0.5, 2])]
 assert_allclose(problem.covariance(theta), expected + 0.01 * np.eye(10))

@@ -25,7 +25,8 @@ class Hierarchy:
 
 
 measured = np.array([0.12, -0.08, 0.03, -0.15, 0.06])  # logarithms, of a quantity known to be 1
-log_scales, log_tau = [tc.Parameter(f"log_scale_{i}") for i in range(5)], tc.Parameter("log_tau")
+log_scales = [tc.Parameter(f"log_scale_{i}") for i in range(5)]
+log_tau = tc.Parameter("log_tau")
 one = tc.Model(lambda x: 1.0)
 constraint = tc.Constraint(
     tc.Comparison(tc.Dataset([0], [y], 0.05 * y), one | tf.scale(s), tf.log)

@@ -19,7 +19,8 @@ result = tc.workflows.safe_bayes(tc.Problem([constraint]), etas=(1, 0.25, 0.05),
 print(result.eta, result.losses)
 
 # The η-posterior of a level is normal, so the loss and its Monte Carlo error have closed forms.
-exact, tolerance = {}, {}
+exact = {}
+tolerance = {}
 for eta, loss in result.losses.items():
     seen = np.arange(1, n)
     variance = 0.09 / (1 + eta * seen)

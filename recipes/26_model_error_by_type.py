@@ -7,7 +7,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-x, gain = np.array([1.0, 2.0, 3.0]), tc.Parameter("gain", stats.norm(2, 1))
+x = np.array([1.0, 2.0, 3.0])
+gain = tc.Parameter("gain", stats.norm(2, 1))
 model = tc.Model(lambda x, gain: gain * x, [gain])
 datasets = [
     tc.Dataset(x, s * x, 0.1, meta={"type": t}, norm_err=0.02) for s, t in ((1.9, "xs"), (2.2, "xs"), (2.6, "total"))
@@ -18,7 +19,9 @@ terms = [T.model_error(delta[c.data.meta["type"]], log=False, on=c) for c in com
 problem = tc.Problem([tc.Constraint(comparisons, terms)])
 
 assert problem.names == ["gain", "delta_xs", "delta_total"]
-theta, y, ym = [2.0, 0.1, 0.3], np.concatenate([d.y for d in datasets]), np.tile(2 * x, 3)
+theta = [2.0, 0.1, 0.3]
+y = np.concatenate([d.y for d in datasets])
+ym = np.tile(2 * x, 3)
 variance = 0.1**2 + (np.repeat([0.1, 0.1, 0.3], 3) * (y + ym) / 2) ** 2
 assert_allclose(problem.covariance(theta), np.diag(variance))
 

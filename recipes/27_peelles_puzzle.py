@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 import torchcal as tc
 from torchcal import terms as T
 
-sigma, s = 0.1, 0.2
+sigma = 0.1
+s = 0.2
 level = tc.Parameter("level", bounds=(0, 3))
 
 

@@ -8,10 +8,12 @@ from scipy.special import softmax
 import torchcal as tc
 from torchcal import terms as T
 
-rng, x = np.random.default_rng(0), np.linspace(1, 2, 4)
+rng = np.random.default_rng(0)
+x = np.linspace(1, 2, 4)
 # Two experiments look flat and two look proportional.
 datasets = [tc.Dataset(x, shape + 0.2 * rng.normal(size=4), 0.2) for shape in (1.5 * x**0, 1.5 * x**0, x, x)]
-powers, size = {"flat": 0, "proportional": 1}, tc.Parameter("size", stats.norm(1, 1))
+powers = {"flat": 0, "proportional": 1}
+size = tc.Parameter("size", stats.norm(1, 1))
 
 
 def problem(power):
@@ -21,7 +23,8 @@ def problem(power):
 
 
 def log_evidence(power, kept):
-    shape, y = np.tile(x**power, len(kept)), np.concatenate([datasets[i].y for i in kept])
+    shape = np.tile(x**power, len(kept))
+    y = np.concatenate([datasets[i].y for i in kept])
     return stats.multivariate_normal(shape, 0.04 * np.eye(len(y)) + 0.01 + np.outer(shape, shape)).logpdf(y)
 
 

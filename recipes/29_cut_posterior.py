@@ -8,7 +8,8 @@ from scipy import stats
 
 import torchcal as tc
 
-zero_point, signal = tc.Parameter("zero_point", stats.norm(0, 10)), tc.Parameter("signal", stats.norm(0, 0.5))
+zero_point = tc.Parameter("zero_point", stats.norm(0, 10))
+signal = tc.Parameter("signal", stats.norm(0, 0.5))
 blank = tc.Constraint([tc.Comparison(tc.Dataset([0], [1.0], 0.5), tc.Model(lambda x, z: z, [zero_point]))])
 reading = tc.Constraint(
     [tc.Comparison(tc.Dataset([0], [4.0], 0.5), tc.Model(lambda x, z, s: z + s, [zero_point, signal]))]
@@ -18,7 +19,8 @@ cut = tc.workflows.cut_posterior(tc.Problem([blank]), tc.Problem([reading]), imp
 
 # The zero point keeps its first-stage posterior, and its uncertainty reaches the signal.
 variance = 1 / (4 + 1 / 100)
-mean, error = 4 * variance, np.sqrt(variance / imputations)
+mean = 4 * variance
+error = np.sqrt(variance / imputations)
 assert abs(cut["zero_point"].mean() - mean) < 4 * error
 assert abs(cut["signal"].mean() - (4 - mean) / 2) < 4 * error / 2
 assert_allclose(cut["signal"].var(), 0.125 + cut["zero_point"].var() / 4, rtol=0.1)

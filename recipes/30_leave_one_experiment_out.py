@@ -10,7 +10,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-rng, grids = np.random.default_rng(0), [np.linspace(start, start + 2, 6) for start in (0.0, 0.7, 1.4)]
+rng = np.random.default_rng(0)
+grids = [np.linspace(start, start + 2, 6) for start in (0.0, 0.7, 1.4)]
 model = tc.Model(lambda x, slope: slope * x, [tc.Parameter("slope", stats.norm(0, 2))])
 comparisons = [
     tc.Comparison(tc.Dataset(x, x + 0.5 * np.sin(2 * x) + 0.05 * rng.normal(size=6), 0.05), model) for x in grids
@@ -20,7 +21,8 @@ constraint = tc.Constraint(comparisons, [T.kernel(kernel, amplitude=0.5)])
 cases = tc.workflows.leave_one_experiment_out(tc.Problem([constraint]), seed=0)
 
 # The discrepancy learned from the others carries into the prediction, as in ordinary GP regression.
-x, y = np.concatenate(grids), constraint.y.numpy()
+x = np.concatenate(grids)
+y = constraint.y.numpy()
 sigma = 0.25 * np.exp(-(np.subtract.outer(x, x) ** 2) / 1.28) + 4 * np.outer(x, x) + 0.05**2 * np.eye(18)
 for i, case in enumerate(cases):
     out = np.arange(18) // 6 == i

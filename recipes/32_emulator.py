@@ -18,7 +18,8 @@ design = tc.design(params, 14)
 emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))  # cache="runs" would keep them on disk
 print(emulator.leave_one_out())
 
-truth, error = np.array([9.0, 0.7]), 0.01
+truth = np.array([9.0, 0.7])
+error = 0.01
 y = simulator(*truth) + np.random.default_rng(0).normal(0, error, len(depth))
 comparison = tc.Comparison(tc.Dataset(depth, y, error), emulator.model(params))
 problem = tc.Problem([tc.Constraint([comparison], [emulator.term(params, on=comparison)])])

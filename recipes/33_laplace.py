@@ -18,19 +18,26 @@ meta = {"reaction": tc.reactions.Reaction(target=(40, 20), projectile=(1, 0)), "
 
 def compare(count, degrees, error):
     """The chain's mean squared distance from the mode, under the Laplace covariance: 1 for a Gaussian posterior."""
-    values, angles = list(truth.values())[:count], np.deg2rad(degrees)
+    values = list(truth.values())[:count]
+    angles = np.deg2rad(degrees)
     params = [
         tc.Parameter(name, bounds=(0.75 * value, 1.25 * value)) for name, value in zip(truth, values, strict=False)
     ]
     model = tc.reactions.ElasticXS("dXS/dA", potentials.central, None, arguments, params)
     y = model.bind(angles, meta)(*values)
     problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(angles, y, error * y, meta=meta), model)])])
-    mode, samples = tc.find_map(problem, init=values), tc.sample(problem, seed=0, ess=2000).samples
+    mode = tc.find_map(problem, init=values)
+    samples = tc.sample(problem, seed=0, ess=2000).samples
 
     # SciPy finds the same mode within problem.bounds.
     scale = np.sqrt(mode.covariance.diagonal())
-    start, bounds = mode.theta / scale + 0.01, problem.bounds / scale[:, None]
-    other = minimize(lambda u: -problem.log_posterior(u * scale), start, method="L-BFGS-B", bounds=bounds)
+    start = mode.theta / scale + 0.01
+    bounds = problem.bounds / scale[:, None]
+
+    def loss(u):
+        return -problem.log_posterior((u * scale).clip(*problem.bounds.T))  # rounding could cross a bound
+
+    other = minimize(loss, start, method="L-BFGS-B", bounds=bounds)
     assert abs(other.fun + mode.log_posterior) < 0.01
 
     offsets = samples - mode.theta

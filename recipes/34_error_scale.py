@@ -9,7 +9,8 @@ from torchcal import terms as T
 from torchcal import transforms as tf
 
 y = 10 + 0.1 * np.array([0.3, -1.1, 0.8, -0.2, 1.4, -0.6, 0.1, 9.0, -7.0, 0.5])
-level, log_s = tc.Parameter("level", stats.norm(10, 5)), tc.Parameter("log_s", stats.norm(0, 0.3))
+level = tc.Parameter("level", stats.norm(10, 5))
+log_s = tc.Parameter("log_s", stats.norm(0, 0.3))
 flat = tc.Model(lambda x, level: level, [level])
 comparison = tc.Comparison(tc.Dataset(np.arange(10), y, 0.1), flat, tf.log)
 scaled = tc.Term(lambda c, log_s: log_s.exp() * c.y_err, [log_s], kind="diag")
@@ -35,10 +36,8 @@ without, within = (
 )
 
 # It moves the means, even of a quantity that one technique alone has measured, so it cannot be added afterwards.
-design, sigma = (
-    np.array([[1, 0], [0, 1], [1, 0]]),
-    0.01 * np.eye(3) + np.exp(2 * within[2]) * np.outer([1, 1, 0], [1, 1, 0]),
-)
+design = np.array([[1, 0], [0, 1], [1, 0]])
+sigma = 0.01 * np.eye(3) + np.exp(2 * within[2]) * np.outer([1, 1, 0], [1, 1, 0])
 weighted = design.T @ np.linalg.inv(sigma)
 assert_allclose(
     within[:2], np.linalg.solve(weighted @ design + np.eye(2) / 25, weighted @ [10.6, 5.6, 10] + 10 / 25), rtol=1e-6

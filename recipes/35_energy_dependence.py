@@ -8,7 +8,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-r, energies = np.linspace(0, 2, 5), (10.0, 30.0, 60.0)
+r = np.linspace(0, 2, 5)
+energies = (10.0, 30.0, 60.0)
 datasets = [tc.Dataset(r, (52 - 0.3 * E) * np.exp(-r), 0.1, meta={"Elab": E}) for E in energies]
 params = [tc.Parameter("V0", stats.norm(50, 50)), tc.Parameter("V1", stats.norm(0, 5))]
 
@@ -27,7 +28,8 @@ for case, calls in ((by_meta, 1), (by_closure, 3)):
     assert f"{calls} Python call(s)" in str(case)
 
 # A term can read it too: here, freedom for the depth to curve.
-E, shape = np.repeat(energies, 5), np.tile(np.exp(-r), 3)
+E = np.repeat(energies, 5)
+shape = np.tile(np.exp(-r), 3)
 curvature = T.systematic(
     tc.Parameter("log_curvature", stats.norm(0, 1)), lambda c: (c.meta("Elab") / 50) ** 2 * torch.exp(-c.x)
 )

@@ -17,7 +17,8 @@ def arguments(workspace, V):
 depth, log_eta, log_shift = (
     tc.Parameter(name, stats.norm(*p)) for name, p in (("V", (48, 1)), ("log_eta", (-3, 1)), ("log_shift", (-5, 1)))
 )
-angles, meta = np.deg2rad(np.arange(20.0, 28, 0.2)), {"reaction": tc.reactions.Reaction((40, 20), (1, 1)), "Elab": 25.0}
+angles = np.deg2rad(np.arange(20.0, 28, 0.2))
+meta = {"reaction": tc.reactions.Reaction((40, 20), (1, 1)), "Elab": 25.0}
 models = [
     tc.reactions.ElasticXS(q, potentials.central, potentials.spin_orbit, arguments, [depth]) for q in ("dXS/dA", "Ay")
 ]

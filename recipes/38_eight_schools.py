@@ -9,9 +9,11 @@ import torchcal as tc
 from torchcal import terms as T
 
 # Rubin (1981), as analysed in Gelman et al., Bayesian Data Analysis, chapter 5.
-y, sigma = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+sigma = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 data = tc.Dataset(np.arange(8), y, sigma)
-mu, tau = tc.Parameter("mu", stats.norm(0, 25)), tc.Parameter("tau", bounds=(0, 30))
+mu = tc.Parameter("mu", stats.norm(0, 25))
+tau = tc.Parameter("tau", bounds=(0, 30))
 
 # The effects integrated out: a Gaussian latent belongs in the covariance.
 marginal = tc.Problem(

@@ -9,7 +9,8 @@ import torchcal as tc
 from torchcal import terms as T
 from torchcal import transforms as tf
 
-exposure, counts = np.array([1.0, 2.0, 0.5, 4.0]), np.array([0, 3, 0, 2])
+exposure = np.array([1.0, 2.0, 0.5, 4.0])
+counts = np.array([0, 3, 0, 2])
 rate = tc.Parameter("rate", stats.gamma(2, scale=1))
 comparison = tc.Comparison(tc.Dataset(exposure, counts), tc.Model(lambda exposure, rate: rate * exposure, [rate]))
 posterior = tc.sample(tc.Problem([tc.Constraint([comparison], likelihood=tc.Poisson())]), seed=0)

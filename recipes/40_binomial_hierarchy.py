@@ -24,7 +24,8 @@ data = tc.Dataset(np.arange(71), tumours)
 
 # The book's prior: uniform in the mean rate and in (α + β)^(−½). With the rates integrated out, y is beta-binomial.
 # Nearer to zero than this bound, the log-gamma functions of BetaBinomial cancel to noise.
-mean, spread = tc.Parameter("mean", bounds=(0, 1)), tc.Parameter("spread", bounds=(0.001, 1))
+mean = tc.Parameter("mean", bounds=(0, 1))
+spread = tc.Parameter("spread", bounds=(0.001, 1))
 beta_binomial = tc.Pointwise(lambda m, s, trials: BetaBinomial(m / s**2, (1 - m) / s**2, trials), [spread], trials=rats)
 problem = tc.Problem([tc.Constraint([tc.Comparison(data, tc.Model(lambda x, m: m, [mean]))], likelihood=beta_binomial)])
 posterior = tc.sample(problem, seed=0)

@@ -6,7 +6,8 @@ from scipy import stats
 
 import torchcal as tc
 
-rng, x = np.random.default_rng(0), np.linspace(0, 1, 100)
+rng = np.random.default_rng(0)
+x = np.linspace(0, 1, 100)
 is_bad = np.arange(100) >= 90
 y = 2 * x + 0.1 * rng.normal(size=100) + is_bad * rng.uniform(1.5, 4, 100)
 comparison = tc.Comparison(

@@ -6,7 +6,8 @@ from scipy import stats
 
 import torchcal as tc
 
-n, rng = 1000, np.random.default_rng(0)
+n = 1000
+rng = np.random.default_rng(0)
 true_x = rng.normal(3, 1, n)
 data = tc.Dataset(true_x + 0.7 * rng.normal(size=n), 1 + 2 * true_x + 0.5 * rng.normal(size=n), y_err=0.5)
 line = tc.Model(lambda x, m, b: m * x + b, [tc.Parameter(name, stats.norm(0, 10)) for name in "mb"])

@@ -9,7 +9,8 @@ from scipy import stats
 import torchcal as tc
 from torchcal import terms as T
 
-energies, angles = np.linspace(10, 50, 30), np.linspace(0.2, 3, 40)
+energies = np.linspace(10, 50, 30)
+angles = np.linspace(0.2, 3, 40)
 flat = tc.Model(lambda x, level: level, [tc.Parameter("level", stats.norm(0, 1))])
 comparisons = [
     tc.Comparison(tc.Dataset(angles, np.sin(angles * E / 30), 0.1, meta={"Elab": E}), flat) for E in energies
@@ -21,7 +22,8 @@ constraint = tc.Constraint(comparisons, [gp])
 # A product of two kernels, on a complete grid with equal noise, is recognised.
 problem = tc.Problem([constraint])
 assert "Kronecker product on a 30 by 40 grid" in str(problem)
-A, B = np.exp(-(np.subtract.outer(energies, energies) ** 2) / 128), np.exp(-np.abs(np.subtract.outer(angles, angles)))
+A = np.exp(-(np.subtract.outer(energies, energies) ** 2) / 128)
+B = np.exp(-np.abs(np.subtract.outer(angles, angles)))
 exact = stats.multivariate_normal(cov=0.5 * np.kron(A, B) + 0.01 * np.eye(1200)).logpdf(constraint.y.numpy())
 assert_allclose(problem.log_likelihood([0, *np.log([0.5, 8, 1])]), exact)
 

@@ -23,7 +23,8 @@ posterior = tc.sample(shape, seed=0)
 assert abs(posterior["rate"].mean() - 1) < 3 * posterior["rate"].std() < 0.05
 
 # A matrix is a linear projection. Terms go through it too.
-A, ym = np.array([x**0, x]), np.exp(-x)
+A = np.array([x**0, x])
+ym = np.exp(-x)
 moments = tc.Problem([tc.projected(replace(constraint, terms=[T.normalization(magnitude=0.5)]), A)])
 sigma = A @ (np.diag((0.02 * y) ** 2) + 0.25 * np.outer(ym, ym)) @ A.T
 assert_allclose(moments.log_likelihood([1]), stats.multivariate_normal(A @ ym, sigma).logpdf(A @ y))

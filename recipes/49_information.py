@@ -16,7 +16,8 @@ def measurement(x):
 
 # At x = 0 and 1, only the sum of b and c shows.
 x = np.array([0.0, 1.0, 1.0])
-problem, design = tc.Problem([measurement(x)]), np.vander(x, 3, increasing=True)
+problem = tc.Problem([measurement(x)])
+design = np.vander(x, 3, increasing=True)
 assert_allclose(tc.diagnostics.sensitivities(problem, [0, 0, 0]), design)
 information = tc.diagnostics.fisher_information(problem, [0, 0, 0])
 print(information)
@@ -29,5 +30,6 @@ ranking = tc.diagnostics.rank_measurements(
     problem, posterior.samples, {f"x = {v}": measurement([v]) for v in (1, 0.5, 3)}
 )
 assert list(ranking) == ["x = 3", "x = 0.5", "x = 1"]
-covariance, row = np.linalg.inv(design.T @ design / 0.01 + np.eye(3)), np.array([1, 3, 9])
+covariance = np.linalg.inv(design.T @ design / 0.01 + np.eye(3))
+row = np.array([1, 3, 9])
 assert abs(ranking["x = 3"] - np.log1p(row @ covariance @ row / 0.01) / 2) < 4 / np.sqrt(2 * posterior.ess)

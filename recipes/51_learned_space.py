@@ -10,7 +10,8 @@ from torchcal import transforms as tf
 
 frame = engel.load_pandas().data
 data = tc.Dataset(frame.income / 1000, frame.foodexp)
-size, power = tc.Parameter("size", stats.norm(600, 100)), tc.Parameter("power", stats.norm(1, 0.3))
+size = tc.Parameter("size", stats.norm(600, 100))
+power = tc.Parameter("power", stats.norm(1, 0.3))
 model = tc.Model(lambda x, size, power: size * x**power, [size, power])
 noise = T.noise(tc.Parameter("log_noise", stats.norm(4, 1)))  # a learned space keeps the units of y
 

@@ -10,7 +10,8 @@ from torchcal import terms as T
 
 # Daily weather in Seattle, 2012 to 2015, from NOAA. Public domain.
 weather = local_data.seattle_weather()
-z, day = weather[["temp_max", "temp_min", "wind"]].to_numpy(), weather.date.dt.day_of_year.to_numpy()
+z = weather[["temp_max", "temp_min", "wind"]].to_numpy()
+day = weather.date.dt.day_of_year.to_numpy()
 past = (weather.date.dt.year < 2015).to_numpy()
 
 

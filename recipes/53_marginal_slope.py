@@ -14,7 +14,8 @@ frame = weather.assign(
     swing=weather.temp_max - weather.temp_min,
     rain_tomorrow=weather.precipitation.shift(-1) > 0,
 )[:-1]
-past, future = frame[frame.month < "2015"], frame[frame.month >= "2015"]
+past = frame[frame.month < "2015"]
+future = frame[frame.month >= "2015"]
 
 # Wind is skewed, and both scores move with the season. Days of one month are related, so they stay together.
 model = tc.conditional.MarginalSlope("rain_tomorrow ~ s(day, period=365.25, k=6)", scores=["swing", "wind"])

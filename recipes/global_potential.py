@@ -23,7 +23,8 @@ def datasets(entries, energies=(10, 200), targets=None, fewest_points=8, most_en
     """Distinct nucleon data on isotopes with 24 ≤ A ≤ 209, or on `targets` such as ["40Ca", "208Pb"]."""
     with warnings.catch_warnings(action="ignore", category=DuplicateDataWarning):
         library = read_exfor(entries)
-    (low, high), chosen = energies, []
+    low, high = energies
+    chosen = []
     for m in library.distinct:
         is_wanted = str(m.target) in targets if targets else 24 <= m.target.A <= 209
         if not is_wanted or m.projectile.A != 1 or m.ExIAS is not None:
@@ -66,7 +67,8 @@ def model_errors():
 
 def build(entries, democratic=False, **selection):
     """`democratic` scales the log likelihood by parameters/points, which widens the posterior."""
-    data, params = datasets(entries, **selection), coefficients()
+    data = datasets(entries, **selection)
+    params = coefficients()
     weight = min(1.0, len(params) / sum(map(len, data))) if democratic else 1.0
     return tc.Problem([constraint(data, params, model_errors(), weight)])
 

@@ -78,12 +78,25 @@ def test_every_command_and_option_is_in_the_manual():
     assert [word for word in words if word not in text] == []
 
 
-def test_every_public_name_has_a_docstring():
+def public_things():
     things = {f"{path}.{name}": thing for path in api.MODULES for name, thing in api.exported(path).items()}
     things = {k: v for k, v in things.items() if inspect.isclass(v) or inspect.isroutine(v) or inspect.ismodule(v)}
     classes = {name: thing for name, thing in things.items() if inspect.isclass(thing)}
-    things |= {f"{name}.{key}": member for name, cls in classes.items() for key, member in api.members(cls).items()}
-    assert [name for name, thing in things.items() if not api.docstring(thing)] == []
+    return things | {f"{name}.{k}": member for name, cls in classes.items() for k, member in api.members(cls).items()}
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, thing in public_things().items() if not api.docstring(thing)] == []
+
+
+def test_every_public_argument_is_documented():
+    """It has an entry under "Args:", or the text names it as code."""
+    missing = []
+    for name, thing in public_things().items():
+        if callable(thing) and not (inspect.isclass(thing) and issubclass(thing, BaseException)):
+            named = re.findall(r"[`*](\w+)", api.markdown(api.docstring(thing)))
+            missing += [f"{name}({p})" for p in inspect.signature(thing).parameters if p not in ["self", *named]]
+    assert missing == []
 
 
 def test_the_reference_is_current():

@@ -18,8 +18,10 @@ from torchcal.internals import plain_values
 from torchcal.io.savable import Record
 from torchcal.splines import BSplineBasis
 
-_GUARD, _FLOOR = 1e-3, 1e-8  # relative to the span of y, so that its units do not matter
-_MOST_KNOTS, _MOST_STEPS = 200, 100
+_MARGIN = 1e-3  # of the span of y, by which the outer knots lie beyond the data
+_FLOOR = 1e-8  # the least slope, relative to the span of y, so that its units do not matter
+_MOST_KNOTS = 200
+_MOST_STEPS = 100
 
 
 class _Settings(TypedDict):
@@ -38,11 +40,15 @@ class Geometry(NamedTuple):
 
 
 class Chart(nn.Module):
-    """`knots` increase from one end of the support to the other, and `degree` is that of the Mₖ.
+    """An increasing h(y), whose coefficients α are (..., size). Their leading axes broadcast against y.
 
-    With a `transform` T the shape functions are I(y) T. Where T α[1:] ≥ 0, h rises from −∞ to ∞, in straight lines
-    beyond the knots. α is (..., size), and its leading axes broadcast against y. ε is 10⁻⁸ of a typical
-    `slope`, by default one unit of h across the knots.
+    Args:
+        knots: Increasing, from one end of the support to the other.
+        degree: That of the Mₖ.
+        median: The y at which the term in ε is zero, by default the median of the knots.
+        transform: A matrix T, which makes the shape functions I(y) T. Where T α[1:] ≥ 0, h rises from −∞ to ∞, in
+            straight lines beyond the knots.
+        slope: A typical h′, of which ε is 10⁻⁸. By default one unit of h across the knots.
     """
 
     NAME = "direct-alpha"
@@ -65,8 +71,12 @@ class Chart(nn.Module):
             raise InputError(f"A chart needs two or more finite, strictly increasing knots, not {knots}.")
         if len(knots) > _MOST_KNOTS or degree not in range(6):
             raise InputError(f"A chart has up to {_MOST_KNOTS} knots and degree 0 to 5, not {len(knots)} and {degree}.")
-        self.low, self.high, self.span = float(knots[0]), float(knots[-1]), float(knots[-1] - knots[0])
-        self.degree, self.slope, self.median = degree, slope, float(np.median(knots) if median is None else median)
+        self.low = float(knots[0])
+        self.high = float(knots[-1])
+        self.span = float(knots[-1] - knots[0])
+        self.degree = degree
+        self.slope = slope
+        self.median = float(np.median(knots) if median is None else median)
         self.floor = _FLOOR * (1 / self.span if slope is None else slope)
         self.basis = BSplineBasis((knots - self.low) / self.span, degree + 1)
         count = self.basis.size - 1
@@ -80,7 +90,10 @@ class Chart(nn.Module):
 
     @classmethod
     def placed(cls, y: ArrayLike, knots: int = 8, degree: int = 3) -> "Chart":
-        """Knots at evenly spaced normal scores of the distinct y, with every y strictly inside the two ends."""
+        """A chart of this `degree`, with that many `knots` at evenly spaced normal scores of the distinct `y`.
+
+        Every y is strictly inside the two ends.
+        """
         y = as_numpy(y).astype(float).ravel()
         if not np.isfinite(y).all() or len(distinct := np.unique(y)) < 2:
             raise InputError("A chart's knots need finite values that are not all the same.")
@@ -90,11 +103,14 @@ class Chart(nn.Module):
         distinct = distinct[np.diff(distinct, prepend=-np.inf) > 1e-14 * abs(distinct)]
         reach = min(-special.ndtri(0.5 / len(distinct)), 3.0)
         places = np.quantile(distinct, special.ndtr(np.linspace(-reach, reach, knots)))
-        places[[0, -1]] = y.min() - _GUARD * np.ptp(y), y.max() + _GUARD * np.ptp(y)
+        places[[0, -1]] = y.min() - _MARGIN * np.ptp(y), y.max() + _MARGIN * np.ptp(y)
         return cls(places, degree, float(np.median(y)))
 
     def natural(self, slope: float | None = None) -> "Chart":
-        """The same knots, with h″ = 0 at both ends. Otherwise the extreme y alone would set the slope of its tail."""
+        """The same knots, with h″ = 0 at both ends. Otherwise the extreme y alone would set the slope of its tail.
+
+        `slope` is as for `Chart`.
+        """
         count = self.basis.size - 1
         if count < 4:
             return Chart(self.knots, self.degree, self.median, None, slope)
@@ -102,25 +118,28 @@ class Chart(nn.Module):
         return Chart(self.knots, self.degree, self.median, ties / ties.sum(0), slope)
 
     def bases(self, y: ArrayLike) -> tuple[Tensor, Tensor]:
-        """[1, I(y) T] and [0, M(y) T], each (..., size): the derivatives of h and of h′ in α."""
+        """[1, I(y) T] and [0, M(y) T] at `y`, each (..., size): the derivatives of h and of h′ in α."""
         u = (as_tensor(y, self.knots) - self.low) / self.span
         pad = torch.nn.functional.pad
         return pad(self.basis(u) @ self.sums, (1, 0), value=1.0), pad(self.basis(u, 1) @ self.sums / self.span, (1, 0))
 
     def endpoints(self) -> tuple[Tensor, Tensor]:
         """The value basis at the two ends, where every I-spline is exactly 0 and exactly 1."""
-        one, sums = self.transform.new_ones(1), self.transform.sum(0)
+        one = self.transform.new_ones(1)
+        sums = self.transform.sum(0)
         return torch.cat([one, torch.zeros_like(sums)]), torch.cat([one, sums])
 
     def floors(self, y: Tensor | float) -> Tensor | float:
-        """The part of h that does not depend on α."""
+        """The part of h at `y` that does not depend on α."""
         return self.floor * (y - self.median)
 
     def forward(self, y: ArrayLike, alpha: ArrayLike, offset: Tensor | float = 0.0) -> Geometry:
-        y, alpha = as_tensor(y, self.knots), as_tensor(alpha, self.knots)
+        y = as_tensor(y, self.knots)
+        alpha = as_tensor(alpha, self.knots)
         if alpha.shape[-1:] != (self.size,):
             raise InputError(f"This chart has {self.size} coordinates, and alpha has shape {tuple(alpha.shape)}.")
-        (value, derivative), (lower, upper) = self.bases(y), self.endpoints()
+        value, derivative = self.bases(y)
+        lower, upper = self.endpoints()
         return Geometry(
             (value * alpha).sum(-1) + offset + self.floors(y),
             (derivative * alpha).sum(-1) + self.floor,
@@ -129,8 +148,9 @@ class Chart(nn.Module):
         )
 
     def inverse(self, h: ArrayLike, alpha: ArrayLike, offset: Tensor | float = 0.0) -> Tensor:
-        """The y whose score is h, differentiable twice in h and α."""
-        h, alpha = as_tensor(h, self.knots) - offset, as_tensor(alpha, self.knots)
+        """The y whose score is `h` − `offset` under the coefficients `alpha`, differentiable twice in h and α."""
+        h = as_tensor(h, self.knots) - offset
+        alpha = as_tensor(alpha, self.knots)
         target = h.masked_fill(h.isinf(), 0)
         with torch.no_grad():
             y = self._root(target, alpha)
@@ -143,13 +163,17 @@ class Chart(nn.Module):
         """Newton's method within the knot interval that holds the root, or the end beyond which it lies."""
         heights = alpha @ self.bases(self.knots)[0].mT + self.floors(self.knots)
         place = (heights <= h[..., None]).sum(-1)
-        low, high = self.knots[(place - 1).clamp(min=0)], self.knots[place.clamp(max=len(self.knots) - 1)]
-        y, tolerance = (low + high) / 2, torch.finfo(h.dtype).eps ** 0.5 * (high - low)
+        low = self.knots[(place - 1).clamp(min=0)]
+        high = self.knots[place.clamp(max=len(self.knots) - 1)]
+        y = (low + high) / 2
+        tolerance = torch.finfo(h.dtype).eps ** 0.5 * (high - low)
         for _ in range(_MOST_STEPS):
             at = self(y, alpha)
-            low, high = torch.where(at.h < h, y, low), torch.where(at.h < h, high, y)
+            low = torch.where(at.h < h, y, low)
+            high = torch.where(at.h < h, high, y)
             newton = y - (at.h - h) / at.slope
-            y, last = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2), y
+            last = y
+            y = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
             if not plain_values((y - last).abs() > tolerance).any():
                 break
         return y

@@ -35,7 +35,10 @@ class FromRows(TorchDistribution):
         support: constraints.Constraint = constraints.real_vector,
         batch_shape: Sequence[int] = (),
     ) -> None:
-        self.score, self.draw, self.arguments, self._support = score, draw, arguments, support
+        self.score = score
+        self.draw = draw
+        self.arguments = arguments
+        self._support = support
         batch = torch.broadcast_shapes(tuple(batch_shape), *(a.shape[: a.ndim - own] for a, own in arguments))
         super().__init__(batch, Size(event_shape), validate_args=False)
 
@@ -48,7 +51,8 @@ class FromRows(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         like = self.arguments[0][0]
-        value, leading = as_tensor(value, like), value.shape[: value.ndim - self.event_dim]
+        leading = value.shape[: value.ndim - self.event_dim]
+        value = as_tensor(value, like)
         batch = torch.broadcast_shapes(self.batch_shape, leading)
         with default_dtype(like.dtype):
             value = _rows(value, self.event_dim, batch) if leading else value
@@ -75,7 +79,8 @@ def of_likelihood(
 ) -> FromRows:
     """From a likelihood's two methods, and their arguments with any leading dimensions."""
     mean = as_tensor(mean, mean if isinstance(mean, Tensor) and mean.is_floating_point() else None)
-    cov, size = as_tensor(cov, mean), mean.shape[-1]
+    cov = as_tensor(cov, mean)
+    size = mean.shape[-1]
     whole = Partition([np.arange(size)], size).to(mean.device)
 
     def factored(matrices: Tensor) -> Covariance:

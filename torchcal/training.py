@@ -1,5 +1,6 @@
 """A problem under Lightning's Trainer, for its checkpoints, loggers and accelerators."""
 
+import itertools
 import math
 from typing import Unpack, cast
 
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from torchcal.arrays import StateDict
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
 from torchcal.inference.approximate.laplace import peaks
@@ -23,8 +25,16 @@ from torchcal.seeds import Seed, torch_generator
 class LightningFit(LightningModule):
     """Trains a guide, together with any networks in the problem, by maximising the ELBO.
 
-    With `guide=None` it trains the networks and the parameters' held values to the posterior's mode.
     The data are the problem's, so the Trainer needs no loader. The learning rate falls to zero over the run.
+
+    Args:
+        problem: A `tc.Problem`.
+        guide: "full-rank" or "flow". With None, the networks and the parameters' held values are trained to the
+            posterior's mode.
+        lr: Adam's learning rate at the start.
+        particles: The draws from the guide in each step.
+        steps_per_epoch: The optimiser's steps in one of the Trainer's epochs.
+        seed: An integer that makes the training repeatable.
     """
 
     def __init__(
@@ -38,7 +48,10 @@ class LightningFit(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="problem")
-        self.problem, self.lr, self.particles, self.steps_per_epoch = problem, lr, particles, steps_per_epoch
+        self.problem = problem
+        self.lr = lr
+        self.particles = particles
+        self.steps_per_epoch = steps_per_epoch
         self.seed = seed
         self.guide = None if guide is None or not problem.ndim else self._initial_guide(checked_kind(guide))
 
@@ -75,16 +88,29 @@ class LightningFit(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
+    def _own_weights(self) -> list[Tensor]:
+        return list((self.problem.held if self.guide is None else self.guide).parameters())
+
+    def on_load_checkpoint(self, checkpoint: StateDict) -> None:
+        """A `checkpoint` of version 1 lacks the weights of fitted modules, which join its optimiser afresh."""
+        saved = {weights for name, weights in self.named_parameters() if name in checkpoint["state_dict"]}
+        is_stored = [True] * len(self._own_weights()) + [weights in saved for weights in self._networks()]
+        for optimiser in checkpoint.get("optimizer_states", []):
+            (group,) = optimiser["param_groups"]
+            if len(group["params"]) == sum(is_stored):
+                stored = iter(group["params"])
+                unused = itertools.count(len(is_stored))
+                group["params"] = [next(stored if was_trained else unused) for was_trained in is_stored]
+
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        own = self.problem.held if self.guide is None else self.guide
-        optimiser = torch.optim.Adam([*own.parameters(), *self._networks()], lr=self.lr, betas=(0.9, 0.99))
+        optimiser = torch.optim.Adam([*self._own_weights(), *self._networks()], lr=self.lr, betas=(0.9, 0.99))
         steps = self.trainer.estimated_stepping_batches
         steps = steps if steps > 0 else math.inf
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def posterior(self, seed: Seed = None, **options: Unpack[SampleOptions]) -> Posterior:
-        """Draws from the guide, corrected and checked as by `tc.sample(method="svi")`, whose options it takes."""
+        """Draws from the guide, corrected and checked by `tc.sample(method="svi")` with this `seed` and `options`."""
         if self.guide is None:
             raise InputError("This fit has no guide. For the posterior under its networks, use tc.sample(problem).")
         return sample(self.problem, "svi", seed, guide=self.guide, **options)

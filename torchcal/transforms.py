@@ -19,7 +19,15 @@ __all__ = ["Chart", "Learned", "Transform", "exp", "identity", "log", "scale"]
 
 
 class Transform(Parametric):
-    """g(y, *values), written in torch. The derivative comes from autograd unless it is given."""
+    """A pointwise map g, as a comparison's space or after a model.
+
+    Args:
+        fn: g(y, *values), written in torch.
+        params: The parameters whose values it takes.
+        inverse: g⁻¹, with the same arguments, which is needed to report in physical units.
+        derivative: g′, likewise. By default it comes from autograd.
+        name: For messages and the labels of plots.
+    """
 
     def __init__(
         self,
@@ -30,7 +38,9 @@ class Transform(Parametric):
         name: str | None = None,
     ) -> None:
         super().__init__(params)
-        self.fn, self.inverse_fn, self.derivative_fn = fn, inverse, derivative
+        self.fn = fn
+        self.inverse_fn = inverse
+        self.derivative_fn = derivative
         self.name = name or getattr(fn, "__name__", type(fn).__name__)
 
     def _evaluate(self, fn: Callable[..., Tensor], y: ArrayLike, values: tuple[ArrayLike, ...]) -> Numbers:
@@ -41,11 +51,11 @@ class Transform(Parametric):
         return self._evaluate(self.fn, y, values)
 
     def derivative(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
-        """g′(y), at the given values or else the held ones."""
+        """g′ at `y`, under the given `values` or else the held ones."""
         return self._evaluate(self.derivative_fn or torch.func.grad(lambda *a: self.fn(*a).sum()), y, values)
 
     def inverse(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
-        """g⁻¹(y), if the transform was given an inverse."""
+        """g⁻¹ at `y`, under the given `values` or else the held ones, if the transform was given an inverse."""
         if self.inverse_fn is None:
             raise InputError(f"The transform {self.name!r} has no inverse. Build it as tf.Transform(fn, inverse=...).")
         return self._evaluate(self.inverse_fn, y, values)
@@ -57,8 +67,13 @@ class Transform(Parametric):
 class Learned(Transform):
     """An increasing g to be inferred, as a comparison's `space`: a chart with knots placed among the values `y`.
 
-    Its one parameter has the steps of log g′ from knot to knot, each with the given `prior`, by default N(0, 1).
-    g keeps the median of y, and its slopes have a geometric mean of 1, so that errors in it have the units of y.
+    Its one parameter has the steps of log g′ from knot to knot. g keeps the median of y, and its slopes have a
+    geometric mean of 1, so that errors in it have the units of y.
+
+    Args:
+        knots: How many.
+        prior: That of each step, by default N(0, 1).
+        name: That of the parameter.
     """
 
     def __init__(self, y: ArrayLike, knots: int = 6, prior: PriorLike | None = None, name: str = "chart") -> None:
@@ -84,7 +99,7 @@ class Learned(Transform):
         return self.chart.inverse(h, self._alpha(steps)).to(h)
 
     def at(self, steps: ArrayLike) -> Transform:
-        """The fixed transform that these steps give."""
+        """The fixed transform that these values of the `steps` give."""
         steps = as_tensor(steps).detach().clone()
         value, inverse, slope = (partial(fn, steps=steps) for fn in (self._value, self._inverse, self._slope))
         return Transform(value, (), inverse, slope, self.params[0].name)
@@ -154,7 +169,7 @@ exp = Transform(_exp, inverse=_log, derivative=_exp, name="exp")
 
 
 def scale(parameter: Parameter, log: bool | None = None) -> Transform:
-    """Multiplies by exp(parameter), or by the parameter itself under `log=False`."""
+    """Multiplies by exp(`parameter`), or by the parameter itself under `log=False`."""
     if log is False:
         return Transform(_times, [parameter], inverse=torch.div, name="scale")
     transform = Transform(_times_exp, [parameter], inverse=lambda y, s: _times_exp(y, -s), name="scale")

@@ -3,6 +3,7 @@
 import every_problem
 import numpy as np
 import pytest
+import test_modules
 import torch
 from torch.testing import assert_close
 
@@ -73,6 +74,22 @@ def test_a_regression_reads_tensors_on_the_device(kind, device):
 
     found = fitted({name: torch.tensor(column, device=device) for name, column in columns.items()})
     np.testing.assert_allclose(as_numpy(found), fitted(columns), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", [name for name, case in test_modules.CASES.items() if case.blank])
+def test_a_fitted_module_moves(name, device):
+    called = test_modules.Called(name)
+    assert_moves(called, lambda module, x: [module(x)], [test_modules.X.numpy()], device)
+
+
+@pytest.mark.parametrize("name", [name for name, case in test_modules.CASES.items() if case.data])
+def test_a_regression_trains_on_the_device(name, device):
+    module, data = test_modules.module_of(name), test_modules.CASES[name].data(test_modules.frame(1))
+    expected = module.loss(*data)
+    found = module.to(device).loss(*data)
+    gradients = torch.autograd.grad(found, list(module.parameters()))
+    assert {tensor.device for tensor in (found, *gradients)} == {device}
+    assert_close(found, expected, check_device=False)
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,36 @@
-"""Makes the files in this folder: `python tests/formats/samples.py [NAME ...]`.
+"""Makes the samples of a format version that this folder lacks: `python tests/formats/samples.py VERSION`.
 
-It writes those that are missing, and replaces those that are named. A sample stands for the files that users hold, so
-once its format is released, only the checkpoint's may be replaced: that one follows the sampler's state.
+Run it with the torchcal that writes that version. A sample stands for the files that users hold, so it is never
+replaced once its format is released.
 """
 
 import contextlib
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import stats
 
 import torchcal as tc
 
 HERE = Path(__file__).parent
-CHECKPOINT, RUNS = HERE / "checkpoint_1.pt", HERE / "runs_1"
+RUNS = HERE / "runs_1"
 X, Y, Y_ERR = np.array([1.0, 2, 3]), np.array([2.1, 3.9, 6.2]), 0.2
 SETTINGS = {"ess": 200, "max_evaluations": 1e6, "progress": False}
+
+# Each run's options, and the share of its calls after which it is interrupted.
+CHECKPOINTS = {
+    "checkpoint": ({}, 1 / 3),
+    "checkpoint_annealing": ({}, 0.2),
+    "checkpoint_sampling": ({}, 0.8),
+    "checkpoint_from_start": ({"init": [2.0]}, 0.4),
+    "checkpoint_hmc": ({"method": "hmc", "chains": 8}, 0.8),
+    "checkpoint_nuts": ({"method": "nuts", "ess": 20}, 0.8),
+}
 
 
 def frame(rows=300):
@@ -70,8 +82,45 @@ def line(predict=lambda x, m: m * x):
     return tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(X, Y, Y_ERR), model)])])
 
 
-def write_checkpoint(path):
-    """Of the default sampler, interrupted a third of the way through its calls."""
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bend = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x, m, b):
+        return m * x + b + self.bend * x**2
+
+
+def hybrid():
+    """It has a network, bounded and unbounded parameters, and a fitted covariance."""
+    params = [tc.Parameter("m", stats.uniform(0, 4)), tc.Parameter("b", stats.norm(0, 3))]
+    model = tc.Model(Network(), params)
+    both = [tc.Comparison(tc.Dataset(X, y, Y_ERR), model) for y in (Y, Y[::-1] + 4 * X - 8)]
+    errors = tc.terms.row_covariance(tc.conditional.ConditionalCovariance.load(HERE / "covariance_1.nc"), X / 3)
+    return tc.Problem([tc.Constraint(both, [errors, tc.terms.noise(tc.Parameter("log_noise", stats.norm(-2, 1)))])])
+
+
+def write_state_dicts(path):
+    problem = hybrid()
+    for parameter, value in zip(problem.params, [3.0, -1.5, -0.5], strict=True):
+        parameter.assign(value)
+    torch.nn.init.constant_(problem.constraints[0].comparisons[0].model.fn.bend, 0.25)
+    torch.save({"problem": problem.state_dict(), "local_linear": MODELS["local_linear"]().state_dict()}, path)
+
+
+def trainer(steps):
+    import lightning
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(max_steps=steps, accelerator="cpu", enable_checkpointing=False, **quiet)
+
+
+def write_lightning(path):
+    (training := trainer(100)).fit(tc.LightningFit(hybrid(), guide=None, lr=0.1))
+    training.save_checkpoint(path)
+
+
+def write_checkpoint(path, options, share):
     calls, fatal = [], None
 
     def predict(x, m):
@@ -82,24 +131,24 @@ def write_checkpoint(path):
 
     problem = line(predict)
     calls.clear()
-    tc.sample(problem, seed=7, **SETTINGS)
-    fatal = len(calls) + len(calls) // 3
+    tc.sample(problem, seed=7, **SETTINGS | options)
+    fatal = len(calls) + int(share * len(calls))
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.suppress(KeyboardInterrupt):
-            tc.sample(problem, seed=7, checkpoint=Path(folder, "run.pt"), **SETTINGS)
+            tc.sample(problem, seed=7, checkpoint=Path(folder, "run.pt"), **SETTINGS | options)
         path.write_bytes(Path(folder, "run.pt").read_bytes())
 
 
-def main(names):
-    if unknown := set(names) - {*MODELS, "checkpoint"}:
-        sys.exit(f"There is no sample {unknown.pop()!r}.")
-    for name, build in MODELS.items():
-        if name in names or not (HERE / f"{name}_1.nc").exists():
-            build().save(HERE / f"{name}_1.nc")
-    if "checkpoint" in names or not CHECKPOINT.exists():
-        write_checkpoint(CHECKPOINT)
+def main(version):
+    writers = {f"{name}_{version}.nc": lambda path, build=build: build().save(path) for name, build in MODELS.items()}
+    writers |= {f"state_dicts_{version}.pt": write_state_dicts, f"lightning_{version}.ckpt": write_lightning}
+    for name, (options, share) in CHECKPOINTS.items():
+        writers[f"{name}_{version}.pt"] = partial(write_checkpoint, options=options, share=share)
+    for name, write in writers.items():
+        if not (HERE / name).exists():
+            write(HERE / name)
     tc.simulate(lambda a, b: [a + b, a * b], [[2, 3]], RUNS, version="first")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -5,17 +5,24 @@ import shutil
 import arviz
 import numpy as np
 import pytest
+import torch
 from formats import samples
 from numpy.testing import assert_allclose, assert_array_equal
 
 import torchcal as tc
 
 
-def opened(cls, name):
-    return cls.load(samples.HERE / f"{name}_1.nc")
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
 
 
-def test_a_posterior():
+@pytest.fixture
+def opened(version):
+    return lambda cls, name: cls.load(samples.HERE / f"{name}_{version}.nc")
+
+
+def test_a_posterior(opened):
     loaded = opened(tc.Posterior, "posterior")
     assert_array_equal(loaded.samples, np.arange(280).reshape(40, 7) / 8)
     assert loaded.shapes == {"V/W": (), "σ": (2, 3)} and np.flatnonzero(loaded.diverging).tolist() == [38, 39]
@@ -25,43 +32,45 @@ def test_a_posterior():
     assert data.posterior["σ"][0, 1, 1, 2] == 13 / 8 and data.sample_stats["diverging"].sum() == 2
 
 
-def test_a_gam():
+def test_a_gam(opened):
     gam, new = opened(tc.smoothing.GAM, "gam"), {"x": [0.3, 0.8], "g": ["ü", "b"], "t": [0.5, 3.0]}
     assert_allclose(gam.predict(new), [0.3**2 - 1, 0.8**2 + 2], atol=0.005)
     assert_allclose(gam.interval(new), [[-0.9107225089, 2.6389288949], [-0.9087236453, 2.6410627574]], rtol=1e-9)
 
 
-def test_a_smoothing_fit():
+def test_a_smoothing_fit(opened):
     """A ridge of 1 on an identity matrix halves y."""
     fit = opened(tc.smoothing.Fit, "smoothing_fit")
     assert_allclose(fit.coef, samples.Y / 2)
     assert_allclose(fit.variance(np.eye(3)), np.mean(samples.Y**2) / 4)
 
 
-def test_a_transformation_model():
+def test_a_transformation_model(opened, version):
     model = opened(tc.conditional.TransformationModel, "transformation")
-    assert_allclose(model.log_prob({"x": [0.3, 2], "g": ["a", "ü"], "y": [0.5, 1]}), [-0.1881733008, -9.5708584799])
+    expected = {1: [-0.1881733008, -9.5708584799], 2: [-0.1882071921, -9.5708100531]}
+    assert_allclose(model.log_prob({"x": [0.3, 2], "g": ["a", "ü"], "y": [0.5, 1]}), expected[version])
 
 
-def test_a_conditional_covariance():
+def test_a_conditional_covariance(opened):
     model = opened(tc.conditional.ConditionalCovariance, "covariance")
     assert model.is_conditional and model.columns == ["x"]
     assert_allclose(model.log_prob([1, 2], 0.9), -2.9198288025)
 
 
-def test_a_marginal_slope_with_late_entry():
+def test_a_marginal_slope_with_late_entry(opened, version):
     model = opened(tc.conditional.MarginalSlope, "marginal_slope")
-    assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), [[0.1168767976], [0.243725556]])
+    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.1168768487], [0.2437253112]]}
+    assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), expected[version])
 
 
-def test_an_emulator():
+def test_an_emulator(opened):
     emulator = opened(tc.Emulator, "emulator")
     # Its kernel matrices are factored anew, and have condition numbers of up to 1e11.
     assert_allclose(emulator.mean([1, 1]), [0.3678160115, 0.1352789227, 0.0497511087], rtol=1e-5)
     assert_allclose(emulator.var([1, 1]) ** 0.5, [2.6279248921e-04, 1.1309194425e-04, 8.3308525162e-05], rtol=1e-3)
 
 
-def test_a_local_linear_fit():
+def test_a_local_linear_fit(opened):
     fit = opened(tc.preimage.LocalLinear, "local_linear")
     assert_allclose(fit.mean([1, 1]), [0.3685988012, 0.1363930128, 0.0506668319])
     assert_allclose(fit.var([1, 1]) ** 0.5, [0.008627028, 0.0116711556, 0.0101619105])
@@ -72,10 +81,52 @@ def test_a_simulation_run(tmp_path):
     assert tc.simulate(lambda a, b: [0, 0], [[2, 3]], cache, version="first").tolist() == [[5, 6]]
 
 
-def test_a_checkpoint(tmp_path):
-    """If the sampler's state has changed, run `python tests/formats/samples.py checkpoint`."""
-    path = shutil.copy(samples.CHECKPOINT, tmp_path)
-    posterior = tc.sample(samples.line(), checkpoint=path, **samples.SETTINGS)
+@pytest.mark.parametrize("name", samples.CHECKPOINTS)
+@pytest.mark.filterwarnings("ignore::torchcal.ConvergenceWarning")
+def test_a_checkpoint_is_finished(name, version, tmp_path):
+    path = shutil.copy(samples.HERE / f"{name}_{version}.pt", tmp_path)
+    options = samples.SETTINGS | samples.CHECKPOINTS[name][0]
+    posterior = tc.sample(samples.line(), checkpoint=path, **options)
     slope, sd = samples.X @ samples.Y / 14, samples.Y_ERR / 14**0.5
-    assert posterior.seed == 7 and posterior.converged
+    assert posterior.seed == 7 and (posterior.converged or name == "checkpoint_nuts")
     assert posterior["m"].mean() == pytest.approx(slope, abs=4 * sd / posterior.ess**0.5)
+
+
+def test_a_checkpoint_is_not_begun_again(version, tmp_path):
+    calls = []
+    problem = samples.line(lambda x, m: calls.append(None) or m * x)
+    calls.clear()
+    tc.sample(problem, seed=7, **samples.SETTINGS)
+    afresh = len(calls)
+    calls.clear()
+    tc.sample(problem, checkpoint=shutil.copy(samples.HERE / f"checkpoint_{version}.pt", tmp_path), **samples.SETTINGS)
+    assert len(calls) < afresh
+
+
+def test_state_dicts(version):
+    states = torch.load(samples.HERE / f"state_dicts_{version}.pt", weights_only=True)
+    problem = samples.hybrid()
+    problem.load_state_dict(states["problem"])
+    assert_allclose([p.value.item() for p in problem.params], [3, -1.5, -0.5])
+    assert problem.constraints[0].comparisons[0].model.fn.bend.item() == 0.25
+    design, outputs = samples.decay()
+    other = tc.preimage.LocalLinear().fit(design, outputs + 1)
+    other.load_state_dict(states["local_linear"])
+    assert_allclose(other.mean([1, 1]), [0.3685988012, 0.1363930128, 0.0506668319])
+
+
+TRAINED_LOSS = {1: 10.093822424767767, 2: 2.1039893549595146}  # only version 2 trained the covariance too
+
+
+def test_a_lightning_checkpoint_has_the_trained_weights(version):
+    problem = samples.hybrid()
+    tc.LightningFit.load_from_checkpoint(samples.HERE / f"lightning_{version}.ckpt", problem=problem, weights_only=True)
+    assert problem().item() == pytest.approx(TRAINED_LOSS[version], rel=1e-9)
+
+
+def test_training_resumes_from_a_lightning_checkpoint(version):
+    problem = samples.hybrid()
+    trainer = samples.trainer(110)
+    trainer.fit(tc.LightningFit(problem, guide=None, lr=0.1), ckpt_path=samples.HERE / f"lightning_{version}.ckpt")
+    assert trainer.global_step == 110
+    assert problem().item() < TRAINED_LOSS[version]

@@ -54,6 +54,23 @@ def test_interrupted_runs_give_the_draws_of_an_uninterrupted_one(tmp_path, metho
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_run_goes_on_from_every_state_that_it_passes_through(tmp_path, monkeypatch):
+    path, states, offer = tmp_path / "run.pt", [], checkpoint.Checkpoint.offer
+
+    def keep_each(self, state):
+        self.due = 0
+        offer(self, state)
+        states.append(path.read_bytes())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint.Checkpoint, "offer", keep_each)
+        whole = tc.sample(problem(), seed=0, ess=200, checkpoint=path)
+    assert len(states) > 10
+    for state in states:
+        path.write_bytes(state)
+        np.testing.assert_array_equal(tc.sample(problem(), ess=200, checkpoint=path).chains, whole.chains)
+
+
 def test_another_problem_or_setting_is_refused_and_the_file_kept(tmp_path):
     path = tmp_path / "run.pt"
     first = tc.sample(Line().problem, seed=0, ess=200, checkpoint=path)

@@ -61,7 +61,7 @@ def test_populations_that_find_different_modes_are_loud(monkeypatch):
         phase = start(moves, history, spare)
         z = torch.tensor([1.0, -1.0])[:, None, None] * (2**0.5 / 1.25 + phase.populations.particles.z / 1000)
         particles, beta = moves.fits(z, 1, False), torch.full_like(phase.populations.beta, 0.999)
-        return replace(phase, populations=replace(phase.populations, particles=particles, beta=beta), warmer=z)
+        return replace(phase, populations=replace(phase.populations, particles=particles, beta=beta), z_below_one=z)
 
     monkeypatch.setattr(annealing, "start", one_side_each)
     p = problem(comparison(model=tc.Model(lambda x, a: a**2 * x, [normal("a")])))

@@ -25,9 +25,10 @@ CLASSES = {
     "emulator": tc.Emulator,
     "local_linear": tc.preimage.LocalLinear,
 }
+CHECKPOINT = samples.HERE / "checkpoint_1.pt"
 (RUN,) = samples.RUNS.iterdir()
 READERS = {samples.HERE / f"{name}_1.nc": cls.load for name, cls in CLASSES.items()} | {
-    samples.CHECKPOINT: lambda path: tc.sample(samples.line(), checkpoint=path, **samples.SETTINGS),
+    CHECKPOINT: lambda path: tc.sample(samples.line(), checkpoint=path, **samples.SETTINGS),
     RUN: lambda path: tc.simulate(max, [[2, 3]], path.parent, version="first"),
 }
 every_format = pytest.mark.parametrize("sample", READERS, ids=lambda path: path.name[:16])
@@ -67,7 +68,7 @@ def test_a_newer_format_is_refused(sample, tmp_path, monkeypatch):
     path, newer = tmp_path / sample.name, {"torchcal_format": 99, "torchcal_version": "9.1"}
     if sample == RUN:
         np.savez(path, torchcal_kind="simulation run", **newer)
-    elif sample == samples.CHECKPOINT:
+    elif sample == CHECKPOINT:
         torch.save({"torchcal_kind": "checkpoint", **newer}, path)
     else:
         model = READERS[sample](sample)
@@ -95,13 +96,13 @@ def test_a_changed_byte_or_a_block_of_zeros_is_noticed_anywhere(tmp_path):
 
 
 def test_a_checkpoint_of_a_sampler_with_another_state_is_refused(tmp_path):
-    samples.write_checkpoint(path := tmp_path / "run.pt")
+    samples.write_checkpoint(path := tmp_path / "run.pt", {}, 1 / 3)
     stored = torch.load(path)
     stored["state"]["Snapshot"]["history"] = []
     torch.save(stored, path)
     before = path.read_bytes()
     with pytest.raises(tc.InputError, match="kept another state"):
-        READERS[samples.CHECKPOINT](path)
+        READERS[CHECKPOINT](path)
     assert path.read_bytes() == before
 
 

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -84,3 +85,57 @@ def test_draws_on_a_new_grid_have_each_observables_own_variance(coords):
     tabulated = tc.Problem([tc.Constraint(both, [T.row_covariance(MOVING, x)])])
     with pytest.raises(tc.InputError, match="unknown on a new grid"):
         tc.predictive.grid_draws(tabulated, [[2.0]], new, both[0])
+
+
+class Shared(torch.nn.Module):
+    """Two observables with one unknown standard deviation."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_sd = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+
+    def factor(self, a):
+        return self.log_sd.exp() * torch.eye(2, dtype=torch.float64).expand(len(a), 2, 2)
+
+
+def test_an_optimiser_trains_the_module_with_the_problem():
+    x, both = observables(40)
+    noise = Shared()
+    problem = tc.Problem([tc.Constraint(both, [T.row_covariance(noise)], statistical=False)])
+    optimiser = torch.optim.LBFGS(problem.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimiser.zero_grad()
+        (loss := problem()).backward()
+        return loss
+
+    optimiser.step(closure)
+    residuals = np.stack([c.y for c in both]) - problem.params[0].value.item() * x
+    assert noise.log_sd.exp().item() == pytest.approx(np.sqrt(np.mean(residuals**2)), rel=1e-4)
+
+
+def test_sampled_weights_are_unknowns_and_the_module_is_left_alone():
+    x, both = observables(6)
+    noise = Shared()
+    term = T.row_covariance(noise, sampled=True, prefix="errors")
+    problem = tc.Problem([tc.Constraint(both, [term], statistical=False)])
+    assert problem.names == ["m", "errors_log_sd"]
+    expected = stats.norm(2 * x, np.exp(0.7)).logpdf(np.stack([c.y for c in both])).sum()
+    assert problem.log_posterior([2, 0.7]) == pytest.approx(expected + stats.norm.logpdf([2, 0.7]).sum())
+    assert noise.log_sd.item() == 0 and noise.log_sd.requires_grad
+
+    draws = tc.predictive.grid_draws(problem, np.tile([0, 0.7], (4000, 1)), x[:2], both[0], [term], seed=0)
+    assert draws.std() == pytest.approx(np.exp(0.7), rel=4 / np.sqrt(2 * draws.size))
+
+
+def test_a_sampled_conditional_covariance_follows_the_data_of_the_problem():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 400)
+    independent = tc.conditional.ConditionalCovariance().fit(rng.normal(size=(400, 2)), x)
+    errors = rng.multivariate_normal([0, 0], [[4, 1.6], [1.6, 1]], 400)
+    line = tc.Model(lambda x, m: m * x, [tc.Parameter("m", stats.norm(0, 5))])
+    both = [tc.Comparison(tc.Dataset(x, 2 * x + column), line) for column in errors.T]
+    problem = tc.Problem([tc.Constraint(both, [T.row_covariance(independent, sampled=True)])])
+    middle = int(abs(x).argmin())
+    found = problem.covariance(tc.find_map(problem).theta)[np.ix_(*2 * [[middle, 400 + middle]])]
+    assert_allclose(found, np.cov(errors.T), rtol=4 * np.sqrt(2 / 400))

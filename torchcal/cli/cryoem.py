@@ -46,7 +46,8 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         add("--amplitude-contrast", type=float, metavar="FRACTION", help="in place of the file's")
         add("--invert", action="store_true", help="the particles are dark on a light ground")
         command.set_defaults(run=_run, command=name)
-    add, where = local.add_argument, local.add_mutually_exclusive_group().add_argument
+    add = local.add_argument
+    where = local.add_mutually_exclusive_group().add_argument
     add("--latent", type=Path, metavar="FILE", help=".npy, .npz, cryoDRGN .pkl or text (default: from the images)")
     add("--latent-dim", type=int, metavar="D", help="coordinates to fit (default: those that the images depend on)")
     add("--latent-sd", type=float, nargs="+", metavar="SD", help="the noise of --latent: one value, or one a column")

@@ -19,7 +19,8 @@ def exfor(path: Path, verbose: bool = False, superseded: bool = False) -> int:
         together = list(group)
         # An excitation function has a point or two at each of thousands of energies, and gets one line.
         for row in [together] if len(together) > _MOST_LINES else [[m] for m in together]:
-            m, points = row[0], sum(len(m.y) for m in row)
+            points = sum(len(m.y) for m in row)
+            m = row[0]
             lines.append(f"{m.subentry:<10}{m.process:<14}{m.quantity:<16}{_energy(*row):<24}{points:>6}")
             lines += [f"{'':<10}{note}" for note in m.notes if verbose]
     lines += [

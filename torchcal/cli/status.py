@@ -1,3 +1,5 @@
 """The exit statuses of the commands."""
 
-BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+BAD_INPUT = 2
+NOT_CONVERGED = 3
+INTERRUPTED = 130

@@ -28,7 +28,13 @@ Mask: TypeAlias = ArrayLike | PathLike | None
 
 @dataclass(eq=False, repr=False)
 class Map:
-    """Volumes indexed [z, y, x], and the half-sets' FSC from shell 0 on, corrected for the mask if there was one."""
+    """A reconstruction.
+
+    Args:
+        volume, half1, half2: From all particles and from each half-set, indexed [z, y, x].
+        fsc: Between the half-sets, from shell 0 on, corrected for the mask if there was one.
+        pixel_size: In Å.
+    """
 
     volume: np.ndarray
     half1: np.ndarray
@@ -51,7 +57,7 @@ class Map:
         return f"box {len(self.volume)}, {self.pixel_size:.4g} Å a pixel, resolution {self.resolution:.2f} Å"
 
     def write(self, *paths: Path) -> None:
-        """Writes the volume and the two half-maps to three MRC files."""
+        """Writes the volume and the two half-maps as MRC files, to three `paths`."""
         for path, volume in zip(paths, (self.volume, self.half1, self.half2), strict=True):
             write_map(path, volume, self.pixel_size)
 
@@ -73,13 +79,21 @@ def reconstruct(
     memory: float | str | None = None,
     device: torch.device | str = "cpu",
 ) -> Map:
-    """The unfiltered map and its half-maps, from particles or their file.
+    """The unfiltered map and its half-maps.
 
-    `mask`, a file or an array, is for the FSC alone. `sym` is a point group such as "D3", `box` downsamples, and `pad`
-    oversamples the Fourier grid. `memory` is the budget, in GB or as text such as "500MB".
+    Args:
+        particles: What `read_particles` returned, or their file.
+        mask: A file or an array, for the FSC alone.
+        sym: A point group, such as "D3".
+        box: A smaller size to downsample to, in pixels.
+        pad: The oversampling of the Fourier grid.
+        memory: The budget, in GB or as text such as "500MB".
+        device: Where to compute, such as "cuda".
     """
     stream = Stream(as_particles(particles), box, sym, memory, device)
-    lattice, spectra, mask = padded(stream, pad), Spectra(stream.box), as_mask(mask, stream)
+    lattice = padded(stream, pad)
+    spectra = Spectra(stream.box)
+    mask = as_mask(mask, stream)
     (solution,) = Regression(stream, lattice, held=64 * stream.box**3).solve(unweighted, both=True)
     half1, half2, volume = averages(solution, lattice)
     check_contrast(volume)

@@ -19,14 +19,22 @@ from torchcal.seeds import Seed
 # In units of the box: a helix, an arm that swings in the plane z = const about its top, and a foot that slides.
 _TURN = np.linspace(0, 3.5 * np.pi, 16)
 _BODY = np.c_[0.11 * np.cos(_TURN) - 0.06, 0.11 * np.sin(_TURN), np.linspace(-0.2, 0.2, 16)]
-_HINGE, _ARM = np.array([-0.02, -0.02, 0.12]), np.linspace(0.08, 0.34, 7)
+_HINGE = np.array([-0.02, -0.02, 0.12])
+_ARM = np.linspace(0.08, 0.34, 7)
 _FOOT = np.array([[0.1, 0.0, -0.2], [0.15, 0.0, -0.2], [0.2, 0.0, -0.18], [0.15, 0.0, -0.14]])
-_WIDTH, _LENGTH = 0.04, 128.0
+_WIDTH = 0.04
+_LENGTH = 128.0
 
 
 @dataclass(eq=False)
 class Simulation:
-    """`latent` has each particle's true coordinates, from −1 to 1: the arm's, and the foot's if it moves."""
+    """What `simulate` made.
+
+    Args:
+        path: The STAR file.
+        latent: Each particle's true coordinates, from −1 to 1: the arm's, and the foot's if it moves.
+        box, swing: As they were given.
+    """
 
     path: Path
     latent: np.ndarray
@@ -34,12 +42,13 @@ class Simulation:
     swing: float
 
     def volume(self, latent: ArrayLike) -> np.ndarray:
-        """The true map at these coordinates."""
+        """The true map at the coordinates `latent`."""
         x, y, z = self._profiles(self._atoms(np.reshape(latent, (1, -1))))[0].unbind(1)
         return torch.einsum("az,ay,ax->zyx", z, y, x).numpy()
 
     def _atoms(self, latent: np.ndarray) -> np.ndarray:
-        angle, slide = np.deg2rad(self.swing / 2) * latent[:, :1], 0.08 * latent[:, 1:].sum(1)
+        angle = np.deg2rad(self.swing / 2) * latent[:, :1]
+        slide = 0.08 * latent[:, 1:].sum(1)
         arm = _HINGE + _ARM[:, None] * np.stack([np.cos(angle), np.sin(angle), 0 * angle], -1)
         foot = _FOOT + slide[:, None, None] * np.array([0, 1, 0])
         return np.concatenate([np.broadcast_to(_BODY, (len(latent), *_BODY.shape)), arm, foot], 1)
@@ -58,12 +67,19 @@ def simulate(
     motions: int = 1,
     seed: Seed = None,
 ) -> Simulation:
-    """Writes particles.star and particles.mrcs into `folder`, which must not hold them yet.
+    """Images of a particle with moving parts, whose truth is known.
 
-    The arm swings through `swing` degrees, so 0 gives a rigid particle; with `motions=2` the foot slides too.
-    `snr` is the variance of the noise-free images, over the whole box, divided by that of the white noise.
+    Args:
+        folder: Gets particles.star and particles.mrcs, and must not hold them yet.
+        count: The number of particles.
+        box: The size of an image, in pixels.
+        snr: The variance of the noise-free images, over the whole box, divided by that of the white noise.
+        swing: The angle through which the arm swings, in degrees. 0 gives a rigid particle.
+        motions: With 2, the foot slides too.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
-    star, stack = user_path(folder) / "particles.star", user_path(folder) / "particles.mrcs"
+    star = user_path(folder) / "particles.star"
+    stack = user_path(folder) / "particles.mrcs"
     if star.exists() or stack.exists():
         raise InputError(f"{folder} already holds particles. Choose another folder.")
     if motions not in (1, 2) or count < 1 or not snr > 0:
@@ -72,7 +88,8 @@ def simulate(
     truth = Simulation(star, rng.uniform(-1, 1, (count, motions)), box, swing)
     particles = _particles(star, count, box, rng)
     k = np.stack(np.meshgrid(np.fft.rfftfreq(box), np.fft.fftfreq(box)), -1).reshape(-1, 2) * box / _LENGTH
-    transfer, noise_sd = Transfer(Optics(particles), 0, k), None
+    transfer = Transfer(Optics(particles), 0, k)
+    noise_sd = None
     with atomic_path(stack) as path, mrcfile.new_mmap(path, (count, box, box), mrc_mode=2) as file:
         file.set_image_stack()
         file.voxel_size = _LENGTH / box
@@ -92,7 +109,8 @@ def _particles(path: Path, count: int, box: int, rng: np.random.Generator) -> Pa
     table[["rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi"]] = Rotation.random(count, rng=rng).as_euler("ZYZ", True)
     table[["rlnOriginXAngst", "rlnOriginYAngst"]] = rng.uniform(-4, 4, (count, 2))
     table[["rlnDefocusU", "rlnDefocusV"]] = rng.uniform(8000, 20000, (count, 1)) + np.array([300, -300])
-    table["rlnDefocusAngle"], table["rlnRandomSubset"] = rng.uniform(0, 180, count), 1 + np.arange(count) % 2
+    table["rlnDefocusAngle"] = rng.uniform(0, 180, count)
+    table["rlnRandomSubset"] = 1 + np.arange(count) % 2
     optics = {
         "rlnOpticsGroupName": "opticsGroup1",
         "rlnOpticsGroup": 1,

@@ -46,8 +46,12 @@ class Comparison(Points):
                 f"Comparison takes a Dataset and a Model, not {type(data).__name__} and {type(model).__name__}."
             )
         if isinstance(space, Learned):
-            space, learned = None, space
-        self.data, self.model, self.space, self.learned = data, model, as_transform(space), learned
+            learned = space
+            space = None
+        self.data = data
+        self.model = model
+        self.space = as_transform(space)
+        self.learned = learned
         if learned is not None and self.space.fn is not identity.fn:
             raise InputError(f"A comparison has one space, not both {self.space} and {learned}. Pass learned=None.")
         if self.space.params:
@@ -68,7 +72,8 @@ class Comparison(Points):
     def _require_pointwise(self, y: Tensor) -> None:
         """By plain autograd, as the first use of torch.func takes a second to import."""
         with torch.inference_mode(False), torch.enable_grad():
-            y, weights = y.clone().requires_grad_(), torch.linspace(1, 2, len(y))
+            weights = torch.linspace(1, 2, len(y))
+            y = y.clone().requires_grad_()
             mapped = self.space.fn(y)
             if mapped.shape == y.shape:
                 slope, weighted = (
@@ -91,7 +96,7 @@ class Comparison(Points):
         return unique(self.model.params, [] if self.learned is None else self.learned.params)
 
     def forward(self, *values: ArrayLike) -> Numbers:
-        """The prediction in comparison space, at the given values or else the held ones."""
+        """The prediction in comparison space, at the `values` of the model's parameters or else at the held ones."""
         return self.space(self._physical(values))
 
     def _physical(self, values: tuple[ArrayLike, ...]) -> Numbers:
@@ -106,7 +111,7 @@ class Comparison(Points):
         ]
 
     def read(self, name: str) -> UserData:
-        """An entry of this comparison's context that does not depend on the parameters."""
+        """The entry `name` of this comparison's context, such as "x" or "y_err", if it is the same for every θ."""
         if name == "x":
             return numeric_or_opaque(as_numpy(self.data.x) if isinstance(self.data.x, Tensor) else self.data.x)
         if name == "meta":
@@ -128,7 +133,7 @@ class Comparison(Points):
         return np.full(len(self), value, dtype=object)
 
     def context(self, *values: ArrayLike) -> Context:
-        """What a term on this comparison sees, at the model's given or held values."""
+        """What a term on this comparison sees, at the `values` of the model's parameters or else at the held ones."""
 
         def read(name: str) -> UserData:
             if name not in ("ym", "ym_scale"):

@@ -24,9 +24,14 @@ from torchcal.terms import Term
 class Constraint(nn.Module):
     """Points that may be correlated with each other. Different constraints are independent.
 
-    The covariance is the sum of `terms` and, if `statistical`, the reported errors. `weight` multiplies the log
-    likelihood. `masks` has a boolean array for each comparison, true at the points that count, and `given` likewise
-    marks points that are conditioned on and not scored; `masked` and `complement` set them.
+    Args:
+        comparisons: The data sets, each with its model. Their points are joined in this order.
+        terms: The parts of the covariance, which are added up.
+        likelihood: By default `Gaussian()`.
+        weight: Multiplies the log likelihood.
+        statistical: Whether the covariance includes the data sets' reported errors.
+        masks: A boolean array for each comparison, true at the points that count. `masked` and `complement` set it.
+        given: Likewise, the points that are conditioned on and not scored.
     """
 
     comparisons: Sequence[Comparison]
@@ -62,15 +67,18 @@ class Constraint(nn.Module):
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise InputError(f"A Constraint's weight must be a finite number, 0 or more, not {weight!r}.")
         self.likelihood = Gaussian() if likelihood is None else likelihood
-        self.weight, self.statistical = float(weight), bool(statistical)
-        self.masks, self.given = self._checked(masks), self._checked(given)
+        self.weight = float(weight)
+        self.statistical = bool(statistical)
+        self.masks = self._checked(masks)
+        self.given = self._checked(given)
         if (self.active & self.conditioned).any():
             raise InputError("A point cannot be both scored (masks=) and conditioned on (given=).")
 
     def _checked(self, masks: Sequence[ArrayLike] | None) -> tuple[np.ndarray, ...] | None:
         if masks is None:
             return None
-        arrays, sizes = tuple(np.array(as_numpy(mask)) for mask in masks), [len(c) for c in self.comparisons]
+        arrays = tuple(np.array(as_numpy(mask)) for mask in masks)
+        sizes = [len(c) for c in self.comparisons]
         if [a.shape for a in arrays] != [(n,) for n in sizes] or any(a.dtype != bool for a in arrays):
             found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in arrays[:5])
             raise InputError(

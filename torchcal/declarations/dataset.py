@@ -29,10 +29,16 @@ class Options(TypedDict, total=False):
 
 @dataclass(eq=False, init=False, repr=False)
 class Dataset(Points):
-    """Values `y` at `x`, with statistical errors `y_err`. Tensors stay tensors; other arrays become NumPy.
+    """Measured values with their errors. Tensors stay tensors; other arrays become NumPy.
 
-    `x` is passed to the model and not interpreted. `norm_err` (fractional) and `offset_err` (absolute) are
-    reported systematic errors, which count only through `Comparison.reported_terms()`.
+    Args:
+        x: Where they were measured. It is passed to the model and not interpreted.
+        y: (points,)
+        y_err: The statistical errors, as standard deviations in the units of y.
+        label: Names the data set in messages and plots.
+        meta: Facts about the whole set, such as a beam energy, for models and terms to read.
+        norm_err, offset_err: Reported systematic errors, fractional and absolute. They count only through
+            `Comparison.reported_terms()`.
     """
 
     x: UserData
@@ -54,7 +60,8 @@ class Dataset(Points):
         offset_err: ArrayLike | None = None,
     ) -> None:
         super().__init__()
-        self.label, self.meta = str(label), dict(meta or {})
+        self.label = str(label)
+        self.meta = dict(meta or {})
         require_aligned(y=y, x=x, y_err=y_err, norm_err=norm_err, offset_err=offset_err)
         values = self._numbers("y", y)
         if values.ndim != 1 or len(values) == 0:
@@ -87,7 +94,15 @@ class Dataset(Points):
         y_err: str | float | None = None,
         **options: Unpack[Options],
     ) -> "Dataset":
-        """From named columns of a data frame or a dict. Several `x` give a matrix, and `y_err` may be a number."""
+        """From named columns of a table.
+
+        Args:
+            frame: A data frame, or a dict of columns.
+            x: A column, or several, which give a matrix.
+            y: A column.
+            y_err: A column, or one number for all points.
+            options: The other arguments of `Dataset`.
+        """
         columns = read_columns(frame, _named(x, y, y_err))
         grid = columns[x] if isinstance(x, str) else np.column_stack([columns[name] for name in x])
         return cls(grid, columns[y], columns[y_err] if isinstance(y_err, str) else y_err, **options)
@@ -102,7 +117,13 @@ class Dataset(Points):
         decimal: str | None = None,
         **options: Unpack[Options],
     ) -> "Dataset":
-        """As `from_frame`, from a UTF-8 text table. `decimal` is needed only if the file is ambiguous."""
+        """From named columns of a UTF-8 text table.
+
+        Args:
+            path: The file.
+            x, y, y_err, options: As for `from_frame`.
+            decimal: "." or ",". It is needed only if the file is ambiguous.
+        """
         columns = read_columns(path, _named(x, y, y_err), decimal)
         options.setdefault("label", Path(path).stem)
         return cls.from_frame(columns, x, y, y_err, **options)

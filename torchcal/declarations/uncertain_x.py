@@ -35,19 +35,28 @@ def uncertain_x(
 ) -> list[Constraint]:
     """The constraints of a fit in which x has normal errors. The first is of y, and any second of the measured x.
 
-    `population` says how the true x arose, which decides the answer. "set": x was dialled in, and the truth scatters
-    about it. "fitted": x was measured, and the truth is normal with a mean and sd to be fitted; or give those two
-    Parameters. With `sampled`, one vector parameter holds each true x as a standardised deviation. Otherwise the
-    model is linearised, and the error of x joins that of y through its slope.
+    Args:
+        data, model, space: As for a `Comparison`.
+        x_err: The standard deviations of x, in its units.
+        population: How the true x arose, which decides the answer. "set": x was dialled in, and the truth scatters
+            about it. "fitted": x was measured, and the truth is normal with a mean and sd to be fitted; or give those
+            two Parameters.
+        sampled: Whether one vector parameter holds each true x, as a standardised deviation. Otherwise the model is
+            linearised, and the error of x joins that of y through its slope.
+        terms, likelihood: As for the `Constraint` of y.
+        name: Begins the names of the new parameters.
     """
     measured = Dataset(np.arange(len(data)), data.x, x_err, label=f"x of {data.label}".removesuffix(" of "))
-    x, x_err, f = as_tensor(measured.y), as_tensor(measured.y_err), model.of_x()
+    x = as_tensor(measured.y)
+    x_err = as_tensor(measured.y_err)
+    f = model.of_x()
     hyper = _population(population, measured, name)
     if f is None and (sampled or hyper):
         raise InputError(f'{model} is tied to a fixed grid, so it can only be linearised, with population="set".')
     meta = {key: numeric_or_opaque(v) if isinstance(v, float | np.ndarray) else v for key, v in data.meta.items()}
     latent = [Parameter(f"{name}_deviation", stats.norm(), shape=len(data))] if sampled else []
-    count, params = len(model.params), [*model.params, *hyper, *latent]
+    count = len(model.params)
+    params = [*model.params, *hyper, *latent]
     if len(unique(params)) < len(params):
         raise InputError("The population's mean and sd must be Parameters of their own, not the model's.")
 
@@ -90,7 +99,8 @@ def _population(population: str | Sequence[Parameter], measured: Dataset, name: 
         return list(population)
     if population not in ("set", "fitted"):
         raise InputError(f'population is "set", "fitted" or two Parameters (mean, sd), not {population!r}.')
-    centre, spread = float(measured.y.mean()), float(np.hypot(float(measured.y.std()), float(measured.y_err.mean())))
+    centre = float(measured.y.mean())
+    spread = float(np.hypot(float(measured.y.std()), float(measured.y_err.mean())))
     priors = {"mean": stats.norm(centre, 2 * spread), "sd": stats.halfnorm(scale=2 * spread)}
     return [Parameter(f"{name}_{key}", prior) for key, prior in priors.items()] if population == "fitted" else []
 

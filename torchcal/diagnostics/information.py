@@ -25,7 +25,7 @@ _SIMULATED = 4000
 
 
 def sensitivities(problem: Problem, theta: ArrayLike) -> Numbers:
-    """∂ym/∂θ at one θ, in comparison space: (active points, ndim)."""
+    """∂ym/∂θ of `problem` at one `theta`, in comparison space: (active points, ndim)."""
     active = np.concatenate([constraint.active for constraint in problem.constraints])
     point = as_tensor(problem.by_name(theta), problem.probes).reshape(problem.ndim)
     slopes = jacobian(lambda rows: torch.cat([*problem.predict(rows)], 1)[:, active], point, problem.chunk_rows)
@@ -36,7 +36,8 @@ def sensitivities(problem: Problem, theta: ArrayLike) -> Numbers:
 class Information:
     """`gains` are the eigenvalues of `matrix` with each parameter in units of its prior's width, the least first.
 
-    Below 1 the prior says more than the data. `directions` has the unit eigenvectors, in those units, as rows.
+    Below 1 the prior says more than the data. `directions` has the unit eigenvectors, in those units, as rows. `names`
+    are those of the columns.
     """
 
     matrix: np.ndarray
@@ -64,10 +65,10 @@ class Information:
 
 
 def fisher_information(problem: Problem, theta: ArrayLike, seed: Seed = 0) -> Information:
-    """The expected information at one θ, with the constraints' weights.
+    """The expected information of `problem` at one `theta`, with the constraints' weights.
 
-    It is exact under Gaussian likelihoods in fixed spaces. Otherwise it is the mean over 4000 simulated data sets,
-    good to about 3%.
+    It is exact under Gaussian likelihoods in fixed spaces. Otherwise it is the mean over 4000 data sets, simulated from
+    `seed`, good to about 3%.
     """
     point = as_tensor(problem.by_name(theta), problem.probes).detach().reshape(problem.ndim)
     total = point.new_zeros(problem.ndim, problem.ndim)
@@ -75,7 +76,8 @@ def fisher_information(problem: Problem, theta: ArrayLike, seed: Seed = 0) -> In
         for group in problem.evaluate(point[None]).groups:
             is_gaussian = type(group.likelihood) is Gaussian and not group.is_learned
             total += group.weight * (_gaussian if is_gaussian else _simulated)(problem, group, point)
-    matrix, width = as_numpy(total), (problem.prior.extent.high - problem.prior.extent.low) / 2
+    matrix = as_numpy(total)
+    width = (problem.prior.extent.high - problem.prior.extent.low) / 2
     gains, directions = np.linalg.eigh(matrix * np.outer(width, width))
     return Information(matrix, gains.clip(min=0), directions.T, problem.names)
 
@@ -127,11 +129,18 @@ def rank_measurements(
 ) -> dict[str, float]:
     """The nats that each candidate is expected to add, the most first. Only its grid and errors matter, not its y.
 
-    This is ½ log |I + C F|, with C the posterior's covariance and F the candidate's information at `points` draws:
+    This is ½ log |I + C F|, with C the posterior's covariance and F the candidate's information at a few draws:
     exact for a linear model, and a guide otherwise. Errors that a candidate shares with the fitted data are not seen.
+
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, or draws of θ of shape (n, ndim).
+        candidates: Maps a name to the constraint of each measurement that could be made.
+        points: The number of draws at which F is computed.
     """
     draws = as_numpy(draws_of(problem, samples)).reshape(-1, problem.ndim)
-    covariance, gains = np.atleast_2d(np.cov(draws.T)), {}
+    covariance = np.atleast_2d(np.cov(draws.T))
+    gains = {}
     silenced = [k.masked(k.split(np.zeros(len(k), dtype=bool))) for k in problem.constraints]
     for name, candidate in candidates.items():
         if new := [p.name for p in candidate.params if p not in problem.layout.labels]:

@@ -19,7 +19,12 @@ from torchcal.problem.evaluation import Scoring
 
 @torch.no_grad()
 def left_out_residuals(problem: Problem, theta: ArrayLike) -> Numbers:
-    """Each active point's distance from its prediction by the model and the other points, in standard deviations."""
+    """Each active point's distance from its prediction by the model and the other points, in standard deviations.
+
+    Args:
+        problem: A `tc.Problem`.
+        theta: One θ, (ndim,), in the order of `problem.names`.
+    """
 
     def residuals(scoring: Scoring, *_: object) -> Tensor:
         y, mean, cov = scoring.whole
@@ -32,7 +37,12 @@ def left_out_residuals(problem: Problem, theta: ArrayLike) -> Numbers:
 
 @torch.no_grad()
 def outlier_probability(problem: Problem, samples: Samples) -> Numbers:
-    """The posterior probability that each active point is a bad one; 0 in constraints that are not a Mixture."""
+    """The posterior probability that each active point is a bad one; 0 in constraints that are not a Mixture.
+
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, or draws of θ of shape (n, ndim).
+    """
     if not any(isinstance(constraint.likelihood, Mixture) for constraint in problem.constraints):
         raise InputError("Outlier probabilities need a constraint with likelihood=tc.Mixture().")
 
@@ -51,6 +61,10 @@ def to_arviz(problem: Problem, posterior: Posterior) -> ArvizData:
     """The posterior with its pointwise log likelihood, for `arviz.loo` and `arviz.compare`.
 
     The Jacobians are included, so that fits in different spaces can be compared.
+
+    Args:
+        problem: A `tc.Problem`.
+        posterior: What `tc.sample` returned.
     """
     import xarray as xr
 

@@ -20,14 +20,14 @@ LEVELS = np.linspace(0.02, 0.98, 49)
 
 
 def require_density(problem: Problem, purpose: str) -> None:
-    """Refuses a problem with a `Chi2` constraint, which is not normalised. `purpose` completes the message."""
+    """Refuses a `problem` with a `Chi2` constraint, which is not normalised. `purpose` completes the message."""
     if any(isinstance(constraint.likelihood, Chi2) for constraint in problem.constraints):
         raise InputError(f"Chi2 is not a normalised density, so it gives no {purpose}. Use Gaussian.")
 
 
 @torch.no_grad()
 def heldout_log_predictive(problem: Problem, samples: Samples) -> Numbers:
-    """log p(the problem's active points | θ) for each row, without the constraints' weights.
+    """log p(the active points of `problem` | θ) for each row of `samples`, without the constraints' weights.
 
     On a complement it is conditional on the fitted points. It is a density in comparison space.
     """
@@ -36,7 +36,7 @@ def heldout_log_predictive(problem: Problem, samples: Samples) -> Numbers:
 
 
 def log_posterior_predictive(log_densities: ArrayLike, logw: ArrayLike | None = None) -> float:
-    """The log of the mean density over the draws, which may have the unnormalised log weights `logw`."""
+    """The log of the mean density, from the draws' `log_densities` and any unnormalised log weights `logw`."""
     values = as_numpy(log_densities)
     weights = np.zeros(values.shape) if logw is None else as_numpy(logw)
     if weights.shape != values.shape:
@@ -45,8 +45,16 @@ def log_posterior_predictive(log_densities: ArrayLike, logw: ArrayLike | None = 
 
 
 def coverage_curve(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> Numbers:
-    """For each level, the share of the points that lie inside that central interval of their draws."""
-    values, observed, levels = as_numpy(draws), as_numpy(y), as_numpy(levels)
+    """For each level, the share of the points that lie inside that central interval of their draws.
+
+    Args:
+        draws: (n, points), from the predictive distribution.
+        y: (points,): the data.
+        levels: Probabilities, between 0 and 1.
+    """
+    values = as_numpy(draws)
+    observed = as_numpy(y)
+    levels = as_numpy(levels)
     if values.ndim != 2 or values.shape[1:] != observed.shape:
         raise InputError(f"Draws of shape {values.shape} do not match y of shape {observed.shape}. Use y[active].")
     if (invalid := np.isnan(values).any(1)).any():
@@ -58,31 +66,34 @@ def coverage_curve(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -
 
 
 def coverage_error(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> float:
-    """The largest miss of the coverage curve."""
+    """The largest miss of `coverage_curve` for these `draws`, `y` and `levels`."""
     return float(np.abs(as_numpy(coverage_curve(draws, y, levels)) - as_numpy(levels)).max())
 
 
 def sharpness(draws: ArrayLike, transform: Callable[[ArrayLike], ArrayLike] | None = None) -> Numbers:
-    """Each point's width from the 16th to the 84th percentile, after `transform`."""
+    """Each point's width from the 16th to the 84th percentile of `draws`, (n, points), after `transform`."""
     low, high = np.percentile(as_numpy(draws if transform is None else transform(draws)), [16, 84], axis=0)
     return in_kind_of(as_tensor(high - low), draws)
 
 
 class LogZ(NamedTuple):
-    """A log evidence and its error."""
+    """The `value` of a log evidence, and its `error`."""
 
     value: float
     error: float
 
 
 def logz_summary(log_z: ArrayLike, error: ArrayLike) -> LogZ:
-    """The mean of replicate evidences, with the larger of their half-range and their mean stated error."""
+    """The mean of the replicates `log_z`, with the larger of their half-range and their mean stated `error`."""
     values = np.atleast_1d(as_numpy(log_z))
     return LogZ(float(values.mean()), float(max(np.ptp(values) / 2, as_numpy(error).mean())))
 
 
 def compare_logz(a: Sequence[float], b: Sequence[float], sigma: float = 2.0) -> str:
-    """Of two (log Z, error) pairs, "a" or "b" for one that leads by `sigma` combined errors, and otherwise "tie"."""
+    """ "a" or "b" if that evidence leads by `sigma` combined errors, and otherwise "tie".
+
+    `a` and `b` are (log Z, error) pairs.
+    """
     if abs(a[0] - b[0]) > sigma * math.hypot(a[1], b[1]):
         return "a" if a[0] > b[0] else "b"
     return "tie"

@@ -122,17 +122,17 @@ class Emulator(Fitted):
         return self.principal
 
     def mean(self, theta: ArrayLike) -> Numbers:
-        """The predicted outputs, (..., points), at θ of shape (..., ndim)."""
+        """The predicted outputs, (..., points), at `theta` of shape (..., ndim)."""
         return self._at(self.response.mean, theta)
 
     forward = mean
 
     def var(self, theta: ArrayLike) -> Numbers:
-        """(..., points): the variance of the emulator's own error in each output."""
+        """(..., points): the variance of the emulator's own error in each output, at `theta`."""
         return self._at(self.response.variance, theta)
 
     def covariance(self, theta: ArrayLike) -> Numbers:
-        """(..., points, points): the covariance of the emulator's own errors."""
+        """(..., points, points): the covariance of the emulator's own errors, at `theta`."""
         return self._at(self.response.covariance, theta)
 
     def _at(self, fn: Callable[[Tensor], Tensor], theta: ArrayLike) -> Numbers:
@@ -159,12 +159,22 @@ class Emulator(Fitted):
         return SurrogateModel(self.response, self._checked(params))
 
     def term(self, params: Parameter | Iterable[Parameter], on: On = None) -> Term:
-        """The emulator's covariance at the same parameters. It reaches a comparison's space by the delta method."""
+        """The emulator's covariance, as a term. It reaches a comparison's space by the delta method.
+
+        Args:
+            params: The same as were given to `model`.
+            on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        """
         params = self._checked(params)
         return Term(_Covariance(freeze(copy.deepcopy(self.response))), params, "matrix", on, name="emulator")
 
     def sampled(self, params: Parameter | Iterable[Parameter], prefix: str = "emulator") -> SampledEmulator:
-        """The model, term and runs of a calibration in which the hyperparameters are unknowns too."""
+        """The model, term and runs of a calibration in which the hyperparameters are unknowns too.
+
+        Args:
+            params: The simulator's parameters, in the order of the design's columns.
+            prefix: Begins the names of the hyperparameters.
+        """
         return SampledEmulator(freeze(copy.deepcopy(self.response)), self._checked(params), prefix)
 
     def _checked(self, params: Parameter | Iterable[Parameter]) -> list[Parameter]:
@@ -180,7 +190,8 @@ class Emulator(Fitted):
     def __repr__(self) -> str:
         if not self.is_fitted:
             return "Emulator(not fitted)"
-        (runs, ndim), (components, outputs) = self.response.design.shape, self.response.basis.shape
+        runs, ndim = self.response.design.shape
+        components, outputs = self.response.basis.shape
         return f"Emulator({runs} runs, {ndim} parameter(s), {outputs} output(s) in {components} component(s))"
 
 

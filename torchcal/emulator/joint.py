@@ -24,14 +24,17 @@ class SampledEmulator:
     """
 
     def __init__(self, response: Response, params: list[Parameter], prefix: str) -> None:
-        self.response, self.params, surface = response, params, response.surface
+        self.response = response
+        self.params = params
+        surface = response.surface
         self.hyperparameters = [
             Parameter(f"{prefix}_log_{name}", stats.norm(np.log(as_numpy(fitted)), 1), shape=tuple(fitted.shape))
             for name, fitted in (("length", surface.lengths[:, 0]), ("variance", surface.variance[:, 0]))
         ]
         self.scores = surface.scores.mT[..., None]
         self.model = Model(self._mean, [*params, *self.hyperparameters])
-        nothing, index = Model(lambda x: 0 * x), np.arange(len(surface.inputs))
+        nothing = Model(lambda x: 0 * x)
+        index = np.arange(len(surface.inputs))
         components = [
             Comparison(
                 Dataset(index, as_numpy(s[:, 0]), label=f"{prefix} component {k}", meta={"component": k}), nothing
@@ -62,7 +65,8 @@ class SampledEmulator:
     def _conditioned(self, *values: Tensor) -> tuple[Tensor, Tensor]:
         """Each component's mean and variance at θ."""
         *theta, log_length, log_variance = values
-        response, noise = self.response, self.response.surface.noise.to(log_length)
+        response = self.response
+        noise = self.response.surface.noise.to(log_length)
         point = (torch.cat([v.reshape(-1) for v in theta]) - response.centre.to(noise)) / response.width.to(noise)
         factor, logdet = cholesky(self._gram(log_length, log_variance, noise))
         cross, scores = (
@@ -77,6 +81,7 @@ class SampledEmulator:
 
     def _covariance(self, c: Context, *values: Tensor) -> Tensor:
         self.response.require_size(len(c))
-        basis, truncated = self.response.basis.to(values[0]), self.response.truncated.to(values[0])
+        basis = self.response.basis.to(values[0])
+        truncated = self.response.truncated.to(values[0])
         covariance = basis.mT * self._conditioned(*values)[1] @ basis + truncated.mT @ truncated
         return covariance * torch.outer(c.slope, c.slope)

@@ -11,7 +11,8 @@ from torchcal.emulator.surface import Surface, fit_hyperparameters
 from torchcal.io.savable import Record
 from torchcal.models.surrogate import Surrogate
 
-_UNEXPLAINED, _MOST_COMPONENTS = 1e-5, 20
+_UNEXPLAINED = 1e-5
+_MOST_COMPONENTS = 20
 _ARRAYS = ("design", "average", "spread", "basis", "residuals", "truncated")
 
 
@@ -42,11 +43,14 @@ class Response(Surrogate):
 
     @classmethod
     def fitted(cls, design: Tensor, outputs: Tensor, components: int | None) -> "Response":
-        average, spread, root_n = outputs.mean(0), outputs.std(0) * (outputs != outputs[0]).any(0), len(design) ** 0.5
+        average = outputs.mean(0)
+        spread = outputs.std(0) * (outputs != outputs[0]).any(0)
+        root_n = len(design) ** 0.5
         left, sizes, right = torch.linalg.svd(torch.where(spread > 0, (outputs - average) / spread, 0), False)
         remaining = sizes.square().flip(0).cumsum(0).flip(0) / sizes.square().sum()
         count = min(components or _MOST_COMPONENTS, int((remaining > (1e-24 if components else _UNEXPLAINED)).sum()))
-        scores, basis = left * root_n, sizes[:, None] * right * spread / root_n
+        scores = left * root_n
+        basis = sizes[:, None] * right * spread / root_n
         left_out = {"truncated": basis[count:], "residuals": scores[:, count:] @ basis[count:]}
         return cls(scores[:, :count], design=design, average=average, spread=spread, basis=basis[:count], **left_out)
 

@@ -27,9 +27,16 @@ FORMAT = Format("simulation run", 1, "Delete it, and that run is repeated.")
 
 
 def design(params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, priors: JointPriors = ()) -> np.ndarray:
-    """(n, ndim) points that fill the prior evenly: a scrambled Sobol sequence, so a larger n extends a smaller.
+    """Points that fill the prior evenly: a scrambled Sobol sequence, so a larger n extends a smaller.
 
-    `priors` lists joint priors, as for a Problem.
+    Args:
+        params: The simulator's parameters, in the order of its arguments.
+        n: The number of points.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        priors: Joint priors, as for a Problem.
+
+    Returns:
+        (n, ndim)
     """
     if not isinstance(n, Integral) or n < 1:
         raise InputError(f"A design needs a whole number of points, 1 or more, not {n!r}.")
@@ -49,11 +56,21 @@ def simulate(
     version: str | None = None,
     progress: bool = True,
 ) -> np.ndarray:
-    """simulator(*row) for each row of the design, as (n, outputs), on `workers` processes.
+    """Runs a simulator over a design, in parallel and never twice for one point.
 
-    Each run is written to the folder `cache` as it ends, and is never repeated. Runs of another `version` are
-    refused; by default that is a digest of the simulator's code and constants. A run that raises gives NaN and a
-    warning, and is tried again the next time.
+    A run that raises gives NaN and a warning, and is tried again the next time.
+
+    Args:
+        simulator: Called as simulator(*row), for a vector of outputs.
+        design: (n, ndim)
+        cache: A folder, to which each run is written as it ends.
+        workers: The number of processes.
+        version: Cached runs of another version are refused. By default it is a digest of the simulator's code and
+            constants.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        (n, outputs)
     """
     rows = as_numpy(real_tensor(design, "The design")).astype("<f8")
     if rows.ndim != 2 or not rows.size or not np.isfinite(rows).all():
@@ -107,7 +124,8 @@ def _stored(path: Path | None, row: np.ndarray, version: str) -> np.ndarray | No
         return None
     with FORMAT.reading(path) as file, np.lib.npyio.NpzFile(file) as stored:
         FORMAT.check(path, stored)
-        stored_version, output = str(stored["simulator"]), stored["output"]
+        stored_version = str(stored["simulator"])
+        output = stored["output"]
         if not np.array_equal(stored["theta"], row):
             raise ValueError("it is the run at another point")
     if stored_version != version:

@@ -16,7 +16,9 @@ from torchcal.linalg.dense import cholesky
 from torchcal.modes import default_dtype
 
 # For standardised inputs and scores. Together they keep the kernel matrix well enough conditioned to need no jitter.
-_NOISE, _VARIANCE, _LENGTH = (1e-7, 1.0), (1e-2, 1e3), (0.1, 1e3)
+_NOISE = (1e-7, 1.0)
+_VARIANCE = (1e-2, 1e3)
+_LENGTH = (0.1, 1e3)
 
 
 class Surface(nn.Module):
@@ -51,7 +53,8 @@ class Surface(nn.Module):
 
     def _kernel(self, points: Tensor) -> Tensor:
         """(processes, points, runs)"""
-        a, b = points / self.lengths, self.inputs / self.lengths
+        a = points / self.lengths
+        b = self.inputs / self.lengths
         offsets = self.variance[..., None].log() - (a.square().sum(2, keepdim=True) + b.square().sum(2)[:, None]) / 2
         return torch.baddbmm(offsets, a, b.mT).exp()
 
@@ -96,6 +99,7 @@ def fit_hyperparameters(inputs: Tensor, scores: Tensor) -> Tensor:
             value = -evidence(process(inputs), scores)
             return value.item(), as_numpy(parameters_to_vector(g.contiguous() for g in torch.autograd.grad(value, raw)))
 
-        start, bounds = np.log([1e-2, 1.0, *[math.sqrt(ndim)] * ndim]), np.log([_NOISE, _VARIANCE, *[_LENGTH] * ndim])
+        start = np.log([1e-2, 1.0, *[math.sqrt(ndim)] * ndim])
+        bounds = np.log([_NOISE, _VARIANCE, *[_LENGTH] * ndim])
         options = {"maxiter": 100, "ftol": 1e-5}
         return as_tensor(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x).exp()

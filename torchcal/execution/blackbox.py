@@ -45,7 +45,7 @@ class Pool(Protocol):
 
 
 class BlackBox:
-    """Wraps a function of NumPy arrays and floats, for a model or term; or a joint prior, or just its logpdf.
+    """Wraps `fn`, a function of NumPy arrays and floats, for a model or term; or a joint prior, or just its logpdf.
 
     It is called once for each parameter point, on `pool` (an Executor or a multiprocessing Pool) if one is given.
     NaN marks a point where it fails. A problem that holds one has no gradient.
@@ -59,7 +59,7 @@ class BlackBox:
             self.prior_transform = BlackBox(fn.prior_transform)
 
     def logpdf(self, values: Tensor) -> Tensor:
-        """The wrapped function, under the name that a joint prior needs."""
+        """The wrapped function of `values`, under the name that a joint prior needs."""
         return self(values)
 
     def __getstate__(self) -> dict[str, object]:

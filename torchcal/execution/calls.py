@@ -21,7 +21,7 @@ from torchcal.linalg import Select
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather, Layout, Parameter
 
-Rows = Mapping[str, Tensor]
+Varying = Mapping[str, Tensor]  # the entries of a context that vary with θ, such as `ym`, each (rows, points)
 
 
 @contextmanager
@@ -71,7 +71,7 @@ class Concatenation(Compiled):
         order = joined([np.arange(starts[i], starts[i + 1]) for _, members in parts for i in members])
         self.restore = Select(np.argsort(order, kind="stable"), len(order))
 
-    def forward(self, theta: Tensor, *more: Rows) -> Tensor:
+    def forward(self, theta: Tensor, *more: Varying) -> Tensor:
         outputs = [part(theta, *more) for part in self.parts]
         if len(outputs) <= 1:
             return self.restore(outputs[0]) if outputs else theta.new_zeros(1, 0)
@@ -85,8 +85,9 @@ class Calls(Concatenation):
     `rows` holds the context's entries that depend on θ, each (rows, points). Those given here are at the probes.
     """
 
-    def __init__(self, calls: Sequence[Call], setup: Setup, rows: Rows | None = None) -> None:
-        theta, rows = setup.probes[:2], {name: value[:2] for name, value in (rows or {}).items()}
+    def __init__(self, calls: Sequence[Call], setup: Setup, rows: Varying | None = None) -> None:
+        theta = setup.probes[:2]
+        rows = {name: value[:2] for name, value in (rows or {}).items()}
         constants: dict[int, Tensor] = {}
         alike: dict[Hashable, list[int]] = defaultdict(list)
         reads: dict[int, dict[str, UserData]] = {}
@@ -125,7 +126,7 @@ class _NeedsRows(BaseException):
     """Stops a call that turns out to depend on θ. It is no error, so no `except Exception` may catch it."""
 
 
-def _constant(call: Call, rows: Rows) -> Tensor | None:
+def _constant(call: Call, rows: Varying) -> Tensor | None:
     """The result of a call that depends on the data alone."""
     if call.params or (isinstance(call.fn, nn.Module) and any(True for _ in call.fn.parameters())):
         return None
@@ -144,11 +145,11 @@ def _constant(call: Call, rows: Rows) -> Tensor | None:
         return None
 
 
-def _probe(call: Call, layout: Layout, theta: Tensor, rows: Rows) -> dict[str, UserData]:
+def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> dict[str, UserData]:
     """Tries the call under vmap. Returns the entries that it reads, with None for those of `rows`."""
     reads: dict[str, UserData] = {}
 
-    def one(row: Rows, *values: Tensor) -> Tensor:
+    def one(row: Varying, *values: Tensor) -> Tensor:
         def read(name: str) -> UserData:
             if name not in reads:
                 reads[name] = None if name in row else call.data(name)
@@ -207,7 +208,7 @@ class _Constant(nn.Module):
         super().__init__()
         hold(self, value=value)
 
-    def forward(self, theta: Tensor, rows: Rows | None = None) -> Tensor:
+    def forward(self, theta: Tensor, rows: Varying | None = None) -> Tensor:
         return self.value
 
 
@@ -216,10 +217,12 @@ class _Group(nn.Module):
 
     owner: Tensor
 
-    def __init__(self, calls: list[Call], reads: list[dict[str, UserData]], layout: Layout, rows: Rows) -> None:
+    def __init__(self, calls: list[Call], reads: list[dict[str, UserData]], layout: Layout, rows: Varying) -> None:
         super().__init__()
         first = calls[0]
-        self.fn, self.label, self.broadcasts = _owned(first.fn), first.label, _broadcasts(first)
+        self.fn = _owned(first.fn)
+        self.label = first.label
+        self.broadcasts = _broadcasts(first)
         self.gather = Gather(layout, [call.params for call in calls])
         self.stacked = len(calls) > 1 and not self.broadcasts and not (first.pointwise and all(self.gather.shared))
         points = joined([call.points for call in calls])
@@ -236,13 +239,13 @@ class _Group(nn.Module):
             )
         hold(self, owner=np.repeat(np.arange(len(calls)), [len(call.points) for call in calls]))
 
-    def _call(self, entries: Rows, values: Sequence[Tensor]) -> object:
+    def _call(self, entries: Varying, values: Sequence[Tensor]) -> object:
         return self.fn(Context({**self.others, **entries}.__getitem__, self.shape[0]), *values)
 
-    def _member(self, data: Rows, row: Rows, *values: Tensor) -> Tensor:
+    def _member(self, data: Varying, row: Varying, *values: Tensor) -> Tensor:
         return _shaped(self._call({**data, **row}, values), self.shape, self.label)
 
-    def forward(self, theta: Tensor, rows: Rows | None = None) -> Tensor:
+    def forward(self, theta: Tensor, rows: Varying | None = None) -> Tensor:
         data = {name: getattr(self, f"data{i}") for i, name in enumerate(self.tensors)}
         row = {name: self.select(rows[name]) for name in self.dynamic}  # type: ignore[misc, index]
         values = self.gather(theta)

@@ -10,10 +10,14 @@ Reader = Callable[[str], UserData]  # from an entry's name to its value
 
 
 class Context:
-    """The points that a term is on, masked ones included. All but `x` and `meta` are in comparison space."""
+    """The points that a term is on, masked ones included. All but `x` and `meta` are in comparison space.
+
+    A problem makes these for its terms: `read(name)` gives an entry, and `size` is the number of points.
+    """
 
     def __init__(self, read: Reader, size: int) -> None:
-        self.read, self.size = read, size
+        self.read = read
+        self.size = size
 
     def __len__(self) -> int:
         return self.size
@@ -54,5 +58,5 @@ class Context:
         return self.read("ym_scale")
 
     def meta(self, key: str) -> UserData:
-        """The data set's `meta[key]`, at every point."""
+        """The entry `key` of the data set's meta, at every point."""
         return self.read(f"meta:{key}")

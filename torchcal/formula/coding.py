@@ -49,9 +49,12 @@ def _grouping(column: str, table: Table, baseline: bool = False) -> Grouping:
 
 def _linear(term: Declared, table: Table, spanned: set[frozenset[str]]) -> Basis:
     """A factor loses its first level where the term without that factor is already in the model."""
-    columns, multipliers, groupings = frozenset(v.column for v in term.variables), [], []
+    columns = frozenset(v.column for v in term.variables)
+    multipliers = []
+    groupings = []
     for variable in term.variables:
-        column, rest = variable.column, columns - {variable.column}
+        column = variable.column
+        rest = columns - {variable.column}
         if _is_categorical(variable, table):
             groupings.append(_grouping(column, table, baseline=rest in spanned))
             spanned.add(rest)

@@ -35,7 +35,10 @@ class Margin(nn.Module):
         roughness: ArrayLike,
     ) -> None:
         super().__init__()
-        self.column, self.low, self.span, self.basis = column, low, span, BSplineBasis(knots, degree, cyclic)
+        self.column = column
+        self.low = low
+        self.span = span
+        self.basis = BSplineBasis(knots, degree, cyclic)
         hold(self, mixing=mixing, roughness=roughness)
 
     @classmethod
@@ -43,7 +46,9 @@ class Margin(nn.Module):
         """k functions, or as many as x has distinct values, with knots at the quantiles of those."""
         if k > _MOST_FUNCTIONS:
             raise InputError(f"k={k} for {column!r} is above the limit of {_MOST_FUNCTIONS}.")
-        low, span, cyclic = float(x.min()), float(np.ptp(x) if isinstance(period, bool) else period), bool(period)
+        low = float(x.min())
+        span = float(np.ptp(x) if isinstance(period, bool) else period)
+        cyclic = bool(period)
         if x.min() == x.max():
             raise InputError(f"The column {column!r} is constant, so it has no effect to estimate. Remove its term.")
         if period is True and (x % 1 == 0).all():
@@ -54,7 +59,8 @@ class Margin(nn.Module):
         # Values that differ by rounding alone count once.
         u = np.unique(np.append((x - low) / span % 1, 1.0))
         firsts = np.flatnonzero(np.diff(u, prepend=-1) > 1e-12 + cyclic * 1e-15 * abs(x).max() / span)
-        collapsed, u = np.diff(firsts, append=len(u)).max() > 0.75 * len(u), np.append(u[firsts[:-1]], 1.0)
+        collapsed = np.diff(firsts, append=len(u)).max() > 0.75 * len(u)
+        u = np.append(u[firsts[:-1]], 1.0)
         k = min(k, max(len(u) - cyclic, 3))
         degree = 3 if cyclic else min(3, k - 1)
         knots = np.quantile(u, np.linspace(0, 1, k + 1 - (0 if cyclic else degree)))

@@ -55,9 +55,11 @@ def parse(text: str) -> Formula:
     response = [factor for term in parsed.lhs for factor in term.factors]
     if len(response) != 1 or response[0].eval_method.value != "lookup":
         raise InputError(f"The left side of {text!r} must be one column's name.")
-    terms, offsets = [], []
+    terms = []
+    offsets = []
     for term in parsed.rhs:
-        label, nodes = str(term), [_tree(factor) for factor in term.factors]
+        label = str(term)
+        nodes = [_tree(factor) for factor in term.factors]
         call = nodes[0] if len(nodes) == 1 and isinstance(nodes[0], ast.Call) else None
         if label == "1":
             terms.append(Declared("Intercept", "linear", ()))
@@ -103,7 +105,8 @@ def _variable(node: ast.expr, label: str) -> Variable:
 
 
 def _special(call: ast.Call, label: str) -> Declared:
-    function, variables = _function(call), tuple(_variable(node, label) for node in call.args)
+    function = _function(call)
+    variables = tuple(_variable(node, label) for node in call.args)
     options: dict[str, Any] = {}
     for keyword in call.keywords:
         if keyword.arg not in _OPTIONS[function]:

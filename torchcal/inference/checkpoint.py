@@ -60,6 +60,9 @@ class Checkpoint:
                 )
         if self.stored["problem"] != self.header["problem"] or not reproduces(target, self.stored["witness"]):
             raise InputError(f"{self.path} is from another problem: the data, model or priors differ. {_AFRESH}")
+        # The first step after a restart may evaluate nothing, and its state needs a witness too.
+        z, log_prior, log_likelihood = (values.to(target.problem.probes) for values in self.stored["witness"])
+        target.latest = State(z, log_prior, log_likelihood, torch.zeros_like(z))
 
     def restore(self, kinds: Iterable[type], upgrade: Callable[..., SamplerState]) -> SamplerState | None:
         """The stored state, if there is one. The target's ledger goes back to that moment too.

@@ -55,7 +55,8 @@ def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:
             "Allow more evaluations, or reparametrise it."
         )
     if run.diverging.mean() > DIVERGENT_SHARE:
-        theta, diverged = run.theta.reshape(-1, len(names)), run.diverging.ravel()
+        theta = run.theta.reshape(-1, len(names))
+        diverged = run.diverging.ravel()
         column = most_telling(theta, diverged)
         found.append(
             f"{diverged.mean():.1%} of the moves diverged, mostly where {names[column]} is near "

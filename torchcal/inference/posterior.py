@@ -26,25 +26,36 @@ _RECORDED = ("method", "seed", "evaluations", "messages", "log_z", "log_z_err", 
 
 @dataclass(eq=False, repr=False)
 class Posterior(Draws, Judged, Savable):
-    """Equally weighted draws. `messages` says why they are not to be trusted, and is empty if they are.
+    """Equally weighted draws. `posterior["name"]` has one parameter's.
 
-    `chains` is (chain, draw, ndim), and `posterior["name"]` has one parameter's draws. `log_z` and `log_z_err` are the
-    log evidence and its error, if the method gives them. `arviz.from_netcdf` also opens the file that `save` writes.
+    `arviz.from_netcdf` also opens the file that `save` writes.
+
+    Args:
+        chains: (chain, draw, ndim)
+        shapes: Of each parameter, in the order of the columns.
+        diverging: (chain, draw): whether the transition to each draw diverged.
+        method, seed: As `tc.sample` would take them to repeat the run.
+        evaluations: The number of points at which the density was computed.
+        messages: Why the draws are not to be trusted. Empty if they are.
+        log_z, log_z_err: The log evidence, without the problem's `log_jacobian()`, and its error, if the method gives
+            them.
+        labels: The name in `shapes` of each of the problem's parameters. It is not saved.
+        notes: Advice that does not bear on convergence.
     """
 
     KIND = "Posterior"
 
-    chains: np.ndarray  # (chain, draw, ndim)
-    shapes: dict[str, tuple[int, ...]]  # of each parameter, in column order
-    diverging: np.ndarray  # (chain, draw)
+    chains: np.ndarray
+    shapes: dict[str, tuple[int, ...]]
+    diverging: np.ndarray
     method: str
     seed: int
     evaluations: int
     messages: list[str]
-    log_z: float | None = None  # without the problem's log_jacobian()
+    log_z: float | None = None
     log_z_err: float | None = None
-    labels: dict[Parameter, str] = field(default_factory=dict)  # of the problem's parameters; not saved
-    notes: list[str] = field(default_factory=list)  # advice that does not bear on convergence
+    labels: dict[Parameter, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -63,7 +74,8 @@ class Posterior(Draws, Judged, Savable):
 
     def __getitem__(self, key: str | Parameter) -> np.ndarray:
         """The draws of a parameter, (n, *shape), or of one element such as "a[0]"."""
-        name, names = self._label(key) if isinstance(key, Parameter) else key, self.names
+        name = self._label(key) if isinstance(key, Parameter) else key
+        names = self.names
         shape = self.shapes.get(name, ())
         if (first := element_names(name, shape)[0]) not in names:
             raise KeyError(f"{name!r} is not one of the parameters {list(self.shapes)}")
@@ -161,7 +173,8 @@ class Posterior(Draws, Judged, Savable):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        parameters, diverging = record["parameters"], record["sample_stats"]["diverging"].to_numpy()
+        parameters = record["parameters"]
+        diverging = record["sample_stats"]["diverging"].to_numpy()
         columns = [record["posterior"][p["variable"]].to_numpy().reshape(*diverging.shape, -1) for p in parameters]
         shapes = {p["name"]: tuple(p["shape"]) for p in parameters}
         return cls(np.concatenate(columns, -1), shapes, diverging, **{name: record[name] for name in _RECORDED})
@@ -169,7 +182,8 @@ class Posterior(Draws, Judged, Savable):
 
 def _variable_names(shapes: dict[str, tuple[int, ...]]) -> list[str]:
     """The parameters' names, altered only where NetCDF or ArviZ has another use for them."""
-    taken, names = {"chain", "draw", "."}, []
+    taken = {"chain", "draw", "."}
+    names = []
     for name, shape in shapes.items():
         name = name.replace("/", "_")
         while taken & (claims := {name, *(f"{name}_dim_{i}" for i in range(len(shape)))}):

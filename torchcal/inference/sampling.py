@@ -19,7 +19,7 @@ from torchcal.inference.convergence import Run, complaints
 from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
-from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.ranks import SharedTarget
 from torchcal.inference.targets.target import Init, Ledger, Target
 from torchcal.inference.tempered import sampler as tempered
@@ -73,14 +73,27 @@ def sample(
     guide: str | variational.Guide | None = None,
     progress: bool = True,
 ) -> Posterior:
-    """Draws from the posterior until every parameter has `ess` effective samples and the chains agree.
+    """Draws from the posterior until every parameter has enough effective samples and the chains agree.
 
-    "tempered" starts from the whole prior and also gives the evidence. "hmc" is the fastest for a single mode,
-    and "nuts" is Pyro's sampler. These three evaluate at most `max_evaluations` points, and keep their state in the
-    file `checkpoint`, from which the same call resumes. `init` is a start: θ, rows of θ, or values by name.
-    The ranks of a launched Lightning `fabric` share the work. A fit that has not converged warns, and has
-    `converged` false.
-    "laplace" and "svi" correct an approximation by importance sampling; `guide` is "full-rank" or "flow".
+        posterior = tc.sample(problem, seed=0)
+
+    Args:
+        problem: A `tc.Problem`.
+        method: "tempered" starts from the whole prior and also gives the evidence. "hmc" is the fastest for a single
+            mode, and "nuts" is Pyro's sampler. "laplace" and "svi" correct an approximation by importance sampling.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        ess: The effective number of draws that every parameter must reach.
+        chains: How many to run. By default the method chooses.
+        max_evaluations: For "tempered", "hmc" and "nuts", the most points at which the density is computed.
+        init: A start: θ, rows of θ, or values by name.
+        checkpoint: For the same three, a file that keeps the run's state, and from which the same call resumes.
+        device: Where to run, such as "cuda". By default where the problem is.
+        fabric: A launched Lightning Fabric, whose ranks share the work.
+        guide: For "svi": "full-rank" or "flow".
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Posterior`. One that has not converged comes with a warning, and its `verdict` says why.
     """
     _check(method, ess, chains, max_evaluations, checkpoint)
     if guide is not None and method != "svi":
@@ -165,16 +178,25 @@ def sample_together(
 ) -> list[Posterior]:
     """Independent tempered fits of problems with the same parameters, advanced as one batch.
 
-    A problem may be listed several times, with its likelihood raised to different `weights`, or with parameters
-    `fixed` at a different value for each fit. Its fits then share each call of the density.
+    Args:
+        problems: One for each fit. The fits of a problem that is listed several times share each call of its density.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        ess: The effective number of draws that each fit aims for.
+        weights: For each fit, the power to which its likelihood is raised.
+        fixed: Maps parameters to the value at which each fit holds them.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Posterior` for each fit.
     """
-    seed, targets = integer_seed(seed), {problem: Target(problem) for problem in problems}
+    seed = integer_seed(seed)
+    targets = {problem: Target(problem) for problem in problems}
     columns = {
         int(column): values
         for p, draws in (fixed or {}).items()
         for column, values in zip(problems[0].columns(p), np.reshape(draws, (len(problems), -1)).T, strict=True)
     }
-    fits = Fits([targets[problem] for problem in problems], weights, columns)
+    fits = FitBatch([targets[problem] for problem in problems], weights, columns)
     with progress_bar(f"{len(problems)} fits", None, progress) as bar:
         runs = tempered.run_all(fits, Request(ess, None, seed, lambda: False, bar, Checkpoint()))
     posteriors = [
@@ -190,11 +212,10 @@ def _judged(run: Run, target: Target, fixed: Mapping[int, float], method: str, s
     """`run` lacks the `fixed` columns, and so does the posterior."""
     problem = target.problem
     free = [column for column in range(problem.ndim) if column not in fixed]
-    draws, checked = run.theta.reshape(-1, len(free)), np.empty((32, problem.ndim))
-    checked[:, free], checked[:, list(fixed)] = (
-        draws[np.linspace(0, len(draws) - 1, 32, dtype=int)],
-        list(fixed.values()),
-    )
+    draws = run.theta.reshape(-1, len(free))
+    checked = np.empty((32, problem.ndim))
+    checked[:, free] = draws[np.linspace(0, len(draws) - 1, 32, dtype=int)]
+    checked[:, list(fixed)] = list(fixed.values())
     names = np.take(problem.names, free).tolist()
     messages = complaints(run, names, ess) + problem.verify(checked)
     notes = target.ledger.notes + against_bounds(draws, problem.bounds[free], names)

@@ -21,7 +21,8 @@ FORMAT = 2  # one number for all kinds, since one model's record may hold anothe
 _MARK = b"\ntorchcal sha256 "
 
 Record = dict[str, Any]
-_SEAL_LENGTH, _BLOCK = len(_MARK) + 64, 2**20
+_SEAL_LENGTH = len(_MARK) + 64
+_BLOCK = 2**20
 
 
 class Savable:
@@ -44,7 +45,7 @@ class Savable:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """What `save` wrote, on the CPU. No code is run, and a damaged or foreign file raises `InputError`."""
+        """What `save` wrote to `path`, on the CPU. No code is run. A damaged or foreign file is an `InputError`."""
         import xarray as xr  # slow to import
 
         expected = Format(cls.KIND, FORMAT)

@@ -54,7 +54,8 @@ def read_matrix(path: str | PathLike, decimal: str | None = None) -> tuple[list[
         raise InputError(f"{path} has no row of numbers.")
     if start and all(map(_is_number, rows[start - 1].cells)):
         raise InputError(f"{path}: lines {rows[start - 1].number} and {rows[start].number} differ in length.")
-    above, first = _trimmed(rows[start - 1].cells) if start else [], rows[start].cells
+    above = _trimmed(rows[start - 1].cells) if start else []
+    first = rows[start].cells
     header = above if len(_trimmed(first)) <= len(above) <= len(first) else None
     width = len(header or _trimmed(first))
     labels = header or [str(i + 1) for i in range(width)]

@@ -42,37 +42,45 @@ class Compared(Protocol):
 
 
 class Likelihood(Parametric):
-    """Methods are batched: `y` is (points,), `mean` is (rows, points) and each value is (rows, *shape)."""
+    """How the data scatter about the prediction. A subclass gives `log_prob`, and `sample` if it is to simulate.
+
+    The methods are batched over rows of θ, and all name their arguments alike: `y` is the data, (points,); `mean` is
+    the prediction, (rows, points); `cov` is the factored covariance; and `values` has a (rows, *shape) tensor for each
+    of the likelihood's own `params`.
+    """
 
     is_pointwise = False  # if so the points are independent, and correlated terms are refused
     uses_errors = True  # if not, reported errors and all terms are refused
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
-        """(rows,)"""
+        """(rows,): the log density of `y` about `mean`, under `cov` and `values`."""
         raise NotImplementedError
 
     def sample(self, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
-        """One y for each row, from torch's global generator."""
+        """One y for each row of `mean`, under `cov` and `values`, from torch's global generator."""
         raise NotImplementedError
 
     def conditional_scale(self, distance: Tensor, points: int, *values: Tensor) -> Tensor:
-        """A draw of the factor on the conditional residual, given `points` others at this Mahalanobis distance²."""
+        """Under `values`, a draw of the factor on the residual that is conditional on `points` others.
+
+        `distance` is the square of their Mahalanobis distance.
+        """
         raise NotImplementedError(f"{type(self).__name__} cannot draw points given others.")
 
     def log_prob_given_others(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
-        """log p(yᵢ | the other points), (rows, points)."""
+        """(rows, points): log p(yᵢ | the rest of `y`) about `mean`, under `cov` and `values`."""
         raise NotImplementedError(f"{type(self).__name__} has no pointwise log likelihood.")
 
     def at(self, comparisons: Sequence[Compared], kept: np.ndarray) -> "Likelihood":
-        """This likelihood for the points of a constraint's comparisons where `kept` is true."""
+        """This likelihood for the points of a constraint's `comparisons` where `kept` is true."""
         return self
 
     def has_density(self, size: int) -> np.ndarray:
-        """Which of a constraint's points are scored by a density, and so have a Jacobian, not by a probability."""
+        """Which of a constraint's `size` points are scored by a density, and so have a Jacobian."""
         return np.ones(size, dtype=bool)
 
     def distribution(self, mean: ArrayLike, cov: ArrayLike, *values: ArrayLike) -> Distribution:
-        """A Pyro distribution of y, from `mean` (..., n), a dense `cov` (..., n, n) and given or held values."""
+        """A Pyro distribution of y, from `mean` (..., n), a dense `cov` (..., n, n) and given or held `values`."""
         return of_likelihood(self.log_prob, self.sample, mean, cov, zip(self.or_held(values), self.params, strict=True))
 
     def forward(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:

@@ -16,7 +16,10 @@ from torchcal.parameters import Parameter
 
 
 class Gaussian(Linked):
-    """log p = −(rᵀΣ⁻¹r + log |Σ| + n log 2π)/2. In a regression Σ is diagonal, and its scale is estimated."""
+    """log p = −(rᵀΣ⁻¹r + log |Σ| + n log 2π)/2. In a regression Σ is diagonal, and its scale is estimated.
+
+    Only a subclass would have `params`.
+    """
 
     NAME = "gaussian"
     LINKS = ("identity",)
@@ -45,7 +48,10 @@ class Gaussian(Linked):
 
 
 class Chi2(Gaussian):
-    """log p = −rᵀΣ⁻¹r/2. Without the determinant it cannot infer the size of an error."""
+    """log p = −rᵀΣ⁻¹r/2. Without the determinant it cannot infer the size of an error.
+
+    Only a subclass would have `params`.
+    """
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         return -0.5 * cov.mahalanobis(y - mean) + 0 * cov.logdet  # a failed factor is still NaN
@@ -83,12 +89,14 @@ class StudentT(Likelihood):
         return values[0] if self.fixed_nu is None else torch.full_like(like, self.fixed_nu)
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
-        distance, n = cov.mahalanobis(y - mean), cov.size
+        distance = cov.mahalanobis(y - mean)
+        n = cov.size
         nu = self._nu(distance, values)
         return log_t(distance, cov.logdet, nu, n)
 
     def log_prob_given_others(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
-        (z, precision), distance = cov.left_out(y - mean), cov.mahalanobis(y - mean)
+        z, precision = cov.left_out(y - mean)
+        distance = cov.mahalanobis(y - mean)
         nu = self._nu(distance, values)[:, None]
         stretch = (nu + (distance[:, None] - z * z).clamp(min=0)) / (nu + cov.size - 1)
         return log_t(z * z / stretch, (stretch / precision).log(), nu + cov.size - 1, 1)

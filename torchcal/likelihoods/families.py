@@ -29,11 +29,11 @@ class Family:
     estimates_scale = False
 
     def log_prob(self, eta: Tensor) -> Tensor:
-        """(rows,), in torch. NaN or −inf outside the domain."""
+        """(rows,), in torch, at the linear predictors `eta`, (rows, predictors). NaN or −inf outside the domain."""
         raise NotImplementedError
 
     def derivatives(self, eta: Tensor, order: int) -> list[Tensor]:
-        """The first `order` derivatives of `log_prob`, each with one more axis of predictors than the last."""
+        """The first `order` derivatives of `log_prob` at `eta`, each with one more axis of predictors than the last."""
         with torch.enable_grad():
             eta = eta.detach().requires_grad_()
             found = [self.log_prob(eta)]
@@ -43,15 +43,18 @@ class Family:
         return [derivative.detach() for derivative in found[1:]]
 
     def information(self, eta: Tensor) -> Tensor:
-        """For the covariance and the degrees of freedom: by default the observed information."""
+        """At `eta`, for the covariance and the degrees of freedom: by default the observed information."""
         return -self.derivatives(eta, 2)[1]
 
     def mean(self, eta: Tensor) -> Tensor:
-        """What a fit reports as `fitted`: by default the predictors."""
+        """What a fit that ends at `eta` reports as `fitted`: by default the predictors."""
         return (eta + self.origin).squeeze(1)
 
     def profile(self, loss: float, unpenalised: int) -> tuple[float, float]:
-        """The score without its determinants, and the scale φ, given −log likelihood + ½ βᵀSβ."""
+        """The score without its determinants, and the scale φ.
+
+        `loss` is −log likelihood + ½ βᵀSβ, and `unpenalised` is the dimension of the null space of S.
+        """
         return loss - unpenalised / 2 * log(2 * pi), 1.0
 
     def observed_rows(self, eta: Tensor) -> int:
@@ -59,7 +62,7 @@ class Family:
         return len(eta)
 
     def complaints(self, eta: Tensor) -> list[str]:
-        """Reasons not to trust a fit that ends here."""
+        """Reasons not to trust a fit that ends at `eta`."""
         return []
 
 
@@ -79,8 +82,10 @@ class GaussianRows(Family):
     quadratic = estimates_scale = True
 
     def __init__(self, y: Tensor, weights: Tensor) -> None:
-        self.origin, self.weights = y[:, None], weights
-        self.rows, self.constant = int((weights > 0).sum()), -float(weights[weights > 0].log().sum()) / 2
+        self.origin = y[:, None]
+        self.weights = weights
+        self.rows = int((weights > 0).sum())
+        self.constant = -float(weights[weights > 0].log().sum()) / 2
         self.rounding = 1e-29 * float(weights @ y.square())
 
     def log_prob(self, eta: Tensor) -> Tensor:
@@ -111,7 +116,9 @@ class PoissonRows(Family):
 
     def __init__(self, y: Tensor, weights: Tensor) -> None:
         require_rows(y >= 0, y, "A Poisson response is a count, and cannot be negative")
-        self.y, self.weights, self.near = y, weights, y + 0.1
+        self.y = y
+        self.weights = weights
+        self.near = y + 0.1
         self.origin = self.near.log()[:, None]
         self.constant = log_poisson(y, self.near)
 
@@ -135,14 +142,17 @@ class LogitRows(Family):
     def __init__(self, y: Tensor, weights: Tensor) -> None:
         rule = "A binomial response is a proportion from 0 to 1, with the number of trials as its weight"
         require_rows((y >= 0) & (y <= 1), y, rule)
-        self.trials, self.hits, self.misses = weights, weights * y, weights * (1 - y)
+        self.trials = weights
+        self.hits = weights * y
+        self.misses = weights * (1 - y)
         self.constant = log_ways(self.hits, self.misses)
 
     def log_prob(self, eta: Tensor) -> Tensor:
         return self.hits * self.log_cdf(eta[:, 0]) + self.misses * self.log_cdf(-eta[:, 0]) + self.constant
 
     def derivatives(self, eta: Tensor, order: int) -> list[Tensor]:
-        p, q = eta[:, 0].sigmoid(), (-eta[:, 0]).sigmoid()
+        p = eta[:, 0].sigmoid()
+        q = (-eta[:, 0]).sigmoid()
         w = self.trials * p * q
         higher = [w * (p - q), w * (6 * p * q - 1)] if order > 2 else []
         return _shaped([self.hits * q - self.misses * p, -w, *higher][:order])
@@ -163,7 +173,8 @@ class ProbitRows(LogitRows):
     link = "probit"
 
     def derivatives(self, eta: Tensor, order: int) -> list[Tensor]:
-        up, down = _log_ndtr_derivatives(eta[:, 0]), _log_ndtr_derivatives(-eta[:, 0])
+        up = _log_ndtr_derivatives(eta[:, 0])
+        down = _log_ndtr_derivatives(-eta[:, 0])
         return _shaped([self.hits * up[i] - (-1) ** i * self.misses * down[i] for i in range(order)])
 
     def information(self, eta: Tensor) -> Tensor:

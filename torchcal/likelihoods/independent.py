@@ -132,7 +132,8 @@ class Censored(Independent):
     """
 
     def __init__(self, upper: ArrayLike = False, lower: ArrayLike = False) -> None:
-        upper, lower = as_numpy(upper), as_numpy(lower)
+        upper = as_numpy(upper)
+        lower = as_numpy(lower)
         if upper.dtype != bool or lower.dtype != bool or (upper.ndim and lower.ndim and upper.shape != lower.shape):
             raise InputError("Censored takes boolean arrays with one entry for each point. The limits go in y.")
         if (upper & lower).any():
@@ -154,7 +155,12 @@ class Censored(Independent):
 
 
 class PointwiseStudentT(Independent):
-    """A Student t at each point, with its error as the scale. Unlike `StudentT`, it discounts outliers."""
+    """A Student t at each point, with its error as the scale. Unlike `StudentT`, it discounts outliers.
+
+    Args:
+        nu: The degrees of freedom: a number or a Parameter. By default it is inferred, as Gamma(shape 2, scale 10)
+            above 1.
+    """
 
     def __init__(self, nu: Parameter | float | None = None) -> None:
         nu = degrees_of_freedom(nu)
@@ -200,15 +206,15 @@ class Mixture(Independent):
 
     def adapt(self, comparisons: Sequence[Compared], kept: np.ndarray) -> None:
         if self.model is not None:
-            self.predictors, self.kept = (
-                nn.ModuleList(self.model.bind(c.data.x, c.data.meta) for c in comparisons),
-                kept,
-            )
+            self.predictors = nn.ModuleList(self.model.bind(c.data.x, c.data.meta) for c in comparisons)
+            self.kept = kept
 
     def _settings(self, like: Tensor, values: Sequence[Tensor]) -> dict[str, Tensor]:
-        settings, rest = {name: self.table(name) for name in self.tables}, list(values)
+        settings = {name: self.table(name) for name in self.tables}
+        rest = list(values)
         for name, count in self.counts.items():
-            own, rest = rest[:count], rest[count:]
+            own = rest[:count]
+            rest = rest[count:]
             if name != "fraction" or self.model is None:
                 settings[name] = own[0]
             elif self.predictors is None:
@@ -219,8 +225,11 @@ class Mixture(Independent):
         return settings
 
     def _branches(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
-        s, limits = self._settings(mean, values), torch.finfo(mean.dtype)
-        residual, wide, fraction = y - mean, s["scale"] * sd, s["fraction"]
+        s = self._settings(mean, values)
+        limits = torch.finfo(mean.dtype)
+        residual = y - mean
+        wide = s["scale"] * sd
+        fraction = s["fraction"]
         bad = log_t((residual / wide) ** 2, 2 * wide.log(), s["nu"], 1) if "nu" in s else log_normal(residual, wide)
         # A fraction that has rounded to 0 or 1 keeps a finite slope, and one beyond them is still NaN.
         weights = (torch.where(w == 0, limits.tiny, w).log() for w in (1 - fraction, fraction))
@@ -230,27 +239,33 @@ class Mixture(Independent):
         return torch.logaddexp(*self._branches(y, mean, sd, *values))
 
     def outlier_probability(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
-        """The chance that each point is a bad one, as (rows, points)."""
+        """(rows, points): the chance that each of `y` is bad, given `mean`, `sd` and the parameters' `values`."""
         good, bad = self._branches(y, mean, sd, *values)
         return (bad - good).sigmoid()
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
-        s, noise = self._settings(mean, values), torch.randn_like(mean)
+        s = self._settings(mean, values)
+        noise = torch.randn_like(mean)
         bad = torch.distributions.StudentT(s["nu"].expand_as(mean)).sample() if "nu" in s else noise
         return mean + sd * torch.where(torch.rand_like(mean) < s["fraction"], s["scale"] * bad, noise)
 
 
 class Pointwise(Independent):
-    """Any torch or Pyro distribution at each point: `fn(ym, *values, **per_point)` returns it, by broadcasting.
+    """Any torch or Pyro distribution at each point.
 
-    If `fn` has an argument `sd`, it gets each point's error from the reported errors and the diagonal terms.
+    Args:
+        fn: `fn(ym, *values, **per_point)` returns the distribution, by broadcasting. If it has an argument `sd`, that
+            is each point's error from the reported errors and the diagonal terms.
+        params: The parameters whose values it takes.
+        per_point: Arrays with an entry for each point of the constraint, such as exposures.
     """
 
     def __init__(
         self, fn: Callable[..., Distribution], params: Iterable[Parameter] = (), **per_point: ArrayLike
     ) -> None:
         super().__init__(as_parameters(params), **per_point)
-        self.fn, self.uses_errors = fn, takes(fn, "sd")
+        self.fn = fn
+        self.uses_errors = takes(fn, "sd")
 
     def _distribution(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Distribution:
         errors = {"sd": sd} if self.uses_errors else {}

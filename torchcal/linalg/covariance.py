@@ -36,7 +36,8 @@ class Stage:
 
 class Diagonal(Stage):
     def __init__(self, variance: Tensor) -> None:
-        self.inverse_sd, self.logdet = variance.rsqrt()[:, None], variance.log().sum(-1)
+        self.inverse_sd = variance.rsqrt()[:, None]
+        self.logdet = variance.log().sum(-1)
 
     def apply(self, vectors: Tensor, undo: bool) -> Tensor:
         return vectors * self.inverse_sd if undo else vectors / self.inverse_sd
@@ -49,7 +50,8 @@ class Blocks(Stage):
     """Dense blocks, given for each bucket of the partition as (rows, groups, width, width)."""
 
     def __init__(self, partition: Partition, matrices: Sequence[Tensor]) -> None:
-        self.partition, self.matrices = partition, matrices
+        self.partition = partition
+        self.matrices = matrices
         self.factors, self.logdets = zip(*map(cholesky, matrices), strict=True)
         self.logdet = torch.cat(self.logdets, -1).sum(-1)
 
@@ -77,10 +79,12 @@ class RankOne(Stage):
     """I + u uᵀ in each group. With s² = 1 + uᵀu its root is I + u uᵀ/(1 + s), undone by I − u uᵀ/(s + s²)."""
 
     def __init__(self, partition: Partition, modes: Tensor) -> None:
-        self.partition, self.modes = partition, partition.split(modes)
+        self.partition = partition
+        self.modes = partition.split(modes)
         norms = [u.square().sum(-1, keepdim=True) for u in self.modes]
         self.roots = [(1 + norm).sqrt() for norm in norms]
-        self.logdet, self.columns = torch.cat(norms, 2).log1p().sum((1, 2, 3)), modes
+        self.logdet = torch.cat(norms, 2).log1p().sum((1, 2, 3))
+        self.columns = modes
 
     def downdate(self) -> Tensor:
         return self.partition.merge([u / s for u, s in zip(self.modes, self.roots, strict=True)], self.columns)
@@ -100,10 +104,12 @@ class LowRank(Stage):
     """
 
     def __init__(self, partition: Partition, modes: Tensor) -> None:
-        self.partition, self.modes = partition, [u.permute(0, 2, 3, 1) for u in partition.split(modes)]
+        self.partition = partition
+        self.modes = [u.permute(0, 2, 3, 1) for u in partition.split(modes)]
         self.identity = torch.eye(modes.shape[1], dtype=modes.dtype, device=modes.device)
         self.factors, logdets = zip(*(cholesky(self.identity + u.mT @ u) for u in self.modes), strict=True)
-        self.logdet, self.columns = torch.cat(logdets, -1).sum(-1), modes
+        self.logdet = torch.cat(logdets, -1).sum(-1)
+        self.columns = modes
 
     def downdate(self) -> Tensor:
         parts = [solve_triangular(L, u.mT, upper=False) for L, u in zip(self.factors, self.modes, strict=True)]
@@ -126,7 +132,8 @@ class Covariance:
     """Factored covariances of `size` points. Methods take (rows, points) or (rows, count, points)."""
 
     def __init__(self, stages: Sequence[Stage], size: int) -> None:
-        self.stages, self.size = list(stages), size
+        self.stages = list(stages)
+        self.size = size
         self.logdet = sum((stage.logdet for stage in stages[1:]), stages[0].logdet)
         # Dense blocks alone need no derivative of their factors.
         only = stages[0]

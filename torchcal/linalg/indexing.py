@@ -22,7 +22,9 @@ class Select(nn.Module):
 
     def __init__(self, index: np.ndarray, size: int) -> None:
         super().__init__()
-        self.start, self.count, self.size = int(index[0]) if len(index) else 0, len(index), size
+        self.start = int(index[0]) if len(index) else 0
+        self.count = len(index)
+        self.size = size
         is_run = np.array_equal(index, np.arange(self.start, self.start + self.count))
         hold(self, index=None if is_run else index)
 
@@ -40,7 +42,8 @@ class Scatter(nn.Module):
     def __init__(self, target: np.ndarray, size: int) -> None:
         super().__init__()
         self.kept = Select(np.flatnonzero(target >= 0), len(target))
-        target, self.size = target[target >= 0], size
+        target = target[target >= 0]
+        self.size = size
         self.layers = len(target) // max(size, 1)
         is_tiled = self.layers > 0 and np.array_equal(target, np.tile(np.arange(size), self.layers))
         hold(self, target=None if is_tiled else target)
@@ -57,7 +60,8 @@ class Partition(nn.Module):
 
     def __init__(self, groups: Sequence[np.ndarray], size: int) -> None:
         super().__init__()
-        self.size, similar = size, defaultdict(list)
+        self.size = size
+        similar = defaultdict(list)
         for group in groups:
             similar[int(np.log(len(group) + 4) / np.log(1.4))].append(group)
         self.buckets = []
@@ -67,7 +71,8 @@ class Partition(nn.Module):
                 row[: len(group)] = group
             self.buckets.append(bucket)
         order = joined([bucket.ravel() for bucket in self.buckets])
-        self.padded, self.covers_all = bool((order == size).any()), sum(map(len, groups)) == size
+        self.padded = bool((order == size).any())
+        self.covers_all = sum(map(len, groups)) == size
         self.gather = Select(order, size + self.padded)
         source = len(order) + np.arange(size + 1)  # an ungrouped point keeps its value, appended after the buckets
         source[order] = np.arange(len(order))

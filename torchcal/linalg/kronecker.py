@@ -18,8 +18,10 @@ class GridStructure(Structure):
     def __init__(self, shape: tuple[int, ...], cells: np.ndarray, modes: Sequence[np.ndarray]) -> None:
         super().__init__(len(cells), modes, [])
         self._plan_levels(list(modes), [cells])
-        self.shape, self.block_entries = shape, 20 * len(cells)
-        self.onto_grid, self.off_grid = Select(cells, len(cells)), Select(np.argsort(cells), len(cells))
+        self.shape = shape
+        self.block_entries = 20 * len(cells)
+        self.onto_grid = Select(cells, len(cells))
+        self.off_grid = Select(np.argsort(cells), len(cells))
 
     def base(self, variance: Tensor, modes: Tensor, matrices: Tensor) -> Covariance:
         rows = max(len(variance), len(matrices))
@@ -44,13 +46,18 @@ class Kronecker(Stage):
         self.grid = grid
         self.a, self.Qa, self.dA = _spectrum(A)
         self.b, self.Qb, self.dB = _spectrum(B)
-        self.a, self.b, self.ds = self.a[:, :, None], self.b[:, None], _variation(noise)
+        self.a = self.a[:, :, None]
+        self.b = self.b[:, None]
+        self.ds = _variation(noise)
         eigenvalues = self.a * self.b + noise.detach()
-        self.w, self.varies = 1 / eigenvalues, A.requires_grad or B.requires_grad or noise.requires_grad
+        self.w = 1 / eigenvalues
+        self.varies = A.requires_grad or B.requires_grad or noise.requires_grad
         self.logdet = eigenvalues.log().sum((1, 2)) + 0 * (self.dA.sum((1, 2)) + self.dB.sum((1, 2))).detach()
         if self.varies:
-            da, db = self.dA.diagonal(dim1=1, dim2=2)[:, :, None], self.dB.diagonal(dim1=1, dim2=2)[:, None]
-            wa, wb = self.w * self.a, self.w * self.b
+            da = self.dA.diagonal(dim1=1, dim2=2)[:, :, None]
+            db = self.dB.diagonal(dim1=1, dim2=2)[:, None]
+            wa = self.w * self.a
+            wb = self.w * self.b
             diagonal = da * wb + db * wa + (da * db + self.ds) * self.w
             squares = (diagonal**2 - (da * wb) ** 2 - (db * wa) ** 2).sum((1, 2))
             squares = squares + (self.dA**2 * (wb @ wb.mT)).sum((1, 2)) + (self.dB**2 * (wa.mT @ wa)).sum((1, 2))

@@ -69,11 +69,9 @@ class Structure(nn.Module):
         require_memory(max(map(len, groups), default=0))
         self.blocks = Partition(groups, self.size) if groups else None
         hold(self, is_dense=np.isin(np.arange(self.size), joined(groups)))
-        row_start, column, total = (
-            np.zeros(self.size + 1, dtype=np.int64),
-            np.zeros(self.size + 1, dtype=np.int64),
-            0,
-        )
+        row_start = np.zeros(self.size + 1, dtype=np.int64)
+        column = np.zeros(self.size + 1, dtype=np.int64)
+        total = 0
         for bucket in self.blocks.buckets if self.blocks else []:
             width = bucket.shape[1]
             row_start[bucket] = total + width * np.arange(bucket.size).reshape(bucket.shape)
@@ -82,12 +80,15 @@ class Structure(nn.Module):
         places = [
             np.where((s >= 0)[:, None] & (s >= 0), row_start[s][:, None] + column[s], -1).ravel() for s in supports
         ]
-        self.into_blocks, self.block_entries = Scatter(joined(places), total), total
+        self.into_blocks = Scatter(joined(places), total)
+        self.block_entries = total
 
     def _plan_levels(self, modes: list[np.ndarray], dense: list[np.ndarray]) -> None:
         level_of = _levels(self.size, modes)
         column = np.zeros(len(modes), dtype=np.int64)
-        self.levels, self.ranks, earlier = Modules(), [], dense
+        self.levels = Modules()
+        self.ranks = []
+        earlier = dense
         for level in np.unique(level_of[level_of >= 0]):
             members = np.flatnonzero(level_of == level)
             supports = [modes[i] for i in members]
@@ -130,10 +131,8 @@ class Structure(nn.Module):
     def with_modes(self, base: Covariance, modes: Tensor) -> Covariance:
         if not self.ranks:
             return base
-        columns, stages = (
-            base.whiten(self.into_columns(modes).unflatten(1, (-1, self.size))),
-            list(base.stages),
-        )
+        columns = base.whiten(self.into_columns(modes).unflatten(1, (-1, self.size)))
+        stages = list(base.stages)
         for partition, rank in zip(self.levels, self.ranks, strict=True):
             is_last = columns.shape[1] == rank
             stages.append((RankOne if rank == 1 else LowRank)(partition, columns if is_last else columns[:, :rank]))
@@ -161,7 +160,8 @@ class Structure(nn.Module):
     def describe(self) -> str:
         parts = [] if self.blocks and self.blocks.covers_all else ["diagonal"]
         if self.blocks:
-            count, width = sum(map(len, self.blocks.buckets)), max(b.shape[1] for b in self.blocks.buckets)
+            count = sum(map(len, self.blocks.buckets))
+            width = max(b.shape[1] for b in self.blocks.buckets)
             parts.append(f"{count} dense block(s) of up to {width} points")
         for partition, rank in zip(self.levels, self.ranks, strict=True):
             parts.append(f"rank {rank} in {sum(map(len, partition.buckets))} group(s)")
@@ -171,7 +171,8 @@ class Structure(nn.Module):
 def _components(size: int, supports: Sequence[np.ndarray]) -> np.ndarray:
     """A label for each point, shared by the points that the supports connect."""
     active = [s[s >= 0] for s in supports]
-    first, second = joined([s[:-1] for s in active]), joined([s[1:] for s in active])
+    first = joined([s[:-1] for s in active])
+    second = joined([s[1:] for s in active])
     links = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(size, size))
     return connected_components(links, directed=False)[1]
 
@@ -189,7 +190,8 @@ def _levels(size: int, modes: Sequence[np.ndarray]) -> np.ndarray:
     same_points = defaultdict(list)
     for i, support in enumerate(modes):
         same_points[np.sort(support[support >= 0]).tobytes()].append(i)
-    levels, depth = np.full(len(modes), -1), np.zeros(size, dtype=np.int64)
+    levels = np.full(len(modes), -1)
+    depth = np.zeros(size, dtype=np.int64)
     for key in sorted(filter(None, same_points), key=len):
         points = np.frombuffer(key, dtype=np.int64)
         levels[same_points[key]] = level = min(depth[points].max(), _LEVELS - 1)

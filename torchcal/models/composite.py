@@ -22,7 +22,9 @@ def own_values(part: HasParams, params: list[Parameter], values: Sequence[Tensor
 class CombinedPredictor(Predictor):
     def __init__(self, operation: Operation, left: Predictor, right: Predictor) -> None:
         super().__init__(unique(left.params, right.params))
-        self.operation, self.left, self.right = operation, left, right
+        self.operation = operation
+        self.left = left
+        self.right = right
 
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         left, right = (part.rows(own_values(part, self.params, values), mapped) for part in (self.left, self.right))
@@ -41,7 +43,9 @@ class CombinedPredictor(Predictor):
 class _Combination(nn.Module):
     def __init__(self, operation: Operation, left: nn.Module, right: nn.Module) -> None:
         super().__init__()
-        self.operation, self.left, self.right = operation, left, right
+        self.operation = operation
+        self.left = left
+        self.right = right
 
     def forward(self, theta: Tensor) -> Tensor:
         return self.operation(self.left(theta), self.right(theta))
@@ -50,7 +54,8 @@ class _Combination(nn.Module):
 class PipedPredictor(Predictor):
     def __init__(self, inner: Predictor, transform: Transform) -> None:
         super().__init__(unique(inner.params, transform.params))
-        self.inner, self.transform = inner, transform
+        self.inner = inner
+        self.transform = transform
 
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         ym = self.inner.rows(own_values(self.inner, self.params, values), mapped)
@@ -76,7 +81,8 @@ class PipedPredictor(Predictor):
 class _Pipe(nn.Module):
     def __init__(self, inner: nn.Module, transforms: Calls) -> None:
         super().__init__()
-        self.inner, self.transforms = inner, transforms
+        self.inner = inner
+        self.transforms = transforms
 
     def forward(self, theta: Tensor) -> Tensor:
         return self.transforms(theta, {"ym": self.inner(theta).expand(len(theta), -1)})

@@ -23,12 +23,10 @@ class FunctionPredictor(Predictor):
         pointwise: bool,
     ) -> None:
         super().__init__(params)
-        self.call, self.x, self.meta, self.pointwise = (
-            _OfGrid(fn, list(meta)),
-            numeric_or_opaque(x),
-            meta,
-            pointwise,
-        )
+        self.call = _OfGrid(fn, list(meta))
+        self.x = numeric_or_opaque(x)
+        self.meta = meta
+        self.pointwise = pointwise
 
     def data(self, name: str) -> UserData:
         if name == "x":
@@ -72,7 +70,8 @@ class _OfGrid(CallFunction):
 
     def __init__(self, fn: Callable[..., ArrayLike], meta_keys: list[str]) -> None:
         super().__init__()
-        self.fn, self.meta_keys = fn, meta_keys if takes(fn, "meta") else None
+        self.fn = fn
+        self.meta_keys = meta_keys if takes(fn, "meta") else None
 
     def likeness(self) -> Hashable:
         return _OfGrid, id(self.fn), frozenset(self.meta_keys or ())
@@ -83,7 +82,8 @@ class _OfGrid(CallFunction):
 
 class _Meta(Mapping[str, UserData]):
     def __init__(self, context: Context, names: list[str]) -> None:
-        self.context, self.names = context, names
+        self.context = context
+        self.names = names
 
     def __getitem__(self, key: str) -> UserData:
         if key not in self.names:

@@ -13,7 +13,9 @@ from torch import Tensor
 from torchcal.internals import DormandPrince
 
 _FEWEST_STEPS = 16
-_STABILITY_LIMIT, _STIFF_STEPS = 3.0, 15  # the stiffness test of Hairer and Wanner, Solving ODEs II, section IV.2
+# The stiffness test of Hairer and Wanner, Solving ODEs II, section IV.2.
+_STABILITY_LIMIT = 3.0
+_STIFF_STEPS = 15
 
 
 class Tolerances(NamedTuple):
@@ -22,8 +24,8 @@ class Tolerances(NamedTuple):
     max_steps: int
 
 
-class _Rows(NamedTuple):
-    """Those that are still being integrated."""
+class _Unfinished(NamedTuple):
+    """The rows that are still being integrated."""
 
     number: Tensor
     t: Tensor
@@ -43,14 +45,16 @@ def integrate(
 
     A row whose solve fails is NaN throughout.
     """
-    count, end = len(y0), float(times[-1])
+    count = len(y0)
+    end = float(times[-1])
     if end == 0:
         return y0[:, None]
     method = DormandPrince(y0)
     shortest = end * max(1e-12, 4 * torch.finfo(y0.dtype).eps)
     rows = _start(y0, rhs(y0.new_zeros(count), y0, *values), end, shortest, tolerances)
     alive = (rows.y + rows.slope).isfinite().all(1)
-    solved, spans = torch.zeros_like(alive), []
+    solved = torch.zeros_like(alive)
+    spans = []
 
     def attempt(h: Tensor) -> tuple[Tensor, ...]:
         """One unit step in s, where time is t + s h."""
@@ -65,7 +69,8 @@ def integrate(
     for steps_left in range(tolerances.max_steps, 0, -1):
         if not alive.all():
             kept = alive.nonzero()[:, 0]
-            rows, values = _Rows(*(field[kept] for field in rows)), [value[kept] for value in values]
+            rows = _Unfinished(*(field[kept] for field in rows))
+            values = [value[kept] for value in values]
         if not len(rows.number):
             break
         h = rows.h.clamp(max=end / _FEWEST_STEPS)
@@ -86,7 +91,7 @@ def integrate(
             spans.append([a[passed] for a in (rows.number, rows.reached, reached, rows.t, h, rows.y, y, stages)])
         # Where the ideal step is shrinking it will go on shrinking, and every other step would be rejected.
         ideal = h * (0.9 * ratio**-0.2).clamp(0.2, 10)
-        rows = _Rows(
+        rows = _Unfinished(
             rows.number,
             t,
             torch.where(accepted[:, None], y, rows.y),
@@ -108,16 +113,18 @@ def integrate(
     return solution.masked_fill(~solved[:, None, None], torch.nan)
 
 
-def _start(y: Tensor, slope: Tensor, end: float, shortest: float, tolerances: Tolerances) -> _Rows:
+def _start(y: Tensor, slope: Tensor, end: float, shortest: float, tolerances: Tolerances) -> _Unfinished:
     with torch.no_grad():
-        t, size, speed = y.new_zeros(len(y)), y.abs().amax(1), slope.abs().amax(1)
+        t = y.new_zeros(len(y))
+        size = y.abs().amax(1)
+        speed = slope.abs().amax(1)
         h = torch.where(size > 0, 0.05 * size / speed, 1e-4 * end).clamp(min=1000 * shortest)
         # Without an atol, the floor of each state comes from its own start, so that no choice of units matters.
         own = torch.where(y != 0, y.abs(), end * slope.abs())
         smallest = own.masked_fill(own == 0, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=1)
         atol = 1e-6 * tolerances.rtol * torch.where(own > 0, own, smallest)
         atol = atol if tolerances.atol is None else torch.full_like(y, tolerances.atol)
-    return _Rows(torch.arange(len(y), device=y.device), t, y, slope, h, t, atol, t.long(), t)
+    return _Unfinished(torch.arange(len(y), device=y.device), t, y, slope, h, t, atol, t.long(), t)
 
 
 def _interpolated(

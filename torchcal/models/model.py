@@ -27,11 +27,15 @@ class Axes(NamedTuple):
 
 
 class Model(Parametric):
-    """ym = fn(x, *values), written in torch for one parameter point.
+    """ym = fn(x, *values). A subclass with its own solver overrides `bind`.
 
-    If `fn` has an argument named `meta` it receives the data set's. `pointwise=True` promises that each
-    prediction depends on its own x alone, so that grids of any lengths can share a call.
-    A subclass with its own solver overrides `bind`.
+        line = tc.Model(lambda x, a, b: a + b * x, [intercept, slope])
+
+    Args:
+        fn: Written in torch for one parameter point. If it has an argument named `meta`, it receives the data set's.
+        params: The parameters whose values it takes, in that order.
+        pointwise: Promises that each prediction depends on its own x alone, so that grids of any lengths can share a
+            call.
     """
 
     def __init__(
@@ -44,10 +48,12 @@ class Model(Parametric):
             raise InputError(f"A Model lists a parameter twice: {[p.name for p in self.params]}. List each once.")
         if type(self).bind is Model.bind:
             require_arguments(fn, ["x"], self.params, "The model's function")
-        self.fn, self.pointwise, self.axes = fn, pointwise, Axes()
+        self.fn = fn
+        self.pointwise = pointwise
+        self.axes = Axes()
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
-        """The model on one grid, with whatever depends on the grid alone set up once."""
+        """The model on the grid `x` of a data set with this `meta`. Whatever depends on those alone is set up once."""
         assert self.fn is not None  # a subclass that has no function overrides this method
         return FunctionPredictor(self.fn, self.params, x, meta or {}, self.pointwise)
 
@@ -79,7 +85,10 @@ class Model(Parametric):
 class _Combined(Model):
     def __init__(self, operation: Callable[[Tensor, Tensor], Tensor], left: Model, right: Model) -> None:
         super().__init__(None, unique(left.params, right.params))
-        self.operation, self.left, self.right, self.axes = operation, left, right, left.axes
+        self.operation = operation
+        self.left = left
+        self.right = right
+        self.axes = left.axes
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         return CombinedPredictor(self.operation, self.left.bind(x, meta), self.right.bind(x, meta))
@@ -98,7 +107,9 @@ class _Combined(Model):
 class _Piped(Model):
     def __init__(self, model: Model, transform: Transform) -> None:
         super().__init__(None, unique(model.params, transform.params))
-        self.model, self.transform, self.axes = model, transform, model.axes
+        self.model = model
+        self.transform = transform
+        self.axes = model.axes
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
         return PipedPredictor(self.model.bind(x, meta), self.transform)

@@ -27,11 +27,19 @@ _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
 
 
 class ODEModel(Model):
-    """y(x), where dy/dt = rhs(t, y, *values) and y(t0) = `initial`, which is numbers or initial(*values).
+    """y(x), where dy/dt = rhs(t, y, *values). A solve that blows up gives NaN.
 
-    Both are written in torch for one parameter point, and receive the data set's `meta` if they have an argument of
-    that name. Each step keeps the error of every state within atol + rtol |y|. A solve that blows up, or needs more
-    than `max_steps`, gives NaN. `output` picks what is predicted from several states.
+    `rhs` and a function `initial` are written in torch for one parameter point, and receive the data set's `meta` if
+    they have an argument of that name.
+
+    Args:
+        initial: y(t0): numbers, or initial(*values).
+        params: The parameters whose values those functions take.
+        rtol, atol: Each step keeps the error of every state within atol + rtol |y|. By default atol is 10⁻⁶ rtol of the
+            state's own size at the start.
+        t0: The time of the start, in the units of x.
+        max_steps: A solve that needs more gives NaN.
+        output: What is predicted from several states: the number of one, or output(y, *values).
     """
 
     def __init__(
@@ -57,10 +65,13 @@ class ODEModel(Model):
         require_arguments(initial, [], self.params, "The ODE's initial state")
         require_arguments(output, ["y"], self.params, "The ODE's output")
         self.fn: Callable[..., ArrayLike]
-        self.initial, self.t0, self.chosen, self.tolerances = initial, t0, output, Tolerances(rtol, atol, max_steps)
+        self.initial = initial
+        self.t0 = t0
+        self.chosen = output
+        self.tolerances = Tolerances(rtol, atol, max_steps)
 
     def output(self, output: Output) -> "ODEModel":
-        """The model of one state, or of output(y, *values). A problem solves once for all outputs."""
+        """The model of the state with the number `output`, or of output(y, *values). All outputs share one solve."""
         rtol, atol, max_steps = self.tolerances
         return ODEModel(self.fn, self.initial, self.params, rtol, atol, t0=self.t0, max_steps=max_steps, output=output)
 
@@ -80,7 +91,8 @@ class ODEModel(Model):
 class ODEPredictor(Predictor):
     def __init__(self, model: ODEModel, elapsed: np.ndarray, meta: Mapping[str, UserData]) -> None:
         super().__init__(model.params)
-        self.model, self.elapsed = model, elapsed
+        self.model = model
+        self.elapsed = elapsed
         self.meta = meta if takes(model.fn, "meta") or takes(model.initial, "meta") else {}
 
     def kind(self) -> object:
@@ -110,8 +122,12 @@ class _Solve(Compiled):
 
     def __init__(self, predictors: Sequence[ODEPredictor]) -> None:
         super().__init__()
-        model, self.meta = predictors[0].model, predictors[0].meta
-        self.rhs, self.initial, self.t0, self.tolerances = model.fn, model.initial, model.t0, model.tolerances
+        model = predictors[0].model
+        self.meta = predictors[0].meta
+        self.rhs = model.fn
+        self.initial = model.initial
+        self.t0 = model.t0
+        self.tolerances = model.tolerances
         times = np.unique(np.concatenate([p.elapsed for p in predictors]))
         hold(self, times=times)
         self.outputs = [(p.model.chosen, np.searchsorted(times, p.elapsed)) for p in predictors]
@@ -139,11 +155,9 @@ class _Solve(Compiled):
 class _Compiled(_Solve):
     def __init__(self, predictors: Sequence[ODEPredictor], setup: Setup) -> None:
         super().__init__(predictors)
-        self.gather, self.call_count, self.label = (
-            Gather(setup.layout, [predictors[0].params]),
-            1,
-            repr(predictors[0].model),
-        )
+        self.gather = Gather(setup.layout, [predictors[0].params])
+        self.call_count = 1
+        self.label = repr(predictors[0].model)
         self.work_per_row = 1000 + 20 * len(self.times)
 
     def forward(self, theta: Tensor, tolerances: Tolerances | None = None) -> Tensor:
@@ -154,7 +168,8 @@ class _Compiled(_Solve):
         rtol, atol, max_steps = self.tolerances
         tighter = max(0.01, 10 * torch.finfo(theta.dtype).eps / rtol)
         with default_dtype(theta.dtype):
-            used, hurried = self(theta), self(theta, Tolerances(rtol, atol, max(20, max_steps * 2 // 3)))
+            used = self(theta)
+            hurried = self(theta, Tolerances(rtol, atol, max(20, max_steps * 2 // 3)))
             exact = self(theta, Tolerances(tighter * rtol, None, 4 * max_steps))
         complaints = []
         if (hurried.isnan() & (used.isfinite() | exact.isfinite())).any():

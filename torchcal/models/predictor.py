@@ -46,7 +46,8 @@ class Predictor(Parametric):
         raise NotImplementedError
 
     def forward(self, *values: ArrayLike) -> Numbers:
-        values, shapes = self.or_held(values), self.shapes
+        values = self.or_held(values)
+        shapes = self.shapes
         if (
             values and not any(shapes) and all(isinstance(v, float) for v in values)
         ):  # the usual call, in few operations

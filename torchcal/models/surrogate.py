@@ -33,7 +33,8 @@ class Surrogate(Float64Buffers):
 
     def __init__(self, design: Tensor, size: int) -> None:
         super().__init__()
-        (lower, upper), self.size = design.aminmax(dim=0), size
+        lower, upper = design.aminmax(dim=0)
+        self.size = size
         hold(self, lower=lower - _MARGIN * (upper - lower), upper=upper + _MARGIN * (upper - lower))
 
     def mean(self, theta: Tensor) -> Tensor:
@@ -110,8 +111,11 @@ class _Compiled(Compiled):
 
     def __init__(self, predictor: _Predictor, copies: int, setup: Setup) -> None:
         super().__init__()
-        self.response, self.copies, self.names = copy.deepcopy(predictor.response), copies, _names(predictor.params)
-        self.gather, self.call_count = Gather(setup.layout, [predictor.params]), 1
+        self.response = copy.deepcopy(predictor.response)
+        self.copies = copies
+        self.names = _names(predictor.params)
+        self.gather = Gather(setup.layout, [predictor.params])
+        self.call_count = 1
         self.work_per_row = self.response.work_per_row
 
     def forward(self, theta: Tensor) -> Tensor:

@@ -22,7 +22,9 @@ from torchcal.ops import backend
 
 _STACK, _QUADRATIC, _LOG_PROB = range(3)
 _SCRATCH_BYTES = 2**28
-_ROWS_A_WORKER, _CPU_WORKERS, _GPU_WORKERS = 4096, 256, 2**16
+_ROWS_A_WORKER = 4096
+_CPU_WORKERS = 256
+_GPU_WORKERS = 2**16
 
 _INPUTS = ("covariates", "coef", "bounds", "vectors")
 
@@ -33,12 +35,15 @@ def factor_stack(a: Tensor, coef: Tensor, bounds: Tensor) -> Tensor:
 
 
 def factor_quadratic(a: Tensor, coef: Tensor, bounds: Tensor, r: Tensor) -> Tensor:
-    """rᵀΣ(a)r of shape (rows,), for r of shape (rows, K)."""
+    """rᵀΣ(a)r of shape (rows,), for `r` of shape (rows, K). `a`, `coef` and `bounds` are as for `factor_stack`."""
     return _evaluate(_QUADRATIC, a, coef, bounds, r)
 
 
 def factor_log_prob(a: Tensor, coef: Tensor, bounds: Tensor, z: Tensor) -> Tensor:
-    """log N(z; 0, Σ(a)) of shape (rows,), for z of shape (rows, K)."""
+    """log N(z; 0, Σ(a)) of shape (rows,), for `z` of shape (rows, K).
+
+    `a`, `coef` and `bounds` are as for `factor_stack`.
+    """
     return _evaluate(_LOG_PROB, a, coef, bounds, z)
 
 
@@ -54,7 +59,8 @@ def factor_stack_twin(a: Tensor, coef: Tensor, bounds: Tensor) -> Tensor:
 
 def factor_quadratic_twin(a: Tensor, coef: Tensor, bounds: Tensor, r: Tensor) -> Tensor:
     """`factor_quadratic` in plain torch."""
-    u, total = list(r.unbind(1)), r.new_zeros(())
+    u = list(r.unbind(1))
+    total = r.new_zeros(())
     for j, (*phi, log_d) in reversed(list(enumerate(_predictors(a, coef, bounds)))):
         total = torch.addcmul(total, log_d.exp(), u[j].square())
         u[:j] = [torch.addcmul(u[k], phi[k], u[j]) for k in range(j)]
@@ -63,7 +69,8 @@ def factor_quadratic_twin(a: Tensor, coef: Tensor, bounds: Tensor, r: Tensor) ->
 
 def factor_log_prob_twin(a: Tensor, coef: Tensor, bounds: Tensor, z: Tensor) -> Tensor:
     """`factor_log_prob` in plain torch."""
-    columns, total = z.unbind(1), z.new_full((), z.shape[1] * log(2 * pi))
+    columns = z.unbind(1)
+    total = z.new_full((), z.shape[1] * log(2 * pi))
     for innovation, (*phi, log_d) in zip(columns, _predictors(a, coef, bounds), strict=True):
         for coupling, earlier in zip(phi, columns, strict=False):
             innovation = torch.addcmul(innovation, coupling, earlier, value=-1)

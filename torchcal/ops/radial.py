@@ -27,17 +27,23 @@ _SCRATCH_BYTES = 2**28
 
 
 def wave_table(l: Tensor, l_dot_sigma: Tensor) -> Tensor:
-    """The `waves` argument of `radial_ratio`, of shape (3, channels)."""
+    """The `waves` argument of `radial_ratio`, (3, channels), from each channel's `l` and ⟨l·σ⟩, `l_dot_sigma`."""
     return torch.stack([l * (l + 1), l_dot_sigma, (l == 1).to(l.dtype) * _P_WAVE_START])
 
 
 def radial_ratio(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-    """ρ of shape (..., channels), from complex `central` and `spin_orbit` of shape (..., N)."""
+    """ρ of shape (..., channels), from complex `central` and `spin_orbit` of shape (..., N).
+
+    `waves` is from `wave_table`.
+    """
     return _solve(_Ratio, radial_ratio_twin, central, spin_orbit, waves)
 
 
 def radial_wave(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-    """(..., N, channels): uᵢ / w_{N−1} for i < N, to fourth order in the step, and ρ in the place of the last."""
+    """(..., N, channels): uᵢ / w_{N−1} for i < N, to fourth order in the step, and ρ as the last entry.
+
+    `central`, `spin_orbit` and `waves` are as for `radial_ratio`.
+    """
     return _solve(_Wave, radial_wave_twin, central, spin_orbit, waves)
 
 
@@ -65,12 +71,12 @@ def _solve(
 
 
 def radial_ratio_twin(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-    """`radial_ratio` in plain torch."""
+    """`radial_ratio` in plain torch, of the same `central`, `spin_orbit` and `waves`."""
     return _ratios(_coefficients(central, spin_orbit, waves)[1], waves[2])[-1]
 
 
 def radial_wave_twin(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-    """`radial_wave` in plain torch."""
+    """`radial_wave` in plain torch, of the same `central`, `spin_orbit` and `waves`."""
     t, weights = _coefficients(central, spin_orbit, waves)
     *inner, ratio = _ratios(weights, waves[2])
     w = [torch.ones_like(ratio)]
@@ -182,7 +188,8 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def forward(central: Tensor, spin_orbit: Tensor, cotangent: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
-        central_grad, spin_orbit_grad = central.new_empty(central.shape), central.new_empty(central.shape)
+        central_grad = central.new_empty(central.shape)
+        spin_orbit_grad = central.new_empty(central.shape)
         scratch = _scratch(central, waves.shape[1] * (2 if cotangent.ndim > central.ndim else 1))
         _run(
             "radial_adjoint",

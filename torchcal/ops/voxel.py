@@ -81,7 +81,8 @@ def voxel_solve(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> tuple[
     if not backend.has_kernels(grid.device.type):
         solution, weight = voxel_solve_twin(grid, terms, ridge, kept)
         return solution.to(torch.complex64), weight.float()
-    systems, shape = grid.shape[-1] // width, grid.shape[:-1]
+    systems = grid.shape[-1] // width
+    shape = grid.shape[:-1]
     solution = fresh((systems, 1 + kept, *shape), torch.complex64, grid.device)
     weight = fresh((systems, *shape), torch.float32, grid.device)
     if weight.numel():
@@ -93,7 +94,8 @@ def voxel_solve(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> tuple[
 def voxel_insert_twin(grid: Tensor, values: Tensor, weights: Tensor, slices: Slices) -> None:
     """`voxel_insert` in plain torch."""
     for pixel, voxel, share, sign, data, density in _stencil(grid, values.shape[-1] - 1, slices):
-        value, weight = share * values.flatten()[pixel, None], share * weights.flatten()[pixel, None]
+        value = share * values.flatten()[pixel, None]
+        weight = share * weights.flatten()[pixel, None]
         terms = torch.cat([value.real * data, sign * value.imag * data, weight * density], 1)
         grid.view(-1, grid.shape[-1]).index_add_(0, voxel, terms)
 
@@ -115,13 +117,15 @@ def voxel_solve_twin(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> t
     blocks = grid.tensor_split([systems * terms, 2 * systems * terms], -1)
     re, im, packed = (block.unflatten(-1, (systems, -1)).movedim(-2, 0) for block in blocks)
     q = torch.arange(terms, device=grid.device)
-    row, column = torch.maximum(q[:, None], q), torch.minimum(q[:, None], q)
+    row = torch.maximum(q[:, None], q)
+    column = torch.minimum(q[:, None], q)
     weight = packed[..., 0]
     total = torch.where(weight > 0, weight, torch.inf)[..., None]
     b = torch.complex(re / total, im / total)
     a = packed[..., row * (row + 1) // 2 + column] / total[..., None] + ridge * torch.diag(q > 0).to(grid)
     # Symmetric elimination of the slopes, with the intercept first, as in the kernel.
-    diagonal, rows = a.diagonal(0, -2, -1), torch.cat([a, torch.view_as_real(b)], -1)
+    diagonal = a.diagonal(0, -2, -1)
+    rows = torch.cat([a, torch.view_as_real(b)], -1)
     for i in range(terms):
         pivot = rows[..., i, i]
         unit = rows[..., i, :] / torch.where(pivot > 1e-10 * diagonal[..., i], pivot, torch.inf)[..., None]
@@ -141,7 +145,9 @@ def _stencil(grid: Tensor, reach: int, slices: Slices) -> Iterator[tuple[Tensor,
         fraction = sign * points[near] - cell
         for corner in grid.new_tensor(list(itertools.product((0, 1), repeat=3))):
             x, y, z = (cell + corner).long().unbind(1)
-            row, plane, square = y + size // 2, z + size // 2 - slices.first, x * x + y * y + z * z
+            row = y + size // 2
+            plane = z + size // 2 - slices.first
+            square = x * x + y * y + z * z
             held = (x >= 0) & (x < width) & (row >= 0) & (row < size) & (plane >= 0) & (plane < depth)
             held &= square < len(slices.band_of)
             share = (1 - (fraction[held] - corner).abs()).prod(1, keepdim=True)

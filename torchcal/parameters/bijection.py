@@ -48,14 +48,16 @@ class Bijection(nn.Module):
 
     def __init__(self, extent: Extent) -> None:
         super().__init__()
-        logarithmic, origin = ~np.isnan(extent.origin), np.nan_to_num(extent.origin)
+        logarithmic = ~np.isnan(extent.origin)
+        origin = np.nan_to_num(extent.origin)
         with np.errstate(divide="ignore", invalid="ignore"):
             lower, upper, low, centre, high = (
                 np.where(logarithmic, np.log(value - origin), value)
                 for value in (extent.lower, extent.upper, extent.low, extent.median, extent.high)
             )
         scale = (high - low) / 8  # a quarter of a standard deviation: a wider bend curves the posterior's ridges
-        a, b = (lower - centre) / scale, (upper - centre) / scale
+        a = (lower - centre) / scale
+        b = (upper - centre) / scale
         self.bounded = bool(np.isfinite([a, b]).any())
         hold(self, lower=extent.lower, upper=extent.upper, centre=centre, scale=scale, a=a, b=b, origin=origin)
         hold(self, logarithmic=logarithmic if logarithmic.any() else None)
@@ -65,8 +67,10 @@ class Bijection(nn.Module):
         """θ and log |det ∂θ/∂z|."""
         log_jacobian = self.log_scale
         if self.bounded:
-            below, above = softplus(self.a - z, threshold=40), softplus(z - self.b, threshold=40)
-            z, log_jacobian = z + below - above, log_jacobian - (below + above).sum(-1)
+            below = softplus(self.a - z, threshold=40)
+            above = softplus(z - self.b, threshold=40)
+            z = z + below - above
+            log_jacobian = log_jacobian - (below + above).sum(-1)
         theta = torch.addcmul(self.centre, self.scale, z)
         if self.logarithmic is not None:
             exponent = torch.where(self.logarithmic, theta, 0)

@@ -132,7 +132,8 @@ class Marginals(nn.Module):
 
     def __init__(self, family: Family, lower: np.ndarray, upper: np.ndarray, owner: str) -> None:
         super().__init__()
-        self.name, scipy = family.name, getattr(stats, family.name)
+        self.name = family.name
+        scipy = getattr(stats, family.name)
         try:
             self.table = np.stack([np.broadcast_to(a, lower.shape).ravel() for a in family.arguments]).astype(float)
         except ValueError:
@@ -141,10 +142,13 @@ class Marginals(nn.Module):
         start, end = scipy.support(*self.table)
         if np.isnan(start).any() or not np.isfinite(self.table[-2:]).all():
             raise InputError(f"The prior of {owner}, {family}, has invalid arguments: is its scale positive?")
-        self.lower, self.upper = np.maximum(start, lower.ravel()), np.minimum(end, upper.ravel())
+        self.lower = np.maximum(start, lower.ravel())
+        self.upper = np.minimum(end, upper.ravel())
         ends = np.stack([self.lower, self.upper])
-        cdf, sf = scipy.cdf(ends, *self.table), scipy.sf(ends, *self.table)
-        self.below, self.above = cdf[0], sf[1]
+        cdf = scipy.cdf(ends, *self.table)
+        sf = scipy.sf(ends, *self.table)
+        self.below = cdf[0]
+        self.above = sf[1]
         self.mass = np.where(self.below < 0.5, cdf[1] - cdf[0], sf[0] - sf[1])
         if not (self.mass > 0).all():
             raise InputError(f"The prior of {owner}, {family}, has no mass between its bounds. Widen them.")
@@ -165,11 +169,9 @@ class Marginals(nn.Module):
 
     def quantile(self, u: np.ndarray) -> np.ndarray:
         # Each half counts from its own end, which keeps the precision of a far tail.
-        scipy, below, above = (
-            getattr(stats, self.name),
-            self.below + u * self.mass,
-            self.above + (1 - u) * self.mass,
-        )
+        scipy = getattr(stats, self.name)
+        below = self.below + u * self.mass
+        above = self.above + (1 - u) * self.mass
         values = np.where(below < above, scipy.ppf(below, *self.table), scipy.isf(above, *self.table))
         return np.clip(values, self.lower, self.upper)
 

@@ -48,7 +48,10 @@ class Joint(nn.Module):
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray, owner: str) -> None:
         super().__init__()
-        self.lower, self.upper, self.owner, self.mass = lower.ravel(), upper.ravel(), owner, 1.0
+        self.lower = lower.ravel()
+        self.upper = upper.ravel()
+        self.owner = owner
+        self.mass = 1.0
 
     def truncate(self) -> None:
         if self.can_draw:
@@ -114,7 +117,8 @@ class TorchPrior(Joint):
             raise InputError(f"The prior of {owner} has {self.shape.numel()} dimensions for {lower.size} values.")
         start, end = (np.broadcast_to(edge, self.shape).ravel() for edge in _box(self.distribution.support, owner))
         is_cut = (self.lower > start).any() or (self.upper < end).any()
-        self.lower, self.upper = np.maximum(self.lower, start), np.minimum(self.upper, end)
+        self.lower = np.maximum(self.lower, start)
+        self.upper = np.minimum(self.upper, end)
         try:
             self.unbounded_quantile(np.full((1, lower.size), 0.5))
         except NotImplementedError:
@@ -200,7 +204,8 @@ class LogPrior(Joint):
         inner = prior_block(prior.prior, np.exp(lower), np.exp(upper), owner)
         with np.errstate(divide="ignore"):
             super().__init__(np.log(inner.lower), np.log(inner.upper), owner)
-        self.inner, self.has_quantile = inner, inner.has_quantile
+        self.inner = inner
+        self.has_quantile = inner.has_quantile
 
     def log_density(self, values: Tensor) -> Tensor:
         return self.inner(values.exp()) + values.sum(-1)

@@ -14,7 +14,9 @@ from torchcal.parameters.parameter import Parameter, as_parameters
 
 class Layout:
     def __init__(self, params: Sequence[Parameter]) -> None:
-        self.params, self.labels, seen = list(params), dict[Parameter, str](), Counter[str]()
+        self.params = list(params)
+        self.labels = dict[Parameter, str]()
+        seen = Counter[str]()
         for p in params:
             seen[p.name] += 1
             self.labels[p] = f"{p.name}_{seen[p.name]}" if p.is_auto_named and seen[p.name] > 1 else p.name

@@ -70,9 +70,11 @@ class Prior(nn.Module):
 
     def probes(self, n: int = 24) -> np.ndarray:
         """The median, then n points in which every column runs evenly from −3 to 3 standard deviations."""
-        rng, levels = np.random.default_rng(0), special.ndtr(np.linspace(-3, 3, n))
+        rng = np.random.default_rng(0)
+        levels = special.ndtr(np.linspace(-3, 3, n))
         u = rng.permuted(np.tile(levels[:, None], self.ndim), axis=0)
-        median, width = self.extent.median, self.extent.high - self.extent.low
+        median = self.extent.median
+        width = self.extent.high - self.extent.low
         parts = [
             b.quantile(u[:, c])
             if b.has_quantile

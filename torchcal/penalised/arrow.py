@@ -48,7 +48,8 @@ class Factor:
         corner, corner_failure = cholesky_ex(matrix.corner - _contracted(whitened, whitened))
         self.pivots = torch.cat([_pivots(blocks, block_failures).flatten(), _pivots(corner, corner_failure)])
         self.logdet = float(2 * self.pivots.log().sum())  # not finite unless the matrix is positive definite
-        self.block_inverse, self.regression = whitener.mT @ whitener, whitener.mT @ whitened  # D⁻¹ and F = D⁻¹C
+        self.block_inverse = whitener.mT @ whitener  # D⁻¹
+        self.regression = whitener.mT @ whitened  # F = D⁻¹C
         self.corner_root = _inverse(corner).mT
 
     def solve(self, vector: Tensor) -> Tensor:
@@ -66,7 +67,8 @@ class Factor:
 
     def inverse_change(self, change: Arrow) -> Arrow:
         """The derivative of `inverse` as the matrix moves along `change`."""
-        F, inverse = self.regression, self.inverse
+        F = self.regression
+        inverse = self.inverse
         unexplained = change.links - change.blocks @ F
         dF = self.block_inverse @ unexplained
         schur = change.corner - _contracted(change.links, F) - _contracted(F, unexplained)

@@ -17,7 +17,8 @@ def components(size: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def rank_within(labels: np.ndarray) -> np.ndarray:
     """How many earlier entries have the same label."""
-    counts, rank = np.bincount(labels), np.empty(len(labels), dtype=np.int64)
+    counts = np.bincount(labels)
+    rank = np.empty(len(labels), dtype=np.int64)
     rank[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
     return rank
 
@@ -26,8 +27,10 @@ class Blocks:
     """The sets of indices that entries at (row, column) connect."""
 
     def __init__(self, size: int, row: np.ndarray, column: np.ndarray) -> None:
-        self.size, self.label = size, components(size, row, column)
-        self.rank, self.width = rank_within(self.label), np.bincount(self.label)[self.label]
+        self.size = size
+        self.label = components(size, row, column)
+        self.rank = rank_within(self.label)
+        self.width = np.bincount(self.label)[self.label]
         widest = self.width.max(initial=0)
         require_entries(8.0 * widest**2, f"A matrix joins {widest} entries into one dense block, which")
 
@@ -44,7 +47,8 @@ class Blocks:
         self, layer: np.ndarray, row: np.ndarray, column: np.ndarray, value: np.ndarray, shape: Sequence[int]
     ) -> np.ndarray:
         """(*shape, width): the sum of the entries, each in its `layer`. A negative layer drops one."""
-        stacked, kept = np.zeros((*shape, shape[1])), layer >= 0
+        stacked = np.zeros((*shape, shape[1]))
+        kept = layer >= 0
         np.add.at(stacked, (layer[kept], self.rank[row[kept]], self.rank[column[kept]]), value[kept])
         return stacked
 

@@ -20,7 +20,8 @@ from torchcal.penalised.design import Design, find_atoms
 from torchcal.penalised.halving import halved
 from torchcal.penalised.penalties import Entries, Penalties, PseudoDeterminant, rotated
 
-_MOST_STEPS, _MOST_HALVINGS = 200, 50
+_MOST_STEPS = 200
+_MOST_HALVINGS = 50
 _DECREMENT = 1e-9  # one more Newton step from here is exact to rounding
 _ALIASED = 1e-11  # the share of a column's information that the others must leave to it
 _DIFFERENCE = 1e-4
@@ -48,7 +49,10 @@ class Criterion:
         if self.rotation.nnz > p:
             matrices = [matrix @ self.rotation for matrix in matrices]
         self.design = design = Design(matrices, find_atoms(matrices, unit))
-        self.penalties, self.family, self.name, self.prior = Penalties(entries, design), family, name, prior
+        self.penalties = Penalties(entries, design)
+        self.family = family
+        self.name = name
+        self.prior = prior
         zero = torch.zeros(n, len(matrices), dtype=torch.float64)
         self.base = zero + offset - family.origin
         self.coef = None if coef is None else design.packed(self.rotation.T @ coef)
@@ -118,7 +122,8 @@ class Criterion:
             if arrived and (move.abs() > 1e-3 * (1 + eta.abs())).any():
                 raise self._unbounded(step)
             length = 1.0 if arrived else self._step_length(lam, coef, eta, step, move, decrement)
-            coef, eta = coef + length * step, eta + length * move
+            coef = coef + length * step
+            eta = eta + length * move
         raise self._unbounded(step)
 
     def _step_length(
@@ -160,8 +165,14 @@ class Point:
     """The mode at one ρ. Derivatives of the score are computed when first asked for."""
 
     def __init__(self, criterion: Criterion, rho: Tensor, coef: Tensor, eta: Tensor, factor: Factor) -> None:
-        self.criterion, self.design, self.penalties = criterion, criterion.design, criterion.penalties
-        self.rho, self.lam, self.coef, self.eta, self.factor = rho, rho.exp(), coef, eta, factor
+        self.criterion = criterion
+        self.design = criterion.design
+        self.penalties = criterion.penalties
+        self.rho = rho
+        self.lam = rho.exp()
+        self.coef = coef
+        self.eta = eta
+        self.factor = factor
         self.loss = criterion.loss(self.lam, coef, eta)
         self.pseudo = PseudoDeterminant(self.penalties, self.lam, factor.matrix)
         fit, self.scale = criterion.family.profile(self.loss, self.penalties.null_dimension)
@@ -178,7 +189,8 @@ class Point:
     @cached_property
     def _third(self) -> tuple[Tensor, Tensor, Tensor]:
         """The likelihood's third derivative, the leverages, and u = H⁻¹ ∂log|H|/∂β."""
-        third, leverages = self.criterion.family.derivatives(self.eta, 3)[2], self.design.leverages(self.factor.inverse)
+        third = self.criterion.family.derivatives(self.eta, 3)[2]
+        leverages = self.design.leverages(self.factor.inverse)
         return third, leverages, self.factor.solve(-self.design.transposed(_contract(third, leverages)))
 
     @cached_property
@@ -207,7 +219,10 @@ class Point:
 
     def hessian_times(self, v: Tensor) -> Tensor:
         """∇²V v, by implicit differentiation of the mode."""
-        family, design, penalties, factor = self.criterion.family, self.design, self.penalties, self.factor
+        family = self.criterion.family
+        design = self.design
+        penalties = self.penalties
+        factor = self.factor
         if family.order < 4 and not family.quadratic:
             return self.differenced_hessian_times(v)
         pull = penalties.times(self.lam * v, self.coef)
@@ -218,7 +233,8 @@ class Point:
         if family.quadratic:
             dt = penalties.traces(factor.inverse_change(penalties.added_to(factor.matrix.zeros(), self.lam * v)))
         else:
-            (third, _, u), deta = self._third, design.times(dcoef)
+            third, _, u = self._third
+            deta = design.times(dcoef)
             dH: Arrow = penalties.added_to(design.gram(-_contract(third, deta)), self.lam * v)
             dinverse = factor.inverse_change(dH)
             rows = _contract(self._fourth, deta) + _contract(third, design.leverages(dinverse))

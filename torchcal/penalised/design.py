@@ -20,7 +20,8 @@ def find_atoms(matrices: Sequence[sparse.csr_array], unit: np.ndarray) -> np.nda
     The units that touch most rows move to the border, for as long as that could lower the cost of a factorisation.
     """
     n, p = matrices[0].shape
-    best, least = np.full(p, -1), _cost(n, 0, 0, p)
+    best = np.full(p, -1)
+    least = _cost(n, 0, 0, p)
     if p <= _ALWAYS_DENSE:
         return best
     widths = np.bincount(unit)
@@ -28,13 +29,15 @@ def find_atoms(matrices: Sequence[sparse.csr_array], unit: np.ndarray) -> np.nda
     touches = sum(matrix.astype(bool) for matrix in matrices) @ membership
     degree = np.bincount(touches.indices, minlength=len(widths))
     order = np.argsort(-degree, kind="stable")
-    row, touched = np.repeat(np.arange(n), np.diff(touches.indptr)), touches.indices
+    row = np.repeat(np.arange(n), np.diff(touches.indptr))
+    touched = touches.indices
     moved = int((degree > n / 2).sum())
     while moved < len(order) and _cost(n, 1, 1, widths[order[:moved]].sum()) < least:
         shared = np.zeros(len(widths), dtype=bool)
         shared[order[:moved]] = True
         kept = ~shared[touched]
-        row, touched = row[kept], touched[kept]
+        row = row[kept]
+        touched = touched[kept]
         same_row = row[1:] == row[:-1]
         atom = np.where(shared, -1, components(len(widths), touched[1:][same_row], touched[:-1][same_row]))[unit]
         sizes = np.bincount(atom[atom >= 0])
@@ -42,7 +45,8 @@ def find_atoms(matrices: Sequence[sparse.csr_array], unit: np.ndarray) -> np.nda
         limits, counts = np.unique(sizes[sizes > 0], return_counts=True)
         costs = _cost(n, np.cumsum(counts), limits, p - np.cumsum(limits * counts))
         if costs.min() < least:
-            best, least = np.where((atom >= 0) & (sizes[atom] <= limits[costs.argmin()]), atom, -1), costs.min()
+            best = np.where((atom >= 0) & (sizes[atom] <= limits[costs.argmin()]), atom, -1)
+            least = costs.min()
         moved += 1 + moved // 4
     best[best >= 0] = np.unique(best[best >= 0], return_inverse=True)[1]
     return best
@@ -60,32 +64,39 @@ class Design:
     """
 
     def __init__(self, matrices: Sequence[sparse.csr_array], atom: np.ndarray) -> None:
-        (n, p), self.predictors = matrices[0].shape, len(matrices)
-        local, shared = np.flatnonzero(atom >= 0), np.flatnonzero(atom < 0)
+        n, p = matrices[0].shape
+        self.predictors = len(matrices)
+        local = np.flatnonzero(atom >= 0)
+        shared = np.flatnonzero(atom < 0)
         rank = rank_within(atom[local])
-        self.atoms, self.width, self.border = max(int(atom.max()) + 1, 1), int(rank.max(initial=-1)) + 1, len(shared)
+        self.atoms = max(int(atom.max()) + 1, 1)
+        self.width = int(rank.max(initial=-1)) + 1
+        self.border = len(shared)
         require_entries(
             (4.0 * n * self.predictors + 8.0 * (self.atoms * self.width + self.border)) * (self.width + self.border),
             f"The design has {self.border} columns that are shared between groups of rows, and holding them dense",
         )
-        self.size, self.slot = self.atoms * self.width + self.border, np.empty(p, dtype=np.int64)
-        self.slot[local], self.slot[shared] = (
-            atom[local] * self.width + rank,
-            np.arange(self.size - self.border, self.size),
-        )
+        self.size = self.atoms * self.width + self.border
+        self.slot = np.empty(p, dtype=np.int64)
+        self.slot[local] = atom[local] * self.width + rank
+        self.slot[shared] = np.arange(self.size - self.border, self.size)
         self.padding = 1 - self.packed(np.ones(p))
 
-        entries, row_atom = [matrix[:, local].tocoo() for matrix in matrices], np.zeros(n, dtype=np.int64)
+        entries = [matrix[:, local].tocoo() for matrix in matrices]
+        row_atom = np.zeros(n, dtype=np.int64)
         for part in entries:
             row_atom[part.row] = atom[local][part.col]
         self.length = -(-n // self.atoms)
         chunks = -(-np.bincount(row_atom, minlength=self.atoms) // self.length)
         place = (np.cumsum(chunks) - chunks)[row_atom] * self.length + rank_within(row_atom)
-        self.place, self.owner = torch.from_numpy(place), torch.from_numpy(np.repeat(np.arange(self.atoms), chunks))
+        self.place = torch.from_numpy(place)
+        self.owner = torch.from_numpy(np.repeat(np.arange(self.atoms), chunks))
         A, B = (np.zeros((chunks.sum() * self.length, self.predictors, k)) for k in (self.width, self.border))
         for i, (matrix, part) in enumerate(zip(matrices, entries, strict=True)):
-            A[place[part.row], i, rank[part.col]], B[place, i] = part.data, matrix[:, shared].toarray()
-        self.local, self.shared = torch.from_numpy(A), torch.from_numpy(B)
+            A[place[part.row], i, rank[part.col]] = part.data
+            B[place, i] = matrix[:, shared].toarray()
+        self.local = torch.from_numpy(A)
+        self.shared = torch.from_numpy(B)
 
     def packed(self, values: np.ndarray) -> Tensor:
         vector = np.zeros(self.size)
@@ -123,7 +134,8 @@ class Design:
 
     def gram(self, weights: Tensor) -> Arrow:
         """Xᵀ W X, with a symmetric W of shape (rows, predictors, predictors)."""
-        weights, weigh = self._padded(weights), torch.mul if self.predictors == 1 else torch.matmul
+        weights = self._padded(weights)
+        weigh = torch.mul if self.predictors == 1 else torch.matmul
         weighted = self._chunked(weigh(weights, self.local)).mT
         return Arrow(
             self._by_atom(weighted @ self._chunked(self.local)),
@@ -133,7 +145,9 @@ class Design:
 
     def leverages(self, matrix: Arrow) -> Tensor:
         """(rows, predictors, predictors): Xᵢ M Xᵢᵀ for each row i."""
-        A, B, links = self._chunked(self.local), self._chunked(self.shared), matrix.links[self.owner]
+        A = self._chunked(self.local)
+        B = self._chunked(self.shared)
+        links = matrix.links[self.owner]
         local = (A @ matrix.blocks[self.owner] + 2 * (B @ links.mT)).reshape(self.local.shape)
         products = torch.linalg.vecdot(local[:, :, None], self.local[:, None])
         products += torch.linalg.vecdot((self.shared @ matrix.corner)[:, :, None], self.shared[:, None])

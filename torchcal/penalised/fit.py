@@ -26,21 +26,32 @@ from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Savable, Judged):
-    """From `reml`: `coef`, the `fitted` means, `log_lambda`, the `score` there, and the noise's variance `scale`.
+    """What `reml` returns.
 
-    The coefficients' posterior covariance, given λ, is `local + root rootᵀ`, with `local` sparse.
+    Args:
+        score: The REML or Laplace score at `log_lambda`.
+        scale: The variance of the noise.
+        freedom: The residual degrees of freedom, n − edf, behind a Gaussian fit's scale.
+        log_lambda: The smoothing parameters.
+        gradient: Of the score in log λ, projected on the bounds.
+        coef: The coefficients β.
+        fitted: The mean of each row.
+        edf: The effective degrees of freedom of each coefficient.
+        local, root: The coefficients' posterior covariance, given λ, is `local + root rootᵀ`, with `local` sparse.
+        iterations: Of the search for λ.
+        messages: Why the fit is not to be trusted. Empty if it is.
     """
 
     KIND = "smoothing.Fit"
 
     score: float
     scale: float
-    freedom: float  # the residual degrees of freedom, n − edf, behind a Gaussian fit's scale
+    freedom: float
     log_lambda: Array
-    gradient: Array  # of the score in log λ, projected on the bounds
+    gradient: Array
     coef: Array
     fitted: Array
-    edf: Array  # for each coefficient
+    edf: Array
     local: sparse.csr_array
     root: np.ndarray
     iterations: int
@@ -56,7 +67,7 @@ class Fit(Savable, Judged):
         return self.local.diagonal() + np.square(self.root).sum(1)
 
     def variance(self, X: Matrix) -> Numbers:
-        """The posterior variance of each entry of X β."""
+        """The posterior variance of each entry of X β, for a model matrix `X` with the fit's columns."""
         rows = _matrix(X)
         if rows.shape[1] != len(self.coef):
             raise InputError(f"X needs {len(self.coef)} columns, and has {rows.shape[1]}.")
@@ -70,7 +81,8 @@ class Fit(Savable, Judged):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        entries, size = record["local"], len(record["coef"])
+        entries = record["local"]
+        size = len(record["coef"])
         local = sparse.csr_array((entries["values"], (entries["rows"], entries["columns"])), (size, size))
         return cls(**record | {"local": local})
 
@@ -99,9 +111,21 @@ def reml(
 ) -> Fit:
     """Minimises deviance + Σ λⱼ βᵀSⱼβ, with the λ that minimise the REML or Laplace score.
 
-    `log_lambda` is where the search starts or, without `select`, the values to use. A `Family` holds its own data,
-    so y is then None, and X may be a list with one matrix for each of its linear predictors. `coef` is where the
-    coefficients start, and `name(column)` describes a column in messages.
+    Args:
+        X: (rows, columns), dense or scipy.sparse. Under a `Family` it may be a list, with one for each linear
+            predictor.
+        y: (rows,), or None under a `Family`, which holds its own data.
+        penalties: The Sⱼ, as `Penalty`s.
+        family: "gaussian", "binomial" or "poisson"; one of those likelihoods, such as `tc.Poisson()`; or a `Family`.
+        link: By default the family's canonical one.
+        weights: (rows,): prior weights. For a binomial proportion they are the numbers of trials.
+        offset: (rows,): added to X β.
+        log_lambda: Where the search starts or, without `select`, the values to use.
+        select: Whether to search for λ.
+        coef: Where the coefficients start.
+        max_iterations: A search that needs more has not converged.
+        progress: Whether to show a progress bar.
+        name: `name(column)` describes a column in messages.
     """
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     several = isinstance(family, Family) and isinstance(X, list | tuple) and all(np.ndim(part) == 2 for part in X)
@@ -141,7 +165,9 @@ def reml(
 def _reported(chosen: selection.Selection, inputs: tuple[object, ...]) -> Fit:
     """The fit in the columns of X."""
     point = chosen.point
-    design, family, Q = point.design, point.criterion.family, point.criterion.rotation
+    design = point.design
+    family = point.criterion.family
+    Q = point.criterion.rotation
     factor = point.criterion.factor(point.lam, family.information(point.eta))
     S = point.penalties.added_to(factor.matrix.zeros(), point.lam)
     shrinkage = design.unpacked(factor.inverse.blocks @ S.blocks, factor.inverse.corner @ S.corner)

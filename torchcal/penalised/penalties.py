@@ -23,7 +23,7 @@ Matrix: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix
 
 
 class Penalty(NamedTuple):
-    """λ βᵀSβ on the columns from `start`. S is positive semi-definite, dense or scipy.sparse.
+    """λ βᵀSβ on the columns from `start`. `S` is positive semi-definite, dense or scipy.sparse.
 
     `copies` repeats it along the columns that follow, each copy with a λ of its own.
     """
@@ -51,7 +51,8 @@ class Entries(NamedTuple):
 
 
 def entries_of(penalties: Sequence[Penalty], columns: int) -> Entries:
-    parts, count = [], 0
+    parts = []
+    count = 0
     for number, penalty in enumerate(penalties):
         if not isinstance(penalty, Penalty):
             raise InputError(f"Penalty {number} is a {type(penalty).__name__}. Give Penalty(S, start).")
@@ -80,9 +81,12 @@ def rotated(entries: Entries, columns: int) -> tuple[Entries, sparse.csr_array, 
 
     Otherwise a large λ would multiply the rounding errors of S in its null space.
     """
-    blocks, parts, rotations = Blocks(columns, entries.row, entries.column), [], []
+    blocks = Blocks(columns, entries.row, entries.column)
+    parts = []
+    rotations = []
     for members, block in blocks.by_width():
-        own, (count, width) = entries.take(block[entries.row] >= 0), members.shape
+        own = entries.take(block[entries.row] >= 0)
+        count, width = members.shape
         pairs, layer = np.unique(own.axis * count + block[own.row], return_inverse=True)
         axis, owner = np.divmod(pairs, count)
         S = blocks.stack(layer, *own[1:], (len(pairs), width))
@@ -109,10 +113,17 @@ class Penalties:
     """S = Σ λⱼSⱼ in the order of a design's coefficients. An entry never links an atom to anything outside it."""
 
     def __init__(self, entries: Entries, design: Design) -> None:
-        self.count, width, local = int(entries.axis.max(initial=-1)) + 1, design.width, design.size - design.border
-        row, column = design.slot[entries.row], design.slot[entries.column]
-        order, self.in_blocks = np.argsort(row >= local, kind="stable"), int((row < local).sum())
-        axis, row, column, value = entries.axis[order], row[order], column[order], entries.value[order]
+        self.count = int(entries.axis.max(initial=-1)) + 1
+        width = design.width
+        local = design.size - design.border
+        row = design.slot[entries.row]
+        column = design.slot[entries.column]
+        order = np.argsort(row >= local, kind="stable")
+        self.in_blocks = int((row < local).sum())
+        axis = entries.axis[order]
+        row = row[order]
+        column = column[order]
+        value = entries.value[order]
         place = np.where(
             row < local, row * width + column % max(width, 1), (row - local) * design.border + column - local
         )
@@ -137,7 +148,8 @@ class Penalties:
         return lam.index_select(0, self.axis) * self.value
 
     def added_to(self, matrix: Arrow, lam: Tensor) -> Arrow:
-        values, cut = self._weighted(lam), self.in_blocks
+        values = self._weighted(lam)
+        cut = self.in_blocks
         return Arrow(
             matrix.blocks.flatten().index_add(0, self.place[:cut], values[:cut]).view(matrix.blocks.shape),
             matrix.links,
@@ -162,8 +174,10 @@ class Penalties:
         """The log λ at which each penalty is as strong as the data on its median column, given their information."""
         ratios = (information[self.row] / self.value).log()
         counted = (self.row == self.column) & ratios.isfinite()
-        axis, ratio = self.axis[counted].numpy(), ratios[counted].numpy()
-        counts, ordered = np.bincount(axis, minlength=self.count), np.append(ratio[np.lexsort([ratio, axis])], 0.0)
+        axis = self.axis[counted].numpy()
+        ratio = ratios[counted].numpy()
+        counts = np.bincount(axis, minlength=self.count)
+        ordered = np.append(ratio[np.lexsort([ratio, axis])], 0.0)
         return torch.from_numpy(ordered[np.where(counts, np.cumsum(counts) - 1 - counts // 2, -1)])
 
 
@@ -171,12 +185,16 @@ class PseudoDeterminant:
     """log |S|₊, with its gradient `d` in log λ."""
 
     def __init__(self, penalties: Penalties, lam: Tensor, like: Arrow) -> None:
-        self.penalties, self.lam, self.factor = penalties, lam, None
+        self.penalties = penalties
+        self.lam = lam
+        self.factor = None
         if penalties.overlap:
             self.factor = Factor(penalties.added_to(like.zeros().plus_diagonal(penalties.unpenalised), lam))
-            self.value, self.d = self.factor.logdet, lam * penalties.traces(self.factor.inverse)
+            self.value = self.factor.logdet
+            self.d = lam * penalties.traces(self.factor.inverse)
         else:
-            self.value, self.d = float(penalties.ranks @ lam.log() + penalties.value.log().sum()), penalties.ranks
+            self.value = float(penalties.ranks @ lam.log() + penalties.value.log().sum())
+            self.d = penalties.ranks
 
     def change(self, direction: Tensor) -> Tensor:
         """The derivative of `d` along a direction in log λ."""

@@ -17,7 +17,8 @@ from torchcal.progress import progress_bar
 TOLERANCE = 1e-3  # on every projected gradient
 BOX = -60.0, 30.0  # about the ρ at which a penalty is as strong as the data; precise data need a very small λ
 DENSE_BELOW = 64  # fewer axes than this all take Newton steps
-_CAP, _HALVINGS = 5.0, 8
+_CAP = 5.0
+_HALVINGS = 8
 _FLAT = 1e-6  # a gradient this small has nothing more to gain from λ → ∞ or λ → 0
 _PATIENCE = 25  # iterations between checks that the likelihood has a maximum to approach
 _POLISH = 8  # iterations that may follow convergence
@@ -35,10 +36,12 @@ def select(
     point: Point, lower: Tensor, upper: Tensor, max_iterations: int, progress: bool = False, polish: bool = True
 ) -> Selection:
     """With `polish`, the dense path goes well below the tolerance, since Newton's last steps cost little."""
-    dense, family = len(point.rho) < DENSE_BELOW, point.criterion.family
+    dense = len(point.rho) < DENSE_BELOW
+    family = point.criterion.family
     coupled = torch.arange(len(point.rho)) if dense else point.penalties.border_axes
     spare = _POLISH if dense and polish else 0
-    stride, cause = _Stride(point.rho), f"It used all {max_iterations} iterations."
+    stride = _Stride(point.rho)
+    cause = f"It used all {max_iterations} iterations."
     with progress_bar("smoothing", None, progress) as bar:
         for iteration in range(max_iterations + 1):
             g = point.gradient
@@ -82,7 +85,8 @@ def fellner_schall(point: Point) -> Tensor:
 def newton(point: Point, axes: Tensor) -> Tensor:
     """The step on these axes alone, from one Hessian-vector product for each."""
     columns = [point.hessian_times(torch.zeros_like(point.rho).index_fill_(0, axis, 1))[axes] for axis in axes]
-    hessian, g = torch.stack(columns), point.gradient[axes]
+    hessian = torch.stack(columns)
+    g = point.gradient[axes]
     if not hessian.isfinite().all():
         return torch.full_like(g, torch.nan)
     values, vectors = torch.linalg.eigh((hessian + hessian.mT) / 2)
@@ -99,14 +103,17 @@ class _Stride:
     """
 
     def __init__(self, rho: Tensor) -> None:
-        self.rho, self.step, self.gain = rho, torch.zeros_like(rho), torch.ones_like(rho)
+        self.rho = rho
+        self.step = torch.zeros_like(rho)
+        self.gain = torch.ones_like(rho)
 
     def __call__(self, rho: Tensor, step: Tensor) -> Tensor:
         secant = (rho - self.rho) / (self.step - step)
         gain = torch.where(secant > 0, secant, torch.inf).minimum(3 * self.gain).clamp(min=1)
         gain = gain.minimum((1 / step.abs()).clamp(min=1))  # a longer stride could cross a shallow minimum
         self.gain = torch.where((rho == self.rho) | (step == 0), 1.0, gain)
-        self.rho, self.step = rho, step
+        self.rho = rho
+        self.step = step
         return self.gain * step
 
 

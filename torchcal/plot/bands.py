@@ -22,15 +22,21 @@ from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
 from torchcal.verdict import Judged
 
-_DRAWS, _MOST_PANELS = 2000, 12
+_DRAWS = 2000
+_MOST_PANELS = 12
 _LEVELS = 100 * ndtr(np.arange(-2, 3))
 
 
 def fit(problem: Problem, samples: Samples | BestFit, figure: Figure | None = None) -> Figure:
     """For each comparison: the data, the 68% and 95% predictive bands, and the residuals in units of the band.
 
-    `samples` is a posterior, draws, a mode or one θ. Masked points are predicted given the fitted ones.
+     Masked points are predicted given the fitted ones.
     At most 12 comparisons are shown.
+
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, draws, a mode or one θ.
+        figure: The figure to draw on, by default a new one.
     """
     if not isinstance(problem, Problem):
         raise InputError(f"plot.fit takes a Problem and then its posterior, not a {type(problem).__name__} first.")
@@ -43,7 +49,8 @@ def fit(problem: Problem, samples: Samples | BestFit, figure: Figure | None = No
         if len(panels) < _MOST_PANELS:
             bands = constraint.split(_bands(problem, draws, number))
             panels += zip(constraint.comparisons, bands, constraint.split(constraint.active), strict=True)
-    panels, total = panels[:_MOST_PANELS], sum(len(c.comparisons) for c in problem.constraints)
+    panels = panels[:_MOST_PANELS]
+    total = sum(len(c.comparisons) for c in problem.constraints)
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = figure or Figure(figsize=(3 + 5 * columns, 1 + 4.5 * rows), layout="constrained")
@@ -65,8 +72,16 @@ def band(
     color: str = "C0",
     label: str = "predictive",
 ) -> Figure:
-    """The median and the 68% and 95% bands of draws, which have shape (n, len(x))."""
-    x, bands = as_numpy(x), as_numpy(predictive_band(draws, _LEVELS.tolist()))
+    """The median and the 68% and 95% bands of draws.
+
+    Args:
+        x: (points,)
+        draws: (n, points)
+        ax: The axes to draw on. By default there is a new figure.
+        color, label: As in matplotlib.
+    """
+    x = as_numpy(x)
+    bands = as_numpy(predictive_band(draws, _LEVELS.tolist()))
     if x.shape != bands.shape[1:]:
         raise InputError(
             f"x has shape {x.shape}, but each draw has shape {bands.shape[1:]}. "
@@ -102,14 +117,22 @@ def _bands(problem: Problem, samples: np.ndarray, number: int) -> np.ndarray:
 
 
 def _panel(top: Axes, bottom: Axes, comparison: Comparison, bands: np.ndarray, active: np.ndarray) -> None:
-    data, space, axes, x = comparison.data, comparison.space, comparison.model.axes, comparison.read("x")
+    data = comparison.data
+    space = comparison.space
+    axes = comparison.model.axes
+    x = comparison.read("x")
     has_axis = isinstance(x, Tensor) and x.ndim == 1
     x = as_numpy(x) * axes.x_factor if has_axis else np.arange(len(data))
-    y, y_err, y_label = as_numpy(comparison.y), as_numpy(comparison.y_err), f"{space}({axes.y_label})"
+    y = as_numpy(comparison.y)
+    y_err = as_numpy(comparison.y_err)
+    y_label = f"{space}({axes.y_label})"
     half_width = (bands[3] - bands[1]) / 2  # of counts, it can be zero
     residual = (y - bands[2]) / np.where(half_width > 0, half_width, np.nan)
     if space.inverse_fn is not None:
-        y, y_err, y_label, bands = as_numpy(data.y), as_numpy(data.y_err), axes.y_label, as_numpy(space.inverse(bands))
+        y = as_numpy(data.y)
+        y_err = as_numpy(data.y_err)
+        y_label = axes.y_label
+        bands = as_numpy(space.inverse(bands))
         if (axes.log_y and (y > 0).all()) or space is transforms.log:
             top.set_yscale("log")
 

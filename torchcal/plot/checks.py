@@ -17,7 +17,14 @@ from torchcal.workflows import Calibration
 
 
 def coverage(draws: ArrayLike, y: ArrayLike, ax: Axes | None = None, label: str | None = None) -> Figure:
-    """The share of points inside each central interval. Below the diagonal is overconfident."""
+    """The share of points inside each central interval. Below the diagonal is overconfident.
+
+    Args:
+        draws: (n, points), from the predictive distribution.
+        y: (points,): the data.
+        ax: The axes to draw on. By default there is a new figure.
+        label: For the legend.
+    """
     ax = ax or Figure(figsize=(4.5, 4.5), layout="constrained").subplots()
     if not ax.lines:
         points = len(as_numpy(y))
@@ -32,13 +39,20 @@ def coverage(draws: ArrayLike, y: ArrayLike, ax: Axes | None = None, label: str 
 
 
 def ranks(calibration: Calibration, axes: Sequence[Axes] | None = None) -> Figure:
-    """Rank histograms over their 99% range. A ∪ means too narrow a posterior, a ∩ too wide, and a slope a bias."""
+    """Rank histograms over their 99% range. A ∪ means too narrow a posterior, a ∩ too wide, and a slope a bias.
+
+    Args:
+        calibration: What `simulation_based_calibration` returned.
+        axes: One for each quantity. By default there is a new figure, of the first 12.
+    """
     counts, shares = calibration.histograms()
     if axes is None:
-        rows, columns = math.ceil(min(len(counts), 12) / 4), min(len(counts), 4)
+        rows = math.ceil(min(len(counts), 12) / 4)
+        columns = min(len(counts), 4)
         figure = Figure(figsize=(2.6 * columns, 2.3 * rows), layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(min(len(counts), 12))]
-    edges, (low, high) = np.cumsum([0, *shares]), stats.binom(len(calibration.ranks), shares).interval(0.99)
+    edges = np.cumsum([0, *shares])
+    low, high = stats.binom(len(calibration.ranks), shares).interval(0.99)
     for ax, name, count in zip(flat(axes), calibration.quantities, counts, strict=False):
         ax.stairs(high, edges, baseline=low, fill=True, color="0.88")
         ax.stairs(count, edges, color="C0", linewidth=1.5)
@@ -49,7 +63,15 @@ def ranks(calibration: Calibration, axes: Sequence[Axes] | None = None) -> Figur
 def covariance(
     problem: Problem, theta: ArrayLike, constraint: int = 0, ax: Axes | None = None, correlation: bool = True
 ) -> Figure:
-    """The correlation, or else the covariance, of a constraint's active points at one θ."""
+    """The correlation or the covariance of a constraint's active points.
+
+    Args:
+        problem: A `tc.Problem`.
+        theta: One θ, (ndim,), in the order of `problem.names`.
+        constraint: Its number in the problem.
+        ax: The axes to draw on. By default there is a new figure.
+        correlation: False for the covariance.
+    """
     ax = ax or Figure(figsize=(5.5, 4.5), layout="constrained").subplots()
     matrix = as_numpy(problem.covariance(theta, constraint))
     if correlation:

@@ -11,14 +11,23 @@ from torchcal.errors import InputError
 from torchcal.inference import Posterior
 from torchcal.plot.canvas import figure_of, flat
 
-_MOST_PARAMETERS, _MOST_POINTS = 12, 5000
+_MOST_PARAMETERS = 12
+_MOST_POINTS = 5000
 
 
 def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Figure | None = None) -> Figure:
-    """Histograms and pairwise scatter of the named columns, by default the first 12. Divergences are red."""
+    """Histograms and pairwise scatter. Divergences are red.
+
+    Args:
+        posterior: What `tc.sample` returned.
+        names: The columns to show, by default the first 12.
+        figure: The figure to draw on, by default a new one.
+    """
     shown = _shown(posterior, names)
-    columns, n = [posterior[name] for name in shown], len(shown)
-    thinned, diverging = slice(None, None, 1 + len(columns[0]) // _MOST_POINTS), posterior.diverging.ravel()
+    columns = [posterior[name] for name in shown]
+    n = len(shown)
+    thinned = slice(None, None, 1 + len(columns[0]) // _MOST_POINTS)
+    diverging = posterior.diverging.ravel()
     size = 1.5 + 1.35 * max(n, 2)
     figure = figure or Figure(figsize=(size, size))
     margin = 1 / size
@@ -27,7 +36,9 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
     )
     limits = [(c.min() - 0.03 * np.ptp(c), c.max() + 0.03 * np.ptp(c)) if np.ptp(c) else (None, None) for c in columns]
     for row, column in np.argwhere(np.tri(n)).tolist():
-        axes, x, y = figure.add_subplot(grid[row, column]), columns[column], columns[row]
+        axes = figure.add_subplot(grid[row, column])
+        x = columns[column]
+        y = columns[row]
         if row == column:
             axes.hist(x, bins=40, color="C0")
             axes.set_yticks([])
@@ -52,7 +63,13 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
 
 
 def trace(posterior: Posterior, names: Sequence[str] | None = None, axes: Sequence[Axes] | None = None) -> Figure:
-    """The first eight chains of each named column, one column to each of `axes`."""
+    """The first eight chains of each column.
+
+    Args:
+        posterior: What `tc.sample` returned.
+        names: The columns to show, by default the first 12.
+        axes: One for each column. By default there is a new figure.
+    """
     shown = _shown(posterior, names)
     if axes is None:
         axes = Figure(figsize=(8, 0.8 + 1.2 * len(shown)), layout="constrained").subplots(len(shown), sharex=True)

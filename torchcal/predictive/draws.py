@@ -44,9 +44,20 @@ def predictive_draws(
     model_only: bool = False,
     seed: Seed = None,
 ) -> Array:
-    """`n_rep` draws of a constraint's active points for each row of `samples`, in comparison space.
+    """New data for a constraint's active points, in comparison space.
 
-    For a complement they are conditional on the fitted points. `model_only` gives the prediction, without errors.
+    For a complement they are conditional on the fitted points.
+
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, or draws of θ of shape (n, ndim).
+        constraint: Its number in the problem.
+        n_rep: How many draws for each row of `samples`.
+        model_only: Gives the prediction, without errors.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+
+    Returns:
+        (n × n_rep, points)
     """
     samples = draws_of(problem, samples)
     theta = as_tensor(samples, problem.probes).reshape(-1, problem.ndim)
@@ -63,7 +74,7 @@ def predictive_draws(
 
 
 def predictive_band(draws: Array | Iterable[ArrayLike], levels: Sequence[float] = (16, 50, 84)) -> Array:
-    """Percentiles over the draws, of shape (levels, points)."""
+    """The percentiles at `levels` over `draws` of shape (n, points), as (levels, points)."""
     rows = [draws] if isinstance(draws, Tensor | np.ndarray) else list(draws)
     band = np.percentile(np.vstack([as_numpy(row) for row in rows]), levels, axis=0)
     return as_tensor(band, rows[0]) if isinstance(rows[0], Tensor) else band

@@ -20,6 +20,7 @@ from torchcal.declarations import Comparison
 from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
 from torchcal.execution import Call, Calls, Setup
+from torchcal.execution.calls import Varying
 from torchcal.execution.context import Reader
 from torchcal.linalg.indexing import joined
 from torchcal.models import Predictor
@@ -36,7 +37,6 @@ from torchcal.terms.rows import RowCovariance
 from torchcal.terms.term import Fixed
 
 _ENTRIES_PER_CHUNK = 2**22
-Rows = dict[str, Tensor]
 
 
 class GridOptions(TypedDict, total=False):
@@ -59,11 +59,21 @@ def grid_draws(
     physical: bool = False,
     seed: Seed = None,
 ) -> Array:
-    """One draw at `x` for each row of `samples`: a comparison's model plus `terms`, given the fitted points.
+    """Draws on a new grid: a comparison's model plus terms, given the fitted points.
 
-    `terms` defaults to all those on the comparison, but for fixed tables of its own points, which like reported errors
-    never count. With a kernel term alone the draws are of the true curve.
-    They are in comparison space unless `physical`.
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, or draws of θ of shape (n, ndim).
+        x: The new grid.
+        comparison: Whose model, meta and space to use. It is needed if several could be meant.
+        terms: By default all those on the comparison, but for fixed tables of its own points, which like reported
+            errors never count. With a kernel term alone the draws are of the true curve.
+        predictor: A model bound to `x`, to use in the place of the comparison's.
+        physical: Whether to leave comparison space.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+
+    Returns:
+        (n, points): a draw for each row of `samples`.
     """
     samples = draws_of(problem, samples)
     theta = as_tensor(samples, problem.probes).reshape(-1, problem.ndim)
@@ -95,7 +105,14 @@ def total_predictive_band(
     levels: Sequence[float] = (16, 50, 84),
     **options: Unpack[GridOptions],
 ) -> Array:
-    """Percentiles, (levels, points), of `predictor` on `x` plus the discrepancy `term`. Options are `grid_draws`'s."""
+    """Percentiles, (levels, points), of `predictor` on `x` plus the discrepancy `term`.
+
+    Args:
+        problem: A `tc.Problem`.
+        samples: A posterior, or draws of θ of shape (n, ndim).
+        levels: In per cent.
+        options: Those of `grid_draws`.
+    """
     return predictive_band(grid_draws(problem, samples, x, terms=term, predictor=predictor, **options), levels)
 
 
@@ -137,7 +154,10 @@ class _Grid:
         predictor: Predictor,
         terms: list[Term],
     ) -> None:
-        self.problem, self.comparison, self.predictor, self.x = problem, comparison, predictor, numeric_or_opaque(x)
+        self.problem = problem
+        self.comparison = comparison
+        self.predictor = predictor
+        self.x = numeric_or_opaque(x)
         self.group = problem.evaluate(problem.probes).group_of(placed.number)
         # Terms are added in a learned space, so only the model alone need not go there and back.
         self.learned = comparison.learned if terms else None
@@ -158,7 +178,7 @@ class _Grid:
         """The values of the space's parameters."""
         return [] if self.learned is None else [theta[:, self.problem.columns(self.learned.params)]]
 
-    def _rows(self, evaluation: Evaluation) -> Rows:
+    def _rows(self, evaluation: Evaluation) -> Varying:
         """The context's entries that may depend on θ, at the problem's points and then at the new ones."""
         theta = evaluation.theta
         space = self.comparison.space if self.learned is None else self.learned
@@ -186,22 +206,23 @@ class _Grid:
         return value if name == "meta" else value[[0] * self.size]
 
     def _extended(
-        self, placed: Placed, term: Term, probes: Tensor, rows: Rows
+        self, placed: Placed, term: Term, probes: Tensor, rows: Varying
     ) -> tuple[Term, np.ndarray, nn.ModuleList]:
-        support, setup = placed.support(term), Setup(self.problem.layout, as_tensor(probes.cpu()))
-        old, readers = joined([placed.points_of[c] for c in support]), [c.read for c in support]
+        support = placed.support(term)
+        setup = Setup(self.problem.layout, as_tensor(probes.cpu()))
+        old = joined([placed.points_of[c] for c in support])
+        readers = [c.read for c in support]
 
         def factors(points: np.ndarray, readers: Sequence[Reader]) -> nn.ModuleList:
-            read, label = term.through_coords(joined_reader(readers)), f"the term {term} on a new grid (see terms=)"
+            read = term.through_coords(joined_reader(readers))
+            label = f"the term {term} on a new grid (see terms=)"
             calls = [Call(fn, params, points, label, read, term.kind == "matrix") for fn, params in term.factors()]
             on_cpu = {name: as_tensor(value.cpu()) for name, value in rows.items()}
             return nn.ModuleList(Calls([call], setup, on_cpu) for call in calls).to(probes)
 
         with default_dtype(torch.float64):
-            alone, both = (
-                factors(old, readers),
-                factors(np.r_[old, self.start + np.arange(self.size)], [*readers, self._read]),
-            )
+            alone = factors(old, readers)
+            both = factors(np.r_[old, self.start + np.arange(self.size)], [*readers, self._read])
             before, after = (_value(term, f, probes, rows) for f in (alone, both))
         after = after[:, : len(old), : len(old)] if term.kind == "matrix" else after[:, : len(old)]
         size = float(before.nan_to_num(0, 0, 0).abs().max())
@@ -217,7 +238,9 @@ class _Grid:
         rows = self._rows(evaluation)
         mean = rows["ym"][:, self.start :]
         fitted = self.group.views[0].points if self.group else np.empty(0, dtype=int)
-        noise, prior, cross = torch.zeros_like(mean), mean.new_zeros(()), mean.new_zeros(())
+        noise = torch.zeros_like(mean)
+        prior = mean.new_zeros(())
+        cross = mean.new_zeros(())
         for term, old, factors in self.terms:
             value = _value(term, factors, theta, rows)
             if term.kind == "diag":
@@ -226,7 +249,8 @@ class _Grid:
             new = value[:, len(old) :] if term.kind == "matrix" else value[:, len(old) :, None] * value[:, None]
             spread = mean.new_zeros(len(theta), self.size, self.start)
             spread[..., old] = new[..., : len(old)]
-            prior, cross = prior + new[..., len(old) :], cross + spread[..., fitted]
+            prior = prior + new[..., len(old) :]
+            cross = cross + spread[..., fitted]
         scale = mean.new_ones(len(theta))
         if self.group and self.terms:
             scoring = evaluation.score(self.group)
@@ -235,7 +259,8 @@ class _Grid:
             scale = scoring.likelihood.conditional_scale(white.square().sum(1), cov.size, *scoring.values)
             if cross.ndim:
                 gain = cov.whiten(cross)
-                mean, prior = mean + (gain @ white[..., None])[..., 0], prior - gain @ gain.mT
+                mean = mean + (gain @ white[..., None])[..., 0]
+                prior = prior - gain @ gain.mT
         if prior.ndim:
             # A smooth process on a fine grid is singular, so it has no Cholesky factor.
             values, vectors = torch.linalg.eigh(prior.nan_to_num(0, 0, 0))
@@ -244,6 +269,6 @@ class _Grid:
         return drawn if self.learned is None else as_tensor(self.learned.inverse(drawn, *self._steps(theta)), drawn)
 
 
-def _value(term: Term, factors: nn.ModuleList, theta: Tensor, rows: Rows) -> Tensor:
+def _value(term: Term, factors: nn.ModuleList, theta: Tensor, rows: Varying) -> Tensor:
     flat = reduce(torch.mul, [calls(theta, rows) for calls in factors])
     return flat.unflatten(1, (round(flat.shape[1] ** 0.5), -1)) if term.kind == "matrix" else flat

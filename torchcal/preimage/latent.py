@@ -27,19 +27,22 @@ def as_latent(latent: ArrayLike, name: str = "latent") -> Tensor:
 
 
 def posterior_mean(latent: ArrayLike, sd: ArrayLike) -> Numbers:
-    """E[z | z + noise] for a normal z with the sample's moments. `sd` broadcasts to (n, d).
+    """E[z | z + noise] for a normal z with the moments of `latent`, (n, d). The noise's `sd` broadcasts to it.
 
     A regression on noisy coordinates has flattened slopes; one on their posterior mean does not.
     """
-    z, sd = as_latent(latent), as_tensor(sd)
+    z = as_latent(latent)
+    sd = as_tensor(sd)
     try:
         variance = (sd[:, None] if sd.shape == (len(z),) else sd).to(z).square().expand_as(z)
     except RuntimeError:
         raise InputError(f"The latent's sd has shape {(*sd.shape,)}, and the latent {(*z.shape,)}.") from None
     if not (sd.isfinite() & (sd >= 0)).all():
         raise InputError("The latent's sd must be finite and not negative.")
-    mean, scale = z.mean(0), torch.where(z.std(0) > 0, z.std(0), 1)
-    u, variance = (z - mean) / scale, variance / scale**2
+    mean = z.mean(0)
+    scale = torch.where(z.std(0) > 0, z.std(0), 1)
+    u = (z - mean) / scale
+    variance = variance / scale**2
     values, vectors = torch.linalg.eigh(u.T @ u / len(u) - variance.mean(0).diag())
     if values.max() <= 0:
         raise InputError("The latent's stated sd is as large as its whole spread, which leaves no signal.")
@@ -48,7 +51,13 @@ def posterior_mean(latent: ArrayLike, sd: ArrayLike) -> Numbers:
 
 
 def diffusion_map(latent: ArrayLike, dim: int = 8, seed: Seed = 0) -> Numbers:
-    """The coordinates λₖψₖ of a random walk on landmarks, extended to all points (Coifman and Lafon, 2006)."""
+    """The coordinates λₖψₖ of a random walk on landmarks, extended to all points (Coifman and Lafon, 2006).
+
+    Args:
+        latent: (n, d)
+        dim: How many coordinates to return.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+    """
     if not isinstance(dim, Integral) or dim < 1:
         raise InputError(f"dim is a whole number of coordinates, 1 or more, not {dim!r}.")
     z = as_latent(latent).detach()
@@ -68,11 +77,12 @@ def diffusion_map(latent: ArrayLike, dim: int = 8, seed: Seed = 0) -> Numbers:
 
 
 def medoids(points: ArrayLike, count: int, seed: Seed = 0) -> Numbers:
-    """The rows of `count` medoids under the squared distance, in order of the first coordinate.
+    """Which rows of `points`, (N, d), are `count` medoids under the squared distance, in order of the first coordinate.
 
-    That medoid of a cluster is the member nearest its mean, so an iteration costs N · count.
+    That medoid of a cluster is the member nearest its mean, so an iteration costs N · count. `seed` decides the start.
     """
-    z, generator = as_latent(points).detach(), torch_generator(seed)
+    z = as_latent(points).detach()
+    generator = torch_generator(seed)
     if count not in range(1, 1 + (distinct := len(z.unique(dim=0)))) or not isinstance(count, Integral):
         raise InputError(f"Cannot choose {count} states from {distinct} distinct latent points.")
     sample = z[torch.randperm(len(z), generator=generator)[: 8 * _CHUNK]]
@@ -88,12 +98,14 @@ def nearest(points: Tensor, targets: Tensor) -> Tensor:
 
 def _cluster(z: Tensor, count: int, generator: torch.Generator) -> tuple[float, Tensor]:
     """Lloyd's iteration from a k-means++ start: the cost, and the centres."""
-    centres, squares = z[:0], z.new_full([len(z)], 1e30)
+    centres = z[:0]
+    squares = z.new_full([len(z)], 1e30)
     for _ in range(count):
         centres = torch.cat([centres, z[torch.multinomial(squares.cpu(), 1, generator=generator)]])
         squares = torch.minimum(squares, (z - centres[-1]).square().sum(1))
     for _ in range(50):
-        previous, labels = centres, nearest(z, centres)
+        previous = centres
+        labels = nearest(z, centres)
         sizes = labels.bincount(minlength=count)[:, None]
         centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add(0, labels, z) / sizes, centres)
         if torch.equal(previous, centres):

@@ -73,14 +73,16 @@ class LocalLinear(Fitted):
         require_aligned(latent=latent, values=values, latent_sd=latent_sd)
         z = as_latent(latent)
         z = z if latent_sd is None else as_tensor(posterior_mean(z, latent_sd), z)
-        y, (n, d) = real_tensor(values, "The values").to(z), z.shape
+        y = real_tensor(values, "The values").to(z)
+        n, d = z.shape
         if y.shape[:1] != (n,):
             raise InputError(f"The latent has {n} rows, and the values have shape {(*y.shape,)}.")
         if not y.isfinite().all():
             raise InputError(f"Row {int((~y.isfinite()).nonzero()[0, 0]) + 1} of the values is not finite.")
         if n < d + 3:
             raise InputError(f"A local fit in {d} coordinate(s) needs at least {d + 3} points, not {n}.")
-        centre, variance = z.mean(0), z.var(0)
+        centre = z.mean(0)
+        variance = z.var(0)
         scale = torch.where(z.amax(0) > z.amin(0), variance, 1).sqrt()
         rows = torch.randperm(n, generator=torch_generator(0))[:_HELD_OUT].to(z.device)
         if not z.is_cpu:
@@ -107,13 +109,16 @@ class LocalLinear(Fitted):
         self.register_buffer("errors", squares / (1 + leverage), persistent=False)
 
     def predict(self, targets: ArrayLike) -> Numbers:
-        """The response at targets of shape (..., d), as (..., *shape). With one coordinate, that axis is optional."""
+        """The response at `targets` of shape (..., d), as (..., *shape). With one coordinate, that axis is optional."""
         return in_kind_as(self._apply_at(targets, self._mean), targets)
 
     forward = mean = predict
 
     def var(self, targets: ArrayLike) -> Numbers:
-        """The expected squared difference from a new sample: leave-one-out errors nearby, grown with the leverage."""
+        """At `targets`, the expected squared difference from a new sample.
+
+        It is the leave-one-out error nearby, grown with the leverage.
+        """
         return in_kind_as(self._apply_at(targets, self._variance), targets)
 
     def model(self, params: Parameter | Iterable[Parameter]) -> Model:
@@ -125,7 +130,12 @@ class LocalLinear(Fitted):
         return SurrogateModel(response, response.checked(params, self.columns))
 
     def term(self, params: Parameter | Iterable[Parameter], on: On = None) -> Term:
-        """The variance, as independent errors, carried into the comparison's space like those of the data."""
+        """The variance, as independent errors, carried into the comparison's space like those of the data.
+
+        Args:
+            params: The same as were given to `model`.
+            on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        """
         response = _Response(self)
 
         def sd(context: Context, *theta: Tensor) -> Tensor:
@@ -206,7 +216,9 @@ class LocalLinear(Fitted):
 
     def _left_out(self, count: int, sites: Tensor) -> tuple[Tensor, Tensor]:
         """The squared errors and the leverages of the held-out points, each predicted without the rows at its site."""
-        y, squares, leverages = self.values.reshape(len(self.values), -1), [], []
+        y = self.values.reshape(len(self.values), -1)
+        squares = []
+        leverages = []
         for rows in self.held_out.split(self._chunk()):
             smoother = self._smoother(self.latent[rows], count, sites[rows, None] == sites)
             squares.append((smoother @ y - y[rows]).square())
@@ -220,7 +232,8 @@ class _Response(Surrogate):
     def __init__(self, fitted: LocalLinear) -> None:
         fit = freeze(LocalLinear.from_record(fitted.record()))
         super().__init__(fit.centre + fit.scale * fit.latent, fit.values[0].numel())
-        self.fit, self.work_per_row = fit, 4 * fit.latent.numel()
+        self.fit = fit
+        self.work_per_row = 4 * fit.latent.numel()
 
     def mean(self, theta: Tensor) -> Tensor:
         return as_tensor(self.fit.predict(theta)).reshape(len(theta), self.size)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchcal.errors import InputError
 
 MODES = ("linear", "constant")
-_FEWEST, _RUNGS = 125, 7
+_FEWEST = 125
+_RUNGS = 7
 
 
 def require_mode(mode: str) -> None:
@@ -49,7 +50,8 @@ def ladder(latent: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             weight = _weight(squares, radius[:, None])
             weight /= weight.sum(1, keepdim=True)
             variance = weight @ squares - (weight @ (z[order] - target)).square().sum(1)
-            radii[band, state], spreads[band, state] = radius, torch.maximum(variance.relu().sqrt(), 1e-3 * radius)
+            radii[band, state] = radius
+            spreads[band, state] = torch.maximum(variance.relu().sqrt(), 1e-3 * radius)
     return radii, spreads
 
 

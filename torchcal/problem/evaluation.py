@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchcal.errors import InputError
+from torchcal.execution.calls import Varying
 from torchcal.linalg import Covariance
 from torchcal.modes import default_dtype
 from torchcal.problem.density import Density
-from torchcal.problem.group import Group, Rows
+from torchcal.problem.group import Group
 
 
 class Scored(NamedTuple):
@@ -28,7 +29,7 @@ class Scoring:
     that log p(active | given) = log p(whole) − log p(given). Data that come in or go out are as in `comparison.y`.
     """
 
-    def __init__(self, group: Group, theta: Tensor, predictions: Rows) -> None:
+    def __init__(self, group: Group, theta: Tensor, predictions: Varying) -> None:
         self.group = group
         self.likelihood = group.likelihood
         self.theta = theta
@@ -96,10 +97,10 @@ class Evaluation:
         self.theta = theta
         self.every_entry = every_entry
         self.groups: list[Group] = list(density.groups)
-        self._predictions: Rows | None = None
+        self._predictions: Varying | None = None
 
     @property
-    def predictions(self) -> Rows:
+    def predictions(self) -> Varying:
         """The entries of a term's context that depend on θ, each (rows, points), as `comparison.y` would have them."""
         if self._predictions is None:
             with default_dtype(self.theta.dtype):

@@ -1,7 +1,7 @@
 """The likelihood of one constraint, or of several whose log likelihoods simply add."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchcal.arrays import Modules, as_numpy, hold
 from torchcal.execution import Setup
+from torchcal.execution.calls import Varying
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import Movable, is_transforming
 from torchcal.likelihoods import Chi2, Gaussian, Likelihood
@@ -20,8 +21,6 @@ from torchcal.problem.pieces import Pieces
 from torchcal.problem.predictions import Placed
 from torchcal.problem.refusals import refuse_singular, refuse_unused_errors
 from torchcal.problem.separable import GridPieces, separable_grid
-
-Rows = Mapping[str, Tensor]
 
 
 def grouped(placed: Sequence[Placed]) -> list[list[Placed]]:
@@ -49,10 +48,11 @@ class Group(Compiled):
     is_active: Tensor
     is_learned = False
 
-    def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Rows) -> None:
+    def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Varying) -> None:
         super().__init__()
         first = placed[0].constraint
-        self.numbers, self.weight = [p.number for p in placed], first.weight
+        self.numbers = [p.number for p in placed]
+        self.weight = first.weight
         self.values = Gather(setup.layout, [first.likelihood.params])
         refuse_unused_errors(placed[0])
         points = joined([p.points for p in placed])
@@ -72,15 +72,15 @@ class Group(Compiled):
         hold(self, is_active=active[active | given])
         self.active = {p.number: np.searchsorted(self.views[0].points, p.points[p.constraint.active]) for p in placed}
 
-    def in_space(self, theta: Tensor, rows: Rows) -> Rows:
+    def in_space(self, theta: Tensor, rows: Varying) -> Varying:
         """The context's entries in the space where the errors are defined."""
         return rows
 
-    def data(self, view: "View", entries: Rows) -> Tensor:
+    def data(self, view: "View", entries: Varying) -> Tensor:
         """A view's y in that space."""
         return view.y
 
-    def log_slopes(self, entries: Rows) -> Tensor | None:
+    def log_slopes(self, entries: Varying) -> Tensor | None:
         """The log Jacobian of the way there, at each point of the first view."""
         return None
 
@@ -108,7 +108,8 @@ class View(Movable):
         probed: list[Tensor],
     ) -> None:
         super().__init__()
-        self.points, self.select = points, Select(points, size)
+        self.points = points
+        self.select = Select(points, size)
         place = np.full(size, -1)
         place[points] = np.arange(len(points))
         kept = place[joined([p.points for p in placed])] >= 0

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torchcal.arrays import Modules, as_numpy, hold
 from torchcal.errors import InputError
 from torchcal.execution import Context, Setup, broadcasts
+from torchcal.execution.calls import Varying
 from torchcal.likelihoods import Chi2
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather
-from torchcal.problem.group import Group, Rows, View
+from torchcal.problem.group import Group, View
 from torchcal.problem.predictions import Placed, joined_reader
 from torchcal.terms import Term
 from torchcal.transforms import Learned, chart_coordinates
@@ -28,7 +29,7 @@ class LearnedGroup(Group):
     has_density: Tensor
     is_learned = True
 
-    def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Rows) -> None:
+    def __init__(self, placed: Sequence[Placed], setup: Setup, rows: Varying) -> None:
         likelihood = placed[0].constraint.likelihood
         if isinstance(likelihood, Chi2) or not likelihood.uses_errors:
             raise InputError(f"A learned space needs a continuous density with errors, and {likelihood} is not one.")
@@ -45,13 +46,13 @@ class LearnedGroup(Group):
         hold(self, has_density=self.likelihood.has_density(len(self.views[0].points)))
         self.work_per_row = 8 * data.shape[1] + sum(8 * len(part.points) * part.chart.size for part in charts.parts)
 
-    def in_space(self, theta: Tensor, rows: Rows) -> Rows:
+    def in_space(self, theta: Tensor, rows: Varying) -> Varying:
         return self.charts(theta, rows)
 
-    def data(self, view: View, entries: Rows) -> Tensor:
+    def data(self, view: View, entries: Varying) -> Tensor:
         return view.select(entries["y"])
 
-    def log_slopes(self, entries: Rows) -> Tensor:
+    def log_slopes(self, entries: Varying) -> Tensor:
         return self.views[0].select(entries["log_jacobian"]) * self.has_density
 
     def mapped(self, theta: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +76,8 @@ class _OnPoints(nn.Module):
 
     def __init__(self, space: Learned, points: np.ndarray, setup: Setup) -> None:
         super().__init__()
-        self.chart, self.steps = copy.deepcopy(space.chart).to(setup.probes), Gather(setup.layout, [space.params])
+        self.chart = copy.deepcopy(space.chart).to(setup.probes)
+        self.steps = Gather(setup.layout, [space.params])
         hold(self, points=points)
 
     def alpha(self, theta: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ class _Charts(nn.Module):
             slopes = slopes.index_copy(1, part.points, at.slope)
         return values, slopes
 
-    def forward(self, theta: Tensor, rows: Rows) -> dict[str, Tensor]:
+    def forward(self, theta: Tensor, rows: Varying) -> dict[str, Tensor]:
         y, slope_at_data = self.mapped(theta, self.data[:1])
         ym, slope = self.mapped(theta, rows["ym"])
         physical = {**dict(zip(_OF_DATA, self.data, strict=True)), **rows}

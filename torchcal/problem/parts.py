@@ -15,7 +15,8 @@ from torchcal.terms import Term
 
 def independent_parts(constraint: Constraint, number: int) -> Iterator[tuple[Constraint, np.ndarray]]:
     """Constraints whose log likelihoods add up to this one's, each with the places of its points among the active."""
-    active, placed = constraint.active, Placed(constraint, number, 0)
+    active = constraint.active
+    placed = Placed(constraint, number, 0)
     if type(constraint.likelihood) not in (Gaussian, Chi2):
         yield from [(constraint, np.arange(active.sum()))] if active.any() else []
         return
@@ -24,7 +25,8 @@ def independent_parts(constraint: Constraint, number: int) -> Iterator[tuple[Con
     for term, support in supports.items():
         for comparison in support if term.kind != "diag" else []:
             joined.merge(support[0], comparison)
-    conditioned, place = constraint.conditioned, np.cumsum(active) - 1
+    conditioned = constraint.conditioned
+    place = np.cumsum(active) - 1
     for members in joined.subsets():
         terms = [term for term, support in supports.items() if not members.isdisjoint(support)]
         # A term may look at all of its points, so those stay, masked, unless it is known not to.

@@ -36,10 +36,8 @@ class Pieces(nn.Module):
                 continue
             if kind == "matrix":
                 require_memory(len(points))
-            read, label = (
-                p.context(term).read,
-                f"the term {term} in constraint {p.number}",
-            )
+            read = p.context(term).read
+            label = f"the term {term} in constraint {p.number}"
             self.supports.append(points)
             products.append([Call(fn, params, points, label, read, kind == "matrix") for fn, params in term.factors()])
         slots = [

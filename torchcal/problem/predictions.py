@@ -22,7 +22,8 @@ class Placed:
     """A constraint, with the place of each of its comparisons among the problem's points."""
 
     def __init__(self, constraint: Constraint, number: int, start: int) -> None:
-        self.constraint, self.number = constraint, number
+        self.constraint = constraint
+        self.number = number
         self.points = start + np.arange(len(constraint))
         self.comparisons: list[Comparison] = list(constraint.comparisons)
         self.is_learned = any(c.learned is not None for c in self.comparisons)

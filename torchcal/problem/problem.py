@@ -15,6 +15,7 @@ from torchcal.declarations import Constraint
 from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
 from torchcal.execution import Setup, batched, failure, watching_for_black_boxes
+from torchcal.execution.calls import Varying
 from torchcal.internals import Movable
 from torchcal.io.frames import in_order, is_pandas
 from torchcal.models.predictor import Stacked
@@ -25,7 +26,6 @@ from torchcal.parameters.parameter import Held, describe
 from torchcal.parameters.prior import JointPriors
 from torchcal.problem.density import Density, networks_on_the_cpu
 from torchcal.problem.evaluation import Evaluation, Scoring
-from torchcal.problem.group import Rows
 from torchcal.problem.predictions import Placed
 from torchcal.problem.program import Given, Program
 from torchcal.problem.validity import on_valid, where_finite
@@ -38,8 +38,12 @@ _PROGRAMS: WeakKeyDictionary["Problem", Program] = WeakKeyDictionary()
 class Problem(Movable):
     """The posterior density of independent constraints, checked and compiled.
 
-    `priors` lists joint priors as (parameters, distribution). Methods take θ of shape (..., ndim), in `names`
+    Methods take θ of shape (..., ndim), in `names`
     order: a tensor gives a differentiable tensor, and NumPy gives NumPy or a float. An invalid row gives −inf.
+
+    Args:
+        constraints: The `Constraint`s. Their parameters are the problem's.
+        priors: Joint priors, as a list of (parameters, distribution), for parameters that have none of their own.
     """
 
     constraints: tuple[Constraint, ...]
@@ -64,7 +68,8 @@ class Problem(Movable):
         self._probe()
 
     def _default_priors(self) -> list[tuple[list[Parameter], PriorLike]]:
-        covered, defaults = {p for params, _ in self.priors for p in params}, []
+        covered = {p for params, _ in self.priors for p in params}
+        defaults = []
         for number, constraint in enumerate(self.constraints):
             bare = [t for t in constraint.terms if any(p.prior is None and p not in covered for p in t.params)]
             placed = Placed(constraint, number, 0) if bare else None
@@ -140,31 +145,31 @@ class Problem(Movable):
         return np.stack([self.prior.extent.lower, self.prior.extent.upper], axis=1)
 
     def columns(self, params: Parameter | Iterable[Parameter]) -> np.ndarray:
-        """The columns of θ that hold these parameters."""
+        """The columns of θ that hold `params`."""
         return self.layout.columns(params)
 
     def by_name(self, theta: ArrayLike) -> ArrayLike:
-        """θ in `names` order, if it is a data frame or a series that has any of them. Other θ go by position."""
+        """`theta` in `names` order, if it is a data frame or a series that has any of them. Others go by position."""
         if is_pandas(theta) and any(name in theta for name in self.names):
             return in_order(theta, self.names, "θ")
         return theta
 
     def with_constraints(self, constraints: Iterable[Constraint], priors: JointPriors | None = None) -> "Problem":
-        """A problem on the same device, by default with the same priors."""
+        """A problem of these `constraints` on the same device, by default with the same joint `priors`."""
         with networks_on_the_cpu(self.density, self.constraints, self.probes):
             problem = Problem(constraints, self.priors if priors is None else priors)
         return problem if self.probes.is_cpu and self.probes.dtype == torch.float64 else problem.to(self.probes)
 
     def sample_prior(self, n: int, seed: Seed = None) -> np.ndarray:
-        """(n, ndim) independent draws."""
+        """(n, ndim): `n` independent draws, which a `seed` makes repeatable."""
         return self.prior.draw(n, np.random.default_rng(seed))
 
     def prior_transform(self, u: ArrayLike) -> Numbers:
-        """Maps the unit cube onto the prior."""
+        """Maps points `u` of the unit cube, (..., ndim), onto the prior."""
         return self._on_rows(lambda rows: as_tensor(self.prior.quantile(as_numpy(rows).astype(float)), rows), u)
 
     def log_prior(self, theta: ArrayLike) -> Numbers:
-        """The log prior density, which is −inf outside the bounds."""
+        """The log prior density at `theta`, which is −inf outside the bounds."""
         return self._on_rows(self._log_prior, theta)
 
     def log_likelihood(self, theta: ArrayLike, weighted: bool = True) -> Numbers:
@@ -178,7 +183,7 @@ class Problem(Movable):
     def log_posterior(self, theta: ArrayLike) -> Numbers: ...
 
     def log_posterior(self, theta: ArrayLike) -> Numbers:
-        """Log prior plus log likelihood. The model is not called where the prior is zero."""
+        """Log prior plus log likelihood at `theta`. The model is not called where the prior is zero."""
 
         def evaluate(rows: Tensor) -> Tensor:
             log_prior = self._log_prior(rows)
@@ -187,10 +192,10 @@ class Problem(Movable):
         return self._on_rows(evaluate, theta)
 
     def pointwise_log_likelihood(self, theta: ArrayLike) -> Numbers:
-        """log p(yᵢ | all other points, θ) at the active points, constraint after constraint, without the weights."""
+        """log p(yᵢ | all other points, `theta`) at the active points of each constraint in turn, unweighted."""
         return self.at_active_points(lambda scoring, *_: scoring.pointwise(), theta)
 
-    def at_active_points(self, fn: Callable[[Scoring, Tensor, Rows], Tensor], theta: ArrayLike) -> Array:
+    def at_active_points(self, fn: Callable[[Scoring, Tensor, Varying], Tensor], theta: ArrayLike) -> Array:
         """A quantity at `theta` for each active point, constraint after constraint.
 
         `fn(group, rows, predictions)` gives it for the points of one group of constraints, as `evaluate` scores them.
@@ -209,7 +214,7 @@ class Problem(Movable):
         return cast(Array, self._on_rows(of_rows, theta))
 
     def chi2(self, theta: ArrayLike) -> Numbers:
-        """rᵀΣ⁻¹r over all constraints, without their weights."""
+        """rᵀΣ⁻¹r at `theta`, over all constraints and without their weights."""
         return self._on_rows(lambda rows: -where_finite(lambda valid: -self.evaluate(valid).chi2(), rows), theta)
 
     def forward(self) -> Tensor:
@@ -218,7 +223,10 @@ class Problem(Movable):
         return -self.log_posterior(held)
 
     def log_jacobian(self, weighted: bool = True) -> float:
-        """Add this to a log evidence to compare it with one from another comparison space."""
+        """Add this to a log evidence to compare it with one from another comparison space.
+
+        Each constraint's part is times its weight, unless `weighted` is false.
+        """
         return float(sum(k.weight**weighted * k.log_slopes().sum() for k in self.constraints))
 
     @overload
@@ -228,10 +236,11 @@ class Problem(Movable):
     def predict(self, theta: ArrayLike, physical: bool = False) -> Sequence[Array]: ...
 
     def predict(self, theta: ArrayLike, physical: bool = False) -> Sequence[Array]:
-        """For each constraint, the prediction at all its points, in comparison space unless `physical`."""
+        """For each constraint, the prediction at `theta` at all its points, in comparison space unless `physical`."""
 
         def evaluate(rows: Tensor) -> Tensor:
-            predictions, parts = self.density.predictions, []
+            predictions = self.density.predictions
+            parts = []
             for chunk in rows.split(self.density.chunk_rows):
                 ym = predictions.physical(chunk)
                 parts.append(ym if physical else predictions.in_space(chunk, ym))
@@ -268,13 +277,16 @@ class Problem(Movable):
         return _PROGRAMS[self](given or {}, y, subsample_size)
 
     def verify(self, theta: ArrayLike) -> list[str]:
-        """What is wrong with the accuracy of the problem's numerical solvers at these points, if anything."""
+        """What is wrong, if anything, with the accuracy of the problem's numerical solvers at the rows of `theta`."""
         rows = as_tensor(theta, self.probes).reshape(-1, self.ndim)
         solvers = [module for module in self.density.modules() if isinstance(module, Stacked)]
         return [complaint for solver in solvers for complaint in solver.verify(rows)]
 
     # The spellings that the black-box-bayes command line expects.
-    NDIM, parameter_names, starting_location, log_posterior_batch = ndim, names, sample_prior, log_posterior
+    NDIM = ndim
+    parameter_names = names
+    starting_location = sample_prior
+    log_posterior_batch = log_posterior
 
     def _log_likelihood(self, rows: Tensor, weighted: bool = True) -> Tensor:
         return where_finite(lambda valid: self.evaluate(valid).log_likelihood(weighted), rows)

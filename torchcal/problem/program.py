@@ -31,7 +31,8 @@ class Observations:
     """The distribution, given θ, of a density's active points, constraint after constraint."""
 
     def __init__(self, density: Density, constraints: Sequence[Constraint], like: Tensor) -> None:
-        self.density, self.y = density, as_tensor(np.concatenate([as_numpy(c.y)[c.active] for c in constraints]), like)
+        self.density = density
+        self.y = as_tensor(np.concatenate([as_numpy(c.y)[c.active] for c in constraints]), like)
         starts = np.cumsum([0, *(c.active.sum() for c in constraints)])
         # For each group, where its active points lie in its own view, and in y.
         self.places = [
@@ -87,7 +88,8 @@ class Program:
         predicting = is_predicting()
         supplied = dict(self._supplied(key, value) for key, value in given.items())
         values = {name: value for sites in self.priors for name, value in sites(supplied, predicting).items()}
-        theta, whole = self._theta(values), self.observations
+        theta = self._theta(values)
+        whole = self.observations
         y = whole.y if y is None else self._ending_in(whole.y.shape, y, "y=, one value for each active point,")
         score: Callable[[Tensor, Tensor], Tensor] = whole.log_prob
         if subsample_size is not None and not predicting:
@@ -107,7 +109,9 @@ class Program:
         return len(self.parts) * torch.stack(scores).mean(0)
 
     def _compile_parts(self) -> list[tuple[Observations, np.ndarray]]:
-        parts, start, setup = [], 0, Setup(self.layout, self.probes.cpu().double())
+        parts = []
+        start = 0
+        setup = Setup(self.layout, self.probes.cpu().double())
         for number, constraint in enumerate(self.constraints):
             for part, places in independent_parts(constraint, number):
                 parts.append((part, start + places))

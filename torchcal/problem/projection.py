@@ -24,15 +24,21 @@ from torchcal.terms import Term
 def projected(
     constraint: Constraint, mapping: ArrayLike | Callable[[Tensor], Tensor], label: str = "projection"
 ) -> Constraint:
-    """Compares g(y) with g(ym), for a matrix or a torch function g of the active points in comparison space.
+    """A constraint that compares g(y) with g(ym).
 
     The errors and terms go through g's Jacobian at the data, as J Σ Jᵀ. The evidence is of g(y), not of y.
+
+    Args:
+        constraint: The one to project.
+        mapping: g, of its active points in comparison space: a (k, points) matrix, or a torch function.
+        label: Names the projected data in messages and plots.
     """
     if constraint.likelihood.is_pointwise or constraint.conditioned.any():
         raise InputError(
             "A projection mixes the points, so it cannot keep a pointwise likelihood or a conditional one."
         )
-    placed, active = Placed(constraint, 0, 0), np.flatnonzero(constraint.active)
+    placed = Placed(constraint, 0, 0)
+    active = np.flatnonzero(constraint.active)
     if placed.is_learned:
         raise InputError("A projection needs a fixed space, not a learned one. Fix it with space=chart.at(values).")
     matrix = None if callable(mapping) else as_tensor(mapping)
@@ -73,7 +79,8 @@ class _Projected(Term):
         columns = jacobian[:, joined([placed.points_of[c] for c in support])]
         kind = "mode" if term.kind == "mode" else "matrix"
         super().__init__(_through(term, support, params, columns), params, kind, name=f"projected {term.name}")
-        self.original, self.native = term, placed.context(term)
+        self.original = term
+        self.native = placed.context(term)
 
     def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
         return self.original.default_priors(self.native)

@@ -10,7 +10,8 @@ from torchcal.problem.predictions import Placed
 
 
 def refuse_unused_errors(placed: Placed) -> None:
-    constraint, likelihood = placed.constraint, placed.constraint.likelihood
+    constraint = placed.constraint
+    likelihood = placed.constraint.likelihood
     for term in constraint.terms:
         if (likelihood.is_pointwise and term.kind != "diag") or not likelihood.uses_errors:
             reason = "scores each point alone" if term.kind != "diag" else "sets its own spread"

@@ -23,7 +23,9 @@ def separable_grid(placed: Sequence[Placed], active: np.ndarray) -> Grid | None:
     matrices = [term for p in placed for term in p.constraint.terms if term.kind == "matrix"]
     if len(placed) != 1 or len(matrices) != 1 or not (parts := matrices[0].separated()):
         return None
-    (p,), (term,), constraint = placed, matrices, placed[0].constraint
+    (p,) = placed
+    (term,) = matrices
+    constraint = placed[0].constraint
     diagonals = [t for t in constraint.terms if t.kind == "diag"]
     errors = np.concatenate([as_numpy(c.y_err) for c in p.comparisons])[constraint.active] * constraint.statistical
     is_equal = np.ptp(errors) <= 4e-16 * errors[0] and all(t.is_uniform for t in diagonals) and (errors[0] or diagonals)
@@ -32,7 +34,8 @@ def separable_grid(placed: Sequence[Placed], active: np.ndarray) -> Grid | None:
     points = joined([p.points_of[c] for c in p.support(term)])
     kept = np.isin(points, active)
     x = as_numpy(p.context(term).x).reshape(len(points), -1)[kept]
-    sides, indices = [], []
+    sides = []
+    indices = []
     for columns, factors in parts:
         _, first, index = np.unique(x[:, columns], axis=0, return_index=True, return_inverse=True)
         read = {"x": as_tensor(x[first])}.__getitem__
@@ -48,11 +51,9 @@ class GridPieces(nn.Module):
 
     def __init__(self, grid: Grid, setup: Setup) -> None:
         super().__init__()
-        self.supports, self.shape, self.reads = (
-            [grid.cells],
-            tuple(len(side[0].points) for side in grid.sides),
-            set[str](),
-        )
+        self.supports = [grid.cells]
+        self.shape = tuple(len(side[0].points) for side in grid.sides)
+        self.reads = set[str]()
         self.sides: Modules[Modules[Calls]] = Modules(
             Modules(Calls([call], setup) for call in side) for side in grid.sides
         )

@@ -21,7 +21,9 @@ class Box(constraints.Constraint):
     """A parameter's bounds. Pyro unconstrains it as our samplers do, so its defaults suit any units."""
 
     def __init__(self, extent: Extent, shape: Size, like: Tensor) -> None:
-        self.extent, self.shape, self.bijection = extent, shape, Bijection(extent).to(like)
+        self.extent = extent
+        self.shape = shape
+        self.bijection = Bijection(extent).to(like)
         self.event_dim = len(shape)
 
     def flat(self, value: Tensor) -> Tensor:
@@ -58,7 +60,9 @@ class Sites:
     """The parameters under one block of the prior. Their sites share a draw, and the last carries the density."""
 
     def __init__(self, block: Marginals | Joint, boxes: dict[str, Box], like: Tensor) -> None:
-        self.block, self.boxes, self.none = block, boxes, like.new_zeros(0)
+        self.block = block
+        self.boxes = boxes
+        self.none = like.new_zeros(0)
         self.sizes = [box.shape.numel() for box in boxes.values()]
 
     def __call__(self, given: dict[str, Tensor], predicting: bool) -> dict[str, Tensor]:
@@ -110,7 +114,8 @@ def site_names(layout: Layout) -> list[str]:
 
 def prior_sites(prior: Prior, layout: Layout, like: Tensor) -> list[Sites]:
     """Undoes the stacking of independent priors, so that each can be replaced alone."""
-    names, found = site_names(layout), []
+    names = site_names(layout)
+    found = []
     owners = np.repeat(np.arange(len(names)), np.diff(layout.starts))
     boxes = [
         Box(Extent(*(part[owners == i] for part in prior.extent)), p.shape, like) for i, p in enumerate(layout.params)

@@ -42,17 +42,24 @@ class Nucleus(NamedTuple):
 
 
 class Kinematics(NamedTuple):
-    """A collision at one energy. Energies are in MeV."""
+    """A collision at one energy.
+
+    Args:
+        Elab, Ecm: The energy in the laboratory and in the centre of mass, in MeV.
+        mu: The reduced mass, in MeV.
+        k: The wave number, in 1/fm.
+        eta: The Sommerfeld parameter.
+    """
 
     Elab: float
     Ecm: float
-    mu: float  # reduced mass, MeV
-    k: float  # 1/fm
-    eta: float  # Sommerfeld parameter
+    mu: float
+    k: float
+    eta: float
 
 
 class Reaction:
-    """A projectile on a target, each given as (A, Z). `masses` is (projectile, target) in MeV.
+    """A `projectile` on a `target`, each given as (A, Z). `masses` is (projectile, target) in MeV.
 
     `relativistic` keeps the Schrödinger equation, with the relativistic momentum and reduced energy.
     """
@@ -64,7 +71,8 @@ class Reaction:
         relativistic: bool = True,
         masses: tuple[float, float] | None = None,
     ) -> None:
-        self.target, self.projectile = _nucleus("target", target), _nucleus("projectile", projectile)
+        self.target = _nucleus("target", target)
+        self.projectile = _nucleus("projectile", projectile)
         self.relativistic = relativistic
         self.masses = (self.projectile.mass, self.target.mass) if masses is None else tuple(map(float, masses))
         expected = (self.projectile.A * AMU, self.target.A * AMU)
@@ -79,7 +87,7 @@ class Reaction:
         return self.projectile.Z * self.target.Z
 
     def kinematics(self, Elab: float) -> Kinematics:
-        """At a laboratory energy in MeV."""
+        """At the laboratory energy `Elab`, in MeV."""
         if not isinstance(Elab, Real) or not 0 < (energy := float(Elab)) < math.inf:
             raise InputError(f"Elab must be a positive number of MeV, not {Elab!r}.")
         m, M = self.masses
@@ -97,7 +105,7 @@ class Reaction:
 
 
 class Workspace(NamedTuple):
-    """What `args_from_params` may depend on, besides the parameters."""
+    """What `args_from_params` may depend on, besides the parameters: the `reaction` and its `kinematics`."""
 
     reaction: Reaction
     kinematics: Kinematics
@@ -122,12 +130,12 @@ def coulomb_radius_of(A: Scalar) -> Scalar:
 
 
 def momentum_transfer(angles: ArrayLike, k: ArrayLike) -> Numbers:
-    """q = 2k sin(θ/2), in 1/fm."""
+    """q = 2k sin(θ/2) in 1/fm, at centre-of-mass `angles` in radians and the wave number `k` in 1/fm."""
     return in_kind_of(2 * as_tensor(k) * (as_tensor(angles) / 2).sin(), angles, k)
 
 
 def rutherford(angles: ArrayLike, kinematics: Kinematics) -> Numbers:
-    """The cross section of two point charges, in b/sr."""
+    """The cross section in b/sr of point charges with these `kinematics`, at centre-of-mass `angles` in radians."""
     return (2 * kinematics.eta * kinematics.k / momentum_transfer(angles, kinematics.k) ** 2) ** 2 / BARN
 
 
@@ -138,11 +146,13 @@ def to_centre_of_mass(
 
     `entrance` and `exit` are the masses of the light and the heavy partner. The boost is relativistic.
     """
-    (m, M), (m_out, M_out) = entrance, exit or entrance
+    m, M = entrance
+    m_out, M_out = exit or entrance
     s = (m + M) ** 2 + 2 * M * Elab
     if s <= (m_out + M_out) ** 2:
         raise InputError(f"{Elab:g} MeV is below the threshold of the reaction.")
-    beta, gamma = math.sqrt(Elab * (Elab + 2 * m)) / (Elab + m + M), (Elab + m + M) / math.sqrt(s)
+    beta = math.sqrt(Elab * (Elab + 2 * m)) / (Elab + m + M)
+    gamma = (Elab + m + M) / math.sqrt(s)
     momentum = math.sqrt((s - (m_out + M_out) ** 2) * (s - (m_out - M_out) ** 2) / (4 * s))
     g = beta * math.hypot(momentum, m_out) / momentum  # the frame's speed over the ejectile's speed in it
     if g > 1.005 or (g > 0.995 and np.max(angles) >= np.pi / 2):
@@ -161,7 +171,8 @@ def analog_channel(reaction: Reaction, Elab: float, ExIAS: float) -> Workspace:
         raise InputError(f"(p,n) to the analog state needs a proton on a target with N > Z, not {reaction}.")
     if not isinstance(ExIAS, Real) or not 0 <= (excitation := float(ExIAS)) < math.inf:
         raise InputError(f"ExIAS is the analog state's excitation energy in MeV, 0 or more; got {ExIAS!r}.")
-    neutron, residual = Nucleus(1, 0), Nucleus(target.A, target.Z + 1)
+    neutron = Nucleus(1, 0)
+    residual = Nucleus(target.A, target.Z + 1)
     # Only differences come from the table, so that a user's rounded masses leave Q alone.
     m, M = (
         mass + after.mass - before.mass

@@ -71,30 +71,40 @@ def parameters() -> list[Parameter]:
 
 
 def arguments(workspace: Workspace, **coefficients: Scalar) -> tuple[tuple[Scalar, ...], tuple[Scalar, ...]]:
-    """For `potentials.central` and `potentials.spin_orbit`. Other coefficients have their published values."""
+    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
+
+    `coefficients` are given by name, and the others have their published values.
+    """
     reaction = workspace.reaction
     if reaction.projectile.A != 1:
         raise InputError(f"The Koning-Delaroche potential is for neutrons and protons, not {reaction.projectile}.")
     if unknown := coefficients.keys() - PUBLISHED.keys():
         raise InputError(f"{min(unknown)!r} is not a Koning-Delaroche coefficient. They are {', '.join(PUBLISHED)}.")
-    (A, Z), is_proton = reaction.target, reaction.projectile.Z == 1
+    A, Z = reaction.target
+    is_proton = reaction.projectile.Z == 1
     suffix, sign = ("_p", 1) if is_proton else ("_n", -1)
     c = SimpleNamespace(**{name.removesuffix(suffix): value for name, value in (PUBLISHED | coefficients).items()})
-    size, signed_A, asymmetry = A ** (1 / 3), sign * A, sign * (A - 2 * Z) / A
+    size = A ** (1 / 3)
+    signed_A = sign * A
+    asymmetry = sign * (A - 2 * Z) / A
     E = workspace.kinematics.Elab - (-8.4075 + 0.01378 * A if is_proton else -11.2814 + 0.02646 * A)  # above Fermi's
 
     # For protons each power of E is shifted, to first order, by the mean Coulomb potential.
     shift = 1.73 * Z / coulomb_radius_of(A) if is_proton else 0.0
-    v2, v3 = c.v2_0 + c.v2_A * signed_A, c.v3_0 + c.v3_A * signed_A
+    v2 = c.v2_0 + c.v2_A * signed_A
+    v3 = c.v3_0 + c.v3_A * signed_A
     Vv = (c.v1_0 + c.v1_asym * asymmetry - c.v1_A * A) * (
         1 - v2 * (E - shift) + v3 * (E * (E - 2 * shift)) - c.v4 * (E * E * (E - 3 * shift))
     )
     Wv = (c.w1_0 + c.w1_A * A) * _rise(E, c.w2_0 + c.w2_A * A)
     d2 = c.d2_0 + c.d2_step / (1 + _exp((A - c.d2_centre) / c.d2_width))
     Wd = (c.d1_0 + c.d1_asym * asymmetry) * _rise(E, c.d3) * _exp(d2 * -E)
-    Vso, Wso = (c.vso1_0 + c.vso1_A * A) * _exp(c.vso2 * -E), c.wso1 * _rise(E, c.wso2)
-    Rv, av = c.rv_0 * size - c.rv_A, c.av_0 - c.av_A * A
-    Rd, ad = (c.rd_0 - c.rd_A * size) * size, c.ad_0 + c.ad_A * signed_A
+    Vso = (c.vso1_0 + c.vso1_A * A) * _exp(c.vso2 * -E)
+    Wso = c.wso1 * _rise(E, c.wso2)
+    Rv = c.rv_0 * size - c.rv_A
+    av = c.av_0 - c.av_A * A
+    Rd = (c.rd_0 - c.rd_A * size) * size
+    ad = c.ad_0 + c.ad_A * signed_A
     return (Vv, Rv, av, Wv, Rv, av, Wd, Rd, ad), (Vso, c.rso_0 * size - c.rso_A, c.aso, Wso)
 
 
@@ -121,6 +131,9 @@ class KoningDelaroche(ElasticXS):
 
     `params` are matched to coefficients by name, and the rest keep their published values. By default all 43 are
     parameters. Give one model's `params` to another to fit several quantities with one potential.
+
+    Args:
+        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
     """
 
     def __init__(

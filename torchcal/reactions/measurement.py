@@ -34,9 +34,22 @@ class Reported(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Measurement:
-    """An angular distribution at the laboratory energy `Einc`, or a cross section against energy.
+    """An angular distribution at one energy, or a cross section against energy.
 
-    `target.A` is 0 for a natural element. `notes` says how errors and frames were read.
+    Args:
+        subentry, pointer: Its place in EXFOR. A pointer tells apart the reactions of one subentry.
+        projectile, target: Each (A, Z). `target.A` is 0 for a natural element.
+        quantity: As for `ElasticXS`.
+        Einc: The laboratory energy of an angular distribution, in MeV.
+        x, x_units: The angles or the energies.
+        y, y_units: The measured values.
+        statistical_err: In the units of y.
+        systematic_norm_err: A fraction of y.
+        systematic_offset_err: In the units of y.
+        reported: The points before any change of frame.
+        ExIAS: For a (p,n) reaction, the excitation energy of the analog state, in MeV.
+        authors, reference: Whom to cite.
+        notes: How errors and frames were read.
     """
 
     subentry: str

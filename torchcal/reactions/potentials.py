@@ -9,17 +9,20 @@ Value = Tensor | float
 
 
 def woods_saxon(r: Tensor, R: Value, a: Value) -> Tensor:
-    """f = 1 / (1 + exp((r − R)/a))"""
+    """f = 1 / (1 + exp((r − R)/a)) at the radius `r`, for a nucleus of radius `R` and diffuseness `a`, all in fm."""
     return torch.sigmoid((R - r) / a)
 
 
 def surface(r: Tensor, R: Value, a: Value) -> Tensor:
-    """4 f (1 − f) = −4a df/dr, which is 1 at r = R."""
+    """4 f (1 − f) = −4a df/dr, which is 1 at r = R. `r`, `R` and `a` are as for `woods_saxon`."""
     return 4 * _peak(r, R, a)
 
 
 def thomas(r: Tensor, R: Value, a: Value) -> Tensor:
-    """(2 fm²/r) df/dr, the shape of a spin-orbit potential that multiplies l·σ."""
+    """(2 fm²/r) df/dr, the shape of a spin-orbit potential that multiplies l·σ.
+
+    `r`, `R` and `a` are as for `woods_saxon`.
+    """
     return _peak(r, R, a) / (r * (-0.5 * a))
 
 
@@ -35,7 +38,14 @@ def central(
     Rd: Value = 1.0,
     ad: Value = 1.0,
 ) -> Tensor:
-    """−Vv f(Rv, av) − i Wv f(Rw, aw) − i Wd surface(Rd, ad)"""
+    """−Vv f(Rv, av) − i Wv f(Rw, aw) − i Wd surface(Rd, ad)
+
+    Args:
+        r: The radius, in fm.
+        Vv, Wv, Wd: The real volume, imaginary volume and imaginary surface depths, in MeV.
+        Rv, Rw, Rd: Their radii, in fm.
+        av, aw, ad: Their diffusenesses, in fm.
+    """
     volume = woods_saxon(r, Rv, av)
     absorption = -Wv * (volume if Rw is Rv and aw is av else woods_saxon(r, Rw, aw))
     if not _is_zero(Wd):
@@ -52,7 +62,14 @@ def spin_orbit(
     Rwso: Value | None = None,
     awso: Value | None = None,
 ) -> Tensor:
-    """Vso thomas(Rso, aso) + i Wso thomas(Rwso, awso). The second geometry defaults to the first."""
+    """Vso thomas(Rso, aso) + i Wso thomas(Rwso, awso). The second geometry defaults to the first.
+
+    Args:
+        r: The radius, in fm.
+        Vso, Wso: The real and imaginary depths, in MeV.
+        Rso, Rwso: Their radii, in fm.
+        aso, awso: Their diffusenesses, in fm.
+    """
     shape = thomas(r, Rso, aso)
     if _is_zero(Wso):
         return Vso * shape
@@ -62,7 +79,12 @@ def spin_orbit(
 
 
 def charged_sphere(r: Tensor, charge_product: float, Rc: float) -> Tensor:
-    """The Coulomb potential of a uniform sphere. `ElasticXS` adds it itself."""
+    """The Coulomb potential of a uniform sphere. `ElasticXS` adds it itself.
+
+    Args:
+        r, Rc: The radius, and that of the sphere, in fm.
+        charge_product: Z₁Z₂.
+    """
     return charge_product * ALPHA * HBARC * torch.where(r < Rc, (3 - (r / Rc) ** 2) / (2 * Rc), 1 / r)
 
 

@@ -67,7 +67,15 @@ def empirical_bayes(
     """The values of `params`, the scales of mode terms, that maximise their marginal posterior.
 
     The model's parameters are integrated out by Laplace's method, which is exact for a linear model. Each round finds
-    their mode, linearises there, and chooses the scales. Without `prior`, the scales' priors only bound them.
+    their mode, linearises there, and chooses the scales.
+
+    Args:
+        problem: A `tc.Problem`.
+        params: The scales to choose.
+        prior: Whether their priors count. Without it they only bound the scales.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        max_rounds: A search that needs more has not converged.
+        progress: Whether to show a progress bar.
     """
     if not isinstance(problem, Problem):
         raise InputError(f"Expected a Problem, not {type(problem).__name__}. Build it with tc.Problem([constraint]).")
@@ -80,12 +88,15 @@ def empirical_bayes(
         )
     with torch.no_grad(), default_dtype(torch.float64), progress_bar("empirical_bayes", None, progress) as bar:
         model = Linearised(problem, params)
-        theta, rounds, settled = _start(model, seed), 0, False
+        theta = _start(model, seed)
+        rounds = 0
+        settled = False
         while not settled and rounds < max_rounds:
             theta, messages = _conditional_mode(model, theta)
             chosen = _choose(model, theta, params, prior, cold=rounds < _COLD_ROUNDS)
             settled = rounds >= _COLD_ROUNDS and (chosen.iterations == 0 or bool(chosen.messages))
-            theta, rounds = model.with_rho(theta, chosen.point.rho[: len(params)]), rounds + 1
+            theta = model.with_rho(theta, chosen.point.rho[: len(params)])
+            rounds = rounds + 1
             bar.update()
         messages += chosen.messages + problem.verify(theta)
     if not settled:
@@ -111,7 +122,8 @@ def _start(model: Linearised, seed: Seed) -> Tensor:
 
 def _choose(model: Linearised, theta: Tensor, params: list[Parameter], prior: bool, cold: bool) -> selection.Selection:
     X, family, moving = model.regression(theta)
-    modes, count = len(model.axis), len(params)
+    modes = len(model.axis)
+    count = len(params)
     # Modes of known or of other scales share one last axis, held at λ = 1.
     entries = Entries(np.where(model.axis < 0, count, model.axis), np.arange(modes), np.arange(modes), np.ones(modes))
 
@@ -120,7 +132,8 @@ def _choose(model: Linearised, theta: Tensor, params: list[Parameter], prior: bo
 
     log_prior = partial(_log_prior, model, theta) if prior else None
     criterion = Criterion([X], entries, family, name=name, prior=log_prior)
-    balance, held = criterion.balance[:count], torch.zeros(criterion.penalties.count - count)
+    balance = criterion.balance[:count]
+    held = torch.zeros(criterion.penalties.count - count)
     upper, lower = (model.rho_of(edge) for edge in as_tensor(model.problem.bounds[model.columns]).T)
     lower, upper = ((balance + edge).clamp(lower, upper) for edge in selection.BOX)
     rho = model.rho(theta)
@@ -138,7 +151,8 @@ def _log_prior(model: Linearised, theta: Tensor, rho: Tensor) -> Tensor:
 
 def _conditional_mode(model: Linearised, theta: Tensor) -> tuple[Tensor, list[str]]:
     """Newton's method in a trust region, over the other parameters alone, in unconstrained coordinates."""
-    problem, free = model.problem, torch.from_numpy(model.others)
+    problem = model.problem
+    free = torch.from_numpy(model.others)
     if not len(free):
         return theta, []
     bijection = problem.prior.bijection

@@ -47,7 +47,8 @@ class Linearised:
     """Knows which of `params` scales each mode (`axis`, or −1), and whether it is the scale or its `logarithm`."""
 
     def __init__(self, problem: Problem, params: Sequence[Parameter]) -> None:
-        self.problem, self.columns = problem, problem.columns(params)
+        self.problem = problem
+        self.columns = problem.columns(params)
         self.others = np.setdiff1d(np.arange(problem.ndim), self.columns)
         self.groups = [group for group in problem.evaluate(problem.probes).groups if group.weight]
         # A learned space describes the errors, so like a noise level it stays at its mode.
@@ -71,16 +72,21 @@ class Linearised:
 
     def _probe(self, params: Sequence[Parameter]) -> np.ndarray:
         """Moves all the parameters, each by its own amount, and checks that only the sizes of their modes change."""
-        extent, probes = self.problem.prior.extent, self.problem.probes.flip(0)  # the median last: ym is often 0 there
+        extent = self.problem.prior.extent
+        probes = self.problem.probes.flip(0)  # the median last: ym is often 0 there
         first = probes[self.problem.log_posterior(probes).isfinite().int().argmax()]
-        high, second = extent.high[self.columns], first.clone()
+        high = extent.high[self.columns]
+        second = first.clone()
         low = np.where(high > 0, extent.median[self.columns].clip(0), extent.median[self.columns])
         lower = high - np.minimum(high - low, 1 + 1e-3 * abs(high)) * np.linspace(0.3, 0.6, len(high))
-        first[self.columns], second[self.columns] = as_tensor(high), as_tensor(lower)
-        a, b = self.parts(first), self.parts(second)
+        first[self.columns] = as_tensor(high)
+        second[self.columns] = as_tensor(lower)
+        a = self.parts(first)
+        b = self.parts(second)
         if not all(np.isfinite(values).all() for values in (a.residual, a.base.data, a.modes.data)):
             raise InputError("The model or a term is not finite in the bulk of the priors. Centre them where it is.")
-        size, chosen = a.modes.power(2).sum(0), self.axis >= 0
+        size = a.modes.power(2).sum(0)
+        chosen = self.axis >= 0
 
         def fits(ratios: np.ndarray) -> np.ndarray:
             expected = a.modes @ sparse.diags_array(np.where(chosen, ratios[self.axis], 1))
@@ -89,7 +95,8 @@ class Linearised:
         def all_fit(ratios: np.ndarray) -> np.ndarray:
             return np.bincount(self.axis[chosen], ~fits(ratios)[chosen], len(params)) == 0
 
-        logarithm, linear = all_fit(np.exp(lower - high)), all_fit(lower / np.where(high > 0, high, np.nan))
+        logarithm = all_fit(np.exp(lower - high))
+        linear = all_fit(lower / np.where(high > 0, high, np.nan))
         used = np.bincount(self.axis[chosen], size[chosen], len(params)) > 0
         if (bad := np.flatnonzero(~used | ~(logarithm | linear))).size:
             raise InputError(
@@ -103,9 +110,12 @@ class Linearised:
     def parts(self, theta: Tensor) -> Parts:
         evaluation = self.problem.evaluate(theta[None])
         size = evaluation.predictions["ym"].shape[1]
-        bases, modes, residuals = [], [], []
+        bases = []
+        modes = []
+        residuals = []
         for group in self.groups:
-            view, (diagonals, own_modes, matrices) = group.views[0], (piece.supports for piece in group.pieces)
+            view = group.views[0]
+            diagonals, own_modes, matrices = (piece.supports for piece in group.pieces)
             scoring = evaluation.score(group)
             sd, u, matrix = (as_numpy(values[0]) for values in scoring.pieces)
             row, column = (joined([spread(s, len(s)) for s in matrices]) for spread in (np.repeat, np.tile))
@@ -136,7 +146,8 @@ class Linearised:
         """
         residual, base, modes = self.parts(theta)
         unit = np.where(self.axis >= 0, as_numpy((self.rho(theta) / 2).exp())[self.axis], 1)
-        jacobian, extent = self._jacobian(theta), self.problem.prior.extent
+        jacobian = self._jacobian(theta)
+        extent = self.problem.prior.extent
         moving = self.integrated[jacobian.any(0)]
         widths = (extent.high - extent.low)[moving]
         jacobian = jacobian[:, jacobian.any(0)] * widths
@@ -183,7 +194,8 @@ class Linearised:
 
 def _whitener(covariance: sparse.csr_array) -> sparse.csr_array:
     entries = covariance.tocoo()
-    blocks, stacks = Blocks(covariance.shape[0], entries.row, entries.col), []
+    blocks = Blocks(covariance.shape[0], entries.row, entries.col)
+    stacks = []
     for members, block in blocks.by_width():
         stacked = blocks.stack(block[entries.row], entries.row, entries.col, entries.data, members.shape)
         try:

@@ -17,7 +17,10 @@ from torchcal.formula.table import Table
 from torchcal.penalised.fit import Fit
 from torchcal.smoothing.variance import predictor_variance
 
-_Z, _MOST_CURVES, _MOST_LABELS, _MOST_POINTS = 1.96, 6, 20, 300
+_Z = 1.96
+_MOST_CURVES = 6
+_MOST_LABELS = 20
+_MOST_POINTS = 300
 Estimate = Callable[[dict[str, np.ndarray], int], tuple[np.ndarray, np.ndarray]]
 
 
@@ -55,7 +58,8 @@ def _estimate(effect: Basis, start: int, fit: Fit) -> Estimate:
 
 def _curves(axes: Axes, effect: Basis, estimate: Estimate) -> None:
     (margin,) = effect.margins
-    x, lines = margin.low + margin.span * np.linspace(0, 1, 200), []
+    x = margin.low + margin.span * np.linspace(0, 1, 200)
+    lines = []
     for level in range(min(effect.levels, _MOST_CURVES)):
         value, error = estimate({margin.column: x}, level)
         lines += axes.plot(x, value)

@@ -29,7 +29,9 @@ class BSplineBasis(nn.Module):
         if degree < 1:
             raise InputError(f"A spline's degree is at least 1, not {degree}.")
         intervals = len(knots) - 1
-        self.degree, self.cyclic, self.size = degree, cyclic, intervals + (0 if cyclic else degree)
+        self.degree = degree
+        self.cyclic = cyclic
+        self.size = intervals + (0 if cyclic else degree)
         turns, place = np.divmod(np.arange(-degree, intervals + degree + 1), intervals)
         extended = knots[place] + turns * (knots[-1] - knots[0]) if cyclic else np.pad(knots, degree, "edge")
         # Functions degree + 1 apart never overlap, so that degree + 1 splines hold them all.
@@ -40,11 +42,14 @@ class BSplineBasis(nn.Module):
 
     def forward(self, x: ArrayLike, derivative: int = 0) -> Tensor:
         """(..., size): each function, or its derivative, at x."""
-        x, low, high = as_tensor(x, self.knots), self.knots[0], self.knots[-1]
+        x = as_tensor(x, self.knots)
+        low = self.knots[0]
+        high = self.knots[-1]
         if self.cyclic:
             return self._within(low + (x - low) % (high - low), derivative)
         inside = torch.where(x < low, low, torch.where(x > high, high, x))
-        values, beyond = self._within(inside, derivative), (x - inside)[..., None]
+        values = self._within(inside, derivative)
+        beyond = (x - inside)[..., None]
         if derivative == 0:
             return torch.addcmul(values, beyond, self._within(inside, 1))
         return values if derivative == 1 else values * (beyond == 0)

@@ -63,7 +63,8 @@ class Gram(CallFunction):
         self, module: kernels.Kernel, raw: str, path: str, dims: list[int] | None, sets_scale: bool, log: bool
     ) -> None:
         """Turns a raw parameter into a buffer that holds the constrained value itself."""
-        kind, parameter = raw.removeprefix("raw_"), getattr(module, raw)
+        kind = raw.removeprefix("raw_")
+        parameter = getattr(module, raw)
         constraint = getattr(module, f"{raw}_constraint", None)
         value = as_typed(parameter if constraint is None else constraint.transform(parameter))
         edges = (-np.inf, np.inf) if constraint is None else (constraint.lower_bound, constraint.upper_bound)
@@ -121,7 +122,8 @@ class Gram(CallFunction):
         return torch.stack([self._looped(part, *row) for row in zip(x, *values, strict=True)])
 
     def _one(self, part: int | None, x: Tensor, *values: Tensor) -> Tensor:
-        remaining, saved = iter(values), [getattr(module, raw) for module, raw, _ in self.slots]
+        remaining = iter(values)
+        saved = [getattr(module, raw) for module, raw, _ in self.slots]
         try:
             for module, raw, shape in self.slots:
                 setattr(module, raw, torch.stack([next(remaining) for _ in range(shape.numel())]).reshape(shape))
@@ -184,7 +186,8 @@ def _dense(kernel: kernels.Kernel, x: Tensor) -> Tensor:
         raise InputError(f"The kernel has ard_num_dims={kernel.ard_num_dims}, but its coordinates have {x.shape[-1]}.")
     if type(kernel) in (kernels.RBFKernel, kernels.MaternKernel) and kernel.lengthscale.numel() == 1:
         # The distances are then the same for every row, which saves most of the work.
-        distance, length = _distance(x, x), kernel.lengthscale[0, 0]
+        distance = _distance(x, x)
+        length = kernel.lengthscale[0, 0]
         if type(kernel) is kernels.RBFKernel:
             return torch.exp(distance.square() * (-0.5 / length**2))
         s = distance * (-((2 * kernel.nu) ** 0.5) / length)
@@ -197,7 +200,8 @@ def _distance(
 ) -> Tensor:
     """From differences. gpytorch expands the square, which loses half the digits of a short distance."""
     if last_dim_is_batch:
-        x1, x2 = x1.mT[..., None], x2.mT[..., None]
+        x1 = x1.mT[..., None]
+        x2 = x2.mT[..., None]
     differences = x1 - x2 if diag else x1[..., :, None, :] - x2[..., None, :, :]
     if differences.shape[-1] == 1 and not square_dist:
         return differences[..., 0].abs()

@@ -19,14 +19,14 @@ from torchcal.terms.term import Coords, Factor, Fixed, On, Shape, Term
 
 @broadcasts
 def constant_amplitude(c: Context, log_amplitude: Tensor) -> Tensor:
-    """exp(log_amplitude) at every point."""
+    """exp(`log_amplitude`) at every point of the context `c`."""
     return log_amplitude.exp()
 
 
 @broadcasts
 @dataclass(frozen=True)
 class x_basis:
-    """The basis x / scale."""
+    """The basis x / `scale`."""
 
     scale: float = 1.0
 
@@ -37,7 +37,7 @@ class x_basis:
 @broadcasts
 @dataclass(frozen=True)
 class exp_growth:
-    """The basis exp(slope · x / scale), with the slope as its one basis parameter."""
+    """The basis exp(slope · x / `scale`), with the slope as its one basis parameter."""
 
     scale: float = 1.0
 
@@ -82,13 +82,15 @@ class _Scaled(Term):
         if parameter is not None and not isinstance(parameter, Parameter):
             fixed = "magnitude=" if name in ("offset", "normalization") else f'tc.Term(values, kind="{kind}")'
             raise InputError(f"{name}() takes a tc.Parameter, not {parameter!r}. For a known size use {fixed}.")
-        own, basis_params = [] if parameter is None else [parameter], as_parameters(basis_params)
+        own = [] if parameter is None else [parameter]
+        basis_params = as_parameters(basis_params)
         inferred = _amplitude if log is False else constant_amplitude
         amplitude = inferred if magnitude is None else Fixed(magnitude, name)
         super().__init__(amplitude, own + basis_params, kind, on, coords, name=name)
         self.basis = basis if basis is None or callable(basis) else Fixed(basis, f"the basis of {name}")
         self.is_uniform = parameter is not None and basis is None
-        self.own, self.assumed_log = len(own), own if log is None else []
+        self.own = len(own)
+        self.assumed_log = own if log is None else []
 
     def factors(self) -> list[Factor]:
         amplitude = Factor(self.fn, self.params[: self.own])
@@ -104,31 +106,71 @@ def noise(
     on: On = None,
     coords: Coords = None,
 ) -> Term:
-    """Independent errors with standard deviation c, or c · basis(context, *basis_values)."""
+    """Independent errors with standard deviation c, or c · basis(context, *basis_values).
+
+    Args:
+        parameter: The size c, in the units of the comparison space.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        basis: An array with an entry for each point, or a function of the context.
+        basis_params: The parameters whose values `basis` takes.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        coords: A function of x, or of x and meta, whose result the term sees in the place of x.
+    """
     return _Scaled("noise", "diag", parameter, log, on, basis, basis_params, coords)
 
 
 def noise_fraction(parameter: Parameter, *, log: bool | None = None, on: On = None) -> Term:
-    """Independent errors with standard deviation c · ym."""
+    """Independent errors with standard deviation c · ym.
+
+    Args:
+        parameter: The size c, a fraction.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+    """
     return _Scaled("noise_fraction", "diag", parameter, log, on, _prediction)
 
 
 def model_error(parameter: Parameter, *, averaging: bool = True, log: bool | None = None, on: On = None) -> Term:
-    """Independent errors with standard deviation c · (y + ym)/2, or c · ym without `averaging`."""
+    """Independent errors with standard deviation c · (y + ym)/2, or c · ym without `averaging`.
+
+    Args:
+        parameter: The size c, a fraction.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+    """
     return _Scaled("model_error", "diag", parameter, log, on, _average if averaging else _prediction)
 
 
 def offset(
     parameter: Parameter | None = None, *, magnitude: ArrayLike | None = None, log: bool | None = None, on: On = None
 ) -> Term:
-    """One shift of all points, with standard deviation c or a known `magnitude`."""
+    """One shift of all points, with standard deviation c.
+
+    Args:
+        parameter: The size c, in the units of y, if it is to be inferred.
+        magnitude: Or its known value.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+    """
     return _Scaled("offset", "mode", parameter, log, on, _absolute, magnitude=magnitude)
 
 
 def normalization(
     parameter: Parameter | None = None, *, magnitude: ArrayLike | None = None, log: bool | None = None, on: On = None
 ) -> Term:
-    """One fractional error of all points: the mode c · ym. Built from the data, it would bias the fit low."""
+    """One fractional error of all points: the mode c · ym. Built from the data, it would bias the fit low.
+
+    Args:
+        parameter: The size c, a fraction, if it is to be inferred.
+        magnitude: Or its known value.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+    """
     return _Scaled("normalization", "mode", parameter, log, on, _prediction, magnitude=magnitude)
 
 
@@ -141,5 +183,15 @@ def systematic(
     on: On = None,
     coords: Coords = None,
 ) -> Term:
-    """One correlated error of any shape: the mode c · basis(context, *basis_values), or c without a basis."""
+    """One correlated error of any shape: the mode c · basis(context, *basis_values), or c without a basis.
+
+    Args:
+        parameter: The size c.
+        basis: An array with an entry for each point, or a function of the context.
+        log: False if the parameter is c itself. Otherwise it is log c; unless this is True, one that cannot be negative
+            is refused as a likely mistake.
+        basis_params: The parameters whose values `basis` takes.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        coords: A function of x, or of x and meta, whose result the term sees in the place of x.
+    """
     return _Scaled("systematic", "mode", parameter, log, on, basis, basis_params, coords)

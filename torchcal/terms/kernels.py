@@ -37,7 +37,8 @@ class Outer(CallFunction):
 class _Part(nn.Module):
     def __init__(self, gram: Gram, part: int) -> None:
         super().__init__()
-        self.gram, self.part = gram, part
+        self.gram = gram
+        self.part = part
 
     def forward(self, c: Context, *values: Tensor) -> Tensor:
         return self.gram(c, *values, part=self.part)
@@ -66,7 +67,8 @@ class KernelTerm(Term):
         if amplitude_params and not callable(amplitude):
             raise InputError("amplitude_params needs amplitude=, a function such as T.constant_amplitude.")
         super().__init__(gram, own + amplitude_params, "matrix", on, coords, name=f"kernel[{type(kernel).__name__}]")
-        self.own, self.derived = len(own), params is None
+        self.own = len(own)
+        self.derived = params is None
         if log is None and params is not None:
             self.assumed_log = [p for p, h in zip(own, gram.hyperparameters, strict=True) if h.in_log]
         self.outer = (
@@ -98,7 +100,8 @@ class KernelTerm(Term):
         variance = float(as_numpy(context.y).var()) or float(as_numpy(context.y)[0] ** 2) or 1.0
         priors = []
         for p, h in zip(self.params, self.fn.hyperparameters, strict=False):
-            inputs, centre = x if h.dims is None else x[:, h.dims], h.value
+            inputs = x if h.dims is None else x[:, h.dims]
+            centre = h.value
             if h.kind in ("lengthscale", "period_length"):
                 centre = np.linalg.norm(np.ptp(inputs, axis=0)) / 4 or 1.0
             elif h.kind in SCALES:

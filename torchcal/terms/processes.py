@@ -21,11 +21,20 @@ def kernel(
     log: bool | None = None,
     prefix: str = "discrepancy",
 ) -> Term:
-    """A Gaussian-process discrepancy a aᵀ ∘ K, from a gpytorch kernel and a = amplitude(context, *amplitude_values).
+    """A Gaussian-process discrepancy a aᵀ ∘ K.
 
-    Each element of a hyperparameter that requires a gradient becomes a parameter `{prefix}_{name}`, the logarithm of
-    its value. It takes the prior registered on the kernel, or else one scaled to the data. `params` supplies them
-    instead, in that order, so that terms can share them.
+    Each element of a hyperparameter that requires a gradient becomes a parameter. It takes the prior registered on the
+    kernel, or else one scaled to the data.
+
+    Args:
+        kernel: K, from gpytorch.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        coords: A function of x, or of x and meta, whose result the term sees in the place of x.
+        amplitude: a: an array, or amplitude(context, *amplitude_values). By default 1.
+        amplitude_params: The parameters whose values it takes.
+        params: Parameters to use for the hyperparameters, in their order, so that terms can share them.
+        log: False if the parameters are the hyperparameters themselves. Otherwise they are their logarithms.
+        prefix: The parameters are named `{prefix}_{name}`.
     """
     from torchcal.terms.kernels import KernelTerm
 

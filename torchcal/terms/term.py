@@ -59,11 +59,17 @@ class Fixed(nn.Module):
 
 
 class Term(Parametric):
-    """Adds diag(v²) (`kind="diag"`), v vᵀ (`"mode"`) or the symmetric matrix v (`"matrix"`), in comparison space.
+    """A part v of the covariance, in comparison space.
 
-    v is an array, or `fn(context, *values)` written in torch for one parameter point. `on` is a comparison, its
-    data set, or a list of them; without it the term spans its constraint. `coords(x)` or `coords(x, meta)` replaces x.
-    A function of the data alone is evaluated once, and `constant=True` insists on that.
+    Args:
+        fn: v: an array, or `fn(context, *values)` written in torch for one parameter point. A function of the data
+            alone is evaluated once.
+        params: The parameters whose values it takes.
+        kind: "diag" adds diag(v²), "mode" adds v vᵀ, and "matrix" adds v, which must be symmetric.
+        on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
+        coords: A function of x, or of x and meta, whose result the term sees in the place of x.
+        constant: Insists that v is of the data alone.
+        name: For messages.
     """
 
     on: On
@@ -82,7 +88,10 @@ class Term(Parametric):
         super().__init__(params)
         if kind not in KINDS:
             raise InputError(f"A term's kind is one of {KINDS}, not {kind!r}.")
-        self.kind, self.coords, self.constant, self.name = kind, coords, constant, name or f"{kind} term"
+        self.kind = kind
+        self.coords = coords
+        self.constant = constant
+        self.name = name or f"{kind} term"
         refer(self, on=on)
         if on is not None and not (self.targets and all(isinstance(target, Points) for target in self.targets)):
             raise InputError(f"on= takes a Comparison, a Dataset or a list of them, not {on!r}.")
@@ -123,11 +132,11 @@ class Term(Parametric):
         return None
 
     def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
-        """Priors, made from the data, for parameters that the user has given none."""
+        """Priors, made from the data in the term's `context`, for parameters that the user has given none."""
         return []
 
     def through_coords(self, read: Reader) -> Reader:
-        """Wraps a context's reader, so that its x is `coords(x)`."""
+        """Wraps a context's reader `read`, so that its x is `coords(x)`."""
         if (coords := self.coords) is None:
             return read
 
@@ -140,7 +149,7 @@ class Term(Parametric):
         return mapped
 
     def forward(self, context: Context, *values: ArrayLike) -> Tensor:
-        """v on a context such as `comparison.context()`, at the given values or else the held ones."""
+        """v on a `context` such as `comparison.context()`, at the given `values` or else the held ones."""
         context = Context(self.through_coords(context.read), len(context))
         value_of = dict(zip(self.params, map(as_tensor, self.or_held(values)), strict=True))
         factors = [as_tensor(fn(context, *(value_of[p] for p in params))) for fn, params in self.factors()]

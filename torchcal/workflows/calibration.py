@@ -27,10 +27,18 @@ _LEVEL = 1e-3  # the chance that a correct sampler fails
 
 @dataclass(frozen=True)
 class Calibration(Judged):
-    """The rank of the truth among `draws` posterior draws, which is uniform on 0 to `draws` for a correct sampler."""
+    """The rank of the truth among `draws` posterior draws, which is uniform on 0 to `draws` for a correct sampler.
 
-    ranks: np.ndarray  # (simulations, ndim)
-    likelihood_ranks: np.ndarray  # catches a sampler that ignores the data, which the other ranks do not
+    Args:
+        ranks: (simulations, ndim)
+        likelihood_ranks: Those of the log likelihood. They catch a sampler that ignores the data, which the others do
+            not.
+        names: Those of the columns of `ranks`.
+        verdict: On the fits. Whether the ranks are uniform is a separate question.
+    """
+
+    ranks: np.ndarray
+    likelihood_ranks: np.ndarray
     names: list[str]
     draws: int
     verdict: Verdict
@@ -68,8 +76,13 @@ def simulation_based_calibration(
 ) -> Calibration:
     """Simulates data from the prior, refits it, and ranks the truth.
 
-    By default the fits are tempered, as one batch. `sampler(problem, seed)` returns a Posterior or (n, ndim) draws
-    to test instead; they are thinned evenly, so there must be at least `draws` independent ones.
+    Args:
+        problem: A `tc.Problem`.
+        simulations: The number of data sets.
+        draws: The number of posterior draws among which the truth is ranked.
+        sampler: `sampler(problem, seed)` returns a Posterior, or (n, ndim) draws, to test. They are thinned evenly, so
+            there must be at least `draws` independent ones. By default the fits are tempered, as one batch.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
     require_density(problem, "simulated data")
     if any(k.weight != 1 or k.conditioned.any() for k in problem.constraints):
@@ -108,7 +121,8 @@ def simulation_based_calibration(
 @torch.no_grad()
 def simulated(problem: Problem, theta: np.ndarray, seed: Seed = None) -> Problem:
     """The same problem, with data drawn at θ. Reported errors keep their size in comparison space."""
-    rng, constraints = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    constraints = []
     for number, constraint in enumerate(problem.constraints):
         y = as_numpy(constraint.y).copy()
         if constraint.active.any():
@@ -130,7 +144,8 @@ def _log_determinants(problem: Problem, theta: np.ndarray) -> list[float]:
 
 
 def _with_y(comparison: Comparison, y: np.ndarray, active: np.ndarray) -> Comparison:
-    data, space = comparison.data, comparison.space
+    data = comparison.data
+    space = comparison.space
     physical = np.where(active, space.inverse(y), as_numpy(data.y))
     errors = np.where(active, as_numpy(comparison.y_err) / np.abs(space.derivative(physical)), as_numpy(data.y_err))
     return replace(comparison, data=replace(data, y=physical, y_err=errors))

@@ -15,7 +15,14 @@ from torchcal.verdict import Judged, Verdict, combined
 
 @dataclass(frozen=True)
 class CutPosterior(Draws, Judged):
-    """`samples` are in the second problem's `names` order, with the same number of rows for each imputation."""
+    """What `cut_posterior` returns.
+
+    Args:
+        samples: In the order of the problem's `names`, with the same number of rows for each imputation.
+        problem: The primary one.
+        first_stage: The fit of the trusted problem.
+        second_stages: The fit of the primary problem at each imputation.
+    """
 
     samples: np.ndarray
     problem: Problem
@@ -41,7 +48,12 @@ class CutPosterior(Draws, Judged):
 def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, seed: Seed = None) -> CutPosterior:
     """Parameters that the two problems share are learned from `trusted` alone, and `primary` is fitted given them.
 
-    Monte Carlo errors in what depends on the shared parameters fall as 1/√imputations.
+
+
+    Args:
+        imputations: The number of draws of the shared parameters at which `primary` is fitted. Monte Carlo errors in
+            what depends on them fall as 1/√imputations.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
     shared = [p for p in primary.params if p in trusted.layout.labels]
     if not 0 < len(shared) < len(primary.params):

@@ -19,7 +19,7 @@ from torchcal.verdict import Judged, Verdict, combined
 
 @dataclass(frozen=True, repr=False)
 class EvidenceTable(Judged):
-    """Best first. Each log Z is that of the physical data, whatever the comparison space."""
+    """`log_z` and `posteriors` by name, best first. Each log Z is of the physical data, whatever the space."""
 
     log_z: dict[str, LogZ]
     posteriors: dict[str, Posterior]
@@ -35,7 +35,8 @@ class EvidenceTable(Judged):
         return dict(zip(self.log_z, softmax([entry.value for entry in self.log_z.values()]).tolist(), strict=True))
 
     def __repr__(self) -> str:
-        best, width = next(iter(self.log_z.values())), max(len(str(name)) for name in self.log_z)
+        best = next(iter(self.log_z.values()))
+        width = max(len(str(name)) for name in self.log_z)
         lines = [f"{'':<{width}}  {'log Z':>10}  {'error':>6}  {'behind':>8}  probability"]
         for name, entry in self.log_z.items():
             note = "  tie" if entry is not best and compare_logz(best, entry) == "tie" else ""
@@ -67,9 +68,17 @@ def require_same_data(problems: Mapping[str, Problem], weighted: bool) -> None:
 def evidence_table(
     problems: Mapping[str, Problem], seed: Seed = None, **options: Unpack[SampleOptions]
 ) -> EvidenceTable:
-    """Fits each named problem with `tc.sample(problem, **options)`, and adds the Jacobian of its spaces."""
+    """Fits each problem, and adds the Jacobian of its spaces to its evidence.
+
+    Args:
+        problems: By name.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        options: Those of `tc.sample`.
+    """
     require_same_data(problems, weighted=True)
-    rng, posteriors, log_z = np.random.default_rng(seed), {}, {}
+    rng = np.random.default_rng(seed)
+    posteriors = {}
+    log_z = {}
     for problem in problems.values():
         require_density(problem, "evidence")
     for name, problem in problems.items():

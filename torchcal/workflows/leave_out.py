@@ -20,14 +20,23 @@ from torchcal.workflows.evidence import require_same_data
 
 @dataclass(frozen=True)
 class LeftOut(Judged):
-    """One comparison, predicted from all the others. `y` and `draws` are of its active points, in its space."""
+    """One comparison, predicted from all the others.
+
+    Args:
+        comparison: The one that was left out.
+        posterior: The fit to the others.
+        y: (points,): its active points, in its space.
+        draws: (n, points): their predictions.
+        log_score: The joint predictive density of the physical data.
+        log_score_error: Its Monte Carlo error, which is large if only a few draws predict the data well.
+    """
 
     comparison: Comparison
     posterior: Posterior
     y: np.ndarray
     draws: np.ndarray
-    log_score: float  # the joint predictive density of the physical data
-    log_score_error: float  # large if only a few draws predict it well
+    log_score: float
+    log_score_error: float
 
     @property
     def verdict(self) -> Verdict:
@@ -40,14 +49,23 @@ class LeftOut(Judged):
         return as_numpy(coverage_curve(self.draws, self.y))
 
     def tolerance(self, percent: float = 90) -> np.ndarray:
-        """At each point, the distance from the mean prediction within which this share of the draws lie."""
+        """At each point, the distance from the mean prediction within which that `percent` of the draws lie."""
         return np.percentile(np.abs(self.draws - self.draws.mean(0)), percent, axis=0)
 
 
 def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2000) -> list[LeftOut]:
-    """Refits without each comparison in turn. Terms that span the cut carry the others' residuals into it."""
+    """Refits without each comparison in turn. Terms that span the cut carry the others' residuals into it.
+
+    Args:
+        problem: A `tc.Problem`.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        ess: The effective number of draws that each fit aims for.
+    """
     require_density(problem, "predictive score")
-    rng, cases, fitted, held = np.random.default_rng(seed), [], [], []
+    rng = np.random.default_rng(seed)
+    cases = []
+    fitted = []
+    held = []
     nothing = [k.masked(k.split(np.zeros(len(k), dtype=bool))) for k in problem.constraints]
     for number, constraint in enumerate(problem.constraints):
         for comparison, active in zip(constraint.comparisons, constraint.split(constraint.active), strict=True):
@@ -73,7 +91,7 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
 
 @dataclass(frozen=True)
 class Stacking(Judged):
-    """The models' weights, which add up to 1, and the left-out predictions that chose them."""
+    """By name, the models' `weights`, which add up to 1, and the `left_out` predictions that chose them."""
 
     weights: dict[str, float]
     left_out: dict[str, list[LeftOut]]
@@ -92,7 +110,13 @@ class Stacking(Judged):
 
 
 def stacking(problems: Mapping[str, Problem], seed: Seed = None, ess: float = 2000) -> Stacking:
-    """The weights that maximise Σ log Σ wₖ pₖ(experiment | the others): Yao, Vehtari, Simpson and Gelman (2018)."""
+    """The weights that maximise Σ log Σ wₖ pₖ(experiment | the others): Yao, Vehtari, Simpson and Gelman (2018).
+
+    Args:
+        problems: Rival models of the same data, by name.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        ess: The effective number of draws that each fit aims for.
+    """
     require_same_data(problems, weighted=False)
     experiments = {
         tuple(as_numpy(c.data.y).tobytes() for k in p.constraints for c in k.comparisons) for p in problems.values()
@@ -101,7 +125,8 @@ def stacking(problems: Mapping[str, Problem], seed: Seed = None, ess: float = 20
         raise InputError("Stacking needs every problem to list the same data sets, in the same order.")
     rng = np.random.default_rng(seed)
     result = Stacking({}, {name: leave_one_experiment_out(problem, rng, ess) for name, problem in problems.items()})
-    densities, weights = softmax(result.scores, axis=0), np.full(len(problems), 1 / len(problems))
+    densities = softmax(result.scores, axis=0)
+    weights = np.full(len(problems), 1 / len(problems))
     for _ in range(100_000):  # expectation-maximisation; the largest slope bounds the distance from the optimum
         slopes = (densities / (weights @ densities)).mean(1)
         weights = weights * slopes

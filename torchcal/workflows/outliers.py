@@ -24,9 +24,16 @@ class Rejected(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Rejection(Judged):
-    """The fit without the outliers. Each of `rejected` has a `comparison`, `point`, `residual` and `round`."""
+    """The fit without the outliers.
 
-    problem: Problem  # with the rejected points masked
+    Args:
+        problem: With the outliers masked.
+        posterior: Its fit.
+        rejected: The outliers, each with its `comparison`, `point`, `residual` and `round`.
+        verdict: Whether the result can be trusted.
+    """
+
+    problem: Problem
     posterior: Posterior
     rejected: list[Rejected]
     verdict: Verdict
@@ -43,13 +50,22 @@ def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25
 
     A round takes only those within 70% of the worst, since a gross outlier drags the fit away from good points.
     The posterior treats the remaining points as if they were all that was measured.
+
+    Args:
+        problem: A `tc.Problem`.
+        most: The share of the points beyond which it stops with an error, since the model or the errors must be wrong.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
-    rng, rejected = np.random.default_rng(seed), list[Rejected]()
+    rng = np.random.default_rng(seed)
+    rejected = list[Rejected]()
     owners = [(c, i) for k in problem.constraints for c in k.comparisons for i in range(len(c))]
     active = np.concatenate([k.active for k in problem.constraints])
-    allowed, mode, rounds = most * active.sum(), find_map(problem, seed=rng), 0
+    allowed = most * active.sum()
+    mode = find_map(problem, seed=rng)
+    rounds = 0
     while np.abs(z := as_numpy(left_out_residuals(problem, mode.theta))).max() > threshold:
-        bad, rounds = np.abs(z) > max(threshold, 0.7 * np.abs(z).max()), rounds + 1
+        bad = np.abs(z) > max(threshold, 0.7 * np.abs(z).max())
+        rounds = rounds + 1
         points = np.flatnonzero(active)[bad]
         rejected += [
             Rejected(owners[point][0], owners[point][1], float(value), rounds)

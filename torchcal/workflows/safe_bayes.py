@@ -15,11 +15,18 @@ from torchcal.verdict import Judged, Verdict, combined
 
 @dataclass(frozen=True)
 class SafeBayes(Judged):
-    """The chosen exponent, the loss of each candidate, and the posterior at the chosen one."""
+    """What `safe_bayes` returns.
+
+    Args:
+        eta: The chosen exponent.
+        losses: For each candidate: summed over the data, and averaged over the orderings.
+        posterior: Of all the data, at `eta`.
+        verdict: On all the fits.
+    """
 
     eta: float
-    losses: dict[float, float]  # summed over the data, and averaged over the orderings
-    posterior: Posterior  # of all the data, at `eta`
+    losses: dict[float, float]
+    posterior: Posterior
     verdict: Verdict
 
 
@@ -35,10 +42,17 @@ def safe_bayes(
 ) -> SafeBayes:
     """Chooses the η whose posteriors, given the points so far, have the least expected log loss on the next.
 
-    Active points are taken in random or given `orderings`, after the first `start` (by default, one for each
-    parameter). With more points than `steps` they arrive in blocks. η multiplies the constraints' own weights.
+    Args:
+        problem: A `tc.Problem`.
+        etas: The candidates. η multiplies the constraints' own weights.
+        orderings: How many random orders of the active points to average over, or the orders themselves.
+        start: How many points come before the first that is scored. By default one for each parameter.
+        steps: With more points than this, they arrive in blocks.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        ess: The effective number of draws that each fit aims for.
     """
-    rng, active = np.random.default_rng(seed), np.concatenate([k.active for k in problem.constraints])
+    rng = np.random.default_rng(seed)
+    active = np.concatenate([k.active for k in problem.constraints])
     n = int(active.sum())
     start = min(problem.ndim, n // 2) if start is None else start
     if not len(etas) or min(etas) <= 0 or not 0 <= start < n or steps < 1:

@@ -31,7 +31,9 @@ def floor(size: int) -> float:
 
 def fit_cholesky(span: Span, z: np.ndarray, level: float) -> Stage:
     """z is centred and of about unit variance. The predictors come packed as `torchcal.ops.factors` takes them."""
-    least, rows, variances = floor(z.shape[1]), [], []
+    least = floor(z.shape[1])
+    rows = []
+    variances = []
     for j in range(z.shape[1]):
         couplings, innovation = _couplings(span, z[:, :j], z[:, j], level, least)
         variances.append(fit_variance(span, innovation, level, least))
@@ -52,7 +54,8 @@ def _couplings(
     if moving.any():
         products = (earlier[:, moving, None] * span.basis[:, None, 1:]).reshape(len(score), -1)
         found, residual = _least_squares(np.c_[earlier, products], score, span.weights)
-        coef[:, 0], coef[moving, 1:] = found[: len(coef)], found[len(coef) :].reshape(moving.sum(), -1)
+        coef[:, 0] = found[: len(coef)]
+        coef[moving, 1:] = found[len(coef) :].reshape(moving.sum(), -1)
     return coef, residual
 
 

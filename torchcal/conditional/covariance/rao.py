@@ -23,8 +23,10 @@ class Span:
 
     def __init__(self, a: np.ndarray, weights: np.ndarray) -> None:
         self.weights = weights / weights.sum()
-        self.rows, self.centre = 1 / (self.weights @ self.weights), self.weights @ a
-        centred, moves = a - self.centre, np.ptp(a, axis=0) > 1e-15 * abs(self.centre)
+        self.rows = 1 / (self.weights @ self.weights)
+        self.centre = self.weights @ a
+        centred = a - self.centre
+        moves = np.ptp(a, axis=0) > 1e-15 * abs(self.centre)
         inverse_size = np.divide(1, abs(centred).max(0), out=np.zeros(a.shape[1]), where=moves)
         scaled = centred * inverse_size
         values, vectors = np.linalg.eigh(scaled.T * self.weights @ scaled)
@@ -52,16 +54,21 @@ def rao(span: Span, residuals: np.ndarray) -> Tested:
 
     Koenker's (1981) form takes every uᵢ² in Ω as their mean.
     """
-    w, u = span.weights, residuals - span.weights @ residuals
+    w = span.weights
+    u = residuals - span.weights @ residuals
     a = span.basis[:, 1:] * w[:, None]
-    (n, p), count, squares = a.shape, u.shape[1], u * u
+    n, p = a.shape
+    count = u.shape[1]
+    squares = u * u
     if count <= p:
         omega = np.stack([a.T * column @ a for column in squares.T])
     else:
-        omega, step = np.zeros((count, p, p)), max(1, _ENTRIES_PER_CHUNK // max(1, p * p))
+        omega = np.zeros((count, p, p))
+        step = max(1, _ENTRIES_PER_CHUNK // max(1, p * p))
         for rows in (slice(start, start + step) for start in range(0, n, step)):
             omega += np.tensordot(squares[rows].T, a[rows, :, None] * a[rows, None], 1)
-    s, spread = u.T @ a, w @ squares
+    s = u.T @ a
+    spread = w @ squares
     moves = spread > 1e-24 * (w @ residuals) ** 2  # beyond rounding
     statistic, df = _form(s, omega * moves[:, None, None])
     koenker = _form(s, (a.T @ a)[None])[0] / np.where(moves, spread, np.inf)

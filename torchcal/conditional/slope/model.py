@@ -232,7 +232,10 @@ class MarginalSlope(Regression):
     def interval(
         self, frame: Frame, level: float = 0.95, marginal: bool = False, times: ArrayLike | None = None
     ) -> tuple[Numbers, Numbers]:
-        """The limits of `predict(frame, marginal, times)`, with the probability `level` between them."""
+        """The limits of what `predict` gives for this `frame`, `marginal` and `times`.
+
+        The probability `level` lies between them.
+        """
         require_level(level)
         table = Table(frame)
         eta, error = self._link(table, marginal, times)

@@ -11,7 +11,8 @@ from torchcal.errors import InputError
 from torchcal.formula.parsing import Formula
 from torchcal.formula.table import Frame, Table
 
-_POINTS, _MOST_ROWS = 200, 5000
+_POINTS = 200
+_MOST_ROWS = 5000
 
 
 def figure(
@@ -27,7 +28,8 @@ def figure(
     x = next(iter(numeric), None) if x is None else x
     if x is None or x not in numeric:
         raise InputError(f"Centiles are drawn along a numeric covariate. This model has {numeric}, and x is {x!r}.")
-    along, y = as_numpy(table.numbers(x)), as_numpy(table.numbers(formula.response))
+    along = as_numpy(table.numbers(x))
+    y = as_numpy(table.numbers(formula.response))
     grid = {
         name: np.repeat(table.column(name).mode().iloc[0] if categorical else table.column(name).median(), _POINTS)
         for name, categorical in kinds.items()

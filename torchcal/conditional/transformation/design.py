@@ -29,7 +29,9 @@ _CONSTANT = 0  # the places of these two among the functions of y
 _LINE = 1
 _MOST_COEFFICIENTS = 2000
 _WIDEST_TERM = 64  # a term with more coefficients, or corners, moves the location alone
-_SHAPES, _SHAPE_COLUMNS = 5, 6  # only the smoothest functions of y and of a term interact
+# Only the smoothest functions of y, and the smoothest columns of a term, interact.
+_SHAPES = 5
+_SHAPE_COLUMNS = 6
 _SHRINKAGE = 0.1  # a line's penalty, relative to that of the gentlest curve
 
 
@@ -217,11 +219,13 @@ def _response_functions(chart: Chart, y: Tensor) -> tuple[np.ndarray, np.ndarray
     # A trace of the identity keeps this regular when pinned knots reach beyond the data.
     gram = (values - mean).T @ (values - mean) / len(values) + 1e-8 * np.eye(len(line))
     curved = linalg.null_space((gram @ line)[None])
-    roughness, curves = np.zeros(0), curved
+    roughness = np.zeros(0)
+    curves = curved
     if curved.size:
         curved = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
         _, singular, rotation = np.linalg.svd(steps @ curved)
-        roughness, curves = (singular[::-1] / singular[-1]) ** 2, curved @ rotation[::-1].T
+        roughness = (singular[::-1] / singular[-1]) ** 2
+        curves = curved @ rotation[::-1].T
     shapes = np.c_[line / (values @ line).std(), curves]
     return np.block([[np.ones(1), -mean @ shapes], [np.zeros((len(line), 1)), shapes]]), np.r_[0, 0, roughness]
 

@@ -21,7 +21,8 @@ class ChartTransform(Transform):
     """y to its normal score. `coordinates()` gives the chart's α, which broadcasts to (*shape, chart.size)."""
 
     domain = codomain = constraints.real
-    bijective, sign = True, 1
+    bijective = True
+    sign = 1
 
     def __init__(
         self, chart: Chart, coordinates: Callable[[], Tensor], shape: Sequence[int], cache_size: int = 0
@@ -82,7 +83,8 @@ def _moments(chart: Chart, alpha: Tensor) -> Tensor:
     """By quadrature between the knots and fixed scores, so that neither a narrow peak nor a gap is missed."""
     quantiles = chart.inverse(_LEVELS[:, None], alpha)
     edges = torch.cat([quantiles, chart.knots[:, None].clamp(quantiles[0], quantiles[-1])]).sort(0).values
-    half, median = edges.diff(dim=0) / 2, quantiles[len(quantiles) // 2]
+    half = edges.diff(dim=0) / 2
+    median = quantiles[len(quantiles) // 2]
     y = edges[:-1] + half * (as_tensor(_NODES, alpha)[:, None, None] + 1)
     at = chart(y, alpha)
     mass = as_tensor(_WEIGHTS, alpha)[:, None, None] * half * at.slope * (-at.h.square() / 2).exp() / (2 * pi) ** 0.5

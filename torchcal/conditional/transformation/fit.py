@@ -1,14 +1,18 @@
 """Fits a transformation model, and scores rows under fits that left them out.
 
-Since h(y, x) is standard normal, a row's log likelihood is −h²/2 + log h′. Both h and h′ are linear in the
-coefficients β, so that is concave. The fit maximises
+The model is an increasing map h(y, x) from the response to a standard normal score, called a chart. So a row's log
+likelihood is −h²/2 + log h′, where h′ = ∂h/∂y. Each coefficient in β multiplies a function of y by a function of the
+covariates: a row's `Factors` are those functions' values, and `ChartDesign` has the pairs and their order. Both h and
+h′ are thus linear in β, and the likelihood is concave. With row weights w, the fit maximises
 
     Σ w (−h²/2 + s log h′) − ½ Σ λⱼ βᵀSⱼβ + b Σ log(faces of the cone).
 
-The last sum is a barrier that keeps h increasing at all covariates, not only at the data's: see `cone`. It acts like
-a few more observations of h′. The share s, just below 1, makes up for those and for the fitted location.
+The last sum is a barrier that keeps h increasing at all covariates, not only at the data's. The β for which it does
+form a cone, whose faces are linear in β and in a few auxiliary unknowns, the slack: see `cone`. The barrier acts like
+a few more observations of h′. The share s < 1 makes up for those and for the fitted location: see `Weighting`.
 
-`penalised.reduced` does the search, and chooses λ. Here `coef` is always β followed by the cone's slack.
+`penalised.reduced.maximise` does the search, and chooses λ. In each pass over the rows it asks `ChartLikelihood` for a
+quadratic approximation, and steps to its maximum. Here `coef` is always β followed by the slack.
 """
 
 import warnings
@@ -23,13 +27,16 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign, Factors
 from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.formula.basis import Basis
 from torchcal.penalised.fit import reml
 from torchcal.penalised.reduced import Barrier, Maximum, Reducible, maximise
+from torchcal.verdict import Verdict, warn_unless_converged
 
 _BARRIER_ROWS = 2.0  # the observations that the whole barrier is worth
 _LEAST_BARRIER_SHARE = 1e-5  # of the rows; with less, the maximum can be too near a face to resolve
 _MOST_BARRIER_SHARE = 0.1
-# A factor on the faces only adds a constant to the barrier. A small one lets `reml` judge its steps by the data.
+# `reml` measures a step by how far it moves each row, and the faces are rows to it. Shrinking them leaves the data to
+# set that measure, and changes the barrier by a constant only.
 _FACE_SCALE = 1e-3
 _MOST_PASSES = 60
 _ENTRIES_PER_CHUNK = 2**17  # of a Jacobian, which then stays in the cache
@@ -60,11 +67,16 @@ class Weighting(NamedTuple):
 
         That is REML's n − p. With n, fitting the location would shrink the scale.
         """
-        unpenalised = sum(basis.levels * int((basis.strengths.sum(0) == 0).sum()) for basis in design.location.bases)
+        unpenalised = sum(basis.levels * _unpenalised_columns(basis) for basis in design.location.bases)
         if rows < unpenalised + 1:
             raise InputError(f"The formula has {unpenalised} unpenalised coefficients, too many for {rows:g} rows.")
         barrier = min(max(_BARRIER_ROWS, _LEAST_BARRIER_SHARE * rows), _MOST_BARRIER_SHARE * (rows - unpenalised))
         return cls(1 - (unpenalised + barrier) / rows, barrier / len(cone.faces))
+
+
+def _unpenalised_columns(basis: Basis) -> int:
+    """Of a term's basis, which is repeated for each level of its factor."""
+    return int((basis.strengths.sum(0) == 0).sum())
 
 
 class ChartLikelihood(Reducible):
@@ -119,14 +131,14 @@ class ChartLikelihood(Reducible):
         return nn.functional.pad(information, (0, slack, 0, slack)), nn.functional.pad(gradient, (0, slack))
 
     def fit(self) -> Solution:
-        """With λ chosen."""
+        """With λ chosen. The Gaussian start is near enough to the maximum to choose the first λ there."""
         return self._solution(maximise(self, self._gaussian_start(), starts_near=True))
 
     def _gaussian_start(self) -> Tensor:
         """h = (y − f(x)) / σ, from an additive model. That fit also refuses a formula that is not identifiable."""
         location = self.design.location
         X = as_numpy(self.rows.covariates[:, : location.size])
-        line = as_numpy(self.rows.value[:, 1])  # y, standardised
+        line = as_numpy(self.rows.value[:, 1])  # the functions of y begin with 1 and y, standardised
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             fit = reml(X, line, location.penalties(), weights=self.weights, progress=False, name=self.describe)
         sd = (fit.scale / float(self.weights.mean())) ** 0.5
@@ -138,7 +150,9 @@ class ChartLikelihood(Reducible):
     def _solution(self, maximum: Maximum) -> Solution:
         fit = maximum.last.fit
         size = self.design.size
+        # The engine keeps a covariance as a sparse part plus one of low rank.
         covariance = as_tensor(fit.local.toarray() + fit.root @ fit.root.T)[:size, :size]
+        warn_unless_converged(Verdict(maximum.messages), "The transformation model", stacklevel=4)
         return Solution(
             maximum.coef, covariance, as_numpy(fit.log_lambda), float(fit.edf[:size].sum()), maximum.messages
         )
@@ -154,7 +168,11 @@ class ChartLikelihood(Reducible):
         h, slope, is_near = (torch.cat(column) for column in zip(*parts, strict=True))
         for row in (~is_near).nonzero()[:, 0]:
             left_out = torch.arange(len(h)) == row
-            h[left_out], slope[left_out] = self.scores(self.rows.take(left_out), self.without(left_out, solution).coef)
+            try:
+                refit = self.without(left_out, solution)
+            except InputError as error:
+                raise InputError(f"The rows other than row {int(row)} cannot be fitted alone. {error}") from error
+            h[left_out], slope[left_out] = self.scores(self.rows.take(left_out), refit.coef)
         return h, slope
 
     def _one_step_without(self, rows: Factors, weights: Tensor, solution: Solution) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,6 +180,8 @@ class ChartLikelihood(Reducible):
 
         A row enters through the pair u = (h, log h′), with Jacobian X and with the gradient g = (−h, 1). Taking it out
         is a change of rank 2 to the covariance V. By Woodbury's identity u moves by −(I − L)⁻¹ L g, with L = w X V Xᵀ.
+        The row's log h′ counts in full here, not by the share s: what s takes off belongs to the fit as a whole, and
+        is the same in the fit without the row.
         """
         h, slope = self.scores(rows, solution.coef)
         of_h, of_slope = self.design.jacobians(rows)

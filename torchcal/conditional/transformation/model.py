@@ -29,7 +29,7 @@ from torchcal.internals import plain_values
 from torchcal.io.savable import Record
 from torchcal.penalised.reduced import next_step
 from torchcal.seeds import Seed, torch_generator
-from torchcal.verdict import Verdict, warn_unless_converged
+from torchcal.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,7 +107,7 @@ class TransformationModel(Regression):
         seen = np.flatnonzero(counts)
         chart = self._placed_chart(y[seen])
         design = ChartDesign.placed(chart, model_matrix(self._parsed.terms, table, seen), self.varying, table, y, seen)
-        solution = _checked(ChartLikelihood(design, Cone(design), self._factors(design, table), counts).fit())
+        solution = ChartLikelihood(design, Cone(design), self._factors(design, table), counts).fit()
         with self._refitting():
             self._adopt(design, solution)
         return self
@@ -353,7 +353,7 @@ class TransformationModel(Regression):
         for number in range(fold.max() + 1):
             left_out = torch.from_numpy(fold == number)
             try:
-                coef = _checked(likelihood.without(left_out, self._solution)).coef
+                coef = likelihood.without(left_out, self._solution).coef
             except InputError as error:
                 raise InputError(f"The rows outside fold {number} cannot be fitted alone. {error}") from error
             h[left_out], slope[left_out] = likelihood.scores(likelihood.rows.take(left_out), coef)
@@ -408,11 +408,6 @@ def _counts(table: Table, weights: Column | None) -> Tensor:
     if weights is not None and counts.sum() < FEWEST_VALUES:
         raise InputError(f"Weights count rows, and these add up to {float(counts.sum()):g}. Scale them to a mean of 1.")
     return counts
-
-
-def _checked(solution: Solution) -> Solution:
-    warn_unless_converged(Verdict(solution.messages), "The transformation model", stacklevel=3)
-    return solution
 
 
 def _log_density(h: Tensor, slope: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ def read_cs(path: Path, passthrough: Path | None) -> tuple[pd.DataFrame, pd.Data
     if "alignments3D/split" in cs:
         table["rlnRandomSubset"] = cs["alignments3D/split"].astype(int) + 1
     optics = pd.DataFrame({label: cs[name].astype(float) for name, label in _PER_GROUP.items() if name in cs})
-    optics["rlnImageSize"], optics["rlnImageDimensionality"] = cs["blob/shape"][:, 0].astype(int), 2
+    optics["rlnImageSize"] = cs["blob/shape"][:, 0].astype(int)
+    optics["rlnImageDimensionality"] = 2
     optics["rlnOpticsGroup"] = table["rlnOpticsGroup"] = optics.groupby(list(optics), dropna=False).ngroup() + 1
     optics = optics.drop_duplicates().sort_values("rlnOpticsGroup")
     optics["rlnOpticsGroupName"] = [f"opticsGroup{n}" for n in optics["rlnOpticsGroup"]]

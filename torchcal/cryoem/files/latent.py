@@ -12,13 +12,14 @@ from torchcal.preimage.latent import as_latent
 
 
 def read_latent(path: PathLike) -> np.ndarray:
-    """Coordinates of shape (n, d), from NumPy's .npy or .npz, cryoDRGN's .pkl, or a text table."""
+    """Coordinates of shape (n, d) from `path`: NumPy's .npy or .npz, cryoDRGN's .pkl, or a text table."""
     return read_named(path)[1]
 
 
 def read_named(path: PathLike) -> tuple[list[str] | None, np.ndarray]:
     """`read_latent`, after the names of the columns if the file has them."""
-    path, names = user_path(path), None
+    path = user_path(path)
+    names = None
     try:
         match path.suffix.lower():
             case ".pkl":

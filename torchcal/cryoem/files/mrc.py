@@ -29,7 +29,9 @@ class Stack(NamedTuple):
             dtype = mrcfile.utils.data_dtype_from_header(header)
         except ValueError as error:
             raise InputError(f"{path} is not an uncompressed MRC file ({error}).") from None
-        box, count, offset = int(header.nx), int(header.nz), header.nbytes + int(header.nsymbt)
+        box = int(header.nx)
+        count = int(header.nz)
+        offset = header.nbytes + int(header.nsymbt)
         if header.ny != box or min(box, count) < 1 or dtype.kind == "c":
             raise InputError(f"{path} must hold square, real images, not {box} by {header.ny} of {dtype.name}.")
         if path.stat().st_size < offset + count * box**2 * dtype.itemsize:

@@ -20,13 +20,21 @@ _OPTIONS = {"rlnImagePixelSize": "--pixel-size", "rlnAmplitudeContrast": "--ampl
 
 @dataclass(eq=False, repr=False)
 class Particles:
-    """RELION's tables. A value is checked when it is first asked for, and the images stay on disk."""
+    """RELION's tables. A value is checked when it is first asked for, and the images stay on disk.
+
+    Args:
+        path: The file that they were read from.
+        table: A row for each particle.
+        optics: A row for each optics group, if the file has them.
+        datadir: The root of the stack paths.
+        uid: cryoSPARC's identifier of each particle.
+    """
 
     path: Path
     table: pd.DataFrame
     optics: pd.DataFrame | None
     datadir: Path | None = None
-    uid: np.ndarray | None = None  # cryoSPARC's
+    uid: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -38,11 +46,11 @@ class Particles:
         return f"Particles({len(self)} from {self.path})"
 
     def has(self, label: str) -> bool:
-        """Whether the particles or their optics groups have this column."""
+        """Whether the particles or their optics groups have the column `label`."""
         return label in self.table or (self.optics is not None and label in self.optics)
 
     def raw(self, label: str) -> pd.Series:
-        """A column of the particles, or else that of their optics groups."""
+        """The column `label` of the particles, or else that of their optics groups."""
         if label in self.table:
             return self.table[label]
         if self.optics is None or label not in self.optics:
@@ -51,7 +59,7 @@ class Particles:
         return self.optics[label].iloc[self.optics_row]
 
     def column(self, label: str, default: float | None = None) -> np.ndarray:
-        """`raw`, as finite numbers."""
+        """The column `label` as finite numbers, or `default` for every particle if there is no such column."""
         if default is not None and not self.has(label):
             return np.full(len(self), float(default))
         values = pd.to_numeric(self.raw(label), errors="coerce").to_numpy(float, na_value=np.nan)
@@ -59,7 +67,7 @@ class Particles:
         return values
 
     def positive(self, label: str) -> np.ndarray:
-        """`column`, for values that must be above zero."""
+        """The column `label`, whose values must be above zero."""
         values = self.column(label)
         self._require(values > 0, label, "must be positive")
         return values
@@ -135,7 +143,7 @@ class Particles:
         return stacks, stack, number - 1
 
     def write(self, path: PathLike) -> None:
-        """As a STAR file, with all columns and the stack paths as they were given."""
+        """Writes a STAR file to `path`, with all columns and the stack paths as they were given."""
         write_star(Path(path), self.table, self.optics)
 
 
@@ -148,9 +156,14 @@ def read_particles(
     amplitude_contrast: float | None = None,
     invert: bool = False,
 ) -> Particles:
-    """A STAR file of RELION 3.0 to 5, or a cryoSPARC .cs file.
+    """Reads the particles' tables. The images stay on disk.
 
-    `pixel_size` and `amplitude_contrast` replace the file's values. `invert` is for dark particles on a light ground.
+    Args:
+        path: A STAR file of RELION 3.0 to 5, or a cryoSPARC .cs file.
+        datadir: The root of the stack paths. It is looked for if not given.
+        passthrough: cryoSPARC's passthrough file. It too is looked for.
+        pixel_size, amplitude_contrast: Replace the file's values. The size is in Å.
+        invert: For dark particles on a light ground.
     """
     path = user_path(path)
     if not path.is_file():
@@ -160,7 +173,8 @@ def read_particles(
     elif passthrough:
         raise InputError(f"A passthrough file goes with a .cs file, not with {path}.")
     else:
-        (table, optics), uid = read_star(path), None
+        table, optics = read_star(path)
+        uid = None
     if len(table) == 0:
         raise InputError(f"{path} has no particles.")
     particles = Particles(path, table, optics, user_path(datadir) if datadir else None, uid)

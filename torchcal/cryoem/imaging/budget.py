@@ -31,7 +31,8 @@ def cut(budget: int, size: int, systems: int, terms: int, kept: int, held: int) 
     plane = size * (size // 2 + 1)
     moments = 2 * 8 * plane * terms * (terms + 5) // 2  # of both half-sets, for one plane of one system
     solution = plane * (8 * (1 + kept) + 4)
-    solutions, transforms = 3 * solution * size, 48 * plane * size
+    solutions = 3 * solution * size
+    transforms = 48 * plane * size
     whole = (budget - held - transforms) // (moments * size + solutions)
     if whole >= 1:
         passes = -(-systems // whole)

@@ -15,7 +15,10 @@ class Lattice:
     """The Fourier voxels of a box that is padded `pad` times. Shells are counted on the unpadded box."""
 
     def __init__(self, box: int, pad: int = 1) -> None:
-        self.box, self.pad, self.size, self.shells = box, pad, box * pad, box // 2 + 1
+        self.box = box
+        self.pad = pad
+        self.size = box * pad
+        self.shells = box // 2 + 1
         self.shape = self.size, self.size, self.size // 2 + 1
         squares = torch.arange(self.size**2 // 4 + 1)
         self.shell_of_square = (squares.sqrt() / pad).round().long().clamp(max=self.shells - 1)
@@ -73,7 +76,8 @@ class Lattice:
     def to_map(self, grid: Tensor) -> Tensor:
         """The real map, from gridded values."""
         periodic = torch.fft.irfftn(torch.fft.ifftshift(grid, (-3, -2)) if self.size % 2 else grid, [self.size] * 3)
-        volume, middle = periodic.new_empty(*grid.shape[:-3], *[self.box] * 3), self.box // 2
+        volume = periodic.new_empty(*grid.shape[:-3], *[self.box] * 3)
+        middle = self.box // 2
         # Each octant goes straight to its place. Rolling the axes would copy the padded volume three times.
         halves = (slice(middle), slice(self.size - middle, None)), (slice(middle, None), slice(self.box - middle))
         for octant in product(halves, repeat=3):
@@ -119,7 +123,8 @@ class Spectra(Lattice):
             return plain
         masked = self.fsc(*(self.of(mask * self.volume(half)) for half in (a, b)))
         start = next((shell for shell in range(1, self.shells) if plain[shell] < 0.8), self.shells)
-        generator, scrambled = torch_generator(0), []
+        generator = torch_generator(0)
+        scrambled = []
         for half in (a, b):
             phase = self.of(torch.randn(mask.shape, generator=generator, dtype=mask.dtype)).sgn()
             scrambled.append(self.of(mask * self.volume(torch.where(self.shell >= start, half * phase, half))))

@@ -27,7 +27,8 @@ class Optics:
         if self.has_ctf:
             volts = 1e3 * particles.positive("rlnVoltage")
             wavelength = 12.2643247 / np.sqrt(volts * (1 + 0.978466e-6 * volts))
-            cs, contrast = 1e7 * column("rlnSphericalAberration"), column("rlnAmplitudeContrast")
+            cs = 1e7 * column("rlnSphericalAberration")
+            contrast = column("rlnAmplitudeContrast")
             if (np.abs(contrast) > 1).any():
                 raise InputError(f"The amplitude contrast is a fraction, and {particles.path} has {contrast.max()}.")
             u, v = (np.pi * wavelength * column(f"rlnDefocus{axis}") for axis in "UV")
@@ -57,13 +58,15 @@ class Transfer:
         x, y = optics.magnification[group] @ k.T
         s2 = x * x + y * y
         basis = np.stack([s2, x * x - y * y, 2 * x * y, s2 * s2, np.ones_like(s2)])
-        self.optics, self.group = optics, group
+        self.optics = optics
+        self.group = group
         self.basis = torch.tensor(basis, dtype=torch.float32, device=device)
         self.even = torch.tensor(zernike(optics.even[group], 0, x, y)).to(self.basis)
         self.odd = torch.tensor(zernike(optics.odd[group], 1, x, y)).to(self.basis)
 
     def ctf(self, rows: np.ndarray) -> Tensor:
-        optics, basis = self.optics, self.basis
+        optics = self.optics
+        basis = self.basis
         if optics.has_ctf:
             ctf = torch.addmm(-self.even, optics.chi[rows].to(basis), basis).sin_()
         else:
@@ -78,7 +81,9 @@ class Transfer:
 def zernike(coefficients: list[float], parity: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Σ c Zₙᵐ over the even or the odd n, and m = −n, −n + 2, ..., n. Negative m takes the sine."""
     orders = ((n, m) for n in range(parity, 99, 2) for m in range(-n, n + 1, 2))
-    radius, angle, total = np.hypot(x, y), np.arctan2(y, x), np.zeros_like(x)
+    radius = np.hypot(x, y)
+    angle = np.arctan2(y, x)
+    total = np.zeros_like(x)
     for c, (n, m) in zip(coefficients, orders, strict=False):
         if c:
             last = (n - abs(m)) // 2
@@ -102,5 +107,6 @@ def _tilted(odd: list[float], coma: np.ndarray) -> list[float]:
     odd = odd + [0.0] * (6 - len(odd))
     if coma.any():
         odd[4], odd[3] = coma
-        odd[1], odd[0] = odd[1] + 2 * coma[0], odd[0] + 2 * coma[1]
+        odd[1] = odd[1] + 2 * coma[0]
+        odd[0] = odd[0] + 2 * coma[1]
     return odd

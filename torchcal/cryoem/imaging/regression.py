@@ -47,7 +47,8 @@ class Regression:
         """The solution of each system in turn. `band` gives each shell's band of the tables."""
         lattice = self.lattice
         band_of = torch.zeros_like(lattice.shell_of_square) if band is None else band[lattice.shell_of_square]
-        chunks, slabs = range(0, self.systems, self.chunk), range(0, lattice.size, self.depth)
+        chunks = range(0, self.systems, self.chunk)
+        slabs = range(0, lattice.size, self.depth)
         rank, count = ranks.place()
         images = len(chunks) * len(slabs) * len(self.stream.particles) / count
         with progress_bar("Inserting particles", images, rank == 0) as self.bar:
@@ -80,7 +81,8 @@ class Regression:
             yield solved(one)
 
     def _moments(self, tables: Tables, systems: slice, first: int, band_of: Tensor) -> list[Tensor]:
-        stream, lattice = self.stream, self.lattice
+        stream = self.stream
+        lattice = self.lattice
         channels = (systems.stop - systems.start) * self.terms * (self.terms + 5) // 2
         shape = min(self.depth, lattice.size - first), *lattice.shape[1:], channels
         grids = [fresh(shape, torch.float64, stream.device) for _ in range(2)]

@@ -50,8 +50,11 @@ class Stream:
         memory: float | str | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.particles, self.device = particles, _usable(device)
-        self.rotation, self.origin, self.half = particles.rotation, particles.origin, particles.half
+        self.particles = particles
+        self.device = _usable(device)
+        self.rotation = particles.rotation
+        self.origin = particles.origin
+        self.half = particles.half
         self.optics = Optics(particles)
         self.stacks, self.stack, self.place = particles.images
         if not self.optics.has_ctf:
@@ -63,7 +66,8 @@ class Stream:
         geometry = np.column_stack([np.array([s.box for s in self.stacks])[self.stack], particles.pixel_size])
         self.geometries, self.geometry, counts = np.unique(geometry, axis=0, return_inverse=True, return_counts=True)
         full_box, pixel_size = self.geometries[counts.argmax()]
-        self.full_box, self.length = int(full_box), float(full_box * pixel_size)
+        self.full_box = int(full_box)
+        self.length = float(full_box * pixel_size)
         self.box = self.full_box if box is None else box
         if not SMALLEST_BOX <= self.box <= self.full_box:
             raise InputError(f"The box must be from {SMALLEST_BOX} to the images' {self.full_box}, not {self.box}.")
@@ -84,7 +88,9 @@ class Stream:
         """The same particles in a smaller box, or changed, in a temporary file, for work of many passes."""
         other = copy.copy(self)
         if box != self.box or self._saved is None:
-            other.box, other._saved, other.batch_size = box, None, self._fitting(400 * box**2, 500)
+            other.box = box
+            other._saved = None
+            other.batch_size = self._fitting(400 * box**2, 500)
         other._saved = _Saved((half, change(half, batch) if change else batch) for half, batch in other)
         return other
 
@@ -106,7 +112,9 @@ class _Sampling:
     """The frequencies that images of one box and pixel size give to the map."""
 
     def __init__(self, stream: Stream, box: float, pixel_size: float) -> None:
-        self.stream, self.box, self.pixel_size = stream, int(box), pixel_size
+        self.stream = stream
+        self.box = int(box)
+        self.pixel_size = pixel_size
         self.step = stream.length / (box * pixel_size)
         self.reach = reach = min((self.box - 1) // 2, int((stream.box - 1) / 2 / self.step + 1e-6))
         kx, ky = np.meshgrid(np.arange(reach + 1), np.arange(-reach, reach + 1))
@@ -124,8 +132,11 @@ class _Sampling:
         self.values, self.weights = (fresh(shape, dtype, stream.device) for dtype in (torch.complex64, torch.float32))
 
     def batch(self, rows: np.ndarray) -> Batch:
-        stream, shape = self.stream, (len(rows), *self.rings.shape)
-        values, weights, done = self.values[: len(rows)], self.weights[: len(rows)], 0
+        stream = self.stream
+        shape = (len(rows), *self.rings.shape)
+        values = self.values[: len(rows)]
+        weights = self.weights[: len(rows)]
+        done = 0
         few = max(1, (2**22 if values.is_cuda else 2**19) // self.box**2)  # few enough to stay in the cache
         for run in _runs(rows, stream.optics.group):
             for part in np.array_split(run, math.ceil(len(run) / few)):
@@ -136,7 +147,9 @@ class _Sampling:
         return Batch(torch.tensor(rows), values.view(shape), weights.view(shape), planes, self.rings)
 
     def _fill(self, rows: np.ndarray, values: Tensor, weights: Tensor) -> None:
-        stream, reach, group = self.stream, self.reach, self.stream.optics.group[rows[0]]
+        stream = self.stream
+        reach = self.reach
+        group = self.stream.optics.group[rows[0]]
         if self.transfer is None or self.transfer.group != group:
             self.transfer = Transfer(stream.optics, group, self.k, stream.device)
             self.common = torch.polar(self.gain * self.share, -self.transfer.odd)
@@ -161,7 +174,8 @@ class _Sampling:
 
 class _Saved:
     def __init__(self, batches: Iterator[tuple[int, Batch]]) -> None:
-        self.file, self.halves = tempfile.TemporaryFile(), []  # noqa: SIM115
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.halves = []
         weakref.finalize(self, self.file.close)
         for half, batch in batches:
             self.halves.append((half, self.file.tell()))

@@ -7,7 +7,9 @@ from scipy.spatial.transform import Rotation
 
 from torchcal.errors import InputError
 
-_X, _Z, _GOLDEN = (1, 0, 0), (0, 0, 1), (1 + 5**0.5) / 2
+_X = (1, 0, 0)
+_Z = (0, 0, 1)
+_GOLDEN = (1 + 5**0.5) / 2
 _GENERATORS: dict[str, list[tuple[int, tuple[float, ...]]]] = {
     "T": [(3, _Z), (2, (0, 2**0.5, 1))],
     "O": [(4, _Z), (3, (1, 1, 1))],

@@ -20,7 +20,8 @@ def informative_axes(residuals: Stream, consensus: Tensor, latent: Tensor, dim: 
     hold no noise on average, and their eigenvectors rank directions by the signal that they explain. So the units and
     the order of the columns do not matter, and a column of noise or of mere contrast widens no window.
     """
-    z, lattice = latent[:, -1].double(), Lattice(residuals.box)
+    z = latent[:, -1].double()
+    lattice = Lattice(residuals.box)
     scale = z.std(0).clamp(min=1e-300)
     variances, vectors = torch.linalg.eigh((z / scale).T @ (z / scale) / len(z))
     varies = variances > 1e-9 * variances[-1]
@@ -52,7 +53,8 @@ def informative_axes(residuals: Stream, consensus: Tensor, latent: Tensor, dim: 
 def confounds(stream: Stream, coordinates: np.ndarray) -> dict[str, float]:
     """The multiple correlation of the worst coordinate with the pose and with the defocus, where it is above 0.3."""
     rows = np.random.default_rng(0).permutation(len(coordinates))[:20000]
-    rotation, z = stream.rotation[rows], coordinates[rows] - coordinates[rows].mean(0)
+    rotation = stream.rotation[rows]
+    z = coordinates[rows] - coordinates[rows].mean(0)
     view = [
         rotation[:, 2, axes].prod(1) for n in (3, 4) for axes in itertools.combinations_with_replacement(range(3), n)
     ]

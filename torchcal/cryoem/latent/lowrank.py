@@ -20,7 +20,8 @@ from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, torch_generator
 
 _CONTRAST_SD = 0.2
-_FEWEST_STEPS, _MOST_STEPS = 8, 40
+_FEWEST_STEPS = 8
+_MOST_STEPS = 40
 
 
 class Embedding(NamedTuple):
@@ -30,7 +31,10 @@ class Embedding(NamedTuple):
 
 class LowRank:
     def __init__(self, stream: Stream, consensus: list[Tensor], mask: Tensor | None, rank: int, seed: Seed) -> None:
-        self.stream, self.rank, self.lattice, self.spectra = stream, rank, Lattice(stream.box, 2), Spectra(stream.box)
+        self.stream = stream
+        self.rank = rank
+        self.lattice = Lattice(stream.box, 2)
+        self.spectra = Spectra(stream.box)
         self.mask = self.lattice.sphere if mask is None else mask
         self.regression = self.plan(stream, stream.box, rank)
         self.prior = torch.tensor([_CONTRAST_SD**-2] + [1.0] * rank, dtype=torch.float64).diag()
@@ -50,7 +54,8 @@ class LowRank:
         return 0.1 * start * mean.norm() / start.flatten(1).norm(dim=1).clamp(1e-30)[:, None, None, None]
 
     def fit(self) -> Embedding:
-        previous, converged = 0.0, False
+        previous = 0.0
+        converged = False
         with progress_bar("Finding coordinates", _MOST_STEPS, ranks.place()[0] == 0) as bar:
             for step in range(_MOST_STEPS):
                 mean, covariance, gain = self._expect()
@@ -89,7 +94,8 @@ class LowRank:
 
     def _expect(self) -> tuple[Tensor, Tensor, float]:
         """The posteriors of (a, z) under each half-set's own model, and the mean gain in log likelihood."""
-        count, terms = len(self.stream.particles), self.rank + 1
+        count = len(self.stream.particles)
+        terms = self.rank + 1
         precision = torch.zeros(count, terms, terms, dtype=torch.float64)
         score = torch.zeros(count, terms, 1, dtype=torch.float64)
         grids = [self._grids(volumes) for volumes in self.volumes]
@@ -104,11 +110,13 @@ class LowRank:
         return mean[..., 0], covariance, float(gain)
 
     def _maximise(self, mean: Tensor, covariance: Tensor) -> None:
-        lattice, terms = self.lattice, self.rank + 1
+        lattice = self.lattice
+        terms = self.rank + 1
         members = [torch.tensor(self.stream.half == half) for half in (0, 1)]
         for rows in members:  # or the mean map and the basis could drift apart together
             mean[rows] -= mean[rows].mean(0)
-        g, (row, column) = mean + torch.eye(terms)[0], torch.tril_indices(terms, terms)
+        g = mean + torch.eye(terms)[0]
+        row, column = torch.tril_indices(terms, terms)
 
         def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
             member = (self.quarter[rows, None] == torch.arange(2)[systems])[:, None, :, None]
@@ -151,7 +159,8 @@ class LowRank:
 
     def _embed(self) -> Tensor:
         """On the axes that the two models share, each scaled by the rms change of the map along it."""
-        spectra, terms = self.spectra, self.rank + 1
+        spectra = self.spectra
+        terms = self.rank + 1
         first, second = (volumes[1:].flatten(1).double() for volumes in self.volumes)
         left, shared, right = torch.linalg.svd(first @ second.T / self.stream.box**3)
         axes = [left * shared.sqrt(), right.T * shared.sqrt()]

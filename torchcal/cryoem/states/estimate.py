@@ -4,21 +4,24 @@ Each particle has a point z in a latent space, and a state is the map at one pla
 regression, in each Fourier voxel, of the particles near the target on [1, z − target]. The intercept is the state.
 The slopes take up the motion within the window, which a plain average would blur.
 
-Every decision is made on small copies of the images, and the full ones are read just once more, for the maps:
+Every decision is made on small copies of the images, in the coarse box. The full ones are read just once more, for the
+maps, where the shells beyond the coarse box take the last band and the last window.
 
 1. The consensus map of each half-set, and the residual images that it leaves.
 2. The latent: given, or fitted to the images (`latent.lowrank`).
 3. A few axes of the latent along which the images change (`latent.axes`). Distances are measured on these.
 4. The targets: given, or medoids.
 5. The verdict: whether the particles nearest to different targets differ by more than noise (`verdict`).
-6. For each state and shell the best width of its window, and then the maps (`local`).
+6. For each state and shell the best width of its window, as a rung on a ladder of widths; and then the maps (`local`).
 
 A latent that was fitted to a shell's noise would sort that noise into false motion. So a fitted latent comes in
 several versions, called bands: band s was found without shell s and its neighbours, and serves that shell. The last
-band was found from all shells, and is the one that is reported. A given latent has one band.
+band was found from all shells, and is the one that is reported. All bands are coordinates on the same components, so
+one set of axes and of targets serves them all. A given latent has one band.
 """
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +39,15 @@ from torchcal.cryoem.latent.lowrank import Embedding, LowRank
 from torchcal.cryoem.maps import Mask, as_mask, as_particles, check_contrast, padded, resampled
 from torchcal.cryoem.states import local, verdict
 from torchcal.cryoem.states.inputs import Source, check_given, check_sizes, read_tables
-from torchcal.cryoem.states.result import NOT_CONVERGED, States
+from torchcal.cryoem.states.result import States
 from torchcal.errors import ConvergenceWarning, InputError, TorchcalWarning
 from torchcal.io import PathLike
 from torchcal.preimage.latent import diffusion_map, medoids, nearest, posterior_mean
 from torchcal.preimage.windows import require_mode
 from torchcal.seeds import Seed, integer_seed
 
-_LEAST_RANK = 4  # of a fitted latent, which has a spare coordinate beyond those that are asked for
+# Of a fitted latent. It has a coordinate more than the axes asked for, so that a nuisance need not displace a motion.
+_LEAST_RANK = 4
 _COARSE_BOXES = (32, 48)  # the range of the small copies' box, which is a quarter of the full one
 _LAST = -1  # the band that has seen every shell
 
@@ -52,7 +56,7 @@ class Consensus(NamedTuple):
     """In the coarse box. Each has a part for each half-set."""
 
     maps: list[Tensor]
-    grids: Tensor  # their unpadded Fourier voxels
+    grids: Tensor  # their unpadded Fourier voxels; a change along these is one of contrast, not of shape
     residuals: Stream  # the images, less the projections of their half-set's map
 
 
@@ -82,7 +86,8 @@ def preimage(
         states: The number of those medoids.
         mode: "linear", or "constant" for weighted averages without slopes.
         latent_dim: The number of axes that the fit uses. By default, those on which the images depend.
-        latent_sd: The noise of a given latent, which broadcasts to its shape.
+        latent_sd: The noise of a given latent, which broadcasts to its shape. The fit and the targets are then in
+            terms of each particle's posterior mean. The result's `latent` is still the one that was given.
         mask: A file or an array, for the FSC and for a latent that is found from the images.
         sym: The point group, such as "D3".
         box: A smaller box, in pixels, to which the images are downsampled.
@@ -138,7 +143,10 @@ def preimage(
     del coarse, consensus  # which frees their temporary files before the large pass
     maps = list(fit.maps(local.plan(stream, lattice, count, axes.shape[1], is_linear), rungs, soft_mask))
 
-    result = States(
+    follows = confounds(stream, coordinates[:, _LAST].numpy())
+    judged = _with_doubts(judged, follows, embedding.converged)
+    _warn(judged)
+    return States(
         maps=maps,
         particles=stream.particles,
         mode=mode,
@@ -148,12 +156,27 @@ def preimage(
         labels=labels[:, _LAST].numpy(),
         bandwidths=fit.bandwidths(rungs).numpy(),
         verdict=judged,
-        confounds=confounds(stream, coordinates[:, _LAST].numpy()),
-        converged=embedding.converged,
+        confounds=follows,
     )
-    for caution in result.cautions() + ([] if judged.accepted else [str(judged)]):
-        warnings.warn(caution, ConvergenceWarning if caution == NOT_CONVERGED else TorchcalWarning, stacklevel=2)
-    return result
+
+
+def _with_doubts(judged: verdict.Verdict, follows: dict[str, float], converged: bool) -> verdict.Verdict:
+    """The tests of the maps, with the reasons to doubt the latent as their messages and notes."""
+    notes = [
+        f"The latent follows the {name} (correlation {value:.2f}), so the states may differ by {name}, not shape."
+        for name, value in follows.items()
+    ]
+    messages = [] if converged else ["The low-rank fit did not converge, so the latent may be poor."]
+    return replace(judged, messages=messages, notes=notes)
+
+
+def _warn(judged: verdict.Verdict) -> None:
+    for note in judged.notes:
+        warnings.warn(note, TorchcalWarning, stacklevel=3)
+    for message in judged.messages:
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    if not judged.accepted:
+        warnings.warn(str(judged), TorchcalWarning, stacklevel=3)
 
 
 def _known_latent(
@@ -169,15 +192,16 @@ def _known_latent(
 
 
 def _consensus(coarse: Stream) -> Consensus:
-    """The residuals serve the choice of axes, the verdict and the choice of windows. The maps use the images."""
+    """The residuals serve to choose axes and windows, and for the verdict. The final maps are fitted to the images."""
     padding = 2
     lattice = Lattice(coarse.box, padding)
-    (solution,) = Regression(coarse, lattice).solve(unweighted)
+    (solution,) = Regression(coarse, lattice).solve(unweighted)  # one regression, so one solution
     maps = averages(solution, lattice)
     check_contrast(maps[0] + maps[1])
     padded_grids = [lattice.to_grid(volume).to(coarse.device) for volume in maps]
 
     def less_its_projection(half: int, batch: Batch) -> Batch:
+        # A batch's values are CTF × image and its weights CTF², so this is CTF × (image − CTF × projection).
         return batch._replace(values=batch.values - batch.weights * batch.project(padded_grids[half], padding))
 
     (unpadded,) = Regression(coarse, Lattice(coarse.box)).solve(unweighted)

@@ -27,7 +27,8 @@ class LocalFit:
     """Windows around `targets` in `coordinates`, (particles, bands, d), of which the last band serves higher shells."""
 
     def __init__(self, coordinates: Tensor, targets: Tensor) -> None:
-        self.coordinates, self.targets = coordinates, targets
+        self.coordinates = coordinates
+        self.targets = targets
         self.radius, self.spread = ladder(coordinates, targets)
 
     def choose_rungs(self, residuals: Stream, shells: int) -> Tensor:
@@ -35,7 +36,8 @@ class LocalFit:
 
         Both modes use it, so that they differ in the slopes alone. Shells beyond `residuals` keep the last window.
         """
-        (bands, states, rungs), lattice = self.radius.shape, Lattice(residuals.box)
+        bands, states, rungs = self.radius.shape
+        lattice = Lattice(residuals.box)
         windows = Windows(self.targets.repeat_interleave(rungs, 0), self.radius.flatten(1), self.spread.flatten(1))
         regression = Regression(residuals, lattice, states * rungs, 1 + self.targets.shape[1], 1)
         band = torch.arange(lattice.shells).clamp(max=bands - 1)
@@ -77,7 +79,8 @@ class LocalFit:
         return self._solve(regression, windows, bands[:, 0], band, both=True)
 
     def maps(self, regression: Regression, rungs: Tensor, mask: Tensor | None) -> Iterator[Map]:
-        lattice, spectra = regression.lattice, Spectra(regression.lattice.box)
+        lattice = regression.lattice
+        spectra = Spectra(regression.lattice.box)
         for solution in self.solutions(regression, rungs):
             first, second, whole = self._spectra(solution, lattice, spectra)
             del solution

@@ -80,7 +80,8 @@ def _slices(states: Reported, first: int) -> Figure:
     mean = sum(volumes[1:], volumes[0]) / len(volumes)
     variance = sum(((volume - mean) ** 2 for volume in volumes), 1e-9 * mean**2)
     z, y, x = np.unravel_index(variance.argmax(), mean.shape)
-    shown, box = volumes[first : first + _IN_A_ROW], len(mean)
+    shown = volumes[first : first + _IN_A_ROW]
+    box = len(mean)
     figure = Figure((0.8 + 1.4 * len(shown), 6))
     grey = {"cmap": "gray", "vmin": mean.min(), "vmax": mean.max()}
     limit = max(np.abs(volume[z] - mean[z]).max() for volume in volumes) or 1
@@ -101,7 +102,8 @@ def _slices(states: Reported, first: int) -> Figure:
 
 
 def _tests(states: Reported) -> Figure:
-    verdict, figure = states.verdict, Figure((11, 3.2))
+    verdict = states.verdict
+    figure = Figure((11, 3.2))
     left, right = figure.subplots(1, 2)
     frequency = states.maps[0].frequency[1 : len(verdict.fsc)]
     left.plot(frequency, verdict.fsc[1:], ".-")
@@ -119,7 +121,8 @@ def _fit(states: Reported) -> Figure:
     latent, fsc, width = figure.subplots(1, 3)
     colours = colormaps["turbo"](np.linspace(0.08, 0.92, len(states.maps)))
     rows = np.random.default_rng(0).permutation(len(states.latent))[:5000]
-    points, targets = states.latent[rows] @ states.axes, states.targets @ states.axes
+    points = states.latent[rows] @ states.axes
+    targets = states.targets @ states.axes
     if points.shape[1] == 1:
         heights = latent.hist(points[:, 0], 60, color="0.8")[0]
         targets = np.c_[targets, np.full(len(targets), heights.max() / 2)]

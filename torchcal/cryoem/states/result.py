@@ -10,12 +10,11 @@ from torchcal.cryoem.maps import Map
 from torchcal.cryoem.states.verdict import Verdict
 from torchcal.errors import InputError
 from torchcal.io import PathLike, atomic_path, user_path
-
-NOT_CONVERGED = "The low-rank fit did not converge, so the latent may be poor."
+from torchcal.verdict import Judged
 
 
 @dataclass(eq=False, repr=False)
-class States:
+class States(Judged):
     """The maps of the states, and how they came about.
 
     Args:
@@ -27,9 +26,8 @@ class States:
         axes: (columns, d): from `latent` to the coordinates of the windows and the slopes.
         labels: (particles,): the nearest state of each.
         bandwidths: (states, shells): the windows' radii in those coordinates.
-        verdict: Whether the states differ by more than noise.
+        verdict: Whether the states differ by more than noise, and whether the search for the latent ended.
         confounds: The latent's correlation with the "pose" and the "defocus", where it is high.
-        converged: Whether the search for the latent ended. It is true for a given one.
     """
 
     maps: list[Map]
@@ -42,15 +40,10 @@ class States:
     bandwidths: np.ndarray
     verdict: Verdict
     confounds: dict[str, float]
-    converged: bool
 
     def cautions(self) -> list[str]:
-        """Reasons to doubt the latent. The `verdict` is on the maps."""
-        follows = [
-            f"The latent follows the {name} (correlation {value:.2f}), so the states may differ by {name}, not shape."
-            for name, value in self.confounds.items()
-        ]
-        return follows + ([] if self.converged else [NOT_CONVERGED])
+        """Reasons to doubt the latent: the verdict's notes and messages."""
+        return [*self.verdict.notes, *self.verdict.messages]
 
     def __repr__(self) -> str:
         counts = np.bincount(self.labels, minlength=len(self.maps))

@@ -1,28 +1,44 @@
 """Whether states differ by more than noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal import verdict
 from torchcal.cryoem.imaging.fourier import Lattice, dot
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.seeds import Seed, torch_generator
 
 SHUFFLES = 8  # of each half-set, which makes 64 pairs
-NEEDED_SIGMA, FLOOR_SIGMA, NEEDED_SHELLS = 4.5, 3.0, 2
+NEEDED_SIGMA = 4.5
+FLOOR_SIGMA = 3.0
+NEEDED_SHELLS = 2
 
 
-@dataclass(eq=False, repr=False)
-class Verdict:
-    """Two tests of the differences between states, against the same particles with their states shuffled."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Verdict(verdict.Verdict):
+    """A `tc.Verdict` that also says whether the states differ, compared with the same particles shuffled among them.
 
-    sigma: float  # by how many sd the between-state variance that the half-sets share exceeds the shuffled one
-    variance_ratio: np.ndarray  # the between-state variance over the shuffled one, by shell
-    fsc: np.ndarray  # between the half-sets' differences
-    floor: np.ndarray  # three sd of the shuffled FSC
+    States that do not differ are a finding, so a result can have converged and not be `accepted`.
+
+    Args:
+        sigma: By how many sd the between-state variance that the half-sets share exceeds the shuffled one.
+        variance_ratio: The between-state variance over the shuffled one, by shell.
+        fsc: Between the half-sets' differences.
+        floor: Three sd of the shuffled FSC.
+        messages: Whether the search for the latent failed to end.
+        notes: What the latent follows, other than shape.
+    """
+
+    sigma: float
+    variance_ratio: np.ndarray
+    fsc: np.ndarray
+    floor: np.ndarray
+    messages: list[str] = field(default_factory=list, kw_only=True)
+    notes: list[str] = field(default_factory=list, kw_only=True)
 
     @property
     def shells(self) -> int:
@@ -33,6 +49,12 @@ class Verdict:
     def accepted(self) -> bool:
         """Whether both tests find that the states differ."""
         return self.sigma >= NEEDED_SIGMA and self.shells >= NEEDED_SHELLS
+
+    def __bool__(self) -> bool:
+        return self.converged and self.accepted
+
+    def __str__(self) -> str:
+        return repr(self)
 
     def __repr__(self) -> str:
         finding = "differ by more than noise" if self.accepted else "cannot be told from the consensus plus noise"
@@ -53,8 +75,10 @@ def judge(residuals: Stream, consensus: Tensor, labels: Tensor, states: int, see
 
     A difference along the gridded `consensus` in a shell is one of contrast or of sharpness, and does not count.
     """
-    regression, generator = plan(residuals, residuals.box, states), torch_generator(seed)
-    lattice, source = regression.lattice, torch.arange(len(labels), dtype=torch.int32).repeat(1 + SHUFFLES, 1)
+    regression = plan(residuals, residuals.box, states)
+    generator = torch_generator(seed)
+    lattice = regression.lattice
+    source = torch.arange(len(labels), dtype=torch.int32).repeat(1 + SHUFFLES, 1)
     for half in (0, 1):
         rows = torch.tensor(np.flatnonzero(residuals.half == half), dtype=torch.int32)
         for shuffle in source[1:]:

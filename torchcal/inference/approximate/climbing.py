@@ -15,7 +15,8 @@ INVERSE_HESSIAN_ENTRIES = 2**25
 def climb(target: Target, state: State, reach: Tensor, progress: bool) -> State:
     """BFGS on every row at once. A row whose step fails shortens it at the next call, while the others go on."""
     identity = torch.eye(state.z.shape[1], dtype=state.z.dtype, device=state.z.device)
-    inverse, fresh = identity.repeat(len(state.z), 1, 1), torch.ones_like(state.log_prior, dtype=torch.bool)
+    inverse = identity.repeat(len(state.z), 1, 1)
+    fresh = torch.ones_like(state.log_prior, dtype=torch.bool)
     length = torch.ones_like(state.log_prior)
     with progress_bar("find_map", None, progress) as bar:
         for _ in range(_MOST_ITERATIONS):
@@ -35,8 +36,10 @@ def climb(target: Target, state: State, reach: Tensor, progress: bool) -> State:
             projector = identity - s[:, :, None] * y[:, None] / sy
             updated = projector @ scaled @ projector.mT + s[:, :, None] * s[:, None] / sy
             unlearnt = torch.where(improved[:, None, None], 2 * inverse, inverse)  # convex here: stride out
-            inverse, fresh = torch.where(learn[:, None, None], updated, unlearnt), fresh & ~learn
-            state, length = trial.where(improved, state), torch.where(improved, 1.0, length / 4)
+            inverse = torch.where(learn[:, None, None], updated, unlearnt)
+            fresh = fresh & ~learn
+            state = trial.where(improved, state)
+            length = torch.where(improved, 1.0, length / 4)
             bar.update()
     return state
 

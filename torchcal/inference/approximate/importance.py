@@ -36,12 +36,15 @@ def corrected(
 
     Each of those comes as its z, the root of its precision and its log mass.
     """
-    ndim, like, ess = target.problem.ndim, target.problem.probes, request.ess
+    ndim = target.problem.ndim
+    like = target.problem.probes
+    ess = request.ess
     # Approximations are too thin in the tails, which weights cannot repair. Student-t noise thickens them.
     noise = stats.multivariate_t(np.zeros(ndim), df=8 + ndim, seed=rng)
     more = max(_FEWEST_DRAWS, math.ceil(1.5 * ess))
     most = max(more, _MOST_DRAWS_PER_EFFECTIVE * ess)
-    points, ratios = [], []
+    points = []
+    ratios = []
     while True:
         for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.problem.chunk_rows):
             z, log_jacobian = transport(chunk.to(like))
@@ -49,14 +52,16 @@ def corrected(
             points.append(z)
             ratios.append(np.where(np.isfinite(ratio), ratio, -np.inf))
             request.bar.update(0)
-        z, log_weights = torch.cat(points), np.concatenate(ratios)
+        z = torch.cat(points)
+        log_weights = np.concatenate(ratios)
         if not np.isfinite(log_weights).any():
             raise target.nowhere_finite(len(z))
         log_z = float(logsumexp(log_weights) - math.log(len(z)))
         weights = np.exp(log_weights - log_z)
         error = float(weights.std(ddof=1) / math.sqrt(len(z)))
         theta = as_numpy(target.theta(z[_resampled(weights, request.chains or 4, rng)]))
-        factor, k = max(shortfall(theta, ess), (error / LOG_Z_ERROR) ** 2), pareto_k(weights)
+        factor = max(shortfall(theta, ess), (error / LOG_Z_ERROR) ** 2)
+        k = pareto_k(weights)
         # A k that is too high may be noise in a first, small sample.
         factor = max(factor, 2) if k > PARETO_K_LIMIT and len(z) < 4 * _FEWEST_DRAWS else factor
         if factor <= 1 or len(z) >= most or request.exhausted() or (k > PARETO_K_LIMIT and len(z) >= 4 * _FEWEST_DRAWS):
@@ -89,5 +94,6 @@ def _resampled(weights: np.ndarray, chains: int, rng: np.random.Generator) -> np
     """Systematic resampling keeps copies adjacent, where the effective sample size can see them."""
     effective = weights.sum() ** 2 / (weights**2).sum()
     length = max(100, math.ceil(min(len(weights), 2 * effective) / chains))
-    cumulative, count = weights.cumsum(), chains * length
+    cumulative = weights.cumsum()
+    count = chains * length
     return np.searchsorted(cumulative, (np.arange(count) + rng.random()) / count * cumulative[-1]).reshape(chains, -1)

@@ -37,7 +37,8 @@ def peaks(target: Target, seed: Seed) -> list[Peak]:
     count = max(1, min(_STARTS, INVERSE_HESSIAN_ENTRIES // ndim**2))
     starts = target.starts(count, torch_generator(seed, target.problem.probes.device))
     state = climb(target, target(starts), torch.full_like(starts[:, 0], REACH), progress=False)
-    height, found = state.log_density(), list[Peak]()
+    height = state.log_density()
+    found = list[Peak]()
     for i in height.argsort(descending=True):
         is_known = any(((state.z[i] - peak.z) @ peak.precision_root).norm() < 1 for peak in found)
         if not is_known and height[i] > height.max() - 10 - ndim:
@@ -59,6 +60,7 @@ def _peak(target: Target, z: Tensor) -> Peak:
 def run(target: Target, request: Request) -> Run:
     rng = np.random.default_rng(request.seed)
     found = peaks(target, rng)
-    centre, root = found[0].z, found[0].root
+    centre = found[0].z
+    root = found[0].root
     log_jacobian = root.diagonal().log().sum()
     return corrected(target, lambda noise: (centre + noise @ root.mT, log_jacobian), found, request, rng)

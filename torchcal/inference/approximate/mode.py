@@ -41,9 +41,14 @@ class Mode(BestFit, Judged):
 def find_map(
     problem: Problem, init: Init | None = None, seed: Seed = 0, *, starts: int = 16, progress: bool = True
 ) -> Mode:
-    """The highest mode found from `init`, or else from `starts` prior draws that climb as one batch.
+    """The highest mode of the posterior that a search finds. One that does not end on a peak warns.
 
-    `init` is θ, rows of θ, or values by name. A search that does not end on a peak warns, and is not `converged`.
+    Args:
+        problem: A `tc.Problem`.
+        init: Where to start: θ, rows of θ, or values by name.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
+        starts: Without `init`, the number of prior draws that climb, as one batch.
+        progress: Whether to show a progress bar.
     """
     target = Target(problem, jacobian=False)
     if not isinstance(starts, Integral) or starts < 1:
@@ -57,11 +62,13 @@ def find_map(
     else:
         # A long first step can land on a plateau, so copies of the start go at several paces.
         paces = REACH / as_tensor([1, 8, 64, 512], z)
-        z, reach = z.repeat(len(paces), 1), paces.repeat_interleave(len(z))
+        reach = paces.repeat_interleave(len(z))
+        z = z.repeat(len(paces), 1)
     state = climb(target, target(z), reach, progress)
     z = polish(target, state.z[state.log_density().argmax()])
 
-    theta, rows = target.theta(z), problem.chunk_rows
+    theta = target.theta(z)
+    rows = problem.chunk_rows
     precision = -hessian(lambda z: torch.add(*target.log_densities(z)), z, rows)
     messages = _complaints(precision, target(z[None]).gradient[0], problem.names) + problem.verify(theta)
     warn_unless_converged(Verdict(messages), "The search for the mode", stacklevel=3)
@@ -71,7 +78,8 @@ def find_map(
 
 
 def _complaints(precision: Tensor, gradient: Tensor, names: list[str]) -> list[str]:
-    precision, gradient = precision.double().nan_to_num(0, 0, 0), gradient.double()
+    precision = precision.double().nan_to_num(0, 0, 0)
+    gradient = gradient.double()
     scale = precision.diagonal().abs().clamp(min=1e-300).rsqrt()
     values, vectors = torch.linalg.eigh(scale[:, None] * precision * scale)
     if values[0] < 1e-13:

@@ -21,7 +21,9 @@ from torchcal.problem import Problem
 from torchcal.seeds import Seed, seeded, torch_generator
 
 GUIDES = ("full-rank", "flow")
-_PARTICLES, _STEPS_PER_ROUND, _MOST_ROUNDS = 64, 50, 100
+_PARTICLES = 64
+_STEPS_PER_ROUND = 50
+_MOST_ROUNDS = 100
 _HALVINGS = 4  # of the learning rate, once for each round without progress
 
 
@@ -66,7 +68,8 @@ class _Flow(nn.Module):
 
     def __init__(self, ndim: int) -> None:
         super().__init__()
-        self.skew, self.log_tail = nn.Parameter(torch.zeros(ndim)), nn.Parameter(torch.zeros(ndim))
+        self.skew = nn.Parameter(torch.zeros(ndim))
+        self.log_tail = nn.Parameter(torch.zeros(ndim))
         self.layers: Modules[AffineAutoregressive] = Modules()
         orders = [torch.arange(ndim), torch.arange(ndim).flip(0)] if ndim > 1 else []
         for order in orders:
@@ -79,10 +82,12 @@ class _Flow(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         angle = self.log_tail.exp() * x.asinh() + self.skew
-        x, log_jacobian = angle.sinh(), (self.log_tail + angle.cosh().log() - x.square().log1p() / 2).sum(1)
+        log_jacobian = (self.log_tail + angle.cosh().log() - x.square().log1p() / 2).sum(1)
+        x = angle.sinh()
         for layer in self.layers:
             moved = layer(x)
-            x, log_jacobian = moved, log_jacobian + layer.log_abs_det_jacobian(x, moved)
+            log_jacobian = log_jacobian + layer.log_abs_det_jacobian(x, moved)
+            x = moved
             layer.clear_cache()  # type: ignore[operator]
         return x, log_jacobian
 
@@ -95,9 +100,11 @@ def checked_kind(guide: str) -> str:
 
 @torch.enable_grad()
 def _train(guide: Guide, target: Target, rng: np.random.Generator, request: Request) -> None:
-    weights, generator = list(guide.parameters()), torch_generator(rng, guide.centre.device)
+    weights = list(guide.parameters())
+    generator = torch_generator(rng, guide.centre.device)
     optimiser = torch.optim.Adam(weights, lr=0.04 if guide.flow is None else 0.01)
-    best, halvings = -math.inf, 0
+    best = -math.inf
+    halvings = 0
     for _ in range(_MOST_ROUNDS):
         history = []
         for _ in range(_STEPS_PER_ROUND):

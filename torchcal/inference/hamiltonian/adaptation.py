@@ -11,10 +11,20 @@ from torch import Tensor
 from torchcal.inference.hamiltonian.transition import Transition, metric_root, spans, transition, uniform
 from torchcal.inference.targets.target import State, Target
 
-_ACCEPTANCE = 0.92
+_FIRST_STEP = 0.3  # in posterior widths, as is the path
+_FIRST_PATH = 1.5
 _MOST_LEAPS = 256
-_APPROACH_WINDOW, _MOST_APPROACH_WINDOWS, _APPROACH_LEAPS = 8, 40, 5
+
+# The approach to the posterior, in windows of a few short transitions.
+_APPROACH_WINDOW = 8
+_APPROACH_LEAPS = 5
+_APPROACH_ACCEPTANCE = 0.7
+_PATIENT_WINDOWS = 2  # before any chain is given up, or the approach ends
+_MOST_APPROACH_WINDOWS = 40
+
+# The tuning, with a new metric after each window but the last.
 _TUNING_WINDOWS = (15, 25, 25)
+_ACCEPTANCE = 0.92  # high, since one step size must suit every chain
 
 
 @dataclass(frozen=True)
@@ -32,10 +42,12 @@ class Ensemble:
     """Chains that share one metric, one step size and one mean path length."""
 
     def __init__(self, target: Target, chains: int, generator: torch.Generator) -> None:
-        self.target, self.generator = target, generator
+        self.target = target
+        self.generator = generator
         self.state = target(target.starts(chains, generator))
         self.root = self._metric([self.state])
-        self.step, self.path = 0.3, 1.5
+        self.step = _FIRST_STEP
+        self.path = _FIRST_PATH
 
     def tuned(self) -> Tuned:
         return Tuned(self.state, self.root, self.step, self.path, self.generator.get_state())
@@ -64,7 +76,8 @@ class Ensemble:
                 self.root = self._adapted_metric(visited, settled=True)
 
     def _metric(self, states: list[State]) -> Tensor:
-        z, gradient = torch.cat([s.z for s in states]), torch.cat([s.gradient for s in states])
+        z = torch.cat([s.z for s in states])
+        gradient = torch.cat([s.gradient for s in states])
         return metric_root(z, gradient).to(z)
 
     def _adapted_metric(self, states: list[State], settled: bool) -> Tensor:
@@ -77,40 +90,50 @@ class Ensemble:
         if not around.log_density().isfinite().all():
             return self._metric(states)
         points = [around, *states] if settled else [around]
-        z, gradient = torch.cat([s.z for s in points]), torch.cat([s.gradient for s in points])
+        z = torch.cat([s.z for s in points])
+        gradient = torch.cat([s.gradient for s in points])
         return metric_root(z, gradient, complete=True).to(z)
 
     def _approach(self) -> Iterator[None]:
         """Each chain descends with a step size of its own, until none is left far behind and all have levelled off."""
-        steps, ndim = torch.full_like(self.state.log_prior, self.step), self.state.z.shape[1]
+        steps = torch.full_like(self.state.log_prior, self.step)
+        ndim = self.state.z.shape[1]
         level = self.state.log_density()
         for window in range(_MOST_APPROACH_WINDOWS):
             visited = []
             for _ in range(_APPROACH_WINDOW):
                 move = transition(self.target, self.state, self.root, steps, _APPROACH_LEAPS, self.generator)
-                self.state, steps = move.state, steps * (1.5 * (move.acceptance - 0.7)).exp()
+                self.state = move.state
+                steps = steps * (1.5 * (move.acceptance - _APPROACH_ACCEPTANCE)).exp()
                 visited.append(self.state)
                 yield
             visited = visited[_APPROACH_WINDOW // 2 :]
-            before, level = level, torch.stack([s.log_density() for s in visited]).mean(0)
+            before = level
+            level = torch.stack([s.log_density() for s in visited]).mean(0)
             # A chain is moved only if its mode is both low and light, and once it has stopped catching up.
             # Chains in modes of comparable mass stay apart, for R-hat to find. Widths go as 1/gradient.
             log_volume = -torch.stack([s.gradient for s in visited]).square().mean(0).log().sum(1) / 2
-            gap, spread = level.max() - level, math.sqrt(ndim / 2)
+            gap = level.max() - level
+            spread = math.sqrt(ndim / 2)  # of the log density, under a normal posterior
             typical_volume = log_volume[gap <= 3 * spread].median()
             behind = torch.minimum(gap, gap + typical_volume - log_volume) > 6 + 3 * spread
-            stuck = behind & (level - before < gap / 4) & (window >= 2)
+            stuck = behind & (level - before < gap / 4) & (window >= _PATIENT_WINDOWS)
             ahead = (~behind).nonzero()[:, 0]
             chains = torch.arange(len(level), device=level.device)
             source = torch.where(stuck, ahead[chains % len(ahead)], chains)
-            self.state, steps, level = self.state.take(source), steps[source], level[source]
+            self.state = self.state.take(source)
+            steps = steps[source]
+            level = level[source]
             self.root = self._adapted_metric([s.take(source) for s in visited], settled=False)
-            if window >= 2 and not behind.any() and (level - before).median() < spread:
+            if window >= _PATIENT_WINDOWS and not behind.any() and (level - before).median() < spread:
                 break
         self.step = min(float(steps.median()), 1.0)
 
     def _tune(self, length: int) -> Generator[None, None, list[State]]:
-        visited, steps, paths, usual = [], [], [], 0.0
+        visited = []
+        steps = []
+        paths = []
+        usual = 0.0
         for i in range(length):
             start = self.state.z
             move, duration = self.advance()
@@ -124,7 +147,8 @@ class Ensemble:
             steps.append(self.step)
             paths.append(self.path)
             yield
-        self.step, self.path = geometric_mean(steps[length // 2 :]), geometric_mean(paths[length // 2 :])
+        self.step = geometric_mean(steps[length // 2 :])
+        self.path = geometric_mean(paths[length // 2 :])
         return visited
 
     def _chees(self, start: Tensor, move: Transition, duration: float) -> tuple[float, float]:

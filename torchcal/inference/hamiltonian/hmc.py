@@ -19,6 +19,11 @@ class BatchedHMC(MCMCKernel):
     """Run it as `MCMC(BatchedHMC(problem), num_samples=n, warmup_steps=0)`; the site "theta" is (n, chains, ndim).
 
     It warms up by itself, for as long as that takes, when first set up. A later run continues the chains.
+
+    Args:
+        problem: A `tc.Problem`.
+        chains: How many advance together, as one batch.
+        seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
 
     transforms: dict[str, torch.distributions.Transform] = {}  # noqa: RUF012
@@ -52,7 +57,8 @@ class BatchedHMC(MCMCKernel):
 
 
 def warmed_up(target: Target, chains: int, request: Request) -> BatchedHMC:
-    kernel, bar = BatchedHMC(target, chains, request.seed), request.bar
+    kernel = BatchedHMC(target, chains, request.seed)
+    bar = request.bar
     bar.set_postfix_str("warming up", refresh=False)
     for _ in kernel.warm_up:
         bar.update(0)
@@ -64,7 +70,8 @@ def warmed_up(target: Target, chains: int, request: Request) -> BatchedHMC:
 
 def run(target: Target, request: Request) -> Run:
     chains = request.chains or (64 if request.ess >= 2000 else 32)  # R-hat needs about 100 effective samples from each
-    kernel, bar = warmed_up(target, chains, request), request.bar
+    kernel = warmed_up(target, chains, request)
+    bar = request.bar
 
     def draw(n: int, _: Tensor | None) -> Batch:
         mcmc = MCMC(kernel, n, warmup_steps=0, disable_progbar=True, hook_fn=lambda *_: bar.update())

@@ -19,7 +19,8 @@ class _OverdrawnError(Exception):
 
 
 def run(target: Target, request: Request) -> Run:
-    chains, bar = request.chains or 4, request.bar
+    chains = request.chains or 4
+    bar = request.bar
     ensemble = warmed_up(target, max(chains, 32), request).ensemble
     # The ensemble is ordered by the quality of its starts, so these span it.
     spread = np.linspace(0, len(ensemble.state.z) - 1, chains).round().astype(int)

@@ -36,7 +36,8 @@ def transition(
     u = uniform(state.log_prior, generator)
     step = (step * torch.minimum(0.7 + 0.5 * u, 0.05 + 6 * u))[..., None]
     start = torch.randn(state.z.shape, generator=generator, dtype=state.z.dtype, device=state.z.device)
-    end, momentum = state, start + step / 2 * (state.gradient @ root)
+    end = state
+    momentum = start + step / 2 * (state.gradient @ root)
     for leap in range(1, leaps + 1):
         end = target(torch.addcmul(end.z, step, momentum @ root.mT), beta)
         momentum = torch.addcmul(momentum, step, end.gradient @ root, value=1 if leap < leaps else 0.5)
@@ -59,7 +60,8 @@ def metric_root(z: Tensor, gradient: Tensor, complete: bool = False) -> Tensor:
     For a Gaussian this is its covariance, from any points that span the space, converged or not.
     `complete` promises that these do.
     """
-    z, gradient = z.double(), gradient.double()
+    z = z.double()
+    gradient = gradient.double()
     # A few enormous gradients, far from the bulk, would set the scale for all.
     size = (gradient / gradient.abs().median(0).values.clamp(min=1e-100)).norm(dim=1)
     gradient = gradient * (10 * size.median() / size).clamp(max=1).nan_to_num(1)[:, None]
@@ -68,7 +70,8 @@ def metric_root(z: Tensor, gradient: Tensor, complete: bool = False) -> Tensor:
     # The same ridge on both matrices leaves a direction that the points do not span at its diagonal scale.
     ridge = 1e-9 if complete or spans(*z.shape) else 0.3
     spread, stiffness = (_covariance(x, ridge) for x in (z / scale, gradient * scale))
-    half, inverse_half = _power(stiffness, 0.5), _power(stiffness, -0.5)
+    half = _power(stiffness, 0.5)
+    inverse_half = _power(stiffness, -0.5)
     return scale[:, None] * inverse_half @ _power(half @ spread @ half, 0.25)
 
 

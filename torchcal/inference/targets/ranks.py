@@ -27,7 +27,9 @@ class SharedTarget(Target):
 
     def __init__(self, problem: Problem, fabric: "Fabric") -> None:
         super().__init__(problem)
-        self.fabric, self.local, self.gathering = fabric, Target(problem), False
+        self.fabric = fabric
+        self.local = Target(problem)
+        self.gathering = False
         probed = self.local(self.bijection.inverse(problem.probes[:2]), gradient=False)
         mark, rows = fabric.broadcast((fingerprint(problem), [values.cpu() for values in witness(probed)]))
         is_same = mark == fingerprint(problem) and reproduces(self.local, rows)
@@ -46,8 +48,11 @@ class SharedTarget(Target):
         return cast(Tensor, self.fabric.all_gather(own))
 
     def _gathered(self, z: Tensor, beta: Tensor, gradient: bool) -> State:
-        z, beta, self.gathering = z.to(self.problem.probes), beta.to(self.problem.probes), True
-        size, rank = self.fabric.world_size, self.fabric.global_rank
+        z = z.to(self.problem.probes)
+        beta = beta.to(self.problem.probes)
+        self.gathering = True
+        size = self.fabric.world_size
+        rank = self.fabric.global_rank
         share = z.new_zeros(-(-len(z) // size), 2 + z.shape[1])
         if len(own := z[rank::size]):
             share[: len(own)] = torch.column_stack(self.local.evaluate(own, beta[rank::size], gradient)[1:])

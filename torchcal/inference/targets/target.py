@@ -71,8 +71,11 @@ class Target:
             )
         if not problem.ndim:
             raise InputError("The problem has no parameters to fit.")
-        self.problem, self.bijection, self.jacobian = problem, problem.prior.bijection, jacobian
-        self.ledger, self.budget = Ledger(), math.inf
+        self.problem = problem
+        self.bijection = problem.prior.bijection
+        self.jacobian = jacobian
+        self.ledger = Ledger()
+        self.budget = math.inf
         self.init: Tensor | None = None  # rows of z
 
     @property
@@ -134,7 +137,8 @@ class Target:
             self.latest = self.evaluate(z, beta, gradient)
             return self.latest
         # Rows past the budget count as invalid, so that no move goes to them.
-        self.ledger.overdrawn, n = True, int(max(self.remaining, 0))
+        self.ledger.overdrawn = True
+        n = int(max(self.remaining, 0))
         nothing = torch.full_like(z[:, 0], -torch.inf)
         state = State(z, nothing, nothing, torch.zeros_like(z))
         if n:
@@ -163,7 +167,9 @@ class Target:
     @torch.no_grad()
     def starts(self, n: int, generator: torch.Generator) -> Tensor:
         """Points about `init`, or else the n most probable of several times as many prior draws."""
-        like, found, before = self.problem.probes, [], self.evaluations
+        like = self.problem.probes
+        found = []
+        before = self.evaluations
 
         def noise(count: int) -> Tensor:
             return torch.randn(count, self.problem.ndim, generator=generator, dtype=like.dtype, device=like.device)
@@ -178,7 +184,8 @@ class Target:
             density = self(z, gradient=False).log_density()
             if self.problem.prior.can_draw:
                 self.survey(z, density.isfinite())
-            z, density = z[density.isfinite()], density[density.isfinite()]
+            z = z[density.isfinite()]
+            density = density[density.isfinite()]
             found.append(z[density.argsort(descending=True)])
             if sum(map(len, found)) >= n:
                 break

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchcal.inference.hamiltonian.transition import uniform
 from torchcal.inference.targets.target import State, seed_from
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
-from torchcal.inference.tempered.moves import Moves, Populations, extended, partners, take
+from torchcal.inference.tempered.moves import Moves, Populations, extended, swapped_in_pairs, take
 from torchcal.inference.tempered.phases import Annealing, History
 
 _MOST_REPLACEMENTS = 30  # rounds of new draws for the invalid ones
@@ -59,8 +59,8 @@ def start(moves: Moves, history: History, spare: float) -> Annealing:
     # Valid particles are dealt to the two halves in turn, and repeated if there are too few.
     dealt = torch.arange(count, device=valid.device).view(-1, 2).mT.flatten() % valid
     particles = take(_valid_first(drawn, count), dealt)
-    warmer = torch.cat([particles.z] * _REMEMBERED_STAGES, 1)
-    return Annealing(history, Populations.at_prior(particles), warmer, origin=particles)
+    z_below_one = torch.cat([particles.z] * _REMEMBERED_STAGES, 1)
+    return Annealing(history, Populations.at_prior(particles), z_below_one, origin=particles)
 
 
 def is_over(phase: Annealing) -> bool:
@@ -92,8 +92,8 @@ def cooled(moves: Moves, phase: Annealing, beta: Tensor) -> Annealing:
     """Raises β, fits the mixtures to the reweighted particles, and resamples each half."""
     before = phase.populations
     particles = before.particles
-    latest = torch.cat([phase.warmer[:, particles.z.shape[1] :], particles.z], 1)
-    warmer = torch.where(before.beta[..., None] < 1, latest, phase.warmer)
+    latest = torch.cat([phase.z_below_one[:, particles.z.shape[1] :], particles.z], 1)
+    z_below_one = torch.where(before.beta[..., None] < 1, latest, phase.z_below_one)
 
     z = _halves(particles.z)
     log_weights = ((beta - before.beta) * particles.log_likelihood).nan_to_num(-torch.inf, neginf=-torch.inf)
@@ -109,7 +109,7 @@ def cooled(moves: Moves, phase: Annealing, beta: Tensor) -> Annealing:
     chosen = torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp(max=count - 1)
     chosen[1::2] += count  # a second half's rows follow the first's
     after = replace(before, particles=take(particles, chosen.reshape(len(beta), -1)), beta=beta)
-    return replace(phase, populations=after.guided_by(Mixture(*map(partners, fitted))), warmer=warmer)
+    return replace(phase, populations=after.guided_by(Mixture(*map(swapped_in_pairs, fitted))), z_below_one=z_below_one)
 
 
 def _halves(values: Tensor) -> Tensor:

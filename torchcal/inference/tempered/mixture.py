@@ -50,7 +50,8 @@ class Mixture(NamedTuple):
 
     def log_joint(self, distances: Tensor) -> Tensor:
         """(batch, components, points)"""
-        nu, d = self.dof, self.mean.shape[-1]
+        nu = self.dof
+        d = self.mean.shape[-1]
         constant = math.lgamma((nu + d) / 2) - math.lgamma(nu / 2) - d / 2 * math.log(nu * math.pi)
         height = self.log_weight + constant - self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         return height[..., None] - (nu + d) / 2 * (distances / nu).log1p()
@@ -118,7 +119,9 @@ class Mixture(NamedTuple):
 
     @classmethod
     def _from_shares(cls, z: Tensor, shares: Tensor, pull: Tensor, pooled: "Mixture | None") -> "Mixture":
-        d, count, weights = z.shape[-1], shares.sum(-1)[..., None, None], shares * pull + 1e-30
+        d = z.shape[-1]
+        count = shares.sum(-1)[..., None, None]
+        weights = shares * pull + 1e-30
         mean = weights @ z / weights.sum(-1, keepdim=True)
         offsets = z[:, None] - mean[:, :, None]
         covariance = (weights[..., None] * offsets).mT @ offsets / count.clamp(min=1)

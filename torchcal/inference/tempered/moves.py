@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.hamiltonian.transition import metric_root, transition, uniform
-from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import State, seed_from
 from torchcal.inference.tempered.mixture import Mixture
 
@@ -67,7 +67,7 @@ class Populations:
         return points.log_density(self.beta) - log_mixture
 
 
-def partners(values: Tensor) -> Tensor:
+def swapped_in_pairs(values: Tensor) -> Tensor:
     """Swaps each pair along the first dimension: the halves of a population, or the populations of a fit."""
     return values[torch.arange(len(values), device=values.device) ^ 1]
 
@@ -84,7 +84,7 @@ def extended(particles: State, more: State) -> State:
 class Moves:
     """Each takes populations and returns them moved. `fits` has one entry for each population."""
 
-    def __init__(self, fits: Fits, generator: torch.Generator) -> None:
+    def __init__(self, fits: FitBatch, generator: torch.Generator) -> None:
         self.fits = fits
         self.generator = generator
 
@@ -125,7 +125,7 @@ class Moves:
         z = populations.by_mixture(start.z)
         _, count, ndim = z.shape
         first, second, size, how, which = uniform(z[..., :1].expand(-1, -1, 5), self.generator).split(1, -1)
-        here, there = (partners(z).take_along_dim((u * count).long(), 1) for u in (first, second))
+        here, there = (swapped_in_pairs(z).take_along_dim((u * count).long(), 1) for u in (first, second))
         share = (2 - 7 * size).exp().clamp(max=1)  # the whole difference two times in seven, and else down to e⁻⁵
         moved = (how < 0.5) | ((which * ndim).long() == torch.arange(ndim, device=z.device))
         proposal = self.fits((z + moved * share * (here - there)).view_as(start.z), gradient=False)

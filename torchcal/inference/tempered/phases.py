@@ -32,7 +32,8 @@ class Round:
     """What lasts from the end of annealing to the end of its round."""
 
     beta_reached: np.ndarray  # by each fit; below 1 if annealing was cut short
-    guard: Mixture  # fitted a little before β = 1, where small modes and the mouths of funnels hold more particles
+    # Fitted a little before β = 1, where small modes and the mouths of funnels hold more particles.
+    broad_mixture: Mixture
     refits: int = 0  # returns to `Refining` because the chains were slow
 
 
@@ -49,7 +50,7 @@ class Annealing:
 
     history: History
     populations: Populations
-    warmer: Tensor  # each population's z in its last few stages below β = 1
+    z_below_one: Tensor  # each population's z in its last few stages below β = 1
     origin: State  # the particles at the start of this stage
     stage: int = 0
     sweep: int = 0  # within the stage; 0 once the stage is over
@@ -93,7 +94,7 @@ class Snapshot:
 
     phase: Phase
     random: Tensor  # the generator's state
-    reference: Mixture | None  # what stands for the prior in a run from a given start: see `anchored`
+    reference: Mixture | None  # what stands for the prior in a run from a given start: see `from_start`
 
 
 KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, Finished, History, Round, Populations, Chains, Mixture, Run)

@@ -7,7 +7,7 @@ import torch
 
 from torchcal.arrays import as_numpy
 from torchcal.inference.convergence import LOG_Z_ERROR, Run, shortfall
-from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.tempered.agreement import disagreement, discrepancy, width_shortfall
 from torchcal.inference.tempered.phases import Sampling
 from torchcal.inference.tempered.schedule import Schedule
@@ -24,7 +24,7 @@ class Review(NamedTuple):
     log_z_gap: np.ndarray  # between the two populations of each fit
 
 
-def reviewed(phase: Sampling, fits: Fits, ess: float, schedule: Schedule) -> Review:
+def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) -> Review:
     """`fits` has each fit twice in a row, once for each population."""
     chains = phase.chains
     z = torch.cat(chains.z, 2)

@@ -5,11 +5,15 @@
 3. `Refining`: a mixture of t distributions is fitted to them, until it is a good likeness of the posterior.
 4. `Sampling`: chains propose from that mixture, which is now fixed. Their draws are the result, and give log Z.
 
-Each fit is done twice, by two populations of particles that share nothing, and is trusted only if they agree. If they
-do not, or the chains are slow, the sampler goes back: see `Tempered._after_review`. Several fits can run as one batch,
-which then goes through the phases together.
+Each fit is done twice, by two independent populations of particles, and is trusted only if they agree. If they do not,
+or the chains are slow, the sampler goes back: see `Tempered._after_review`. That is the only place where one population
+may learn from the other. While annealing, each population is in turn two halves, each moved under a mixture that was
+fitted to the other, so that no particle's proposal depends on its own place.
 
-The states are in `phases`, and the thresholds in `schedule`.
+Several fits can run as one batch, which goes through the phases together, at the pace of its worst fit. With a given
+start, a broad distribution about it stands for the prior: see `from_start`.
+
+The states are in `phases`, the moves in `moves`, and the thresholds in `schedule`.
 """
 
 import math
@@ -27,13 +31,13 @@ from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
-from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
-from torchcal.inference.tempered.anchored import Anchored
 from torchcal.inference.tempered.chains import Chains
+from torchcal.inference.tempered.from_start import BatchFromStart
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
-from torchcal.inference.tempered.moves import Moves, Populations, partners
+from torchcal.inference.tempered.moves import Moves, Populations, swapped_in_pairs
 from torchcal.inference.tempered.phases import (
     KINDS,
     Annealing,
@@ -62,11 +66,11 @@ def run(target: Target, request: Request) -> Run:
         raise InputError(
             "A joint prior cannot be drawn from. Give a start as init=, or give the prior a prior_transform(u) method."
         )
-    (result,) = run_all(Fits([target]) if target.init is None else Anchored([target]), request)
+    (result,) = run_all(FitBatch([target]) if target.init is None else BatchFromStart([target]), request)
     return result
 
 
-def run_all(fits: Fits, request: Request) -> tuple[Run, ...]:
+def run_all(fits: FitBatch, request: Request) -> tuple[Run, ...]:
     """Steps from phase to phase until the fits are finished, and offers each state to the checkpoint."""
     sampler = Tempered(fits, request.ess, request.chains, request.seed, SCHEDULE)
     if (snapshot := request.checkpoint.restore(KINDS, version1.upgraded)) is not None:
@@ -90,7 +94,7 @@ class Tempered:
     It keeps no state but its random generator. The count of evaluations, by which it plans, is the target's.
     """
 
-    def __init__(self, fits: Fits, ess: float, chains: int | None, seed: int, schedule: Schedule) -> None:
+    def __init__(self, fits: FitBatch, ess: float, chains: int | None, seed: int, schedule: Schedule) -> None:
         self.fits = fits.repeated(2)  # an entry for each population
         self.target = fits.first  # only a lone fit has a budget
         self.ndim = len(fits.free)
@@ -101,17 +105,17 @@ class Tempered:
         self.moves = Moves(self.fits, self.generator)
 
     def begin(self) -> Phase:
-        if isinstance(self.fits, Anchored):
+        if isinstance(self.fits, BatchFromStart):
             self.fits.place_reference()
         return Starting(History(self._first_particles()))
 
     def snapshot(self, phase: Phase) -> Snapshot:
-        reference = self.fits.reference if isinstance(self.fits, Anchored) else None
+        reference = self.fits.reference if isinstance(self.fits, BatchFromStart) else None
         return Snapshot(phase, self.generator.get_state(), reference)
 
     def resume(self, snapshot: Snapshot) -> Phase:
         self.generator.set_state(snapshot.random.cpu())
-        if isinstance(self.fits, Anchored) and snapshot.reference is not None:
+        if isinstance(self.fits, BatchFromStart) and snapshot.reference is not None:
             self.fits.reference = snapshot.reference
         return snapshot.phase
 
@@ -142,7 +146,7 @@ class Tempered:
         beta_reached = as_numpy(beta).reshape(-1, 2).min(1)
         if (beta_reached < 1).any():  # the rest of the way is one step, which the verdict will report
             phase = annealing.cooled(self.moves, phase, torch.ones_like(beta))
-        this_round = Round(beta_reached, guard=self._mixture_of(phase.warmer))
+        this_round = Round(beta_reached, broad_mixture=self._mixture_of(phase.z_below_one))
 
         populations = phase.populations
         if len(self.fits.hierarchical) and self._affords_sweep(phase.history, schedule.reserve_after_refining):
@@ -154,7 +158,9 @@ class Tempered:
         """Fits the mixture to where the particles have been, and moves them under it, for as long as that pays."""
         schedule = self.schedule
         z = torch.cat([*phase.history.lessons, *phase.visited[-schedule.remembered_sweeps :]], 1)
-        populations = phase.populations.guided_by(self._mixture_of(z).blended(phase.round.guard, schedule.guard_share))
+        populations = phase.populations.guided_by(
+            self._mixture_of(z).blended(phase.round.broad_mixture, schedule.broad_share)
+        )
         visited = phase.visited
         for _ in range(schedule.sweeps_per_fit):
             if self._affords_sweep(phase.history, schedule.reserve_after_refining):
@@ -213,14 +219,19 @@ class Tempered:
         return self._after_review(phase, reviewed(phase, self.fits, self.ess, self.schedule))
 
     def _after_review(self, phase: Sampling, review: Review) -> Phase:
-        """The first case that applies decides. Going back drops the chains, but teaches their draws to the mixture."""
+        """The first case that applies decides. Going back drops the chains, but teaches their draws to the mixture.
+
+        `review.discrepancy` is how far the populations differ beyond chance, and `review.shortfall` the factor by
+        which the chains must still grow.
+        """
         schedule = self.schedule
         history = phase.history
         length = phase.chains.length
         is_gross = review.discrepancy > schedule.gross_discrepancy
         is_slight = review.discrepancy > schedule.slight_discrepancy and not is_gross
 
-        # One population has missed a mode. Both anneal again, with more particles.
+        # One population has missed a mode. Both anneal again, with more particles. If that cannot be afforded they do
+        # not learn from each other either: both may have missed more, and agreeing would hide that from the verdict.
         if is_gross and history.rounds < schedule.most_rounds and self._affords_round():
             taught = _taught(history, self._lesson(phase.chains))
             return Starting(replace(taught, particles=schedule.particle_growth * history.particles))
@@ -229,7 +240,7 @@ class Tempered:
         if is_slight and history.log_z_gap is None and self._affords_refit():
             lesson = self._lesson(phase.chains)
             gap = review.log_z_gap.clip(max=2 * LOG_Z_ERROR)  # it widens the error, but never fails the fit by itself
-            taught = replace(_taught(history, lesson, partners(lesson)), log_z_gap=gap)
+            taught = replace(_taught(history, lesson, swapped_in_pairs(lesson)), log_z_gap=gap)
             return _refining(taught, phase.round, phase.populations)
 
         # The targets are met, or there is no more to spend. The verdict says which.
@@ -288,7 +299,7 @@ class Tempered:
     def forecast(self) -> str:
         """How long a fit without gradients will take, from the time of one evaluation."""
         start = time.perf_counter()
-        self.target(self.target.bijection.inverse(self.fits.like[:1]), gradient=False)
+        self.target(self.target.bijection.inverse(self.target.problem.probes[:1]), gradient=False)
         seconds = time.perf_counter() - start
         constant, per_dimension = self.schedule.forecast_per_particle
         before_chains = 2 * self._first_particles() * (constant + per_dimension * self.ndim)
@@ -315,7 +326,8 @@ def _thinned(z: Tensor, most: int) -> Tensor:
 def _drift(before: Tensor, after: Tensor) -> float:
     """The largest shift of a coordinate's mean, in standard errors, in all but the fastest tenth of populations."""
     shift = (after.mean(1) - before.mean(1)).abs() / after.std(1) * after.shape[1] ** 0.5
-    return float(shift.nan_to_num(0, 0).amax(1).quantile(0.9))
+    shift = shift.nan_to_num(nan=0, posinf=0)  # a coordinate without spread has no standard error to judge by
+    return float(shift.amax(1).quantile(0.9))
 
 
 def _show(phase: Phase, bar: tqdm) -> None:

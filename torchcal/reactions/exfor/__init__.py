@@ -47,12 +47,13 @@ class Exfor:
 
 
 def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exfor:
-    """Elastic and analog-state data from an EXFOR file, a folder, or a tar or zip archive.
+    """Elastic and analog-state data from `path`: an EXFOR file, a folder, or a tar or zip archive.
 
     Sets that cannot be interpreted are listed in `skipped`, as are superseded ones unless `superseded` is true.
     A damaged entry is an error that names the file and the line.
     """
-    path, others = Path(path).expanduser(), []
+    path = Path(path).expanduser()
+    others = []
     latest: dict[str, tuple[str, str, list[Measurement], list[Skipped]]] = {}
     for name, file in files_in(path):
         if not (is_exfor(file) or name == str(path) or name.lower().endswith((".x4", ".exf"))):
@@ -60,7 +61,8 @@ def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exf
             continue
         is_empty = True
         for subentry in Reader(name, file).subentries():
-            is_empty, version = False, (subentry.date, subentry.place, *_interpreted(subentry, superseded))
+            is_empty = False
+            version = (subentry.date, subentry.place, *_interpreted(subentry, superseded))
             if earlier := latest.get(subentry.number):
                 version, dropped = (version, earlier) if version[0] > earlier[0] else (earlier, version)
                 others.append(Skipped(subentry.number, f"the copy at {dropped[1]} repeats that at {version[1]}"))
@@ -92,7 +94,8 @@ def _interpreted(subentry: Subentry, superseded: bool) -> tuple[list[Measurement
     reactions = [item for item in subentry.items if item.keyword == "REACTION" and item.code]
     if not reactions or len({item.pointer for item in reactions}) < len(reactions):
         return [], [Skipped(subentry.number, "ambiguous: several REACTION codes" if reactions else "no REACTION")]
-    found, skipped = [], []
+    found = []
+    skipped = []
     for reaction in reactions:
         try:
             found += list(measurements(subentry, reaction, superseded))

@@ -16,19 +16,22 @@ from torchcal.reactions.measurement import Measurement, Reported
 from torchcal.reactions.solvers.amplitudes import INTEGRAL
 
 _UNITS = {"dXS/dA": (PER_STERADIAN, "b/sr"), "dXS/dRuth": (PURE, "no-dim"), "Ay": (PURE, "no-dim")}
-_ENERGIES, _LEVELS = ("EN", "EN-CM", "EN-MEAN", "EN-APRX", "MOM"), ("E-LVL", "E-EXC", "Q-VAL")
+_ENERGIES = ("EN", "EN-CM", "EN-MEAN", "EN-APRX", "MOM")
+_LEVELS = ("E-LVL", "E-EXC", "Q-VAL")
 # Headings that describe the points, and do not tell one data set from another.
 _DESCRIPTIVE = re.compile(r".*(ERR|RSL|NRM).*|(DATA|MONIT|ASSUM|MISC|FLAG|POL-|EN|ANG|COS).*|MOM|MOM-TR|q|THICKNESS")
 _ANALOG = re.compile(r"\bIAS\b|analog", re.IGNORECASE)
 
 
 def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterator[Measurement]:
-    what, table = measured(reaction.code), Table(subentry, reaction.pointer)
+    what = measured(reaction.code)
+    table = Table(subentry, reaction.pointer)
     notes = _status(table, superseded)
     if not (y_heading := table.first_of("DATA-CM", "DATA")):
         raise Unusable("no DATA column" if table.size else "no data table")
     units, y_units = _UNITS.get(what.quantity, (BARNS, "b"))
-    y, masses = table.read(y_heading, units), (_mass(what.projectile), _mass(what.target))
+    y = table.read(y_heading, units)
+    masses = (_mass(what.projectile), _mass(what.target))
     _check_variables(table, what)
     if (limit := table.first_of("DATA-MAX", "DATA-MIN")) and not np.isnan(y + table.read(limit, units)).all():
         raise Unusable(f"ambiguous: a row has both {y_heading} and {limit}")
@@ -50,8 +53,10 @@ def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterat
 
     order = usable[np.lexsort((x[usable], energy[usable]))]
     for rows in np.split(order, np.flatnonzero(np.diff(energy[order])) + 1) if is_angular else [order]:
-        Einc, error = float(energy[rows[0]]), uncertainties.sorted_out(errors, rows)
-        centred, factor = x[rows], cast(Any, 1.0)
+        Einc = float(energy[rows[0]])
+        error = uncertainties.sorted_out(errors, rows)
+        centred = x[rows]
+        factor = cast(Any, 1.0)
         if is_angular and not x_heading.endswith("-CM"):
             angles, solid_angle = to_centre_of_mass(np.deg2rad(x[rows]), Einc, masses, exit)
             centred = np.rad2deg(angles)
@@ -150,13 +155,15 @@ def _angles(table: Table, y_heading: str) -> tuple[str, np.ndarray]:
 
 def _analog_state(table: Table, what: Measured, masses: tuple[float, float]) -> tuple[float, tuple[float, float]]:
     """Its excitation energy, and the masses in the exit channel."""
-    (A, Z), heading = what.target, table.first_of(*_LEVELS)
+    A, Z = what.target
+    heading = table.first_of(*_LEVELS)
     texts = (item.text for item in table.under("REACTION", "EN-SEC", "LEVEL-PROP", "TITLE"))
     if not A or not heading or not ("IAS-NUMB" in table.columns or any(map(_ANALOG.search, texts))):
         raise Unusable("(p,n) to a level that is not marked as the analog state")
     if len(levels := np.unique(table.read(heading, MEV))) > 1:
         raise Unusable("ambiguous: (p,n) to several levels")
-    neutron, residual = Nucleus(1, 0).mass, Nucleus(A, Z + 1).mass
+    neutron = Nucleus(1, 0).mass
+    residual = Nucleus(A, Z + 1).mass
     ground_Q = sum(masses) - neutron - residual
     ExIAS = float(ground_Q - levels[0] if heading == "Q-VAL" else levels[0])
     # −Q is the Coulomb displacement energy, which follows the charge and the radius closely.

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from torchcal.reactions.measurement import Measurement
 
-_FEWEST_POINTS, _SHARE = 5, 0.7
+_FEWEST_POINTS = 5
+_SHARE = 0.7
 _REMEMBERED = 4  # owners of one point, which keeps the search linear
 
 

@@ -11,7 +11,9 @@ from typing import IO
 
 from torchcal.errors import InputError
 
-MOST_FILE_BYTES, MOST_ARCHIVE_BYTES, MOST_MEMBERS = 2**27, 2**32, 200_000
+MOST_FILE_BYTES = 2**27
+MOST_ARCHIVE_BYTES = 2**32
+MOST_MEMBERS = 200_000
 _TAR = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2")
 # zipfile raises RuntimeError for a password, or for a compression that it lacks.
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, RuntimeError, OSError)

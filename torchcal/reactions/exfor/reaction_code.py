@@ -57,7 +57,8 @@ def measured(code: str) -> Measured:
 
 def _nucleus(code: str) -> Nucleus:
     if match := re.fullmatch(r"([0-9]{1,3})-([A-Z]{1,2})-([0-9]{1,3})", code):
-        Z, A = int(match[1]), int(match[3])
+        Z = int(match[1])
+        A = int(match[3])
         if 1 <= Z <= 118 and periodictable.elements[Z].symbol.upper() == match[2] and (A == 0 or A >= Z):
             return Nucleus(A, Z)
     raise Unusable(f"{code} is not a nucleus in its ground state or a natural element")

@@ -12,9 +12,11 @@ import numpy as np
 
 from torchcal.errors import InputError
 
-_WIDTH, _PER_RECORD = 11, 6
+_WIDTH = 11
+_PER_RECORD = 6
 _TEXT = _WIDTH * _PER_RECORD  # the columns after these only number the records
-_LONGEST_LINE, _MOST_FIELDS = 500, 60
+_LONGEST_LINE = 500
+_MOST_FIELDS = 60
 _WRAPPERS = {f"{end}{name}" for name in ("TRANS", "REQUEST", "LIB", "MASTER") for end in ("", "END")} | {"NOENTRY"}
 _NUMBER = re.compile(r"([+-]?) *(\d+\.?\d*|\.\d+) *(?:(?:[ED] *([+-]?)|([+-])) *(\d+))?", re.ASCII | re.IGNORECASE)
 
@@ -65,7 +67,10 @@ def is_exfor(file: IO[str]) -> bool:
 
 class Reader:
     def __init__(self, name: str, file: IO[str]) -> None:
-        self.name, self.file, self.line_number, self.line = name, file, 0, ""
+        self.name = name
+        self.file = file
+        self.line_number = 0
+        self.line = ""
 
     def subentries(self) -> Iterator[Subentry]:
         """Each with what its entry's first subentry says of all."""
@@ -87,7 +92,8 @@ class Reader:
             elif first is None or first.number[:5] != subentry.number[:5]:
                 raise InputError(f"{subentry.place}: {subentry.number} lacks its subentry 001, which applies to it.")
             else:
-                subentry.items, subentry.common = subentry.items + first.items, subentry.common + first.common
+                subentry.items = subentry.items + first.items
+                subentry.common = subentry.common + first.common
                 yield subentry
 
     def _subentry(self) -> Subentry:
@@ -115,14 +121,20 @@ class Reader:
 
     def _bibliography(self) -> list[Item]:
         items: list[tuple[str, str, list[str]]] = []
-        keyword, pointer, depth = "", "", 0
+        keyword = ""
+        pointer = ""
+        depth = 0
         end = self.line_number + self._integer(2) + 1
         while not self._next("ENDBIB").startswith("ENDBIB"):
-            name, mark, text = self.line[:10].strip(), self.line[10].strip(), self.line[11:].rstrip()
+            name = self.line[:10].strip()
+            mark = self.line[10].strip()
+            text = self.line[11:].rstrip()
             if name in ("SUBENT", "ENDSUBENT", "COMMON", "NOCOMMON", "DATA") or not re.fullmatch(r"[A-Z-]*", name):
                 self._expect("ENDBIB")
             if name:
-                keyword, pointer, depth = name, "", 0
+                keyword = name
+                pointer = ""
+                depth = 0
             pointer = mark or pointer
             if name or mark or not items or (text.startswith("(") and not depth):
                 items.append((keyword, pointer, []))
@@ -135,7 +147,8 @@ class Reader:
         return [_item(keyword, pointer, " ".join(lines)) for keyword, pointer, lines in items]
 
     def _table(self, end: str) -> list[Column]:
-        count, stated = self._integer(1), self._integer(2)
+        count = self._integer(1)
+        stated = self._integer(2)
         if not 0 < count <= _MOST_FIELDS:
             raise self._error(f"a table cannot have {count} fields")
         records = math.ceil(count / _PER_RECORD)

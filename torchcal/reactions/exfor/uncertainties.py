@@ -43,7 +43,8 @@ class Errors(NamedTuple):
 def sources(table: Table, y: np.ndarray, units: dict[str, float]) -> tuple[list[Source], list[str]]:
     """Every error of the data, and notes on how they were read."""
     described = {item.code.split(",")[0].lstrip("+-"): item for item in reversed(table.under("ERR-ANALYS"))}
-    found, notes = [], []
+    found = []
+    notes = []
     for heading in filter(_HEADING.fullmatch, dict.fromkeys([*(h.lstrip("+-") for h in table.columns), *described])):
         item = described.get(heading)
         _, low, high, correlation = [*(item.code.split(",") if item else []), "", "", "", ""][:4]
@@ -122,21 +123,26 @@ def sorted_out(everywhere: Iterable[Source], rows: np.ndarray) -> Errors:
     overall.sort(key=lambda source: source.heading != "ERR-T")
     parts = [s for s in own if not any(s is other for other in overall)]
     if unexplained := [s for s in parts if s.heading.startswith("DATA-ERR") and s.kind == "unknown"]:
-        overall, parts = overall + unexplained, [s for s in parts if s.heading not in {u.heading for u in unexplained}]
+        overall = overall + unexplained
+        parts = [s for s in parts if s.heading not in {u.heading for u in unexplained}]
     if overall:
         parts = [s for s in parts if s.heading == "ERR-S"]
-    independent, used = np.full(len(rows), np.nan), list[Source]()
+    independent = np.full(len(rows), np.nan)
+    used = list[Source]()
     for source in overall:
         if (np.isnan(independent) & ~np.isnan(source.size)).any():
-            independent, used = np.where(np.isnan(independent), source.size, independent), [*used, source]
+            independent = np.where(np.isnan(independent), source.size, independent)
+            used = [*used, source]
     is_whole = ~np.isnan(independent)
     if not is_whole.all():
-        independent, used = np.where(is_whole, independent, _quadrature([s.size for s in parts])), used + parts
+        independent = np.where(is_whole, independent, _quadrature([s.size for s in parts]))
+        used = used + parts
     notes = [f"The independent error is {' and '.join(s.heading for s in used)}."] if used else []
 
     total = used[0] if is_whole.any() else None
     if shared and total and (total.kind == "total" or (total.heading == "ERR-T" and total.kind != "independent")):
-        names, size = " and ".join(s.heading for s in shared), _quadrature([s.size for s in shared])
+        names = " and ".join(s.heading for s in shared)
+        size = _quadrature([s.size for s in shared])
         smallest = np.min(independent[is_whole] / np.maximum(size[is_whole], 1e-300))
         if smallest > 1.05 and (total.kind == "total" or "ERR-SYS" in by_heading):
             independent = np.sqrt(independent**2 - np.where(is_whole, size, 0) ** 2)

@@ -35,9 +35,14 @@ class ExchangeWorkspace(NamedTuple):
 class IsobaricAnalogPN(OpticalModel):
     """dσ/dΩ in b/sr, with the spin-flip term. x is the centre-of-mass angle; `meta` has "reaction", "Elab" and "ExIAS".
 
-    The transition potential is √(N − Z)/(N − Z − 1) (U_p − U_n). `args_from_params(workspace, *values)` returns a
-    tuple of arguments for each of the four potentials; `workspace.exit` is the neutron's own workspace.
-    The rest is as for `ElasticXS`.
+    The transition potential is √(N − Z)/(N − Z − 1) (U_p − U_n).
+
+    Args:
+        p_central, p_spin_orbit: The proton's potentials, as for `ElasticXS`.
+        n_central, n_spin_orbit: The neutron's.
+        args_from_params: `args_from_params(workspace, *values)` returns a tuple of arguments for each of the four.
+            `workspace.exit` is the neutron's own workspace.
+        params, coulomb_radius, rtol, lmax, matching_radius, step: As for `ElasticXS`.
     """
 
     def __init__(
@@ -56,8 +61,10 @@ class IsobaricAnalogPN(OpticalModel):
         step: float | None = None,
     ) -> None:
         super().__init__("dXS/dA", args_from_params, params, coulomb_radius, rtol, lmax, matching_radius, step)
-        self.p_central, self.p_spin_orbit = p_central, p_spin_orbit
-        self.n_central, self.n_spin_orbit = n_central, n_spin_orbit
+        self.p_central = p_central
+        self.p_spin_orbit = p_spin_orbit
+        self.n_central = n_central
+        self.n_spin_orbit = n_spin_orbit
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> ScatteringPredictor:
         meta = meta or {}
@@ -124,7 +131,8 @@ class _Overlaps(PartialWaves):
         self.quadrature = Tables(np.r_[np.full(grid.points - 1, grid.step), 0.0], 1.0 * self.l_dot_sigma)
 
     def __call__(self, values: Sequence[Tensor]) -> Tensor:
-        (u_p, size_p, proton), (u_n, size_n, neutron) = self.distorted(values), self.neutron.distorted(values)
+        u_p, size_p, proton = self.distorted(values)
+        u_n, size_n, neutron = self.neutron.distorted(values)
         differences = torch.stack([(p - n).to(u_p.dtype) for p, n in zip(proton, neutron, strict=True)], 1)
         weights, l_dot_sigma = self.quadrature.like(u_p.real)
         central, *spin_orbit = (differences * weights @ (u_p * u_n)).unbind(1)
@@ -135,8 +143,10 @@ class _Exchange(Angular):
     """dσ/dΩ = 4 μ_p μ_n (|A|² + |B|²) / ((ħc)⁴ k_p³ k_n), with each overlap carrying the proton's Coulomb phase."""
 
     def __init__(self, angles: np.ndarray, proton: Interaction, neutron: Interaction, grid: Grid) -> None:
-        self.quantity, self.waves = "dXS/dA", _Overlaps(proton, neutron, grid)
-        (reaction, p), n = proton.workspace, neutron.workspace.kinematics
+        self.quantity = "dXS/dA"
+        self.waves = _Overlaps(proton, neutron, grid)
+        reaction, p = proton.workspace
+        n = neutron.workspace.kinematics
         excess = reaction.target.N - reaction.target.Z
         strength = math.sqrt(excess) / (excess - 1) * math.sqrt(4 * p.mu * n.mu / (p.k**3 * n.k)) / HBARC**2
         self.tabulate(angles, strength * np.exp(1j * coulomb_phase(grid.lmax, p.eta)), 0j * angles, BARN)

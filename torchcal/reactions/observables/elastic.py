@@ -21,7 +21,8 @@ from torchcal.reactions.solvers.amplitudes import ANGULAR, INTEGRAL, Angular, In
 from torchcal.reactions.solvers.radial import Interaction
 from torchcal.reactions.solvers.tuning import LONGEST_RADIUS, Settings, Tuner
 
-_ANGLE, _ENERGY = "centre-of-mass angle (degrees)", "laboratory energy (MeV)"
+_ANGLE = "centre-of-mass angle (degrees)"
+_ENERGY = "laboratory energy (MeV)"
 _AXES = {
     "dXS/dA": Axes(_ANGLE, "dσ/dΩ (b/sr)", 180 / np.pi, log_y=True),
     "dXS/dRuth": Axes(_ANGLE, "ratio to Rutherford", 180 / np.pi, log_y=True),
@@ -57,7 +58,9 @@ class OpticalModel(Model):
             if (value is not None or name == "rtol") and not (isinstance(value, Real) and low <= value <= high):
                 raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
         require_arguments(args_from_params, ["workspace"], self.params, "args_from_params")
-        self.quantity, self.args_from_params, self.coulomb_radius = quantity, args_from_params, coulomb_radius
+        self.quantity = quantity
+        self.args_from_params = args_from_params
+        self.coulomb_radius = coulomb_radius
         self.axes = _AXES[quantity]
         self.settings = Settings(rtol, step, matching_radius, None if lmax is None else int(lmax))
 
@@ -94,13 +97,18 @@ class SolverOptions(TypedDict, total=False):
 class ElasticXS(OpticalModel):
     """An observable of elastic scattering from a spherical optical potential.
 
-    `quantity` is "dXS/dA" (b/sr), "dXS/dRuth" or "Ay", for which x is the centre-of-mass angle in radians and
-    `meta` has "reaction" and "Elab"; or "sigma_total" or "sigma_reaction" (b), for which x is Elab in MeV.
-
-    The potentials are `f(r, *args)` in MeV; `spin_orbit` multiplies l·σ and may be None.
-    `args_from_params(workspace, *values)` returns one tuple of arguments for each. The Coulomb potential of a
-    uniform sphere is added, with `coulomb_radius` in fm, a function of the workspace, or by default
-    Koning and Delaroche's. Unless given, `lmax`, `matching_radius` and `step` are chosen to meet `rtol`.
+    Args:
+        quantity: "dXS/dA" (b/sr), "dXS/dRuth" or "Ay", for which x is the centre-of-mass angle in radians and `meta`
+            has "reaction" and "Elab"; or "sigma_total" or "sigma_reaction" (b), for which x is Elab in MeV.
+        central: The potential `f(r, *args)` in MeV, with r in fm.
+        spin_orbit: Likewise, the one that multiplies l·σ, or None.
+        args_from_params: `args_from_params(workspace, *values)` returns a tuple of arguments for each potential.
+        params: The parameters whose values it takes.
+        coulomb_radius: That of the uniform sphere whose potential is added: in fm, a function of the workspace, or by
+            default Koning and Delaroche's.
+        rtol: The relative accuracy for which the next three are chosen, unless they are given.
+        lmax: The last partial wave.
+        matching_radius, step: The end and the spacing of the radial grid, in fm.
     """
 
     def __init__(
@@ -118,7 +126,8 @@ class ElasticXS(OpticalModel):
         step: float | None = None,
     ) -> None:
         super().__init__(quantity, args_from_params, params, coulomb_radius, rtol, lmax, matching_radius, step)
-        self.central, self.spin_orbit = central, spin_orbit
+        self.central = central
+        self.spin_orbit = spin_orbit
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> ScatteringPredictor:
         meta = meta or {}
@@ -136,14 +145,17 @@ class ElasticXS(OpticalModel):
             interactions = [self._interaction(reaction, energy) for energy in grid]
             tuners = [Tuner(i, partial(Integral, self.quantity, i), self.settings) for i in interactions]
         else:
-            interaction, angles = self._interaction(reaction, meta["Elab"]), checked_angles(grid)
+            interaction = self._interaction(reaction, meta["Elab"])
+            angles = checked_angles(grid)
             if reaction.charge_product and angles.min() == 0:
                 raise InputError(f"The Coulomb amplitude of {reaction} is infinite at an angle of 0. Start above it.")
             tuners = [Tuner(interaction, partial(Angular, self.quantity, angles, interaction), self.settings)]
         return ScatteringPredictor(self.params, tuners, self.networks())
 
     def moments(self, meta: Mapping[str, UserData], *values: ArrayLike) -> Moments:
-        """Volume integrals and radii at `meta`'s reaction and energy. Values may have leading dimensions."""
+        """Volume integrals and radii at `meta`'s reaction and energy. The parameters' `values` may have leading
+        dimensions.
+        """
         predictor = MomentPredictor(self.params, self._interaction(_reaction_in(meta, with_energy=True), meta["Elab"]))
         result = predictor(*values)
         return Moments(*(result[..., i][()] for i in range(len(Moments._fields))))

@@ -11,7 +11,8 @@ from torchcal.models import Predictor
 from torchcal.parameters import Parameter
 from torchcal.reactions.solvers.radial import Interaction
 
-_STEP, _END = 0.04, 40.0  # fm
+_STEP = 0.04  # fm
+_END = 40.0  # fm
 
 
 class Moments(NamedTuple):
@@ -33,7 +34,8 @@ class MomentPredictor(Predictor):
         reaction = self.interaction.workspace.reaction
         r = _STEP * torch.arange(1.0, _END / _STEP, device=values[0].device if values else None)
         parts = torch.view_as_real(self.interaction(r, values)[0].to(r.dtype.to_complex())).mT
-        second, fourth = parts @ r**2, parts @ r**4
+        second = parts @ r**2
+        fourth = parts @ r**4
         J = -4 * torch.pi * _STEP * second / (reaction.projectile.A * reaction.target.A)
         # A part that vanishes has no radius, and its 0/0 must not reach the other gradients.
         rms = torch.where(second == 0, 1.0, fourth / torch.where(second == 0, 1.0, second)).sqrt()

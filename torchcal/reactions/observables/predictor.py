@@ -35,12 +35,14 @@ class Tuned:
     """Observables that meet their tolerance within a box of parameter values."""
 
     def __init__(self, tuners: Sequence[Tuner], params: list[Parameter], probes: np.ndarray, strict: bool) -> None:
-        self.tuners, probes = tuners, np.array(probes, dtype=float)
+        self.tuners = tuners
+        probes = np.array(probes, dtype=float)
         values = Gather(Layout(params), [params])(as_tensor(probes))
         with failure("the potential, or args_from_params,"), default_dtype(torch.float64):
             self.observables, met = zip(*(tuner.tune(values, strict) for tuner in tuners), strict=True)
         covered = probes[as_numpy(torch.stack(met).all(0))] if not strict and params else probes
-        self.lower, self.upper = covered.min(0, initial=np.inf), covered.max(0, initial=-np.inf)
+        self.lower = covered.min(0, initial=np.inf)
+        self.upper = covered.max(0, initial=-np.inf)
 
     def covers(self, theta: np.ndarray) -> np.ndarray:
         return ((theta >= self.lower) & (theta <= self.upper)).all(1)
@@ -55,7 +57,8 @@ class ScatteringPredictor(Predictor):
 
     def __init__(self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module]) -> None:
         super().__init__(params)
-        self.tuners, self.networks = tuners, networks
+        self.tuners = tuners
+        self.networks = networks
         self.for_priors: Tuned | None = None
         self.for_last_call: Tuned | None = None
         if all(p.block is not None for p in params):
@@ -109,9 +112,11 @@ class _Solves(Compiled):
         self.tuners: list[Tuner] = []
         self.owners: list[int] = []  # for each observable, which of the gathers gives its values
         observables: list[Observable] = []
-        self.gathers, places = nn.ModuleList(), dict[tuple[int, ...], int]()
+        self.gathers = nn.ModuleList()
+        places = dict[tuple[int, ...], int]()
         for predictor, _, label in members:
-            tuned, columns = predictor.for_priors, setup.layout.columns(predictor.params)
+            tuned = predictor.for_priors
+            columns = setup.layout.columns(predictor.params)
             if tuned is None or any(p.prior is None for p in predictor.params):  # a joint prior may set the range
                 tuned = Tuned(predictor.tuners, predictor.params, as_numpy(setup.probes)[:, columns], strict=False)
             if (owner := places.setdefault(tuple(columns), len(places))) == len(self.gathers):
@@ -136,7 +141,8 @@ class _Solves(Compiled):
                     )
                     self.fallbacks = [*self.fallbacks, reason]
                 for i, observable in stack.observables.items():
-                    observables[i], where[i] = observable, width + stack.columns[i]
+                    observables[i] = observable
+                    where[i] = width + stack.columns[i]
             else:
                 where[first] = width + np.arange(part.size)
             self.parts.append((self.owners[first], part))
@@ -157,7 +163,8 @@ class _Solves(Compiled):
         return self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
     def verify(self, theta: Tensor) -> list[str]:
-        values, complaints = [gather(theta) for gather in self.gathers], []
+        values = [gather(theta) for gather in self.gathers]
+        complaints = []
         for tuner, observable, owner, label in zip(
             self.tuners, self.observables, self.owners, self.labels, strict=True
         ):

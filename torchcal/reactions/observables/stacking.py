@@ -22,7 +22,8 @@ from torchcal.reactions.solvers.radial import DOUBLE, Grid, Interaction, Partial
 from torchcal.reactions.solvers.tuning import Tuner
 
 # Costs for a batch of a dozen rows, in units of one channel's step: a radius of the potentials, and a call's overhead.
-_RADIUS_COST, _CALL_COST = 50, 60_000
+_RADIUS_COST = 50
+_CALL_COST = 60_000
 _TILE_COST = 12  # of fetching an S matrix, in angles
 
 
@@ -72,13 +73,15 @@ def _by_size(solves: list[Solve]) -> list[list[Solve]]:
     """The split that best trades padding against calls. Padding adds radii and partial waves, and keeps the step."""
     solves = sorted(solves, key=lambda solve: solve.grid.points * (_RADIUS_COST + 2 * solve.grid.lmax))
     sizes = np.array([solve.grid[1:] for solve in solves])
-    best, starts = np.zeros(len(solves) + 1), [0]
+    best = np.zeros(len(solves) + 1)
+    starts = [0]
     for end in range(1, len(solves) + 1):
         points, lmax = np.maximum.accumulate(sizes[end - 1 :: -1])[::-1].T
         costs = best[:end] + _CALL_COST + np.arange(end, 0, -1) * points * (_RADIUS_COST + 2 * lmax)
         best[end] = costs.min()
         starts.append(int(costs.argmin()))
-    groups, end = [], len(solves)
+    groups = []
+    end = len(solves)
     while end:
         points, lmax = sizes[starts[end] : end].max(0).tolist()
         groups.append([s._replace(grid=Grid(s.grid.step, points, lmax)) for s in solves[starts[end] : end]])
@@ -125,7 +128,8 @@ class _Potentials:
     def __init__(self, interactions: Sequence[Interaction], r: Tensor, probes: Sequence[Tensor]) -> None:
         self.interactions = interactions
         numbers = [(*w.reaction.target, *w.reaction.masses, *w.kinematics) for w in (i.workspace for i in interactions)]
-        self.first, table = numbers[0], np.array(numbers, dtype=float)
+        self.first = numbers[0]
+        table = np.array(numbers, dtype=float)
         self.varying = np.flatnonzero(np.ptp(table, axis=0)).tolist()
         self.tables = Tables(table[:, self.varying])
         try:
@@ -148,7 +152,8 @@ class _Potentials:
             numbers: dict[int, Any] = dict(enumerate(self.first)) | dict(zip(self.varying, varying, strict=True))
             A, Z, m, M, *kinematics = numbers.values()
             reaction = copy.copy(self.interactions[0].workspace.reaction)
-            reaction.target, reaction.masses = Nucleus(A, Z), (m, M)
+            reaction.target = Nucleus(A, Z)
+            reaction.masses = (m, M)
             return replace(self.interactions[0], workspace=Workspace(reaction, Kinematics(*kinematics)))(radii, values)
 
         return torch.func.vmap(one)(r, self.tables.like(r)[0])
@@ -158,14 +163,16 @@ class _Tiles:
     """Angular observables of any lengths, cut into tiles of equal width for one batched product."""
 
     def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
-        self.quantity, self.amplitudes = observables[0].quantity, observables[0].amplitudes
+        self.quantity = observables[0].quantity
+        self.amplitudes = observables[0].amplitudes
         sizes = np.array([observable.size for observable in observables])
         width = min(range(4, 132, 4), key=lambda w: np.ceil(sizes / w).sum() * (w + _TILE_COST))
         counts = -(-sizes // width)
         tiles = []
         for observable, solve, size, count in zip(observables, solves, sizes, counts, strict=True):
             phase, basis, coulomb = observable.tables.arrays
-            basis, coulomb = basis.reshape(-1, self.amplitudes, size), coulomb.reshape(2, 1, self.amplitudes, size)
+            basis = basis.reshape(-1, self.amplitudes, size)
+            coulomb = coulomb.reshape(2, 1, self.amplitudes, size)
             for angles in np.arange(count * width).clip(max=size - 1).reshape(count, width):
                 tiles.append((solve, phase[None], basis[..., angles].reshape(len(basis), -1), coulomb[..., angles]))
         self.tables = Tables(*map(np.stack, zip(*tiles, strict=True)))
@@ -183,7 +190,8 @@ class _Tiles:
 
 class _Sums:
     def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
-        self.quantity, self.size = observables[0].quantity, len(observables)
+        self.quantity = observables[0].quantity
+        self.size = len(observables)
         self.tables = Tables(solves, [observable.tables.arrays[0] for observable in observables])
         self.columns = list(np.arange(self.size)[:, None])
 

@@ -23,7 +23,8 @@ class Observable:
     size = amplitudes = 1
 
     def __init__(self, quantity: str, interaction: Interaction, grid: Grid) -> None:
-        self.quantity, self.waves = quantity, PartialWaves(interaction, grid)
+        self.quantity = quantity
+        self.waves = PartialWaves(interaction, grid)
 
     def __call__(self, values: Sequence[Tensor]) -> Tensor:
         return self.of(self.waves(values))
@@ -55,10 +56,12 @@ class Angular(Observable):
 
     def tabulate(self, angles: np.ndarray, factor: np.ndarray, coulomb: np.ndarray, area: np.ndarray | float) -> None:
         """`factor` multiplies each l, `coulomb` is added to A, and `area` is the result's unit in fm²."""
-        waves, unit = self.waves, np.sqrt(area)
+        waves = self.waves
+        unit = np.sqrt(area)
         legendre, derivative = legendre_p_all(waves.grid.lmax, np.cos(angles), diff_n=1)[:, waves.l]
         flip = -np.sign(waves.l_dot_sigma)[:, None] * np.sin(angles) * derivative  # ±P_l¹
-        self.size, self.amplitudes = len(angles), 1 if waves.interaction.spin_orbit is None else 2
+        self.size = len(angles)
+        self.amplitudes = 1 if waves.interaction.spin_orbit is None else 2
         basis = np.stack([waves.weight[:, None] * legendre, flip][: self.amplitudes], 1) / unit
         offset = np.stack([coulomb, 0 * coulomb][: self.amplitudes]) / unit
         self.tables = Tables(

@@ -22,20 +22,27 @@ class CoulombWaves(NamedTuple):
 
 
 def coulomb_phase(lmax: int, eta: float) -> np.ndarray:
-    """σ_l = arg Γ(l + 1 + iη)"""
+    """σ_l = arg Γ(l + 1 + iη) in radians, for l from 0 to `lmax` and the Sommerfeld parameter `eta`."""
     return loggamma(np.arange(lmax + 1) + 1 + 1j * eta).imag
 
 
 def coulomb_waves(lmax: int, eta: float, rho: float) -> CoulombWaves:
-    """The regular and irregular Coulomb functions and their derivatives, for l from 0 to `lmax`."""
-    eta, rho = float(eta), float(rho)
+    """The regular and irregular Coulomb functions and their derivatives, for l from 0 to `lmax`.
+
+    Args:
+        eta: The Sommerfeld parameter.
+        rho: k r.
+    """
+    eta = float(eta)
+    rho = float(rho)
     if not (0 <= eta <= 1e4 and 0 < rho <= 1e5):
         raise InputError(f"Coulomb functions need 0 <= eta <= 1e4 and 0 < rho <= 1e5; got eta = {eta} and rho = {rho}.")
     # Steed's second fraction loses precision under the barrier, whereas G grows, and so is stable, inwards.
     outside = max(rho, 2 * eta + 2)
     slopes, sign = _regular_slopes(lmax, eta, outside)
     outgoing = _outgoing_slope(eta, outside)
-    p, q = outgoing.real, outgoing.imag
+    p = outgoing.real
+    q = outgoing.imag
     F = sign / math.sqrt((slopes[0] - p) ** 2 / q + q)
     G = F * (slopes[0] - p) / q
     dG = p * G - q * F
@@ -45,9 +52,11 @@ def coulomb_waves(lmax: int, eta: float, rho: float) -> CoulombWaves:
 
     irregular = [(G, dG)]
     for l in range(1, lmax + 1):
-        S, R = l / rho + eta / l, math.hypot(1, eta / l)
+        S = l / rho + eta / l
+        R = math.hypot(1, eta / l)
         above = (S * G - dG) / R
-        G, dG = above, R * G - S * above
+        dG = R * G - S * above
+        G = above
         irregular.append((G, dG))
     Gs, dGs = np.array(irregular).T
     with np.errstate(over="ignore", invalid="ignore"):
@@ -59,11 +68,14 @@ def coulomb_waves(lmax: int, eta: float, rho: float) -> CoulombWaves:
 def _regular_slopes(lmax: int, eta: float, rho: float) -> tuple[list[float], float]:
     """F′/F for each l, and the sign of F₀, by recurrence down from an l whose start is forgotten."""
     top = int(max(lmax, rho) + 20 + 8 * rho ** (1 / 3) + 6 * (eta * rho) ** 0.25)
-    slope, sign, slopes = (top + 1) / rho + eta / (top + 1), 1.0, []
+    slope = (top + 1) / rho + eta / (top + 1)
+    sign = 1.0
+    slopes = []
     for l in range(top, 0, -1):
         S = l / rho + eta / l
         growth = S + slope or 1e-150
-        slope, sign = S - (1 + (eta / l) ** 2) / growth, sign if growth > 0 else -sign
+        slope = S - (1 + (eta / l) ** 2) / growth
+        sign = sign if growth > 0 else -sign
         slopes.append(slope)
     return slopes[::-1][: lmax + 1], sign
 
@@ -88,13 +100,21 @@ def _continued_inwards(u: float, du: float, eta: float, x: float, end: float) ->
     while x > end and math.isfinite(u):
         target = max(end, x - min(x / 3, 2 / math.sqrt(1 + 2 * eta / x)))
         h = target - x
-        before, term, after = 0.0, u, du * h  # three successive terms of the series at h
-        u, du = term + after, after
+        # Three successive terms of the series at h.
+        before = 0.0
+        term = u
+        after = du * h
+        u = term + after
+        du = after
         for n in range(40):
             following = (h * h * ((2 * eta - x) * term - h * before) - n * (n + 1) * h * after) / (
                 x * (n + 1) * (n + 2)
             )
-            before, term, after = term, after, following
-            u, du = u + following, du + (n + 2) * following
-        x, du = target, du / h
+            before = term
+            term = after
+            after = following
+            u = u + following
+            du = du + (n + 2) * following
+        x = target
+        du = du / h
     return u, du

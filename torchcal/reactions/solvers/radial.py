@@ -89,21 +89,28 @@ class PartialWaves:
     """S − 1 in each channel: j = l + ½ for all l, then j = l − ½ for l ≥ 1 if there is a spin-orbit force."""
 
     def __init__(self, interaction: Interaction, grid: Grid) -> None:
-        self.interaction, self.grid = interaction, grid
+        self.interaction = interaction
+        self.grid = grid
         l = np.arange(grid.lmax + 1)
         if interaction.spin_orbit is None:
-            self.l, self.l_dot_sigma, self.weight = l, 0 * l, 2 * l + 1
+            self.l = l
+            self.l_dot_sigma = 0 * l
+            self.weight = 2 * l + 1
         else:
-            self.l, self.l_dot_sigma, self.weight = np.r_[l, l[1:]], np.r_[l, -l[1:] - 1], np.r_[l + 1, l[1:]]
+            self.l = np.r_[l, l[1:]]
+            self.l_dot_sigma = np.r_[l, -l[1:] - 1]
+            self.weight = np.r_[l + 1, l[1:]]
         self.scale = interaction.strength * grid.step**2
         r = grid.step * torch.arange(1, grid.points + 1, dtype=torch.float64)
         reaction, kinematics = interaction.workspace
         coulomb = charged_sphere(r, reaction.charge_product, interaction.coulomb_radius)
-        inner, outer = self._outgoing(grid.points - 1)[self.l], self._outgoing(grid.points)[self.l]
+        inner = self._outgoing(grid.points - 1)[self.l]
+        outer = self._outgoing(grid.points)[self.l]
         # A wave that overflows under the barrier never reaches the potential.
         reaches = np.isfinite(inner) & np.isfinite(outer)
         norm = np.where(reaches, np.abs(inner), 1.0)
-        inner, outer = np.where(reaches, inner, 0.0) / norm, np.where(reaches, outer, 1.0) / norm
+        inner = np.where(reaches, inner, 0.0) / norm
+        outer = np.where(reaches, outer, 1.0) / norm
         self.tables = Tables(
             r,
             (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j,
@@ -117,15 +124,15 @@ class PartialWaves:
 
     def _outgoing(self, i: int) -> np.ndarray:
         """G + iF at radius i, in the recurrence's variable w."""
-        kinematics, l = self.interaction.workspace.kinematics, np.arange(self.grid.lmax + 1)
+        kinematics = self.interaction.workspace.kinematics
+        l = np.arange(self.grid.lmax + 1)
         kh = kinematics.k * self.grid.step
         F, G, dF, dG = coulomb_waves(self.grid.lmax, kinematics.eta, kh * i)
-        barrier, coulomb = l * (l + 1) / i**2, 2 * kinematics.eta * kh / i
-        t, slope, curvature = (
-            barrier + coulomb - kh**2,
-            -(2 * barrier + coulomb) / i,
-            (6 * barrier + 2 * coulomb) / i**2,
-        )
+        barrier = l * (l + 1) / i**2
+        coulomb = 2 * kinematics.eta * kh / i
+        t = barrier + coulomb - kh**2
+        slope = -(2 * barrier + coulomb) / i
+        curvature = (6 * barrier + 2 * coulomb) / i**2
         with np.errstate(invalid="ignore", over="ignore"):
             return (1 - t / 12 + t**2 / 160 + curvature / 240) * (G + 1j * F) + slope * kh / 120 * (dG + 1j * dF)
 

@@ -17,7 +17,8 @@ from torchcal.reactions.solvers.radial import Grid, Interaction
 LONGEST_RADIUS = 200.0  # fm
 MOST_POINTS = 20_000
 MOST_WAVES = 2_000
-_SURVEY_RADIUS, _SURVEY_STEP = 100.0, 0.25
+_SURVEY_RADIUS = 100.0
+_SURVEY_STEP = 0.25
 _OUTLIERS = 0.12  # the share of probes that may be given up, if they would more than double the cost
 
 
@@ -48,10 +49,13 @@ class Tuner:
         values = [p[usable] for p in probes]
         fallback = None
         for _ in range(16):
-            observable, finer = self.build(grid), self._refined(grid)
-            scattered, reference = observable.waves(values), self.build(finer)(values)
+            observable = self.build(grid)
+            finer = self._refined(grid)
+            scattered = observable.waves(values)
+            reference = self.build(finer)(values)
             error = observable.error(observable.of(scattered), reference)
-            attempt, failed = (observable, scattered, reference, error), error > target
+            attempt = (observable, scattered, reference, error)
+            failed = error > target
             if not failed.any():
                 fallback = None
                 break
@@ -82,19 +86,19 @@ class Tuner:
 
     def _first_guess(self, probes: Sequence[Tensor], strict: bool) -> tuple[Grid, Tensor]:
         """A grid from the depth and range of the potentials, and the probes whose potential dies away."""
-        workspace, rtol, fixed_radius = (
-            self.interaction.workspace,
-            self.settings.rtol,
-            self.settings.matching_radius,
-        )
-        k, strength = workspace.kinematics.k, self.interaction.strength
+        workspace = self.interaction.workspace
+        rtol = self.settings.rtol
+        fixed_radius = self.settings.matching_radius
+        k = workspace.kinematics.k
+        strength = self.interaction.strength
         limit = max(_SURVEY_RADIUS, fixed_radius or 0)
         r = torch.arange(_SURVEY_STEP, limit + 10, _SURVEY_STEP, dtype=torch.float64)
         central, *spin_orbit = (u.abs() for u in self.interaction(r, probes))
         size = central + (spin_orbit[0] * (1 + k * r) if spin_orbit else 0)
         # Written with exp((r − R)/a), a potential overflows far beyond where it has vanished.
         overflowed = (size.isfinite() & (size < 1e-30)).cummax(1).values & ~size.isfinite()
-        size, central = size.masked_fill(overflowed, 0), central.masked_fill(overflowed, 0)
+        size = size.masked_fill(overflowed, 0)
+        central = central.masked_fill(overflowed, 0)
         # The phase shift that the potential beyond each radius would add, in the Born approximation.
         tail = size.flip(1).cumsum(1).flip(1) * (strength * _SURVEY_STEP / (2 * max(k, 0.2)))
         radii = r[(tail > rtol / 10).sum(1).clamp(max=len(r) - 1)]
@@ -121,7 +125,8 @@ class Tuner:
 
     def _grid(self, step: float, radius: float, lmax: int, obey: bool = True) -> Grid:
         if obey:
-            step, radius = self.settings.step or step, self.settings.matching_radius or radius
+            step = self.settings.step or step
+            radius = self.settings.matching_radius or radius
             lmax = lmax if self.settings.lmax is None else self.settings.lmax
         points = max(4, math.ceil(radius / step - 1e-9))
         if obey and (points > MOST_POINTS or lmax > MOST_WAVES):
@@ -133,30 +138,34 @@ class Tuner:
         return Grid(radius / points if is_exact else step, points, lmax)
 
     def _refined(self, grid: Grid) -> Grid:
-        radius, k = (
-            max(grid.matching_radius + 3, 1.2 * grid.matching_radius),
-            self.interaction.workspace.kinematics.k,
-        )
+        radius = max(grid.matching_radius + 3, 1.2 * grid.matching_radius)
+        k = self.interaction.workspace.kinematics.k
         return self._grid(grid.step / 2, radius, max(grid.lmax + 3, math.ceil(k * radius) + 4), obey=False)
 
     def _improved(self, grid: Grid, step_excess: float, cut_excess: float) -> Grid:
         """Each excess is an error in units of the target."""
-        step, radius, lmax = grid.step, grid.matching_radius, grid.lmax
+        step = grid.step
+        radius = grid.matching_radius
+        lmax = grid.lmax
         if step_excess > 0.5:
             step *= np.clip((0.5 / step_excess) ** (1 / 5), 0.5, 0.9)
         if cut_excess > 0.5 and not self.settings.matching_radius:
             growth = np.clip(0.06 * radius * math.log(2 * cut_excess), 0.7, 0.5 * radius)
-            radius, lmax = radius + growth, lmax + math.ceil(self.interaction.workspace.kinematics.k * growth)
+            radius = radius + growth
+            lmax = lmax + math.ceil(self.interaction.workspace.kinematics.k * growth)
         if radius > LONGEST_RADIUS or radius / step > MOST_POINTS or lmax > MOST_WAVES:
             return grid
         return self._grid(float(step), float(radius), lmax)
 
     def _trimmed(self, observable: Observable, scattered: Tensor, reference: Tensor, error: Tensor) -> Observable:
         """Drops the highest partial waves for as long as they do not matter."""
-        grid, l = observable.waves.grid, torch.from_numpy(observable.waves.l)
+        grid = observable.waves.grid
+        l = torch.from_numpy(observable.waves.l)
         if self.settings.lmax is not None:
             return observable
-        allowed, too_few, enough = (1.1 * error).clamp(min=self.settings.rtol / 2), 0, grid.lmax
+        allowed = (1.1 * error).clamp(min=self.settings.rtol / 2)
+        too_few = 0
+        enough = grid.lmax
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
             is_enough = (observable.error(observable.of(scattered * (l <= middle)), reference) <= allowed).all()

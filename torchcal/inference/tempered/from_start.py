@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.inference.targets.fits import Fits
+from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import State
 from torchcal.inference.tempered.mixture import Mixture
 from torchcal.seeds import torch_generator
@@ -16,7 +16,7 @@ _BREADTH = 10.0  # of the reference, over the distance in which the density fall
 _MOST_CENTRES = 8
 
 
-class Anchored(Fits):
+class BatchFromStart(FitBatch):
     """Fits of one target, whose "prior" is a reference q and whose "likelihood" is the posterior over q.
 
     q is a broad t distribution about each start. Half of it is the prior, if that can be drawn from.
@@ -36,18 +36,22 @@ class Anchored(Fits):
 
     def _reach(self, centre: Tensor) -> Tensor:
         """How far each coordinate can go, in its easier direction, before the density falls by e."""
-        level, axes = self.first(centre[None], gradient=False).log_density(), torch.ones_like(centre).diag()
-        low, high = torch.full_like(centre, -25.0), torch.full_like(centre, 25.0)
+        level = self.first(centre[None], gradient=False).log_density()
+        axes = torch.ones_like(centre).diag()
+        low = torch.full_like(centre, -25.0)
+        high = torch.full_like(centre, 25.0)
         for _ in range(6):
             middle = (low + high) / 2
             steps = middle.exp() * axes
             density = self.first(centre + torch.cat([steps, -steps]), gradient=False).log_density()
             near = (density > level - 1).view(2, -1).any(0)
-            low, high = torch.where(near, middle, low), torch.where(near, high, middle)
+            low = torch.where(near, middle, low)
+            high = torch.where(near, high, middle)
         return high.exp()
 
     def _log_reference(self, z: Tensor) -> Tensor:
-        rows, prior = z.flatten(0, 1), self.first.problem.prior
+        rows = z.flatten(0, 1)
+        prior = self.first.problem.prior
         value = self.reference.log_prob(rows[None])[0]
         if prior.can_draw:
             theta, log_jacobian = prior.bijection(rows)

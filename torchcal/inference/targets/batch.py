@@ -15,7 +15,7 @@ from torchcal.linalg.indexing import joined
 from torchcal.parameters.joint import Joint
 
 
-class Fits:
+class FitBatch:
     """Takes z of shape (fits, rows, free columns). Fits with the same target share one call of its density.
 
     A fit's likelihood is raised to its entry of `weights`, and `fixed` maps columns to each fit's value for them.
@@ -27,7 +27,9 @@ class Fits:
         weights: Sequence[float] | None = None,
         fixed: dict[int, np.ndarray] | None = None,
     ) -> None:
-        self.first, self.count, fixed = targets[0], len(targets), fixed or {}
+        self.first = targets[0]
+        self.count = len(targets)
+        fixed = fixed or {}
         problem = self.first.problem
         if any(target.problem.names != problem.names for target in targets):
             raise InputError("Problems that are fitted together must have the same parameters, in the same order.")
@@ -35,7 +37,8 @@ class Fits:
         for i, target in enumerate(targets):
             self.members[target].append(i)
         self.order = np.argsort(np.concatenate(list(self.members.values())))
-        self.targets, self.like = list(targets), problem.probes
+        self.targets = list(targets)
+        self.like = problem.probes
         self.weights = as_tensor(np.ones(self.count) if weights is None else weights, self.like)[:, None]
         self.free = [column for column in range(problem.ndim) if column not in fixed]
         self.differentiable = all(target.problem.differentiable for target in self.members)
@@ -61,13 +64,16 @@ class Fits:
         ]
         return joined([columns for columns in joint if self.follows_one_prior and len(columns) > 1])
 
-    def repeated(self, times: int) -> "Fits":
+    def repeated(self, times: int) -> "FitBatch":
         """Each fit several times in a row."""
-        twin, fit = copy.copy(self), np.arange(self.count).repeat(times)
-        twin.count, twin.targets = len(fit), [self.targets[i] for i in fit]
+        twin = copy.copy(self)
+        fit = np.arange(self.count).repeat(times)
+        twin.count = len(fit)
+        twin.targets = [self.targets[i] for i in fit]
         twin.members = {target: np.flatnonzero(np.isin(fit, own)).tolist() for target, own in self.members.items()}
         twin.order = np.argsort(np.concatenate(list(twin.members.values())))
-        twin.weights, twin.fixed = self.weights[fit], None if self.fixed is None else self.fixed[fit]
+        twin.weights = self.weights[fit]
+        twin.fixed = None if self.fixed is None else self.fixed[fit]
         return twin
 
     def _whole(self, z: Tensor) -> Tensor:
@@ -78,7 +84,8 @@ class Fits:
         return whole
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
-        whole, power = self._whole(z), (beta * self.weights).expand(z.shape[:2])
+        whole = self._whole(z)
+        power = (beta * self.weights).expand(z.shape[:2])
         if len(self.members) == 1:
             state = self.first(whole.flatten(0, 1), power.flatten(), gradient)
             fields = [field.unflatten(0, z.shape[:2]) for field in state[1:]]

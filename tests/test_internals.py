@@ -1,0 +1,84 @@
+"""Each private name of a dependency still does what we use it for."""
+
+import math
+
+import gpytorch
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Normal
+
+from torchcal import internals
+
+
+def test_mapped_values_are_told_from_plain_ones_and_can_be_read():
+    constant, seen = torch.ones(2), {}
+
+    def look(x):
+        with internals.outside_transforms():
+            seen["outside"] = internals.is_transforming()
+        seen.update(
+            inside=internals.is_transforming(), x=internals.is_mapped(1, x), other=internals.is_mapped(constant)
+        )
+        seen["values"] = sorted(internals.plain_values(x).ravel())
+        return x
+
+    torch.vmap(look)(torch.arange(3.0))
+    assert seen == {"outside": False, "inside": True, "x": True, "other": False, "values": [0, 1, 2]}
+    assert not internals.is_transforming()
+
+
+def test_torch_exports_its_parallel_loop():
+    assert internals.parallel_for_address()
+
+
+def test_validation_can_be_read_and_stopped():
+    assert internals.validates_by_default()
+    normal = Normal(0.0, 1.0)
+    with pytest.raises(ValueError):
+        normal.log_prob(torch.tensor(math.nan))
+    internals.stop_validating(normal)
+    assert normal.log_prob(torch.tensor(math.nan)).isnan()
+
+
+def test_a_shallow_copy_shares_its_parts_and_replaces_them_alone():
+    original = nn.Sequential(nn.ReLU())
+    original.register_buffer("table", torch.zeros(1))
+    twin = internals.shallow_copy(original)
+    assert twin.table is original.table and twin[0] is original[0]
+    twin.table, twin[0] = torch.ones(1), nn.Tanh()
+    assert original.table.item() == 0 and isinstance(original[0], nn.ReLU)
+
+
+def test_a_module_is_told_of_a_move_through_its_parent():
+    class Watcher(internals.Movable):
+        moves = 0
+
+        def moved(self):
+            self.moves += 1
+
+    assert nn.Sequential(Watcher()).double()[0].moves == 1
+
+
+def test_float64_buffers_keep_their_precision_and_follow_the_device():
+    module = internals.Float64Buffers()
+    module.register_buffer("table", torch.zeros(1, dtype=torch.float64))
+    module.weight = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    module.to("meta", torch.float32)
+    assert (module.table.dtype, module.table.device.type, module.weight.dtype) == (torch.float64, "meta", torch.float32)
+
+
+def test_a_transformed_gpytorch_prior_is_recognised():
+    assert internals.has_transform(gpytorch.priors.NormalPrior(0.0, 1.0, transform=torch.log))
+    assert not internals.has_transform(gpytorch.priors.NormalPrior(0.0, 1.0))
+
+
+def test_a_dormand_prince_step_and_its_interpolant_follow_an_exponential():
+    start = torch.ones(1, dtype=torch.float64)
+    method = internals.DormandPrince(start)
+    end, slope, error, stages = method.unit_step(lambda _, y: y / 10, start, start / 10)
+    np.testing.assert_allclose([end.item(), 10 * slope.item()], math.exp(0.1), atol=1e-9)  # of order 0.1⁶ / 3600
+    assert 0 < error.abs() < 1e-7
+    middle = sum(c * 0.5**power for power, c in enumerate(method.interpolant(start, end, stages)))
+    np.testing.assert_allclose(middle, math.exp(0.05), atol=1e-7)
