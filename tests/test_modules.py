@@ -309,3 +309,46 @@ def test_the_pyro_model_is_the_same_for_a_batch_of_particles_and_for_each(name):
         stacked = {site: torch.stack([d[site] for d in draws]) for site in draws[0]}
         stacked = {site: values[:, None] for site, values in stacked.items()} if dim == -2 else stacked
         assert_allclose(inside(pyro.plate("particles", 2, dim=dim), stacked).item(), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.data and name != "covariance"])
+def test_a_minibatch_stands_for_all_rows(name):
+    module = module_of(name)
+    with seeded(0):
+        whole = pyro.poutine.trace(module.pyro_model).get_trace(frame(0))
+    batch = pyro.poutine.trace(pyro.poutine.replay(module.pyro_model, whole)).get_trace(frame(0), total_rows=2000)
+    assert (whole.nodes["y"]["scale"], batch.nodes["y"]["scale"], batch.nodes["beta"]["scale"]) == (1, 5, 1)
+
+
+@every_regression
+def test_a_plate_over_the_rows_cannot_give_each_its_own_coefficients(name):
+    with pytest.raises(tc.InputError, match="each row its own coefficients"), pyro.plate("rows", 400):
+        module_of(name).pyro_model(*CASES[name].data(frame(0)))
+
+
+@pytest.mark.parametrize(("stretch", "rate"), [(1, 0.05), (3, 0.01)])
+def test_adam_trains_a_transformation_model_and_keeps_it_increasing(stretch, rate):
+    """A small penalty aside, the loss at the truth is that of the fit, plus log(stretch) for each row."""
+    model, data = module_of("chart density"), frame(0)
+    best = model.loss(data).item() + 400 * np.log(stretch)
+    data["y"] = stretch * data["y"]
+    optimiser = torch.optim.Adam(model.parameters(), rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 400)
+    for _ in range(400):
+        optimiser.zero_grad()
+        model.loss(data).backward()
+        optimiser.step()
+        schedule.step()
+    assert model.loss(data).item() < best + 0.1 * 400
+    nudge(model, 3.0)
+    assert (np.diff(model.score({"x": 0.9, "g": "a", "y": np.linspace(-9, 9, 500)})) > 0).all()
+
+
+def test_prior_draws_of_a_transformation_model_are_increasing_or_missing():
+    model = module_of("chart quantile")
+    with seeded(0):
+        draws = pyro.infer.Predictive(model.pyro_model, num_samples=60, parallel=True)({"x": [0.1, 0.9]})
+    is_drawn = draws["y"].isfinite().all(-1)
+    assert 0 < is_drawn.sum() < 60
+    for beta in draws["beta"][is_drawn]:
+        assert (model.score({"x": 0.9, "y": np.linspace(-2, 4, 50)}, beta.flatten()).diff() > 0).all()

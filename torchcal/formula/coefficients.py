@@ -77,9 +77,9 @@ class Coefficients(nn.Module):
         entries = (self.log_lambda if log_lambda is None else log_lambda).exp()[..., self.axis] * self.strength
         return entries.new_zeros(*entries.shape[:-1], len(self.estimate)).index_add(-1, self.column, entries)
 
-    def penalty(self) -> Tensor:
-        """½ Σ λⱼ βᵀSⱼβ / φ, at the held β."""
-        return self.precision() @ self.value.square() / (2 * self.scale)
+    def penalty(self, beta: Tensor | None = None) -> Tensor:
+        """½ Σ λⱼ βᵀSⱼβ / φ, at the held β or at another."""
+        return self.precision() @ (self.value if beta is None else beta).square() / (2 * self.scale)
 
     def sites(self, scale: Tensor | None = None) -> dict[str, Tensor]:
         """Samples "log_lambda", if there are penalties, and "beta" given that and the φ in `scale`.

@@ -28,18 +28,14 @@ class Regression(Fitted):
     def _coef(self, table: Table) -> Tensor:
         """The held coefficients, with no graph if the result is going to be NumPy."""
         self._require_fitted()
-        return self.beta.value if table.has_tensors else self.beta.value.detach()
+        return self._held() if table.has_tensors else self._held().detach()
+
+    def _held(self) -> Tensor:
+        return self.beta.value
 
     def _restore_held(self, record: Record) -> None:
         if "held" in record:  # in format 1 they could not differ from the fitted ones
             self.beta.assign(record["held"])
-
-
-def batch_factor(rows: int, total_rows: int | None) -> float:
-    """By which the log likelihood of a batch of rows stands for that of all."""
-    if total_rows is not None and not total_rows >= rows > 0:
-        raise InputError(f"total_rows is the size of the data that these {rows} rows are from, not {total_rows}.")
-    return 1.0 if total_rows is None else total_rows / rows
 
 
 def require_level(level: float) -> None:

@@ -69,19 +69,39 @@ def for_a_shared_site(value: Tensor, own_axes: int) -> Tensor:
     return value.unsqueeze(-1 - own_axes) if has_row_axis else value
 
 
-def row_site(name: str, rows: dist.TorchDistribution, observed: Tensor | None, weights: Tensor | None = None) -> Tensor:
+def batch_factor(rows: int, total_rows: int | None) -> float:
+    """By which the log likelihood of a batch of rows stands for that of all."""
+    if total_rows is not None and not total_rows >= rows > 0:
+        raise InputError(f"total_rows is the size of the data that these {rows} rows are from, not {total_rows}.")
+    return 1.0 if total_rows is None else total_rows / rows
+
+
+def row_site(
+    name: str,
+    rows: dist.TorchDistribution,
+    observed: Tensor | None,
+    weights: Tensor | None = None,
+    total_rows: int | None = None,
+) -> Tensor:
     """The last axis of the batch of `rows` is the rows. A row of weight 2 counts twice."""
     dims = _plate_dims()
     count = rows.batch_shape[-1]
+    factor = batch_factor(count, total_rows)
     if -1 in dims:
+        if count > 1 and any(plate.dim == -1 and plate.size == count for plate in get_plates()):
+            raise InputError(
+                f"pyro_model was called inside a plate of {count}, which would give each row its own coefficients. "
+                "Call it after your plate over the rows has ended. For separate copies of the model, use dim=-2."
+            )
         if weights is not None:
             raise InputError("Weights need the last plate dimension for the rows. Give your own plate dim=-2.")
-        return pyro.sample(name, rows.to_event(1), obs=observed)
+        with poutine.scale(scale=factor):
+            return pyro.sample(name, rows.to_event(1), obs=observed)
     if dims and len(rows.batch_shape) > -min(dims):
         raise InputError(
             f"The covariates give the rows the shape {tuple(rows.batch_shape)}, which has more axes than the plates. "
             "Sample a latent covariate in a pyro.plate over the rows, not with .to_event()."
         )
-    scale = 1.0 if weights is None else weights.where(weights > 0, 1)
+    scale = factor if weights is None else factor * weights.where(weights > 0, 1)
     with pyro.plate(f"{name}_rows", count, dim=-1), poutine.scale(scale=scale):
         return pyro.sample(name, rows if weights is None else rows.mask(weights > 0), obs=observed)

@@ -50,6 +50,8 @@ class Table:
 
     def column(self, name: str) -> pd.Series:
         values = self._values(name)
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor) and values[0].requires_grad:
+            raise InputError(f"The column {name!r} is a list of tensors. Join them with torch.stack.")
         if is_mapped(values):
             raise InputError(f"The column {name!r} holds labels, so vmap cannot map over it.")
         values = plain_values(values) if isinstance(values, Tensor) else values
@@ -71,6 +73,8 @@ class Table:
     def argument(self, name: str, values: Column) -> "Table":
         """An argument that is an array or a column's name, as a table whose one column is `name`."""
         self._require_aligned(values, name)
+        if isinstance(values, Tensor | np.ndarray) and values.ndim > 1:
+            raise InputError(f"{name} has shape {(*values.shape,)}, and the data have {self.rows} rows.")
         other = Table({name: self.column(values) if isinstance(values, str) else values})
         if other.rows != self.rows:
             raise InputError(f"{name} has {other.rows} entries, and the data have {self.rows} rows.")

@@ -17,8 +17,8 @@ from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.parsing import parse
-from torchcal.formula.regression import Regression, batch_factor, require_level, standard_error
-from torchcal.formula.sites import row_site, shared_site
+from torchcal.formula.regression import Regression, require_level, standard_error
+from torchcal.formula.sites import batch_factor, row_site, shared_site
 from torchcal.formula.table import Column, Frame, Table
 from torchcal.io.savable import Record
 from torchcal.likelihoods import Binomial, Likelihood
@@ -217,7 +217,9 @@ class GAM(Regression):
         log_likelihood = rows.log_prob(self._observed(table, weights)).sum(-1)
         return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
 
-    def pyro_model(self, frame: Frame, weights: Column | None = None) -> dict[str, Tensor]:
+    def pyro_model(
+        self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None
+    ) -> dict[str, Tensor]:
         """The fully Bayesian model, on the fitted knots, for Pyro's samplers and guides. It returns its sites' values.
 
         The sites are "log_lambda", "beta", a Gaussian's "log_noise", and "y". The last is drawn under `Predictive`,
@@ -226,6 +228,7 @@ class GAM(Regression):
         Args:
             frame: The covariates, which may be other sites' values, and the response.
             weights: As for `fit`.
+            total_rows: As for `loss`.
         """
         self._require_fitted()
         table = Table(frame)
@@ -239,7 +242,8 @@ class GAM(Regression):
         values |= self.beta.sites(scale)
         is_observed = self._parsed.response in table.names and not is_predicting()
         rows = self._rows(table, weights, values["beta"], scale)
-        return values | {"y": row_site("y", rows, self._observed(table, weights) if is_observed else None)}
+        y = self._observed(table, weights) if is_observed else None
+        return values | {"y": row_site("y", rows, y, total_rows=total_rows)}
 
     def _rows(self, table: Table, weights: Column | None, coef: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The distribution of each row's response."""

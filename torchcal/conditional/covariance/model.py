@@ -83,14 +83,16 @@ class ConditionalCovariance(Fitted, RowFactors):
     def verdict(self) -> Verdict:
         """Whether the fit can be trusted."""
         self._require_fitted()
-        is_as_fitted = all(torch.equal(part.coef, part.fitted) for part in (self.location, self.stack))
-        return Verdict(self._moments.messages, [] if is_as_fitted else [_TRAINED])
+        return Verdict(self._moments.messages, [_TRAINED] if self._is_trained() else [])
+
+    def _is_trained(self) -> bool:
+        return not all(torch.equal(part.coef, part.fitted) for part in (self.location, self.stack))
 
     @property
     def is_conditional(self) -> bool:
-        """Whether any opening test fired. If none did, the fitted mean and covariance are the pooled ones."""
+        """Whether an opening test fired, or the model has been trained since. If not, the moments are the pooled."""
         self._require_fitted()
-        return any(test.fired for test in self.tests)
+        return any(test.fired for test in self.tests) or self._is_trained()
 
     def covariates(self, a: ArrayLike) -> Tensor:
         """(..., P): `a` as a checked tensor, with a data frame's columns in the order of the fit."""
@@ -160,7 +162,7 @@ class ConditionalCovariance(Fitted, RowFactors):
         with _gradients_for(a):
             L = as_tensor(self.factor(self.covariates(a)), self.pooled)
             matrices = L @ L.mT
-            if not self.is_conditional:  # it is then `pooled` itself, and not that through a factor's rounding
+            if not any(test.fired for test in self.tests):  # then `pooled` itself, and not that through rounding
                 is_as_fitted = (self.stack.coef == self.stack.fitted).all()
                 matrices = torch.where(is_as_fitted, self.pooled + (matrices - matrices.detach()), matrices)
             return in_kind_of(matrices, a)

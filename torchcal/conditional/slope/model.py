@@ -24,8 +24,8 @@ from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
-from torchcal.formula.regression import Regression, batch_factor, require_level, standard_error
-from torchcal.formula.sites import row_site
+from torchcal.formula.regression import Regression, require_level, standard_error
+from torchcal.formula.sites import batch_factor, row_site
 from torchcal.formula.table import Column, Frame, Table
 from torchcal.io.savable import Record
 from torchcal.likelihoods.densities import log_normal_cdf
@@ -310,7 +310,9 @@ class MarginalSlope(Regression):
         log_likelihood = outcome.log_probs(self._risk(table, self.beta.value)) @ outcome.weights
         return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
 
-    def pyro_model(self, frame: Frame, weights: Column | None = None) -> dict[str, Tensor]:
+    def pyro_model(
+        self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None
+    ) -> dict[str, Tensor]:
         """The Bayesian second stage, given the first, for Pyro's samplers and guides. It returns its sites' values.
 
         The sites are "log_lambda", "beta" and "y". A binary y is drawn under `Predictive`, or if the frame has no
@@ -319,6 +321,7 @@ class MarginalSlope(Regression):
         Args:
             frame: The covariates and the scores, which may be other sites' values, and the outcome.
             weights: As for `fit`.
+            total_rows: As for `loss`.
         """
         self._require_fitted()
         table = Table(frame)
@@ -327,12 +330,13 @@ class MarginalSlope(Regression):
         counts = None if weights is None else self._counts(table, weights)
         if self.is_survival:
             rows = dist.Unit(self._outcome(self.design, table, self._counts(table, None)).log_probs(risk))
-            row_site("y", rows, rows.sample(), counts)
+            row_site("y", rows, rows.sample(), counts, total_rows)
             return values
         eta = risk.eta(risk.index(self._index_rows(self.design, table)))
         is_observed = self._formulas.outcome[-1] in table.names and not is_predicting()
         rows = dist.Bernoulli(logits=log_normal_cdf(eta) - log_normal_cdf(-eta), validate_args=False)
-        return values | {"y": row_site("y", rows, self._events(table).to(eta) if is_observed else None, counts)}
+        y = self._events(table).to(eta) if is_observed else None
+        return values | {"y": row_site("y", rows, y, counts, total_rows)}
 
     def __repr__(self) -> str:
         state = self.verdict if self.is_fitted else "not fitted"

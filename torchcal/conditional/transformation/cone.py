@@ -15,12 +15,15 @@ from torch import Tensor, nn
 from torchcal.arrays import hold
 from torchcal.conditional.transformation.design import ChartDesign
 
+_FREE_SHARE = 0.1  # of its reference value, down to which a face follows the coefficients freely
+
 
 class Cone(nn.Module):
     """`faces` · [β, slack] > 0. Coordinates are in units of those of a straight line with coefficient 1."""
 
     constant: Tensor  # (coordinates, size)
     faces: Tensor
+    steepening: Tensor  # the change of [β, slack] that adds a straight line to h, and 1 to every face
 
     def __init__(self, design: ChartDesign) -> None:
         super().__init__()
@@ -37,11 +40,25 @@ class Cone(nn.Module):
         shares = [pad(constant, (0, self.slack_size)) - own.sum(0), *own]
         faces = [pad(values, (0, self.slack_size)) + share for values, share in zip(at_corners, shares, strict=False)]
         hold(self, constant=constant, faces=torch.cat(faces).flatten(0, 1) if faces else constant)
+        line = (torch.arange(design.size, device=shapes.device) == design.location.size).to(shapes)
+        hold(self, steepening=max(len(at_corners), 1) * self.with_even_slack(line))
 
     def with_even_slack(self, coef: Tensor) -> Tensor:
         """[β, slack] with equal shares, which is inside the cone if β is that of a straight line."""
         terms = max(len(self.corner_counts), 1)
         return torch.cat([coef, (self.constant @ coef).repeat(terms - 1) / terms])
+
+    def inside(self, coef: Tensor, reference: Tensor) -> Tensor:
+        """Any [β, slack], made just steep enough to lie in the cone. `reference` has the faces of a point there.
+
+        An optimiser knows nothing of the cone, and a wall would throw it far off. So a face that would fall below a
+        small share of its reference approaches zero instead, along a hyperbola.
+        """
+        faces = self.faces @ coef
+        floor = _FREE_SHARE * reference
+        shortfall = (floor - faces).clamp(min=0)
+        lift = shortfall.square() / (floor + shortfall)  # which leaves floor² / (floor + shortfall)
+        return coef + lift.amax() * self.steepening
 
     def least(self, coef: Tensor) -> Tensor:
         """(..., coordinates): the least value of each, over all covariates."""

@@ -1,6 +1,7 @@
 """Conditional transformation models: P(Y ≤ y | x) = Φ(h(y, x))."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
@@ -22,14 +23,13 @@ from torchcal.errors import InputError
 from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
 from torchcal.formula.parsing import parse
-from torchcal.formula.regression import Regression, batch_factor
-from torchcal.formula.sites import for_a_shared_site, row_site
+from torchcal.formula.regression import Regression
+from torchcal.formula.sites import batch_factor, for_a_shared_site, row_site
 from torchcal.formula.table import Column, Frame, Table
 from torchcal.internals import plain_values
 from torchcal.io.savable import Record
 from torchcal.penalised.reduced import next_step
 from torchcal.seeds import Seed, torch_generator
-from torchcal.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,12 +37,8 @@ if TYPE_CHECKING:
 FEWEST_VALUES = 8
 _ROWS_PER_CHUNK = 2**13
 _SAME_MAXIMUM = 1e-4  # a squared distance, in standard errors
-# An optimiser or a sampler may step outside the cone, so for them its walls are steep but finite.
-_LEAST_FACE = 0.01  # of its fitted value, below which a face's logarithm is continued by a parabola
-_LEAST_SLOPE = 1e-3  # of h across the knots, likewise
+# A sampler may step outside the cone, so for it the walls are steep but finite.
 _WALL_WIDTH = 0.01  # of a coordinate's fitted value at the average covariates
-
-_NOT_INCREASING = "The trained coefficients let h fall with y at some covariates. Train with a smaller step, or refit."
 
 
 class HeldOut(NamedTuple):
@@ -146,7 +142,7 @@ class TransformationModel(Regression):
     def coef(self) -> np.ndarray:
         """A copy of the held coefficients, in which `score` is affine."""
         self._require_fitted()
-        return as_numpy(self.beta.value)
+        return as_numpy(self._held())
 
     @property
     def covariance(self) -> np.ndarray:
@@ -161,17 +157,16 @@ class TransformationModel(Regression):
         return self._solution.edf
 
     @property
-    def verdict(self) -> Verdict:
-        """Whether the fit can be trusted and, after any training, whether h still increases."""
-        verdict = super().verdict
-        if self.beta.is_as_fitted or (self.cone.least(self.beta.value) > 0).all():
-            return verdict
-        return Verdict([*verdict.messages, _NOT_INCREASING], verdict.notes)
-
-    @property
     def messages(self) -> list[str]:
         """Why the fit is not to be trusted. Empty if it converged."""
         return self.verdict.messages
+
+    def _weights(self) -> Tensor:
+        """What an optimiser moves, end to end."""
+        return torch.cat([self.beta.raw] if self.slack is None else [self.beta.raw, self.slack])
+
+    def _held(self) -> Tensor:
+        return _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())[: self.design.size]
 
     def _factors(self, design: ChartDesign, table: Table) -> Factors:
         y = as_tensor(table.numbers(self._parsed.response), design.mixing)
@@ -229,7 +224,7 @@ class TransformationModel(Regression):
         """(*p.shape, rows): the y at each of the probabilities `p`, for every row of the `frame`."""
         self._require_fitted()
         table = Table(frame)
-        alpha = self._alpha(table, self.beta.value if isinstance(p, Tensor) else self._coef(table))
+        alpha = self._alpha(table, self._held() if isinstance(p, Tensor) else self._coef(table))
         levels = as_tensor(p)
         if not plain_values((levels >= 0) & (levels <= 1)).all():
             raise InputError(f"p is a probability between 0 and 1, such as 0.95, not {p!s}.")
@@ -258,10 +253,14 @@ class TransformationModel(Regression):
         table = Table(frame)
         covariates = self.design.covariates(table)
         offset = table.total(self._parsed.offsets, covariates)
-        # A copy keeps its gradient through any number of backward passes, where a product would not.
-        unit, raw = (self.beta.unit, self.beta.raw.clone()) if coef is None else (1.0, self._given(coef))
-        shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape, (*raw.shape[:-1], 1))
-        return ChartTransform(self.chart, partial(_coordinates, self.design, covariates, offset, unit, raw), shape)
+        shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape)
+        if coef is not None:
+            given = self._given(coef)
+            shape = torch.broadcast_shapes(shape, (*given.shape[:-1], 1))
+            return ChartTransform(self.chart, partial(self.design.alpha, covariates, offset, given), shape)
+        # A copy of the weights keeps its gradient through any number of backward passes, where a product would not.
+        held = partial(_increasing, self.cone, self.fitted_faces, self.beta.unit, self._weights())
+        return ChartTransform(self.chart, partial(_coordinates, self.design, covariates, offset, held), shape)
 
     def distribution(self, frame: Frame, coef: ArrayLike | None = None) -> ChartDistribution:
         """The Pyro distribution of y, with a batch entry for each row of the `frame`, and `coef` as for `transform`."""
@@ -270,8 +269,8 @@ class TransformationModel(Regression):
     def loss(self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None) -> Tensor:
         """The penalised negative log likelihood at the held coefficients, for any torch optimiser.
 
-        `fit` ends at its minimum, so it includes the barrier that keeps h increasing. The knots and the smoothing
-        parameters stay as they were fitted.
+        `fit` ends at its minimum, so it includes the fit's barrier. The knots and the smoothing parameters stay as
+        they were fitted. Wherever an optimiser takes `beta`, h increases: a line is added to it if need be.
 
         Args:
             frame: The covariates and the response.
@@ -282,34 +281,43 @@ class TransformationModel(Regression):
         table = Table(frame)
         counts = table.weights(weights) * batch_factor(table.rows, total_rows)
         slope_share, face_weight = Weighting.of(self.design, self.cone, float(counts.sum()))
-        coef = self.beta.value
+        with_slack = _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())
+        coef = with_slack[: self.design.size]
         h, slope = self._geometry(table, coef)
         span = self.chart.span
-        log_slope = slope_share * _continued_log(slope * span, _LEAST_SLOPE) - math.log(span)
+        log_slope = slope_share * (slope * span).log() - math.log(span)
         log_likelihood = (log_slope - (h.square() + math.log(2 * math.pi)) / 2) @ counts.to(h)
-        faces = self.cone.faces @ (coef if self.slack is None else torch.cat([coef, self.slack]))
-        barrier = face_weight * _continued_log(faces / self.fitted_faces, _LEAST_FACE).sum()
-        return self.beta.penalty() - log_likelihood - barrier
+        shares = self.cone.faces @ with_slack / self.fitted_faces
+        barrier = face_weight * shares.clamp(min=torch.finfo(shares.dtype).eps).log().sum()  # any less is rounding
+        return self.beta.penalty(coef) - log_likelihood - barrier
 
-    def pyro_model(self, frame: Frame, weights: Column | None = None) -> dict[str, Tensor]:
+    def pyro_model(
+        self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None
+    ) -> dict[str, Tensor]:
         """The fully Bayesian model, on the fitted knots, for Pyro's samplers and guides. It returns its sites' values.
 
         The sites are "log_lambda", "beta" and "y". The last is drawn under `Predictive`, or if the frame has no
-        response. A factor "increasing" confines the coefficients to those for which h increases.
+        response. A factor "increasing" confines the coefficients to those for which h increases. `Predictive`
+        ignores factors, so a draw of the prior that this one rules out has NaN for its "y".
 
         Args:
             frame: The covariates, which may be other sites' values, and the response.
             weights: As for `fit`.
+            total_rows: As for `loss`.
         """
         self._require_fitted()
         table = Table(frame)
-        values = self.beta.sites()
-        heights = self.cone.least(values["beta"]) / (_WALL_WIDTH * self.cone.constant @ self.beta.estimate)
+        with pyro.poutine.trace() as own:
+            values = self.beta.sites()
+        coef = values["beta"]
+        heights = self.cone.least(coef) / (_WALL_WIDTH * self.cone.constant @ self.beta.estimate)
         pyro.factor("increasing", for_a_shared_site(nn.functional.logsigmoid(heights).sum(-1), 0))
+        if is_predicting() and not any(site.get("is_observed") for site in own.trace.nodes.values()):
+            coef = coef.where(heights.amin(-1, keepdim=True) > 0, torch.nan)
         is_observed = self._parsed.response in table.names and not is_predicting()
         y = table.numbers(self._parsed.response).to(self.placement) if is_observed else None
         counts = None if weights is None else table.weights(weights).to(self.placement)
-        return values | {"y": row_site("y", self.distribution(frame, values["beta"]), y, counts)}
+        return values | {"y": row_site("y", self.distribution(frame, coef), y, counts, total_rows)}
 
     def _likelihood(self, table: Table, weights: Column | None) -> ChartLikelihood:
         """On the rows of the fit, at whose maximum both kinds of held-out score start."""
@@ -399,8 +407,13 @@ class TransformationModel(Regression):
             self.slack = nn.Parameter(as_tensor(record["held_slack"]))
 
 
-def _coordinates(design: ChartDesign, covariates: Tensor, offset: Tensor, unit: Tensor | float, raw: Tensor) -> Tensor:
-    return design.alpha(covariates, offset, unit * raw)
+def _increasing(cone: Cone, fitted_faces: Tensor, unit: Tensor, weights: Tensor) -> Tensor:
+    """The [β, slack] that an optimiser's `weights` stand for."""
+    return cone.inside(nn.functional.pad(unit, (0, cone.slack_size), value=1) * weights, fitted_faces)
+
+
+def _coordinates(design: ChartDesign, covariates: Tensor, offset: Tensor, held: Callable[[], Tensor]) -> Tensor:
+    return design.alpha(covariates, offset, held()[: design.size])
 
 
 def _counts(table: Table, weights: Column | None) -> Tensor:
@@ -412,9 +425,3 @@ def _counts(table: Table, weights: Column | None) -> Tensor:
 
 def _log_density(h: Tensor, slope: Tensor) -> Tensor:
     return slope.log() - (h.square() + math.log(2 * math.pi)) / 2
-
-
-def _continued_log(x: Tensor, least: float) -> Tensor:
-    """log x, and below `least` its Taylor parabola there."""
-    below = (x / least - 1).clamp(max=0)
-    return x.clamp(min=least).log() + below - below.square() / 2
