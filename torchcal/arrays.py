@@ -9,9 +9,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
+from torchcal.copies import copied, kept
 from torchcal.errors import InputError, brief
 from torchcal.internals import AnyModule, is_mapped, is_transforming
-from torchcal.modes import default_dtype
+from torchcal.modes import default_dtype, exclusive
 
 # What users give for numbers: a number, a nested list, a NumPy array, a pandas object or a tensor.
 ArrayLike: TypeAlias = Tensor | npt.ArrayLike
@@ -94,16 +95,16 @@ def refer(module: nn.Module, **objects: object) -> None:
 def call_on_data(fn: Callable[..., Result], arguments: Callable[[Converter], object]) -> Result:
     """Calls a function of the data alone, which may be written in torch or in NumPy.
 
-    `arguments(convert)` builds its argument, passing each tensor through `convert`.
+    `arguments(convert)` builds its argument, passing each entry through `convert`, which copies it.
     """
-    with default_dtype(torch.float64), warnings.catch_warnings():
+    with exclusive(), default_dtype(torch.float64), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)  # a NumPy function on a tensor
         try:
-            return fn(arguments(lambda value: value))
+            return kept(fn(arguments(copied)))
         except (TypeError, AttributeError) as error:
             on_tensors = error
         try:
-            return fn(arguments(lambda value: as_numpy(value) if isinstance(value, Tensor) else value))
+            return kept(fn(arguments(lambda value: copied(as_numpy(value) if isinstance(value, Tensor) else value))))
         except InputError:
             raise
         except Exception as on_arrays:

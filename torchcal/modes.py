@@ -1,25 +1,87 @@
-"""Changes to torch's global modes, which last for one block."""
+"""Changes to the process's global state, which last for one block and are safe among threads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Generic, TypeVar
 
 import torch
+from torch.distributions import Distribution
 
 from torchcal.internals import outside_transforms, validates_by_default
 
+Value = TypeVar("Value")
+
+
+class _Setting(Generic[Value]):
+    """A global value. Threads that need the same one run together, and one that needs another waits for them."""
+
+    def __init__(self, read: Callable[[], Value], write: Callable[[Value], None]) -> None:
+        self.read = read
+        self.write = write
+        self.needs: dict[int, Value] = {}  # by thread
+        self.original = read()
+        self.released = threading.Condition()
+
+    @contextmanager
+    def held_at(self, value: Value | None) -> Iterator[None]:
+        """None says that this thread can do without for a while."""
+        outer = self.needs.get(threading.get_ident())
+        if value == outer:
+            yield
+            return
+        try:
+            self._need(value)
+            yield
+        finally:
+            self._need(outer)
+
+    def _need(self, value: Value | None) -> None:
+        thread = threading.get_ident()
+        with self.released:
+            if self.needs.pop(thread, None) is not None and not self.needs:
+                self.write(self.original)
+                self.released.notify_all()
+            if value is None:
+                return
+            self.released.wait_for(lambda: all(other == value for other in self.needs.values()))
+            if not self.needs:
+                self.original = self.read()
+                self.write(value)
+            self.needs[thread] = value
+
+
+_DTYPE = _Setting(torch.get_default_dtype, torch.set_default_dtype)
+_VALIDATION = _Setting(validates_by_default, Distribution.set_default_validate_args)
+_EXCLUSIVE = threading.RLock()
+
+
+def default_dtype(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Users' callables run under this, so that the constants they make are not rounded to float32."""
+    return _DTYPE.held_at(dtype)
+
+
+def unvalidated() -> AbstractContextManager[None]:
+    """A distribution that checks its arguments would raise for one invalid row, where we need NaN in that row."""
+    return _VALIDATION.held_at(False)
+
 
 @contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Users' callables run under this, so that the constants they make are not rounded to float32."""
-    previous = torch.get_default_dtype()
-    if previous == dtype:  # so that, of several threads, only the one that changed it changes it back
-        yield
-        return
-    torch.set_default_dtype(dtype)
+def exclusive() -> Iterator[None]:
+    """One thread at a time, for global state that cannot be shared. It may be nested.
+
+    That is Pyro's handlers and parameter store, torch's global generators, gpytorch's settings and warning filters.
+    """
+    is_held = _EXCLUSIVE.acquire(blocking=False)
     try:
+        if not is_held:
+            with _DTYPE.held_at(None):  # the thread that has the lock may be waiting for another dtype
+                is_held = _EXCLUSIVE.acquire()
         yield
     finally:
-        torch.set_default_dtype(previous)
+        if is_held:
+            _EXCLUSIVE.release()
 
 
 @contextmanager
@@ -30,11 +92,11 @@ def making_constants() -> Iterator[None]:
 
 
 @contextmanager
-def unvalidated() -> Iterator[None]:
-    """A distribution that checks its arguments would raise for one invalid row, where we need NaN in that row."""
-    previous = validates_by_default()
-    torch.distributions.Distribution.set_default_validate_args(False)
+def start_method_left_open() -> Iterator[None]:
+    """Making a multiprocessing lock, as Pyro's progress bars and joblib do, would fix the start method for good."""
+    was_open = multiprocessing.get_start_method(allow_none=True) is None
     try:
         yield
     finally:
-        torch.distributions.Distribution.set_default_validate_args(previous)
+        if was_open:
+            multiprocessing.set_start_method(None, force=True)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from torchcal.modes import exclusive
+
 Seed = int | np.random.Generator | None
 
 
@@ -21,7 +23,7 @@ def torch_generator(seed: Seed, device: torch.device | str = "cpu") -> torch.Gen
 def seeded(seed: Seed) -> Iterator[None]:
     """For code that draws from torch's global generators: seeds them, and puts them back afterwards."""
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
+    with exclusive(), torch.random.fork_rng(devices):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[d] for d in devices)):
             generator.manual_seed(seed := integer_seed(seed))
         yield

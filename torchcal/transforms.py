@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import ArrayLike, Numbers, as_tensor, in_kind_of
 from torchcal.chart import Chart
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.execution import CallFunction, Context, broadcasts
 from torchcal.execution.compiled import is_broadcasting
@@ -45,14 +46,14 @@ class Transform(Parametric):
 
     def _evaluate(self, fn: Callable[..., Tensor], y: ArrayLike, values: tuple[ArrayLike, ...]) -> Numbers:
         tensor = y if isinstance(y, Tensor) and y.is_floating_point() else as_tensor(y)
-        return in_kind_of(fn(tensor, *(as_tensor(v, tensor) for v in self.or_held(values))), y, *values)
+        return in_kind_of(on_copies(fn, tensor, *(as_tensor(v, tensor) for v in self.or_held(values))), y, *values)
 
     def forward(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         return self._evaluate(self.fn, y, values)
 
     def derivative(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         """g′ at `y`, under the given `values` or else the held ones."""
-        return self._evaluate(self.derivative_fn or torch.func.grad(lambda *a: self.fn(*a).sum()), y, values)
+        return self._evaluate(self.derivative_fn or torch.func.grad(lambda *a: on_copies(self.fn, *a).sum()), y, values)
 
     def inverse(self, y: ArrayLike, *values: ArrayLike) -> Numbers:
         """g⁻¹ at `y`, under the given `values` or else the held ones, if the transform was given an inverse."""

@@ -1,11 +1,15 @@
 """Whether a result can be trusted."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torchcal.errors import ConvergenceWarning
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,17 @@ def combined(parts: Iterable[tuple[str, Judged]]) -> Verdict:
     )
 
 
+@contextmanager
+def without_convergence_warnings() -> Iterator[None]:
+    """For a fit that is a step of another. A warning filter would silence the fits of other threads too."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def warn_unless_converged(verdict: Verdict, subject: str, stacklevel: int = 2) -> None:
     """`stacklevel` counts from the caller, as it would for `warnings.warn`."""
-    if not verdict.converged:
+    if not verdict.converged and not _is_quiet.get():
         warnings.warn(" ".join([f"{subject} did not converge.", *verdict.messages]), ConvergenceWarning, stacklevel + 1)

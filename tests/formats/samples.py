@@ -51,6 +51,15 @@ def posterior():
     )
 
 
+def mode():
+    return tc.inference.Mode(np.array([2.0, 0.5]), np.diag([0.04, 0.09]), -1.5, ["m", "b"], ["Flat."])
+
+
+def cut_posterior():
+    first = posterior()
+    return tc.workflows.CutPosterior(first.samples, line(), first, [first], first.shapes)
+
+
 def smoothing_fit():
     return tc.smoothing.reml(np.eye(3), Y, [tc.smoothing.Penalty(np.eye(3), 0)], log_lambda=[0.0], select=False)
 
@@ -67,6 +76,8 @@ def decay():
 
 MODELS = {
     "posterior": posterior,
+    "mode": mode,
+    "cut_posterior": cut_posterior,
     "gam": lambda: tc.smoothing.GAM("exact ~ s(x, k=5) + g + s(t, bs='cc', period=1)").fit(frame(90)),
     "smoothing_fit": smoothing_fit,
     "transformation": lambda: tc.conditional.TransformationModel("y ~ s(x, k=4) + g", knots=4).fit(frame()),

@@ -32,6 +32,13 @@ def test_a_posterior(opened):
     assert data.posterior["σ"][0, 1, 1, 2] == 13 / 8 and data.sample_stats["diverging"].sum() == 2
 
 
+def test_results_that_are_saved_field_by_field():
+    mode = tc.inference.Mode.load(samples.HERE / "mode_2.nc")
+    assert (mode.theta.tolist(), mode.covariance[1, 1], mode.messages) == ([2, 0.5], 0.09, ["Flat."])
+    cut = tc.workflows.CutPosterior.load(samples.HERE / "cut_posterior_2.nc")
+    assert cut["σ"][1, 1, 2] == cut.second_stages[0]["σ"][1, 1, 2] == 13 / 8 and not cut.converged
+
+
 def test_a_gam(opened):
     gam, new = opened(tc.smoothing.GAM, "gam"), {"x": [0.3, 0.8], "g": ["ü", "b"], "t": [0.5, 3.0]}
     assert_allclose(gam.predict(new), [0.3**2 - 1, 0.8**2 + 2], atol=0.005)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import torchcal as tc
-from torchcal.io import Format, Savable, atomic_path
+from torchcal.io import Format, Savable, SavedFields, atomic_path
 
 CLASSES = {
     "posterior": tc.Posterior,
@@ -39,8 +39,8 @@ def test_every_savable_class_has_a_sample():
         return {cls}.union(*map(below, cls.__subclasses__()))
 
     savable = {cls for cls in below(Savable) if cls.__module__.startswith("torchcal") and hasattr(cls, "KIND")}
-    assert savable == set(CLASSES.values())
-    assert len({cls.KIND for cls in CLASSES.values()}) == len(CLASSES)
+    assert savable - below(SavedFields) == set(CLASSES.values())
+    assert len({cls.KIND for cls in savable}) == len(savable)
 
 
 @every_format

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcal import terms
 from torchcal.arrays import Numbers, UserData, as_numpy, as_tensor, hold, numeric_or_opaque
+from torchcal.copies import on_copies
 from torchcal.declarations.dataset import Dataset
 from torchcal.errors import InputError
 from torchcal.execution import Context, failure
@@ -74,7 +75,7 @@ class Comparison(Points):
         with torch.inference_mode(False), torch.enable_grad():
             weights = torch.linspace(1, 2, len(y))
             y = y.clone().requires_grad_()
-            mapped = self.space.fn(y)
+            mapped = on_copies(self.space.fn, y)
             if mapped.shape == y.shape:
                 slope, weighted = (
                     torch.autograd.grad((w * mapped).sum(), y, retain_graph=True)[0] for w in (1, weights)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import Numbers, UserData, as_numpy, numeric_or_opaque
+from torchcal.copies import copied
 from torchcal.errors import InputError
 from torchcal.io import read_columns
 from torchcal.io.frames import HasColumns, require_aligned
@@ -61,7 +62,7 @@ class Dataset(Points):
     ) -> None:
         super().__init__()
         self.label = str(label)
-        self.meta = dict(meta or {})
+        self.meta = copied(dict(meta or {}))
         require_aligned(y=y, x=x, y_err=y_err, norm_err=norm_err, offset_err=offset_err)
         values = self._numbers("y", y)
         if values.ndim != 1 or len(values) == 0:
@@ -83,7 +84,7 @@ class Dataset(Points):
         if isinstance(grid, Tensor):
             self._keep("x", self._numbers("x", x), like=x)
         else:
-            self.x = x
+            self.x = copied(x)
 
     @classmethod
     def from_frame(

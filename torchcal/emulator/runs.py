@@ -18,6 +18,7 @@ from torchcal.emulator.digest import digest
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import Format, PathLike, atomic_path, user_path
 from torchcal.io.frames import real_tensor
+from torchcal.modes import start_method_left_open
 from torchcal.parameters import Layout, Parameter, Prior, as_parameters, unique
 from torchcal.parameters.prior import JointPriors
 from torchcal.progress import progress_bar
@@ -47,6 +48,7 @@ def design(params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, p
     return prior.quantile(qmc.Sobol(prior.ndim, rng=seed).random_base2(math.ceil(math.log2(n)))[:n])
 
 
+@start_method_left_open()
 def simulate(
     simulator: Callable[..., ArrayLike],
     design: ArrayLike,

@@ -13,7 +13,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.errors import InputError
 from torchcal.linalg.dense import cholesky
-from torchcal.modes import default_dtype
+from torchcal.modes import default_dtype, exclusive
 
 # For standardised inputs and scores. Together they keep the kernel matrix well enough conditioned to need no jitter.
 _NOISE = (1e-7, 1.0)
@@ -89,7 +89,7 @@ class _Process(gpytorch.models.ExactGP):
 def fit_hyperparameters(inputs: Tensor, scores: Tensor) -> Tensor:
     """The noise variance, the signal variance and the lengths, at the peak of the marginal likelihood."""
     ndim = inputs.shape[1]
-    with default_dtype(torch.float64), gpytorch.settings.fast_computations(False, False, False):
+    with exclusive(), default_dtype(torch.float64), gpytorch.settings.fast_computations(False, False, False):
         process = _Process(inputs, scores)
         evidence = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
         raw = [process.likelihood.raw_noise, process.kernel.raw_outputscale, process.kernel.base_kernel.raw_lengthscale]

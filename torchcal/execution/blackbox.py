@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchcal.arrays import UserData, as_numpy, as_tensor
 from torchcal.autograd import Saved
+from torchcal.copies import copied
 from torchcal.errors import InputError
 from torchcal.execution.bridge import batched
 from torchcal.execution.context import Context
@@ -113,14 +114,13 @@ def _flattened(named: Arguments) -> Leaves:
 def _plain(value: object) -> object:
     if not isinstance(value, Tensor | np.ndarray | np.generic):
         return value
-    # A copy, which the function may change.
-    array = np.array(plain_values(value) if isinstance(value, Tensor) else value)
+    array = np.asarray(plain_values(value) if isinstance(value, Tensor) else value)
     return array.item() if array.ndim == 0 else array
 
 
 def _call(fn: Callable[..., ArrayLike], leaves: Leaves) -> np.ndarray:
     named: Arguments = {}
-    for (name, *inner), value in leaves.items():
+    for (name, *inner), value in copied(leaves).items():
         if inner:
             named.setdefault(name, {})[inner[1]] = value
         else:
@@ -128,7 +128,8 @@ def _call(fn: Callable[..., ArrayLike], leaves: Leaves) -> np.ndarray:
     for name in {key[0] for key in leaves if key[1:2] == (Context,)}:
         named[name] = Context(named[name].__getitem__, named[name]["size"])
     positional = [named.pop(i) for i in range(sum(isinstance(name, int) for name in named))]
-    return np.asarray(fn(*positional, **cast(dict[str, UserData], named)), dtype=float)
+    result = fn(*positional, **cast(dict[str, UserData], named))
+    return np.asarray(result, dtype=float).copy()  # it may be a buffer that the next call fills
 
 
 class _NoGradient(torch.autograd.Function):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchcal.autograd import Mapped, Saved
+from torchcal.copies import kept
 from torchcal.internals import is_mapped
 
 
@@ -40,6 +41,10 @@ class _Bridge(torch.autograd.Function):
         def leading(value: object, dim: int | None) -> object:
             if not isinstance(value, Tensor):
                 return value
-            return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+            if dim is not None:
+                return value.movedim(dim, 0).clone()
+            # A matrix may be too large to repeat for each row. Writing into its expanded view raises.
+            rows = value.expand(info.batch_size, *value.shape)
+            return rows.clone() if value.ndim < 2 else rows
 
-        return call(*map(leading, arguments, in_dims[1:])), 0
+        return kept(call(*map(leading, arguments, in_dims[1:]))), 0

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from torchcal.arrays import Converter, UserData, as_tensor, call_on_data, hold
+from torchcal.copies import copied, on_copies
 from torchcal.errors import InputError, brief
+from torchcal.execution.blackbox import watching_for_black_boxes
 from torchcal.execution.compiled import CallFunction, Compiled, is_broadcasting
 from torchcal.execution.context import Context, Reader
+from torchcal.execution.repeatable import require_repeated
 from torchcal.linalg import Select
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather, Layout, Parameter
@@ -96,8 +99,13 @@ class Calls(Concatenation):
                 if (value := _constant(call, rows)) is not None:
                     constants[i] = value.reshape(1, -1)
                     continue
-                reads[i] = _probe(call, setup.layout, theta, rows)
-                alike[_likeness(call, reads[i])].append(i)
+                with watching_for_black_boxes() as black_boxes:
+                    result, reads[i] = _probe(call, setup.layout, theta, rows)
+                members = alike[_likeness(call, reads[i])]
+                members.append(i)
+                # A black box may be a simulation with noise of its own.
+                if len(members) == 1 and (not black_boxes or any(map(_is_object, reads[i].values()))):
+                    require_repeated(result, _probe(call, setup.layout, theta, rows)[0], call.label)
 
         def group(members: list[int]) -> nn.Module:
             module = _Group([calls[i] for i in members], [reads[i] for i in members], setup.layout, rows)
@@ -145,8 +153,8 @@ def _constant(call: Call, rows: Varying) -> Tensor | None:
         return None
 
 
-def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> dict[str, UserData]:
-    """Tries the call under vmap. Returns the entries that it reads, with None for those of `rows`."""
+def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> tuple[Tensor, dict[str, UserData]]:
+    """Tries the call under vmap. Returns its result and the entries that it reads, with None for those of `rows`."""
     reads: dict[str, UserData] = {}
 
     def one(row: Varying, *values: Tensor) -> Tensor:
@@ -155,11 +163,15 @@ def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> dict[str
                 reads[name] = None if name in row else call.data(name)
             return row[name] if name in row else reads[name]
 
-        return _shaped(call.fn(Context(read, len(call.points)), *values), call.shape, call.label)
+        return _shaped(on_copies(call.fn, Context(read, len(call.points)), *values), call.shape, call.label)
 
     own = {name: value[:, call.points] for name, value in rows.items()}
-    vmap(one)(own | {"theta": theta}, *Gather(layout, [call.params])(theta))
-    return reads
+    return vmap(one)(own | {"theta": theta}, *Gather(layout, [call.params])(theta)), reads
+
+
+def _is_object(entry: UserData) -> bool:
+    """Whether a function is handed the entry itself, and could change it."""
+    return hasattr(entry, "__dict__") and copied(entry) is entry
 
 
 def _shaped(result: object, shape: tuple[int, ...], label: str) -> Tensor:
@@ -240,7 +252,9 @@ class _Group(nn.Module):
         hold(self, owner=np.repeat(np.arange(len(calls)), [len(call.points) for call in calls]))
 
     def _call(self, entries: Varying, values: Sequence[Tensor]) -> object:
-        return self.fn(Context({**self.others, **entries}.__getitem__, self.shape[0]), *values)
+        context = Context({**self.others, **entries}.__getitem__, self.shape[0])
+        # Only the library's own functions broadcast, and they write nothing in place.
+        return self.fn(context, *values) if self.broadcasts else on_copies(self.fn, context, *values)
 
     def _member(self, data: Varying, row: Varying, *values: Tensor) -> Tensor:
         return _shaped(self._call({**data, **row}, values), self.shape, self.label)

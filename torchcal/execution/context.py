@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from torchcal.arrays import UserData
+from torchcal.copies import copied
 
 Reader = Callable[[str], UserData]  # from an entry's name to its value
 
@@ -18,6 +19,19 @@ class Context:
     def __init__(self, read: Reader, size: int) -> None:
         self.read = read
         self.size = size
+
+    __hash__ = None  # type: ignore[assignment]  # it is data, which `copied` copies
+
+    def copy(self) -> "Context":
+        """For one call of a user's function, which may write into the entries. Each is copied when first read."""
+        entries: dict[str, UserData] = {}
+
+        def read(name: str) -> UserData:
+            if name not in entries:
+                entries[name] = copied(self.read(name))
+            return entries[name]
+
+        return Context(read, self.size)
 
     def __len__(self) -> int:
         return self.size

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
+from math import prod
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 
 from torchcal.inference.convergence import diagnostic
 from torchcal.io import Savable
+from torchcal.io.results import UNSAVED
 from torchcal.io.savable import Record
 from torchcal.parameters import Parameter
 from torchcal.parameters.layout import element_names
@@ -54,7 +56,7 @@ class Posterior(Draws, Judged, Savable):
     messages: list[str]
     log_z: float | None = None
     log_z_err: float | None = None
-    labels: dict[Parameter, str] = field(default_factory=dict)
+    labels: dict[Parameter, str] = field(default_factory=dict, metadata=UNSAVED)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -80,7 +82,7 @@ class Posterior(Draws, Judged, Savable):
         if (first := element_names(name, shape)[0]) not in names:
             raise KeyError(f"{name!r} is not one of the parameters {list(self.shapes)}")
         start = names.index(first)
-        return self.samples[:, start : start + int(np.prod(shape))].reshape(-1, *shape)
+        return self.samples[:, start : start + int(np.prod(shape))].reshape(-1, *shape).copy()
 
     def _label(self, param: Parameter) -> str:
         if param not in self.labels and param.is_auto_named and f"{param.name}_2" in self.shapes:
@@ -139,12 +141,13 @@ class Posterior(Draws, Judged, Savable):
 
         count, length = self.diverging.shape
         coords = {"chain": np.arange(count), "draw": np.arange(length)}
+        columns = np.split(self.chains, np.cumsum([prod(shape) for shape in self.shapes.values()])[:-1], axis=-1)
         variables = {
             stored: (
                 ["chain", "draw", *(f"{stored}_dim_{i}" for i in range(len(shape)))],
-                self[name].reshape(count, length, *shape),
+                values.reshape(count, length, *shape),
             )
-            for (name, shape), stored in zip(self.shapes.items(), _variable_names(self.shapes), strict=True)
+            for values, shape, stored in zip(columns, self.shapes.values(), _variable_names(self.shapes), strict=True)
         }
         attrs = {"inference_library": "torchcal", "inference_library_version": version("torchcal")}
         stats = xr.Dataset({"diverging": (["chain", "draw"], self.diverging)}, coords)
@@ -174,8 +177,8 @@ class Posterior(Draws, Judged, Savable):
     @classmethod
     def from_record(cls, record: Record) -> Self:
         parameters = record["parameters"]
-        diverging = record["sample_stats"]["diverging"].to_numpy()
-        columns = [record["posterior"][p["variable"]].to_numpy().reshape(*diverging.shape, -1) for p in parameters]
+        diverging = record["sample_stats"]["diverging"]
+        columns = [record["posterior"][p["variable"]].reshape(*diverging.shape, -1) for p in parameters]
         shapes = {p["name"]: tuple(p["shape"]) for p in parameters}
         return cls(np.concatenate(columns, -1), shapes, diverging, **{name: record[name] for name in _RECORDED})
 

@@ -3,6 +3,7 @@
 from torchcal.io.atomic import PathLike, atomic_path, user_path
 from torchcal.io.fitted import Fitted
 from torchcal.io.header import Format
+from torchcal.io.results import SavedFields
 from torchcal.io.savable import Record, Savable
 from torchcal.io.table import read_columns, read_matrix
 
@@ -12,6 +13,7 @@ __all__ = [
     "PathLike",
     "Record",
     "Savable",
+    "SavedFields",
     "atomic_path",
     "read_columns",
     "read_matrix",

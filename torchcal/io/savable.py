@@ -2,27 +2,25 @@
 
 import hashlib
 import json
-import os
+from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
+from torchcal.io import netcdf
 from torchcal.io.atomic import PathLike, atomic_path
 from torchcal.io.header import Format
 
-if TYPE_CHECKING:
-    import xarray as xr
-
 FORMAT = 2  # one number for all kinds, since one model's record may hold another's
 _MARK = b"\ntorchcal sha256 "
+_SEAL_LENGTH = len(_MARK) + 64
+_DIGESTS = "torchcal_digests"
 
 Record = dict[str, Any]
-_SEAL_LENGTH = len(_MARK) + 64
-_BLOCK = 2**20
 
 
 class Savable:
@@ -36,7 +34,7 @@ class Savable:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        """The inverse of `record`. Arrays come back as NumPy's, and tuples as lists."""
+        """The inverse of `record`. Arrays come back as NumPy's, tuples as lists, and Datasets as dicts of arrays."""
         raise NotImplementedError
 
     def save(self, path: PathLike) -> None:
@@ -46,37 +44,43 @@ class Savable:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """What `save` wrote to `path`, on the CPU. No code is run. A damaged or foreign file is an `InputError`."""
-        import xarray as xr  # slow to import
-
         expected = Format(cls.KIND, FORMAT)
         with expected.reading(path) as file:
-            _require_sealed(file)
-            with xr.open_datatree(file, engine="h5netcdf") as tree:
-                expected.check(path, {str(name): value for name, value in tree.attrs.items()})
-                record = _read(tree)
-            return cls.from_record(record)
+            content = file.read()
+            contents = _read_sealed(content) if _MARK in content[-_SEAL_LENGTH:] else _read_rewritten(content)
+            expected.check(path, contents.attributes)
+            return cls.from_record(_record(contents))
 
 
 def _write(path: PathLike, form: Format, record: Record) -> None:
-    import xarray as xr
+    import xarray as xr  # slow to import
 
     groups = {name: value for name, value in record.items() if isinstance(value, xr.Dataset)}
     arrays: dict[str, np.ndarray] = {}
     text = json.dumps(_without_arrays(record | dict.fromkeys(groups), (), arrays))
     root = xr.Dataset({name: ([f"axis{i}_{n}" for i, n in enumerate(a.shape)], a) for name, a in arrays.items()})
     root.attrs = form.header() | {"torchcal_record": text}
-    with atomic_path(path) as temporary:
-        xr.DataTree.from_dict({"/": root, **groups}).to_netcdf(temporary, engine="h5netcdf")
-        with temporary.open("a+b") as file:
-            file.write(_seal(file, temporary.stat().st_size))
+    if groups:  # these are for other programs, which may write the file again
+        for name, group in groups.items():
+            arrays |= {f"{name}/{key}": group.variables[key].to_numpy() for key in group.data_vars}
+        root.attrs[_DIGESTS] = json.dumps({"paths": list(arrays), "sha256": _digest(text, arrays)})
+    content = netcdf.encoded({"/": root, **groups}).getbuffer()
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.write(content)
+        file.write(_seal(content))
 
 
-def _read(tree: "xr.DataTree") -> Record:
-    record = json.loads(tree.attrs["torchcal_record"])
-    for name, variable in tree.to_dataset().items():
-        *parents, last = (int(key) if key.isdecimal() else key for key in str(name).split("."))
-        reduce(getitem, parents, record)[last] = variable.to_numpy()
-    return record | {name: child.to_dataset().load() for name, child in tree.children.items()}
+def _record(contents: netcdf.Contents) -> Record:
+    record = json.loads(str(contents.attributes["torchcal_record"]))
+    for path, array in contents.arrays.items():
+        group, _, name = path.rpartition("/")
+        if group:
+            record[group] = record.get(group) or {}
+            record[group][name] = array
+        else:
+            *parents, last = (int(key) if key.isdecimal() else key for key in name.split("."))
+            reduce(getitem, parents, record)[last] = array
+    return record
 
 
 def _without_arrays(value: object, place: tuple[str, ...], arrays: dict[str, np.ndarray]) -> object:
@@ -91,20 +95,35 @@ def _without_arrays(value: object, place: tuple[str, ...], arrays: dict[str, np.
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _seal(file: BinaryIO, length: int) -> bytes:
-    """A checksum of the first `length` bytes, to follow them. NetCDF readers ignore what comes after the data."""
-    digest = hashlib.sha256()
-    file.seek(0)
-    for start in range(0, length, _BLOCK):
-        digest.update(file.read(min(_BLOCK, length - start)))
-    return _MARK + digest.hexdigest().encode()
+def _seal(content: bytes | memoryview) -> bytes:
+    """A checksum of the bytes, to follow them. NetCDF readers ignore what comes after the data."""
+    return _MARK + hashlib.sha256(content).hexdigest().encode()
 
 
-def _require_sealed(file: BinaryIO) -> None:
+def _read_sealed(content: bytes) -> netcdf.Contents:
     """HDF5 must not see damaged bytes: it misses a changed number, and can loop for ever on a block of zeros."""
-    length = file.seek(max(0, file.seek(0, os.SEEK_END) - _SEAL_LENGTH))
-    if not (seal := file.read()).startswith(_MARK):
-        raise ValueError("it is cut short, or another program wrote it")
-    if seal != _seal(file, length):
+    if content[-_SEAL_LENGTH:] != _seal(memoryview(content)[:-_SEAL_LENGTH]):
         raise ValueError("its contents have changed since it was saved")
-    file.seek(0)
+    return netcdf.decoded(content)
+
+
+def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    """A checksum of the values, whatever bytes a program stores them in."""
+    digest = hashlib.sha256(text.encode())
+    for array in arrays.values():
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).tobytes())
+    return digest.hexdigest()
+
+
+def _read_rewritten(content: bytes) -> netcdf.Contents:
+    """Of a file that another program has saved again, what we first wrote, if that is unchanged."""
+    if not content.startswith(netcdf.SIGNATURE) or _DIGESTS.encode() not in content:
+        raise ValueError("it is cut short, or another program wrote it")
+    netcdf.require_readable(content)
+    attributes, arrays = netcdf.decoded(content)
+    expected = json.loads(str(attributes[_DIGESTS]))
+    arrays = {path: arrays[path] for path in expected["paths"]}
+    if _digest(str(attributes["torchcal_record"]), arrays) != expected["sha256"]:
+        raise ValueError("its values have changed since it was saved, so its verdict would not be theirs")
+    return netcdf.Contents(attributes, arrays)

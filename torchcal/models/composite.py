@@ -1,11 +1,13 @@
 """Predictors made of others. Like parts are compiled together, however each whole was put together."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchcal.copies import on_copies
 from torchcal.execution import Call, Calls, Setup
 from torchcal.models.predictor import Member, Predictor, compile_predictors
 from torchcal.parameters import Parameter, unique
@@ -60,7 +62,8 @@ class PipedPredictor(Predictor):
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         ym = self.inner.rows(own_values(self.inner, self.params, values), mapped)
         ym = ym.to(values[0]).expand(len(values[0]), -1) if values else ym
-        return torch.func.vmap(self.transform.fn)(ym, *own_values(self.transform, self.params, values))
+        transform = torch.func.vmap(partial(on_copies, self.transform.fn))
+        return transform(ym, *own_values(self.transform, self.params, values))
 
     @classmethod
     def stack(cls, members: Sequence[Member], setup: Setup) -> nn.Module:

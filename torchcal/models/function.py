@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import Converter, UserData, as_tensor, call_on_data, numeric_or_opaque
+from torchcal.copies import on_copies
 from torchcal.execution import Call, CallFunction, Calls, Context, Setup, failure, takes
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
@@ -51,7 +52,7 @@ class FunctionPredictor(Predictor):
         with failure("the model"):
             if values:
                 c = context(lambda value: value)
-                result = torch.func.vmap(lambda *point: as_tensor(self.call(c, *point), like))(*values)
+                result = torch.func.vmap(lambda *point: as_tensor(on_copies(self.call, c, *point), like))(*values)
             else:
                 result = as_tensor(call_on_data(self.call, context), like)[None]
         return result[:, None].expand(-1, len(self.x)) if result.ndim == 1 else result

@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple, cast
 
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import Numbers, UserData
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.execution import BlackBox, require_arguments, takes
 from torchcal.models.composite import CombinedPredictor, PipedPredictor, own_values
@@ -66,7 +68,7 @@ class Model(Parametric):
         """f(x, meta, *values) in torch, which is differentiable in x; None if the model is tied to a fixed grid."""
         if (fn := self.fn) is None or isinstance(fn, BlackBox) or type(self).bind is not Model.bind:
             return None
-        f = cast(Callable[..., Tensor], fn)  # of a tensor x
+        f = cast(Callable[..., Tensor], partial(on_copies, fn))  # of a tensor x
         return (lambda x, meta, *v: f(x, *v, meta=meta)) if takes(fn, "meta") else (lambda x, meta, *v: f(x, *v))
 
     def __add__(self, other: "Model") -> "Model":
@@ -117,8 +119,10 @@ class _Piped(Model):
     def of_x(self) -> Callable[..., Tensor] | None:
         if (f := self.model.of_x()) is None:
             return None
-        return lambda x, meta, *v: self.transform.fn(
-            f(x, meta, *own_values(self.model, self.params, v)), *own_values(self.transform, self.params, v)
+        return lambda x, meta, *v: on_copies(
+            self.transform.fn,
+            f(x, meta, *own_values(self.model, self.params, v)),
+            *own_values(self.transform, self.params, v),
         )
 
     def __repr__(self) -> str:

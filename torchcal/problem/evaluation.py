@@ -1,13 +1,17 @@
 """A problem at some rows of θ. Everything outside this package evaluates a problem through here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from inspect import ismethod
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.execution.calls import Varying
+from torchcal.likelihoods import Likelihood
 from torchcal.linalg import Covariance
 from torchcal.modes import default_dtype
 from torchcal.problem.density import Density
@@ -22,6 +26,20 @@ class Scored(NamedTuple):
     cov: Covariance
 
 
+class _OnCopies:
+    """A user's own likelihood, whose methods may write into their arguments."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self.likelihood = likelihood
+
+    def __getattr__(self, name: str) -> object:
+        attribute = getattr(self.likelihood, name)
+        return partial(on_copies, attribute) if ismethod(attribute) else attribute
+
+    def __repr__(self) -> str:
+        return repr(self.likelihood)
+
+
 class Scoring:
     """A group of constraints at rows of θ, in the space where their errors are defined: the learned one, if any.
 
@@ -31,7 +49,8 @@ class Scoring:
 
     def __init__(self, group: Group, theta: Tensor, predictions: Varying) -> None:
         self.group = group
-        self.likelihood = group.likelihood
+        is_ours = type(group.likelihood).__module__.startswith("torchcal.")
+        self.likelihood = group.likelihood if is_ours else cast(Likelihood, _OnCopies(group.likelihood))
         self.theta = theta
         self.entries = group.in_space(theta, predictions)
         self.values = group.values(theta)

@@ -16,6 +16,7 @@ from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
 from torchcal.execution import Setup, batched, failure, watching_for_black_boxes
 from torchcal.execution.calls import Varying
+from torchcal.execution.repeatable import require_repeated
 from torchcal.internals import Movable
 from torchcal.io.frames import in_order, is_pandas
 from torchcal.models.predictor import Stacked
@@ -66,6 +67,8 @@ class Problem(Movable):
         with torch.no_grad(), default_dtype(torch.float64):
             self.density = Density(self.constraints, Setup(self.layout, self.probes))
         self._probe()
+        if self.differentiable:  # a black box may be a simulation with noise of its own
+            self._require_repeatable()
 
     def _default_priors(self) -> list[tuple[list[Parameter], PriorLike]]:
         covered = {p for params, _ in self.priors for p in params}
@@ -97,6 +100,18 @@ class Problem(Movable):
             with failure(f"a model, term or likelihood, on {self.probes.device} in {self.probes.dtype},"):
                 self.evaluate(self.probes[:1]).log_likelihood()
         self.differentiable = not black_boxes
+
+    @torch.no_grad()
+    def _require_repeatable(self) -> None:
+        """Functions of a context were checked one by one. This covers priors, solvers and likelihoods."""
+        theta = self.probes[1:2]  # at the median many a model is zero
+        require_repeated(self.prior(theta), self.prior(theta), "a joint prior's logpdf")
+        first, second = (self.evaluate(theta) for _ in range(2))
+        require_repeated(first.predictions["ym"], second.predictions["ym"], "a model")
+        with default_dtype(theta.dtype):
+            for group in first.groups:
+                label = f"the likelihood {group.likelihood} of constraint {group.numbers[0]}"
+                require_repeated(first.score(group).log_prob(), second.score(group).log_prob(), label)
 
     def moved(self) -> None:
         if not self.probes.is_meta:

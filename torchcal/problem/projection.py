@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import UserData, as_numpy, as_tensor
+from torchcal.copies import kept
 from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.errors import InputError
 from torchcal.execution import Context, failure
@@ -49,7 +50,7 @@ def projected(
 
     def g(values: Tensor) -> Tensor:
         if callable(mapping):
-            return mapping(values[active]).reshape(-1)
+            return kept(mapping(values[active])).reshape(-1)
         return as_tensor(matrix, values) @ values[active]
 
     with failure("the projection"), default_dtype(torch.float64):

@@ -17,6 +17,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError, brief
 from torchcal.execution import CallFunction, Context, batched
 from torchcal.internals import has_transform
+from torchcal.modes import exclusive
 from torchcal.parameters.families import as_typed
 from torchcal.parameters.joint import LogOf
 
@@ -123,19 +124,19 @@ class Gram(CallFunction):
 
     def _one(self, part: int | None, x: Tensor, *values: Tensor) -> Tensor:
         remaining = iter(values)
-        saved = [getattr(module, raw) for module, raw, _ in self.slots]
-        try:
-            for module, raw, shape in self.slots:
-                setattr(module, raw, torch.stack([next(remaining) for _ in range(shape.numel())]).reshape(shape))
-            # Outside trace mode gpytorch's second derivatives in a length scale are wrong.
-            with gpytorch.settings.trace_mode(True), gpytorch.settings.lazily_evaluate_kernels(False):
+        # Outside trace mode gpytorch's second derivatives in a length scale are wrong.
+        with exclusive(), gpytorch.settings.trace_mode(True), gpytorch.settings.lazily_evaluate_kernels(False):
+            saved = [getattr(module, raw) for module, raw, _ in self.slots]
+            try:
+                for module, raw, shape in self.slots:
+                    setattr(module, raw, torch.stack([next(remaining) for _ in range(shape.numel())]).reshape(shape))
                 if part is None:
                     return _dense(self.kernel, x)
                 scale = self.kernel.outputscale if part == 0 and isinstance(self.kernel, kernels.ScaleKernel) else 1
                 return scale * _dense(self.product()[part], x)
-        finally:
-            for (module, raw, _), buffer in zip(self.slots, saved, strict=True):
-                setattr(module, raw, buffer)
+            finally:
+                for (module, raw, _), buffer in zip(self.slots, saved, strict=True):
+                    setattr(module, raw, buffer)
 
 
 def _walk(

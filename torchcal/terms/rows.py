@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from torchcal.arrays import StateDict, UserData, as_numpy, as_tensor, freeze, hold, numeric_or_opaque
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.execution import Call, CallFunction, Context
 from torchcal.parameters import Parameter
@@ -88,7 +89,7 @@ class _Factor(nn.Module):
         self.covariance = covariance
 
     def forward(self, a: Tensor) -> Tensor:
-        return as_tensor(self.covariance.factor(a))
+        return as_tensor(on_copies(self.covariance.factor, a))
 
 
 class _Roots(nn.Module):

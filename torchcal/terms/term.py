@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import UserData, as_numpy, as_tensor, call_on_data, hold, numeric_or_opaque, refer
+from torchcal.copies import copied, on_copies
 from torchcal.errors import InputError
 from torchcal.execution import Context, require_arguments, takes
 from torchcal.execution.context import Reader
@@ -143,7 +144,7 @@ class Term(Parametric):
         def mapped(name: str) -> UserData:
             if name != "x":
                 return read(name)
-            meta = {"meta": lambda key: read(f"meta:{key}")} if takes(coords, "meta") else {}
+            meta = {"meta": lambda key: copied(read(f"meta:{key}"))} if takes(coords, "meta") else {}
             return numeric_or_opaque(call_on_data(partial(coords, **meta), lambda convert: convert(read("x"))))
 
         return mapped
@@ -152,7 +153,7 @@ class Term(Parametric):
         """v on a `context` such as `comparison.context()`, at the given `values` or else the held ones."""
         context = Context(self.through_coords(context.read), len(context))
         value_of = dict(zip(self.params, map(as_tensor, self.or_held(values)), strict=True))
-        factors = [as_tensor(fn(context, *(value_of[p] for p in params))) for fn, params in self.factors()]
+        factors = [as_tensor(on_copies(fn, context, *(value_of[p] for p in params))) for fn, params in self.factors()]
         result = reduce(torch.mul, factors)
         return result.expand(len(context)) if result.ndim == 0 else result
 

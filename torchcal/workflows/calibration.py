@@ -9,10 +9,12 @@ import torch
 from scipy import stats
 
 from torchcal.arrays import as_numpy, as_tensor, refer
+from torchcal.copies import kept
 from torchcal.declarations import Comparison, Constraint
 from torchcal.diagnostics import require_density
 from torchcal.errors import InputError
 from torchcal.inference import sample_together
+from torchcal.io import SavedFields
 from torchcal.likelihoods import Censored
 from torchcal.parameters.results import Draws, Samples
 from torchcal.predictive import predictive_draws
@@ -26,7 +28,7 @@ _LEVEL = 1e-3  # the chance that a correct sampler fails
 
 
 @dataclass(frozen=True)
-class Calibration(Judged):
+class Calibration(Judged, SavedFields):
     """The rank of the truth among `draws` posterior draws, which is uniform on 0 to `draws` for a correct sampler.
 
     Args:
@@ -36,6 +38,8 @@ class Calibration(Judged):
         names: Those of the columns of `ranks`.
         verdict: On the fits. Whether the ranks are uniform is a separate question.
     """
+
+    KIND = "Calibration"
 
     ranks: np.ndarray
     likelihood_ranks: np.ndarray
@@ -104,7 +108,7 @@ def simulation_based_calibration(
         results = []
         with progress_bar("simulations", simulations) as bar:
             for case in problems:
-                results.append(sampler(case, integer_seed(rng)))
+                results.append(kept(sampler(case, integer_seed(rng))))
                 bar.update()
     ranks = []
     for case, truth, result in zip(problems, truths, results, strict=True):

@@ -1,12 +1,15 @@
 """The cut posterior p(φ | z) p(θ | φ, y), by multiple imputation: Plummer, Stat. Comput. 25, 37 (2015)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
+from torchcal.io import SavedFields
+from torchcal.io.results import UNSAVED
 from torchcal.parameters import Parameter
+from torchcal.parameters.layout import element_names
 from torchcal.parameters.results import Draws
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
@@ -14,7 +17,7 @@ from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True)
-class CutPosterior(Draws, Judged):
+class CutPosterior(Draws, Judged, SavedFields):
     """What `cut_posterior` returns.
 
     Args:
@@ -22,17 +25,23 @@ class CutPosterior(Draws, Judged):
         problem: The primary one.
         first_stage: The fit of the trusted problem.
         second_stages: The fit of the primary problem at each imputation.
+        shapes: Of each parameter, in the order of the columns.
+        labels: The name in `shapes` of each of the problem's parameters. It is not saved.
     """
+
+    KIND = "CutPosterior"
 
     samples: np.ndarray
     problem: Problem
     first_stage: Posterior
     second_stages: list[Posterior]
+    shapes: dict[str, tuple[int, ...]]
+    labels: dict[Parameter, str] = field(default_factory=dict, metadata=UNSAVED)
 
     @property
     def names(self) -> list[str]:
         """One for each column of `samples`."""
-        return self.problem.names
+        return [element for name, shape in self.shapes.items() for element in element_names(name, shape)]
 
     @property
     def verdict(self) -> Verdict:
@@ -41,14 +50,14 @@ class CutPosterior(Draws, Judged):
         return combined([("The first stage", self.first_stage), *seconds])
 
     def __getitem__(self, key: str | Parameter) -> np.ndarray:
-        parameter = {label: p for p, label in self.problem.layout.labels.items()}[key] if isinstance(key, str) else key
-        return self.samples[:, self.problem.columns(parameter)].reshape(-1, *parameter.shape)
+        name = key if isinstance(key, str) else self.labels.get(key, key.name)
+        shape = self.shapes[name]
+        columns = np.isin(self.names, element_names(name, shape))
+        return self.samples[:, columns].reshape(-1, *shape)
 
 
 def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, seed: Seed = None) -> CutPosterior:
     """Parameters that the two problems share are learned from `trusted` alone, and `primary` is fitted given them.
-
-
 
     Args:
         imputations: The number of draws of the shared parameters at which `primary` is fitted. Monte Carlo errors in
@@ -69,4 +78,6 @@ def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, se
     samples[..., primary.columns(shared)] = first.samples[chosen][:, None, trusted.columns(shared)]
     own = primary.columns(p for p in primary.params if p not in shared)
     samples[..., own] = [rng.choice(second.samples, kept, replace=False) for second in seconds]
-    return CutPosterior(samples.reshape(-1, primary.ndim), primary, first, seconds)
+    labels = primary.layout.labels
+    shapes = {label: tuple(p.shape) for p, label in labels.items()}
+    return CutPosterior(samples.reshape(-1, primary.ndim), primary, first, seconds, shapes, labels)

@@ -12,14 +12,17 @@ from torchcal.diagnostics import LogZ, compare_logz, require_density
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
 from torchcal.inference.sampling import SampleOptions
+from torchcal.io import SavedFields
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True, repr=False)
-class EvidenceTable(Judged):
+class EvidenceTable(Judged, SavedFields):
     """`log_z` and `posteriors` by name, best first. Each log Z is of the physical data, whatever the space."""
+
+    KIND = "EvidenceTable"
 
     log_z: dict[str, LogZ]
     posteriors: dict[str, Posterior]

@@ -11,6 +11,7 @@ from torchcal.declarations import Comparison
 from torchcal.diagnostics import coverage_curve, heldout_log_predictive, log_posterior_predictive, require_density
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample_together
+from torchcal.io import SavedFields
 from torchcal.predictive import predictive_draws
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
@@ -19,7 +20,7 @@ from torchcal.workflows.evidence import require_same_data
 
 
 @dataclass(frozen=True)
-class LeftOut(Judged):
+class LeftOut(Judged, SavedFields):
     """One comparison, predicted from all the others.
 
     Args:
@@ -30,6 +31,8 @@ class LeftOut(Judged):
         log_score: The joint predictive density of the physical data.
         log_score_error: Its Monte Carlo error, which is large if only a few draws predict the data well.
     """
+
+    KIND = "LeftOut"
 
     comparison: Comparison
     posterior: Posterior
@@ -90,8 +93,10 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
 
 
 @dataclass(frozen=True)
-class Stacking(Judged):
+class Stacking(Judged, SavedFields):
     """By name, the models' `weights`, which add up to 1, and the `left_out` predictions that chose them."""
+
+    KIND = "Stacking"
 
     weights: dict[str, float]
     left_out: dict[str, list[LeftOut]]
@@ -100,7 +105,7 @@ class Stacking(Judged):
     def verdict(self) -> Verdict:
         """On every fit."""
         return combined(
-            (f"{name} without {case.comparison.data}", case) for name, cases in self.left_out.items() for case in cases
+            (f"{name} without {case.comparison}", case) for name, cases in self.left_out.items() for case in cases
         )
 
     @property

@@ -10,6 +10,7 @@ from torchcal.declarations import Comparison
 from torchcal.diagnostics import left_out_residuals
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, find_map, sample
+from torchcal.io import SavedFields
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
@@ -23,7 +24,7 @@ class Rejected(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Rejection(Judged):
+class Rejection(Judged, SavedFields):
     """The fit without the outliers.
 
     Args:
@@ -33,15 +34,15 @@ class Rejection(Judged):
         verdict: Whether the result can be trusted.
     """
 
+    KIND = "Rejection"
+
     problem: Problem
     posterior: Posterior
     rejected: list[Rejected]
     verdict: Verdict
 
     def __repr__(self) -> str:
-        lines = (
-            f"  {r.comparison.data}, point {r.point}: {r.residual:+.1f} sd in round {r.round}" for r in self.rejected
-        )
+        lines = (f"  {r.comparison}, point {r.point}: {r.residual:+.1f} sd in round {r.round}" for r in self.rejected)
         return "\n".join([f"Rejected {len(self.rejected)} point(s)", *lines])
 
 

@@ -8,13 +8,14 @@ import numpy as np
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
+from torchcal.io import SavedFields
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 
 
 @dataclass(frozen=True)
-class SafeBayes(Judged):
+class SafeBayes(Judged, SavedFields):
     """What `safe_bayes` returns.
 
     Args:
@@ -23,6 +24,8 @@ class SafeBayes(Judged):
         posterior: Of all the data, at `eta`.
         verdict: On all the fits.
     """
+
+    KIND = "SafeBayes"
 
     eta: float
     losses: dict[float, float]

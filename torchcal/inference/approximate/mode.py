@@ -11,6 +11,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
 from torchcal.inference.targets.target import Init, Target
+from torchcal.io import SavedFields
 from torchcal.linalg import hessian
 from torchcal.linalg.dense import cholesky
 from torchcal.parameters.results import BestFit
@@ -22,8 +23,10 @@ _DISTANCE = 1e-3  # from the mode, in standard deviations, that counts as conver
 
 
 @dataclass(frozen=True)
-class Mode(BestFit, Judged):
+class Mode(BestFit, Judged, SavedFields):
     """`covariance` is the inverse Hessian of the negative log posterior in θ; NaN if that is not positive definite."""
+
+    KIND = "Mode"
 
     theta: np.ndarray
     covariance: np.ndarray
