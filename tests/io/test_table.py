@@ -1,11 +1,15 @@
+import datetime
+import zipfile
+
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchcal as tc
-from torchcal.io import read_matrix
+from torchcal.io.tables import FileFrame, cells, read_matrix
 
 CLEAN = "angle,ratio,err\n10,1250.5,0.25\n20,-0.5,1e-3\n"
 SAME = {
@@ -18,6 +22,18 @@ SAME = {
     "a row of units": CLEAN.replace("err\n", "err\ndeg,1/s,-\n"),
     "bracketed units": CLEAN.replace("err\n", "err\n[°],(10^3 1/s),(1/s)\n"),
     "numpy.savetxt": "# angle ratio err\n10   1250.5 0.25\n# a comment\n20   -0.5   1D-3\n",
+    "UTF-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "Windows-1252": ("Scan at 20 °C – µ\n" + CLEAN).encode("cp1252"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "a quote left open": 'angle,ratio,err,note\n10,1250.5,0.25,"lamp\n20,-0.5,1e-3,"fine"\n',
+    "a note on two lines": 'note,angle,ratio,err\n"lamp, old\nreplaced",10,1250.5,0.25\n,20,-0.5,1e-3\n',
+    "labels that all have a #": "run,angle,ratio,err\n#A1,10,1250.5,0.25\n# dark, 2\n#2,20,-0.5,1e-3\n",
+    "a row commented out": "run,angle,ratio,err\n1,10,1250.5,0.25\n#2,15,99,1\n3,20,-0.5,1e-3\n",
+    "a label commented out": "run,angle,ratio,err\na,10,1250.5,0.25\n# b,15,99,1\nc,20,-0.5,1e-3\n",
+    "summaries": CLEAN + "Total:,1250,0.251\nMean,625.0,\nmax,1250.5,0.25\n",
+    "a dog called Max": "dog,angle,ratio,err\nRex,10,1250.5,0.25\nMax,20,-0.5,1e-3\n",
+    "a quantity called total": "kind,angle,ratio,err\ntotal,10,1250.5,0.25\ntotal,20,-0.5,1e-3\n",
+    "a note at the foot": CLEAN + "\nSource: the logbook\n",
 }
 
 
@@ -42,13 +58,26 @@ def test_files_as_people_save_them(tmp_path, name):
         (CLEAN.replace("err\n", "err\nNaN,NaN,NaN\n"), "line 2, column 'angle': 'NaN'"),
         (CLEAN + "30,1\n", "line 4 has 2 field"),
         (CLEAN + "30,,1\n", "line 4, column 'ratio': the cell is empty"),
-        (CLEAN + "Total,1,1\n", "line 4, column 'angle': 'Total'"),
+        (CLEAN + "Total,1,1\n", "line 4: 'Total' looks like a summary"),
+        (CLEAN + "6,3,1\n12,417.6666666667,0.417\n", "line 5 is the mean"),
+        ("run,angle,ratio,err\na,1,2,1\na,2,5,1\na total,3,7,9\nb,1,1,1\n", "line 4: 'a total' looks like"),
+        (CLEAN + "5,1,1\n35,1251,1.251\n", "line 5 is the sum"),
+        (CLEAN.replace("err\n", "err\nNA,NA,NA\n"), "line 2, column 'angle': 'NA'"),
+        ("run,angle,ratio,err\n#A1,1,2,3\nB2,4,5,6\n", "line 2: '#A1' could be a label"),
+        ('angle,ratio,err,note\n1,2,3,"\n4,5,6,"\n7,8,9,\n', "line 2: a quotation mark"),
+        ('note,angle,ratio,err\n"a\nb",1,2,3\nc,4,x,6\n', "line 4, column 'ratio'"),
+        ("angle,ratio,err\n1,2.0(1),3\n4,5,6\n", "line 3, column 'ratio': '5' has no error"),
+        ("angle,ratio,err\n01/02/2024,2,3\n01/03/2024,5,6\n", "line 2.*day or the month first.*date_format"),
+        ("angle,ratio,err\n2024-02-28,2,3\n2024-02-30,5,6\n", "line 3.*not a date"),
+        ("angle,ratio,err\n23:50:00,2,3\n00:10:00,5,6\n", "line 3.*next day"),
+        ("angle,ratio,err\n2024-01-01 10:00Z,2,3\n2024-01-01 11:00,5,6\n", "line 3.*no time zone"),
         (CLEAN + "#REF!,1,1\n", "line 4, column 'angle'"),
         (CLEAN.replace("ratio", "rate"), "'ratio'.*Line 1 has 'angle', 'rate', 'err'"),
         ("angle,ratio,err,ratio\n1,2,3,4\n", "more than one column named 'ratio'"),
         ("angle,ratio,err\n", "no rows"),
         ("", "no header"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"\xd0\xcf\x11\xe0\0\0", "neither text nor"),
+        (b"PK\x03\x04 cut short", "damaged"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(tmp_path, text, message):
@@ -60,19 +89,138 @@ def test_decimal_settles_an_ambiguity(tmp_path):
     assert [read(tmp_path, "angle;ratio;err\n10;1,250;2\n", decimal=mark)[1] for mark in ",."] == [[1.25], [1250]]
 
 
-@settings(max_examples=150)
-@given(
-    st.lists(st.tuples(*[st.floats(0, 1e9).map(lambda v: round(v, 3))] * 3), min_size=1, max_size=4),
-    st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ","), (" ", ".")]),
+def test_an_unknown_word_under_the_header_is_not_dropped_in_silence(tmp_path):
+    with pytest.warns(tc.TorchcalWarning, match="line 2 .*'lost'"):
+        assert read(tmp_path, CLEAN.replace("err\n", "err\nlost,lost,lost\n")) == read(tmp_path, CLEAN)
+
+
+def test_subtotals_are_left_out(tmp_path):
+    text = "run,angle,ratio,err\na,1,2,1\na,2,5,1\na Total,3,7,2\nb,3,1,1\nb,5,2,1\nb Total,8,3,2\nGrand Total,11,10,4"
+    assert read(tmp_path, text)[0] == [1, 2, 3, 5]
+
+
+def column(tmp_path, x, y=None, **options):
+    rows = zip(x, y or range(len(x)), strict=True)
+    (path := tmp_path / "run.csv").write_text("x;y\n" + "".join(f"{a};{b}\n" for a, b in rows), encoding="utf-8")
+    return tc.Dataset.from_csv(path, **options)
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "error"),
+    [
+        ("1.23(4)", 1.23, 0.04),
+        ("−1,234(56)e-3", -1.234e-3, 5.6e-5),
+        ("12.3 (1.5)", 12.3, 1.5),
+        ("370(20)", 370, 20),
+        ("1.23 ± 0.04", 1.23, 0.04),
+        ("1,5+/-0,25", 1.5, 0.25),
+        ("1e3 +- 2e1", 1000, 20),
+        ("(1.2 ± 0.1)E5", 1.2e5, 1e4),
+    ],
 )
-def test_a_table_is_read_right_or_refused(tmp_path, rows, style):
-    frame = pd.DataFrame(rows, columns=["angle", "ratio", "err"])
+def test_a_value_with_its_error(tmp_path, cell, value, error):
+    data = column(tmp_path, [cell], [cell], decimal="," if "," in cell else None)
+    assert [data.y, data.y_err, data.x, data.meta["x_err"]] == pytest.approx([value, error] * 2)
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "x", "unit", "origin"),
+    [
+        (["2024-03-01", "2024-02-27 12:00"], {}, [2.5, 0], "days", "2024-02-27 12:00:00"),
+        (["02.01.2024", "03.02.2024"], {}, [0, 32], "days", "2024-01-02 00:00:00"),
+        (["1/2/2024 6:00 PM", "1/13/2024 6:00 AM"], {}, [0, 10.5], "days", "2024-01-02 18:00:00"),
+        (["1/2/2024", "13/2/2024"], {"time_origin": "2024-01-31"}, [1, 13], "days", "2024-01-31"),
+        (["1/2/24", "2/2/24"], {"date_format": "%m/%d/%y"}, [0, 31], "days", "2024-01-02 00:00:00"),
+        (["27-Feb-24", "Mar 1, 2024"], {}, [0, 3], "days", "2024-02-27 00:00:00"),
+        (["2024-03-31T01:30+01:00", "2024-03-31T03:30+02:00"], {"time_unit": "hours"}, [0, 1], "hours", None),
+        (["0:00:30.5", "25:00:00"], {}, [30.5, 90_000], "seconds", "00:00:00"),
+        (["11:30 am", "12:15 pm"], {"time_unit": "minutes", "time_origin": "11:00"}, [30, 75], "minutes", "11:00"),
+        (["01:30", "45:00"], {"date_format": "%M:%S"}, [90, 2700], "seconds", "00:00:00"),
+    ],
+)
+def test_dates_and_times(tmp_path, cells, options, x, unit, origin):
+    for data in (column(tmp_path, cells, **options), tc.Dataset.from_frame({"x": cells, "y": [0, 1]}, **options)):
+        assert data.x.tolist() == x
+        assert data.meta == {"x_unit": unit, "x_origin": origin or "2024-03-31 00:30:00"}
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook(tmp_path):
+    day = datetime.datetime(2024, 2, 28)
+    rows = [["Run 7"], [], [None, "x", "y"], [None, day, 0.1 + 0.25], [None, day + datetime.timedelta(2), "1.5"]]
+    path = workbook(tmp_path / "run.xlsx", notes=[["To do"]], first=[*rows, ["Total", None, 1.85]])
+    data = tc.Dataset.from_csv(path)
+    assert (data.x.tolist(), data.y.tolist()) == ([0, 2], [0.35, 1.5])
+    workbook(path, first=rows, second=[["x", "y"], [datetime.timedelta(hours=30), 2], [datetime.time(0, 1), "#DIV/0!"]])
+    with pytest.raises(tc.InputError, match=r"'first'.*'second'.*sheet="):
+        tc.Dataset.from_csv(path)
+    with pytest.raises(tc.InputError, match="sheet 'second', line 3, column 'y': '#DIV/0!'"):
+        tc.Dataset.from_csv(path, sheet="second")
+
+
+def test_a_table_past_the_limits_is_refused_unread(tmp_path, monkeypatch):
+    with (path := tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(cells.MOST_BYTES + 1)
+    with pytest.raises(tc.InputError, match="more than 1 GiB"):
+        tc.Dataset.from_csv(path)
+    path.write_text("x,y\n" + "1,2\n" * 10_000 + "," * 16_000 + "3")
+    with pytest.raises(tc.InputError, match="10,001 rows by 16,001 columns"):
+        tc.Dataset.from_csv(path)
+    monkeypatch.setattr(cells, "MOST_BYTES", 10**5)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/workbook.xml", bytes(10**6))
+    with pytest.raises(tc.InputError, match="the limit for a table"):
+        tc.Dataset.from_csv(path)
+
+
+def test_a_frame_for_a_regression(tmp_path):
+    (path := tmp_path / "trial.csv").write_text(
+        "Trial 4, spring\nRate;100\n\nDose;arm;day;cured;weight\nmg;;;;kg\n"
+        "1,5;a;1970-01-03;TRUE;70\n2;b;1970-01-05;FALSE;?\n3;a;1970-01-06;TRUE;72\n"
+    )
+    frame = FileFrame(path)
+    assert list(frame) == ["Dose", "arm", "day", "cured", "weight"]
+    found = [frame[name].tolist() for name in ("dose", "arm", "day", "cured")]
+    assert found == [[1.5, 2, 3], ["a", "b", "a"], [2, 4, 5], [True, False, True]]
+    with pytest.raises(tc.InputError, match="line 7, column 'weight'"):
+        frame.require_sound("weight")
+
+
+NOTES = st.sampled_from(["fine", "", "a, b; c", '5" pipe', "two\nlines", "é µ", "#4", "NA", "Max"])
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(*[st.integers(1, 10**9).map(lambda n: n / 1000)] * 3, NOTES), min_size=1, max_size=5),
+    st.sampled_from([(",", "."), (",", ","), (";", ","), (";", "."), ("\t", ","), ("|", "."), (" ", ".")]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from([0, 1, 2]),
+    st.sampled_from(["", "Run 7, second try\n\n", "# by the logger\n"]),
+    st.booleans(),
+)
+def test_a_table_in_any_dialect_is_read_right(tmp_path, rows, style, encoding, newline, quoting, title, has_total):
+    frame = pd.DataFrame(rows, columns=["angle", "ratio", "err", "note"]).replace({"note": {"": "-"}})
+    expected = frame.iloc[:, :3].to_numpy().T.tolist()
+    if has_total and len(rows) > 1:
+        frame.loc[len(frame)] = [*frame.iloc[:, :3].sum().round(3), "Total"]
+    text = title + frame.to_csv(sep=style[0], decimal=style[1], index=False, quoting=quoting, lineterminator="\n")
     try:
-        found = read(tmp_path, frame.to_csv(sep=style[0], decimal=style[1], index=False))
+        found = read(tmp_path, text.replace("\n", newline).encode(encoding))
     except tc.InputError as error:
-        assert style[1] == "," and "thousands" in str(error)
+        assert (style[1] == "," and "thousands" in str(error)) or "of the rows above it" in str(error)
     else:
-        assert found == frame.to_numpy().T.tolist()
+        assert found == expected
+        assert FileFrame(tmp_path / "run.csv")["ratio"].tolist() == expected[1]
 
 
 def test_data_frames():
@@ -82,7 +230,7 @@ def test_data_frames():
     for x, message in [
         (frame.name, "'x' must hold real numbers"),
         (np.ma.masked_equal([1, -999], -999), "x is NaN"),
-        (pd.Series(pd.to_datetime(["2020-01-01", None])), "convert dates"),
+        (pd.Series(pd.to_datetime(["2020-01-01", None])), "row 1 is missing"),
         (np.array([1j, 2]), "imaginary"),
         (frame.E[::-1], "in another order"),
     ]:
@@ -91,7 +239,17 @@ def test_data_frames():
 
 
 @pytest.mark.parametrize(
-    "text", ["1.5,2\n3,4\n", "a;b\n1,5;2\n3;4\n", ",a,b\n0,1.5,2\n1,3,4\n", "latents\n\n1.5  2\n3  4\n"]
+    "text",
+    [
+        "1.5,2\n3,4\n",
+        "a;b\n1,5;2\n3;4\n",
+        ",a,b\n0,1.5,2\n1,3,4\n",
+        "0,1\n1.5,2\n3,4.0\n",
+        "# z1 z2\n1.5 2\n3 4\n",
+        "1.5, 2\n3, 4",
+        "1,5 2\n3 4\n",
+        "latents\n\n1.5  2\n3  4\n",
+    ],
 )
 def test_a_matrix_with_or_without_a_header(tmp_path, text):
     (path := tmp_path / "z.csv").write_text(text)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor
 from torchcal.arrays import Numbers, UserData, as_numpy, numeric_or_opaque
 from torchcal.copies import copied
 from torchcal.errors import InputError
-from torchcal.io import read_columns
 from torchcal.io.frames import HasColumns, require_aligned
 from torchcal.terms.term import Points
+
+if TYPE_CHECKING:
+    from torchcal.io.tables import Column
 
 
 class Options(TypedDict, total=False):
@@ -93,20 +95,29 @@ class Dataset(Points):
         x: str | Sequence[str] = "x",
         y: str = "y",
         y_err: str | float | None = None,
+        *,
+        date_format: str | None = None,
+        time_unit: str | None = None,
+        time_origin: str | None = None,
         **options: Unpack[Options],
     ) -> "Dataset":
         """From named columns of a table.
 
         Args:
             frame: A data frame, or a dict of columns.
-            x: A column, or several, which give a matrix.
+            x: A column, or several, which give a matrix. Dates or times become numbers, whose unit and origin are
+                `meta["x_unit"]` and `meta["x_origin"]`.
             y: A column.
-            y_err: A column, or one number for all points.
+            y_err: A column, or one number for all points. By default, the errors written in y, as in 1.23(4).
+            date_format: How x, or its first column, is written, such as "%d/%m/%Y", if its dates are ambiguous.
+            time_unit: "seconds", "minutes", "hours", "days" or "years". By default days, or seconds if x has no date.
+            time_origin: Where x is 0, such as "2024-02-27". By default the earliest date, or else 00:00:00.
             options: The other arguments of `Dataset`.
         """
-        columns = read_columns(frame, _named(x, y, y_err))
-        grid = columns[x] if isinstance(x, str) else np.column_stack([columns[name] for name in x])
-        return cls(grid, columns[y], columns[y_err] if isinstance(y_err, str) else y_err, **options)
+        from torchcal.io.tables import read_columns  # pandas is slow to import
+
+        columns = read_columns(frame, _named(x, y, y_err), date_formats=_date_formats(x, date_format))
+        return cls._from_columns(columns, x, y, y_err, time_unit, time_origin, options)
 
     @classmethod
     def from_csv(
@@ -116,18 +127,58 @@ class Dataset(Points):
         y: str = "y",
         y_err: str | float | None = None,
         decimal: str | None = None,
+        *,
+        sheet: str | None = None,
+        date_format: str | None = None,
+        time_unit: str | None = None,
+        time_origin: str | None = None,
         **options: Unpack[Options],
     ) -> "Dataset":
-        """From named columns of a UTF-8 text table.
+        """From named columns of a text table or an .xlsx workbook.
 
         Args:
             path: The file.
-            x, y, y_err, options: As for `from_frame`.
+            x, y, y_err, date_format, time_unit, time_origin, options: As for `from_frame`.
             decimal: "." or ",". It is needed only if the file is ambiguous.
+            sheet: The name of a workbook's sheet. It is needed only if several have these columns.
         """
-        columns = read_columns(path, _named(x, y, y_err), decimal)
+        from torchcal.io.tables import read_columns
+
+        columns = read_columns(path, _named(x, y, y_err), decimal, sheet, _date_formats(x, date_format))
         options.setdefault("label", Path(path).stem)
-        return cls.from_frame(columns, x, y, y_err, **options)
+        return cls._from_columns(columns, x, y, y_err, time_unit, time_origin, options)
+
+    @classmethod
+    def _from_columns(
+        cls,
+        columns: "Mapping[str, Column]",
+        x: str | Sequence[str],
+        y: str,
+        y_err: str | float | None,
+        time_unit: str | None,
+        time_origin: str | None,
+        options: Options,
+    ) -> "Dataset":
+        from torchcal.io.tables import elapsed
+
+        meta: dict[str, UserData] = {}
+        axes = []
+        for prefix, name in [("x", x)] if isinstance(x, str) else zip(x, x, strict=True):
+            values, x_err = columns[name]
+            if values.dtype.kind in "mM":
+                values, meta[f"{prefix}_unit"], meta[f"{prefix}_origin"] = elapsed(values, time_unit, time_origin)
+            if x_err is not None:
+                meta[f"{prefix}_err"] = x_err
+            axes.append(values)
+        if (time_unit or time_origin) and not any(key.endswith("_unit") for key in meta):
+            raise InputError(f"time_unit and time_origin are for dates and times, and {x!r} holds plain numbers.")
+        measured, written_errors = columns[y]
+        if y_err is None or (y_err == y and written_errors is not None):
+            errors: ArrayLike | None = written_errors
+        else:
+            errors = columns[y_err].values if isinstance(y_err, str) else y_err
+        options["meta"] = meta | dict(options.get("meta") or {})
+        return cls(axes[0] if isinstance(x, str) else np.column_stack(axes), measured, errors, **options)
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"Dataset {self.label!r}: {problem}." if self.label else f"Dataset: {problem}.")
@@ -182,3 +233,8 @@ def _named(x: str | Sequence[str], y: str, y_err: str | float | None) -> list[st
     if not all(isinstance(name, str) for name in names):
         raise InputError(f'Columns are given by their names in the header, as in x="angle"; got x={x!r} and y={y!r}.')
     return [*names, *([y_err] if isinstance(y_err, str) else [])]
+
+
+def _date_formats(x: str | Sequence[str], date_format: str | None) -> dict[str, str | None]:
+    """Of several columns x, it is for the first."""
+    return {} if date_format is None else {x if isinstance(x, str) else x[0]: date_format}

@@ -5,7 +5,6 @@ from torchcal.io.fitted import Fitted
 from torchcal.io.header import Format
 from torchcal.io.results import SavedFields
 from torchcal.io.savable import Record, Savable
-from torchcal.io.table import read_columns, read_matrix
 
 __all__ = [
     "Fitted",
@@ -15,7 +14,5 @@ __all__ = [
     "Savable",
     "SavedFields",
     "atomic_path",
-    "read_columns",
-    "read_matrix",
     "user_path",
 ]

@@ -7,12 +7,13 @@ from zipfile import BadZipFile
 import numpy as np
 
 from torchcal.errors import InputError
-from torchcal.io import PathLike, read_matrix, user_path
+from torchcal.io import PathLike, user_path
+from torchcal.io.tables import read_matrix
 from torchcal.preimage.latent import as_latent
 
 
 def read_latent(path: PathLike) -> np.ndarray:
-    """Coordinates of shape (n, d) from `path`: NumPy's .npy or .npz, cryoDRGN's .pkl, or a text table."""
+    """Coordinates of shape (n, d) from `path`: NumPy's .npy or .npz, cryoDRGN's .pkl, or a table, as text or .xlsx."""
     return read_named(path)[1]
 
 
