@@ -1,14 +1,15 @@
 """How much memory there is, and the refusal of work that needs more."""
 
-import os
 from pathlib import Path
+
+import psutil
 
 from torchcal.errors import InputError
 
 
 def installed_memory() -> int:
     """In bytes: the machine's, or its container's limit if that is less."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else ""
     return min(physical, int(limit)) if limit.isdecimal() else physical

@@ -1,16 +1,22 @@
+import errno
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
 import torch
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import torchcal as tc
 from torchcal.cli import main
 from torchcal.cli.config import Config
+from torchcal.cli.fit import RESULTS
+from torchcal.cli.folders import claimed
 from torchcal.examples import alpha_calcium
 
 SOURCE = """
@@ -102,6 +108,79 @@ def test_bad_problem_names(config, capsys, problem, message):
 def test_a_script_in_place_of_a_config(config, capsys, name):
     assert main(["fit", f"project/{name}"]) == 2
     assert "Give a YAML file" in capsys.readouterr().err
+
+
+OPTIONS = """
+import torchcal as tc, simple
+def build(flag=True, hinted: "bool | None" = None, plain=0, element: str = "", mode="on", quoted=None, nested=None):
+    return simple.problem()
+"""
+
+
+def test_no_is_false_unless_the_function_asks_for_text(config, tmp_path):
+    (tmp_path / "project/options.py").write_text(OPTIONS)
+    text = "{flag: 'false', hinted: n, plain: Off, element: No, mode: off, quoted: 'no', nested: {on: [yes, None]}}"
+    meant = {"flag": False, "hinted": False, "plain": False, "element": "No", "mode": "off", "quoted": "no"}
+    path = Path(config(f"arguments: {text}", "problem: options.py:build\n"))
+    for _ in range(2):  # as written, and as recorded with the results
+        (read := Config.read(path)).build()
+        assert read.arguments == meant | {"nested": {"on": [True, None]}}
+        read.write(path := tmp_path / "again.yaml")
+    with pytest.raises(tc.InputError, match=r"'flag' is 'nein'\. Write true or false"):
+        Config.read(Path(config("arguments: {flag: nein}", "problem: options.py:build\n"))).build()
+
+
+POOLED = """
+import multiprocessing, pathlib, simple, torchcal as tc
+from concurrent.futures import ProcessPoolExecutor
+def line(x, m):
+    return float(pathlib.Path("gain.txt").read_text()) * m * x
+def build():
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return simple.problem(simple.comparison(model=tc.Model(tc.BlackBox(line, pool), [simple.normal("m")])))
+"""
+
+
+def test_a_configs_model_runs_in_a_pool(config, tmp_path):
+    (tmp_path / "project/pooled-line.py").write_text(POOLED)
+    (tmp_path / "project/gain.txt").write_text("0.5")
+    problem = Config.read(Path(config(start="problem: pooled-line.py:build"))).build()
+    with problem.constraints[0].comparisons[0].model.fn.pool:
+        assert problem.predict([4.0])[0].tolist() == [2, 4, 6, 8]
+
+
+@pytest.fixture
+def quick(config, monkeypatch):
+    """A config whose model opens a file at every call."""
+    source = SOURCE.replace("m**power * x", "m * x * len(np.loadtxt(table))")
+    Path("project/line.py").write_text(source)
+    for name in ("fit", "corner"):
+        monkeypatch.setattr(tc.plot, name, lambda *_: Figure((1, 1)))
+    return config(start="problem: line.py:build\nmethod: laplace\ness: 300\nseed: 0\n")
+
+
+def test_a_folder_in_use_is_refused_or_passed_over(quick, tmp_path, capsys):
+    with claimed(Path("runs/line")):
+        for options in (["--out", "runs/line"], ["--overwrite"]):
+            assert main(["fit", quick, *options]) == 2
+            assert "Another run is writing" in capsys.readouterr().err
+        assert main(["fit", quick]) == 0
+    assert Path.cwd() == tmp_path and [path.name for path in Path("runs").iterdir()] == ["line-2"]
+    assert sorted(path.name for path in Path("runs/line-2").iterdir()) == sorted(RESULTS)
+
+
+def test_a_full_disk_does_not_lose_the_fit(quick, tmp_path, monkeypatch, capsys):
+    def full_below_runs(path, *_):
+        if "runs" in path.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        os.replace(path, *_)
+
+    monkeypatch.setattr(Path, "replace", full_below_runs)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert main(["fit", quick]) == 2
+    (spare,) = tmp_path.glob("*.nc")
+    printed = capsys.readouterr()
+    assert tc.Posterior.load(spare).summary() in printed.out and "no room" in printed.err and spare.name in printed.err
 
 
 def test_no_command_lists_the_commands(capsys):

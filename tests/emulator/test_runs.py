@@ -1,3 +1,4 @@
+import errno
 import os
 import subprocess
 import sys
@@ -74,6 +75,39 @@ def test_runs_of_a_changed_simulator_are_refused(tmp_path):
         with pytest.raises(tc.InputError, match="another version") as refusal:
             tc.simulate(changed, DESIGN, tmp_path)
     assert tc.simulate(changed, DESIGN, tmp_path, version=str(refusal.value).split("'")[-2])[1].tolist() == [0, 2, 4]
+
+
+def test_a_change_that_no_digest_sees_is_found_by_running_again(tmp_path):
+    (limit := tmp_path / "limit.txt").write_text("100")
+    design = np.arange(30.0)[:, None]
+
+    def simulator(a):
+        with (tmp_path / "calls.txt").open("a") as calls:
+            calls.write("|")
+        return min(1 + a, float(limit.read_text()))
+
+    first = tc.simulate(simulator, design, tmp_path / "runs")
+    np.testing.assert_array_equal(tc.simulate(simulator, design, tmp_path / "runs"), first)
+    assert len((tmp_path / "calls.txt").read_text()) == 33
+    for text, points, message in [
+        ("29", design, "other outputs"),
+        ("0.5", design + 99, "other"),
+        ("", design, "fails"),
+    ]:
+        limit.write_text(text)
+        with pytest.raises(tc.InputError, match=f"another version.*{message}") as refusal:
+            tc.simulate(simulator, points, tmp_path / "runs")
+    version = str(refusal.value).split("'")[-2]
+    np.testing.assert_array_equal(tc.simulate(simulator, design, tmp_path / "runs", version=version), first)
+
+
+def test_a_full_disk_loses_no_output(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(tc.TorchcalWarning, match="6 run.*not stored.*no room"):
+        assert tc.simulate(max, DESIGN, tmp_path)[:, 0].tolist() == [1, 3, 5, 7, 9, 11]
 
 
 SOURCE = """

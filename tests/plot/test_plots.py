@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from simple import X, problem
+from simple import X, comparison, line, normal, problem
 
 import torchcal as tc
 from torchcal.workflows import Calibration
@@ -41,13 +41,13 @@ def test_a_name_stands_for_all_of_a_parameters_columns():
 
 
 def test_a_fit_is_drawn_at_a_mode_or_at_one_point():
-    line = problem()
-    mode = tc.find_map(line)
+    fitted = problem()
+    mode = tc.find_map(fitted)
     for where in (mode, mode.theta):
-        median = tc.plot.fit(line, where).axes[0].lines[0].get_ydata()
+        median = tc.plot.fit(fitted, where).axes[0].lines[0].get_ydata()
         # The median of 2000 normal draws has a standard error of 1.25 sd/√2000.
-        tolerance = 5 * 1.25 * np.sqrt(line.covariance(mode.theta).diagonal() / 2000)
-        assert (abs(median - line.predict(mode.theta)[0]) < tolerance).all()
+        tolerance = 5 * 1.25 * np.sqrt(fitted.covariance(mode.theta).diagonal() / 2000)
+        assert (abs(median - fitted.predict(mode.theta)[0]) < tolerance).all()
 
 
 def test_a_fit_that_did_not_converge_is_marked():
@@ -68,3 +68,36 @@ def test_a_fit_that_did_not_converge_is_marked():
 def test_slips_are_named(slip, message):
     with pytest.raises(tc.InputError, match=message):
         slip(posterior_of({"m": (), "b": ()}, 2))
+
+
+def remarks(figure):
+    return [text.get_text() for ax in figure.axes for text in ax.texts]
+
+
+def test_a_long_data_set_is_thinned_and_says_so():
+    x = np.linspace(0, 1, 5000)
+    long = problem(tc.Comparison(tc.Dataset(x, 2 * x, 0.1), line()), tc.terms.offset(magnitude=0.1))
+    figure = tc.plot.fit(long, np.array([2.0, 1.0]))
+    shown, median = figure.axes[0].lines[0].get_data()
+    assert len(shown) == 2000 and abs(median - 2 * shown - 1).max() < 6 * 1.25 * np.sqrt(0.02 / 2000)
+    assert remarks(figure) == remarks(tc.plot.band(x, np.tile(x, (3, 1)))) == ["2,000 of 5,000 points"]
+    figure = tc.plot.covariance(long, [2.0, 1.0])
+    assert remarks(figure) == ["1,000 of 5,000 points"]
+    assert figure.axes[0].images[0].get_array()[0, 999] == pytest.approx(0.5)
+
+
+def test_constraints_that_are_not_shown_are_not_evaluated():
+    calls = []
+    models = [tc.Model(lambda x, m, i=i: calls.append(i) or m * x, [normal(f"m{i}")]) for i in range(14)]
+    many = tc.Problem([tc.Constraint([comparison(model=model)]) for model in models])
+    calls.clear()
+    figure = tc.plot.fit(many, np.arange(14.0))
+    assert set(calls) == set(range(12)) and figure.get_suptitle() == "The first 12 of 14 comparisons"
+    np.testing.assert_allclose(figure.axes[-2].lines[0].get_ydata(), 11 * X, atol=5 * 1.25 * 0.25 / np.sqrt(2000))
+
+
+def test_many_parameters_are_cut_short_and_say_so(monkeypatch):
+    monkeypatch.setattr(tc.plot.draws, "_MOST_PARAMETERS", 3)
+    posterior = posterior_of({"a": (200,)}, 200)
+    assert tc.plot.corner(posterior, "a").get_suptitle() == "The first 3 of 200 parameters"
+    assert remarks(tc.plot.trace(posterior, "a")) == ["The first 3 of 200 parameters"]

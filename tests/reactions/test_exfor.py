@@ -180,3 +180,22 @@ def test_duplicates(read, tmp_path, capsys):
     assert "X0001004 n + 40Ca dXS/dA 35.8 8" in lines and "skipped X0001005: no data table" in lines
     assert "duplicate: X0001002 at 35 MeV and X0001004 at 35.8 MeV" in lines
     assert main(["exfor", str(tmp_path / "missing")]) == 2
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [
+        {"MONIT1-ERR PER-CENT": 3.0, "MONIT2-ERR PER-CENT": 4.0},
+        {"MONIT B": 2.0, "MONIT-ERR MB": 60.0, "ERR-HL PER-CENT": 4.0},
+        {"MONIT2 NO-DIM": 0.8, "MONIT2-ERR NO-DIM": 0.04},
+    ],
+)
+def test_the_errors_of_monitors_are_a_normalisation(read, errors):
+    (measurement,) = read(subentry(POINTS, errors)).measurements
+    assert measurement.systematic_norm_err == pytest.approx(0.05)
+
+
+def test_every_error_column_is_used_or_named_in_the_notes(read):
+    headings = ["ERR-EDD PER-CENT", "DATA-ERR12 MB/SR", "MONIT3-ERR MB", "POL-BM-ERR PER-CENT", "ANG-ERR ADEG"]
+    (measurement,) = read(subentry(POINTS, dict.fromkeys(headings, 2.0))).measurements
+    assert all(heading.split()[0] in " ".join(measurement.notes) for heading in headings)

@@ -3,13 +3,14 @@
 import argparse
 import gc
 import re
-import tempfile
 import warnings
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torchcal.cli.folders import claimed
 from torchcal.cli.launch import launched
 from torchcal.cli.status import NOT_CONVERGED
 from torchcal.errors import InputError
@@ -85,18 +86,18 @@ def _run(arguments: argparse.Namespace) -> int:
 
     _earlier_results(arguments)
     particles = cryoem.read_particles(arguments.particles, **given(_READING))
-    out = arguments.out.absolute()
-    tempfile.TemporaryFile(dir=next(f for f in (out, *out.parents) if f.exists())).close()  # fail now, not at the end
     fabric = launched(arguments.device)  # its ranks share the particles
     rank, device = (0, arguments.device) if fabric is None else (fabric.global_rank, fabric.device)
-    with warnings.catch_warnings(action="ignore" if rank else None):
-        result = getattr(cryoem, arguments.command)(particles, device=device, **given(_SETTINGS[arguments.command]))
-    if rank == 0:
-        for stale in _earlier_results(arguments):  # another run may have finished there meanwhile
-            if stale.name.startswith(("state_", "report")):
-                stale.unlink()
-        result.save(arguments.out)
-        print(f"{result}\n\nWrote the maps to {arguments.out}")
+    with claimed(arguments.out) if rank == 0 else nullcontext():
+        earlier = _earlier_results(arguments)  # another run may have finished there meanwhile
+        with warnings.catch_warnings(action="ignore" if rank else None):
+            result = getattr(cryoem, arguments.command)(particles, device=device, **given(_SETTINGS[arguments.command]))
+        if rank == 0:
+            for stale in earlier:
+                if stale.name.startswith(("state_", "report")):
+                    stale.unlink()
+            result.save(arguments.out)
+            print(f"{result}\n\nWrote the maps to {arguments.out}")
     has_failed = isinstance(result, cryoem.States) and not result.converged
     return NOT_CONVERGED if has_failed and rank == 0 else 0
 

@@ -1,12 +1,15 @@
 """Where to run a simulator, and runs that survive a crash."""
 
+import io
 import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from hashlib import sha256
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -25,6 +28,14 @@ from torchcal.progress import progress_bar
 from torchcal.seeds import Seed
 
 FORMAT = Format("simulation run", 1, "Delete it, and that run is repeated.")
+_RUNS_FOR_EACH_CHECK = 10
+_MOST_CHECKS = 3
+_ROUNDING = 1e-9  # a sum in another order
+
+
+class _Run(NamedTuple):
+    theta: np.ndarray
+    output: np.ndarray
 
 
 def design(params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, priors: JointPriors = ()) -> np.ndarray:
@@ -58,7 +69,7 @@ def simulate(
     version: str | None = None,
     progress: bool = True,
 ) -> np.ndarray:
-    """Runs a simulator over a design, in parallel and never twice for one point.
+    """Runs a simulator over a design, in parallel, and keeps each run.
 
     A run that raises gives NaN and a warning, and is tried again the next time.
 
@@ -68,7 +79,7 @@ def simulate(
         cache: A folder, to which each run is written as it ends.
         workers: The number of processes.
         version: Cached runs of another version are refused. By default it is a digest of the simulator's code and
-            constants.
+            constants, and up to three stored runs are repeated as a check. Give one if runs are random or costly.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -79,20 +90,30 @@ def simulate(
         raise InputError(f"A design is finite numbers of shape (runs, parameters); this one has shape {rows.shape}.")
     if not isinstance(workers, Integral) or not workers:
         raise InputError(f"workers is a number of processes, or -1 for all cores, not {workers!r}.")
+    is_checked = version is None
     version = digest(simulator) if version is None else str(version)
     folder = None if cache is None else user_path(cache).absolute()  # a simulator may change directory
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, not after a run
-    paths = [folder and folder / f"{sha256(row.tobytes()).hexdigest()[:32]}.npz" for row in rows]
-    results: list[np.ndarray | str | None] = [
-        _stored(path, row, version) for path, row in zip(paths, rows, strict=True)
-    ]
+    paths = [folder and folder / _file_name(row) for row in rows]
+    results: list[np.ndarray | str | None] = [_stored(path, version) for path in paths]
+    if folder is not None and is_checked:
+        stored = [
+            _Run(row, output) for row, output in zip(rows, results, strict=True) if isinstance(output, np.ndarray)
+        ]
+        _require_same_behaviour(simulator, stored or _others(folder, version), folder, version, workers)
+    unsaved = []
     jobs = [delayed(_run)(simulator, i, rows[i], paths[i], version) for i, done in enumerate(results) if done is None]
     with progress_bar("simulate", len(jobs), progress) as bar:
-        for i, result in Parallel(workers, return_as="generator_unordered", batch_size=1)(jobs):
+        for i, result, error in Parallel(workers, return_as="generator_unordered", batch_size=1)(jobs):
             results[i] = result
+            unsaved += [error] if error else []
             bar.update()
+    if unsaved:
+        warnings.warn(
+            f"{len(unsaved)} run(s) are returned, but not stored. {unsaved[0]}", TorchcalWarning, stacklevel=3
+        )
 
     failed = [i for i, result in enumerate(results) if isinstance(result, str)]
     sizes = sorted({result.size for result in results if not isinstance(result, str)})
@@ -102,37 +123,96 @@ def simulate(
         message = f"{len(failed)} of {len(rows)} runs failed, the first at {rows[failed[0]]} with {results[failed[0]]}"
         if not sizes:
             raise InputError(message)
-        warnings.warn(f"{message}. Their outputs are NaN.", TorchcalWarning, stacklevel=2)
+        warnings.warn(f"{message}. Their outputs are NaN.", TorchcalWarning, stacklevel=3)
     return np.stack([np.full(sizes, np.nan) if isinstance(result, str) else result for result in results])
 
 
 def _run(
     simulator: Callable[..., ArrayLike], i: int, row: np.ndarray, path: Path | None, version: str
-) -> tuple[int, np.ndarray | str]:
+) -> tuple[int, np.ndarray | str, OSError | None]:
+    """`i`, the output or why there is none, and why it could not be stored."""
+    output = _output(simulator, row)
+    if path is not None and not isinstance(output, str):
+        np.savez(content := io.BytesIO(), simulator=version, theta=row, output=output, **FORMAT.header())
+        try:
+            with atomic_path(path) as temporary:
+                temporary.write_bytes(content.getbuffer())
+        except OSError as error:
+            return i, output, error
+    return i, output, None
+
+
+def _output(simulator: Callable[..., ArrayLike], row: np.ndarray) -> np.ndarray | str:
     try:
         if (result := simulator(*row.tolist())) is None or np.iscomplexobj(as_numpy(result)):
             raise TypeError("the simulator must return real numbers")
-        output = np.array(as_numpy(result), dtype=float).ravel()
+        return np.array(as_numpy(result), dtype=float).ravel()
     except Exception as error:
-        return i, f"{type(error).__name__}: {error}"
-    if path is not None:
-        with atomic_path(path) as temporary:
-            np.savez(temporary, simulator=version, theta=row, output=output, **FORMAT.header())
-    return i, output
+        return f"{type(error).__name__}: {error}"
 
 
-def _stored(path: Path | None, row: np.ndarray, version: str) -> np.ndarray | None:
-    if path is None or not path.exists():
-        return None
+def _read(path: Path) -> tuple[_Run, str]:
+    """With the version that made it."""
     with FORMAT.reading(path) as file, np.lib.npyio.NpzFile(file) as stored:
         FORMAT.check(path, stored)
-        stored_version = str(stored["simulator"])
-        output = stored["output"]
-        if not np.array_equal(stored["theta"], row):
+        if path.name != _file_name(stored["theta"]):
             raise ValueError("it is the run at another point")
+        return _Run(stored["theta"], stored["output"]), str(stored["simulator"])
+
+
+def _file_name(row: np.ndarray) -> str:
+    return f"{sha256(row.tobytes()).hexdigest()[:32]}.npz"
+
+
+def _stored(path: Path | None, version: str) -> np.ndarray | None:
+    if path is None or not path.exists():
+        return None
+    run, stored_version = _read(path)
     if stored_version != version:
         raise InputError(
             f"The runs in {path.parent} are from another version of the simulator. Use a new folder, or, if its "
             f"results are the same, pass version={stored_version!r}."
         )
-    return output
+    return run.output
+
+
+def _others(folder: Path, version: str) -> list[_Run]:
+    """Some runs of other designs. New runs must agree with them too, or the folder would hold two simulators'."""
+    found = map(_read, islice(sorted(folder.glob("[0-9a-f]" * 32 + ".npz")), _RUNS_FOR_EACH_CHECK))
+    return [run for run, stored_version in found if stored_version == version]
+
+
+def _require_same_behaviour(
+    simulator: Callable[..., ArrayLike], stored: list[_Run], folder: Path, version: str, workers: int
+) -> None:
+    """No digest sees every module, file and program that a simulator depends on."""
+    chosen = _far_apart([run for run in stored if np.nan_to_num(run.output).any()] or stored)
+    for run, output in zip(
+        chosen, Parallel(workers)(delayed(_output)(simulator, r.theta) for r in chosen), strict=True
+    ):
+        if isinstance(output, str):
+            finding = f"now fails with {output}"
+        elif output.shape != run.output.shape or not np.allclose(output, run.output, _ROUNDING, 0, equal_nan=True):
+            finding = "now gives other outputs"
+        else:
+            continue
+        raise InputError(
+            f"The runs in {folder} are from another version of the simulator: the one at {run.theta} {finding}. "
+            f"Use a new folder, or, if the simulator is unchanged and random, pass version={version!r}."
+        )
+
+
+def _far_apart(runs: list[_Run]) -> list[_Run]:
+    """A change may show on one flank of the design alone."""
+    if not runs:
+        return []
+    points = np.array([run.theta for run in runs])
+    points = (points - points.mean(0)) / np.where(points.std(0) > 0, points.std(0), 1)
+    distances = np.linalg.norm(points, axis=1)
+    chosen: list[_Run] = []
+    for _ in range(min(_MOST_CHECKS, math.ceil(len(runs) / _RUNS_FOR_EACH_CHECK))):
+        farthest = int(distances.argmax())
+        from_it = np.linalg.norm(points - points[farthest], axis=1)
+        distances = np.minimum(distances, from_it) if chosen else from_it
+        chosen.append(runs[farthest])
+    return chosen

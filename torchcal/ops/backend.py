@@ -6,6 +6,7 @@ import warnings
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -15,14 +16,27 @@ from torchcal.internals import parallel_for_address
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
-_cpu = import_module("torchcal.ops._cpu")
-_cpu.set_parallel_for(parallel_for_address())
-_VECTOR_BYTES = _cpu.limit_vector_bytes(64)
-_CUDA_LIBRARY = Path(str(_cpu.__file__)).with_name("libtorchcal_cuda.so")
+
+def _load() -> ModuleType | str:
+    """The CPU kernels, or why there are none."""
+    try:
+        module = import_module("torchcal.ops._cpu")
+        module.set_parallel_for(parallel_for_address())
+    except (ImportError, OSError, AttributeError) as error:
+        return f"the native module does not load ({error}). Install torchcal again, with a C++ compiler"
+    return module
+
+
+_cpu = _load()
+_VECTOR_BYTES = 0 if isinstance(_cpu, str) else _cpu.limit_vector_bytes(64)
+_FOLDER = Path(__file__ if isinstance(_cpu, str) else str(_cpu.__file__)).parent
+_CUDA_LIBRARY = _FOLDER / "libtorchcal_cuda.so"
 
 
 def cpu_kernels() -> str:
     """The vector instructions that the CPU kernels use."""
+    if isinstance(_cpu, str):
+        return f"not active: {_cpu}"
     return {64: "AVX-512", 32: "AVX2", 16: "128-bit vectors"}[_VECTOR_BYTES]
 
 
@@ -41,7 +55,8 @@ def cuda_status() -> str:
 @cache
 def _cuda() -> ctypes.CDLL | str:
     if not _CUDA_LIBRARY.exists():
-        return "the CUDA kernels were not built, as " + _CUDA_LIBRARY.with_name("why_no_cuda.txt").read_text("utf-8")
+        reason = _CUDA_LIBRARY.with_name("why_no_cuda.txt")
+        return "the CUDA kernels were not built" + (f", as {reason.read_text('utf-8')}" if reason.exists() else "")
     try:
         return ctypes.CDLL(str(_CUDA_LIBRARY))
     except OSError as error:
@@ -51,9 +66,9 @@ def _cuda() -> ctypes.CDLL | str:
 @cache
 def has_kernels(device_type: str) -> bool:
     """False where the twins must stand in. Being cached, it warns once."""
-    if device_type != "cuda":
-        return device_type == "cpu"
-    if isinstance(library := _cuda(), str):
+    if device_type not in ("cpu", "cuda"):
+        return False
+    if isinstance(library := _cpu if device_type == "cpu" else _cuda(), str):
         warnings.warn(f"Using slow plain-torch operators: {library}", TorchcalWarning, stacklevel=2)
     return not isinstance(library, str)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,22 +17,32 @@ from torchcal.arrays import Array, as_numpy
 from torchcal.declarations import Comparison
 from torchcal.errors import InputError
 from torchcal.parameters.results import BestFit, Samples
-from torchcal.plot.canvas import figure_of
+from torchcal.plot.canvas import figure_of, remark, spaced
 from torchcal.predictive import predictive_band, predictive_draws
 from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
 from torchcal.verdict import Judged
 
 _DRAWS = 2000
+_FEWEST_DRAWS = 400
+_MOST_ENTRIES = 4 * 10**7  # draws times points
+_ENTRIES_AT_ONCE = 10**6
+_MOST_POINTS = 2000  # in a panel
 _MOST_PANELS = 12
 _LEVELS = 100 * ndtr(np.arange(-2, 3))
+
+
+class _Panel(NamedTuple):
+    comparison: Comparison
+    points: np.ndarray  # those of its points that are shown
+    bands: np.ndarray  # (levels, points)
+    active: np.ndarray  # (points,)
 
 
 def fit(problem: Problem, samples: Samples | BestFit, figure: Figure | None = None) -> Figure:
     """For each comparison: the data, the 68% and 95% predictive bands, and the residuals in units of the band.
 
-     Masked points are predicted given the fitted ones.
-    At most 12 comparisons are shown.
+    Masked points are predicted given the fitted ones. At most 12 comparisons are shown, and 2,000 points of each.
 
     Args:
         problem: A `tc.Problem`.
@@ -43,20 +54,14 @@ def fit(problem: Problem, samples: Samples | BestFit, figure: Figure | None = No
     notes = ["NOT CONVERGED"] if isinstance(samples, Judged) and not samples.converged else []
     theta = samples.theta if isinstance(samples, BestFit) else samples
     draws = as_numpy(draws_of(problem, theta)).reshape(-1, problem.ndim)
-    draws = draws[np.linspace(0, len(draws) - 1, _DRAWS, dtype=int)]
-    panels: list[tuple[Comparison, np.ndarray, np.ndarray]] = []
-    for number, constraint in enumerate(problem.constraints):
-        if len(panels) < _MOST_PANELS:
-            bands = constraint.split(_bands(problem, draws, number))
-            panels += zip(constraint.comparisons, bands, constraint.split(constraint.active), strict=True)
-    panels = panels[:_MOST_PANELS]
+    panels = _panels(problem, draws)
     total = sum(len(c.comparisons) for c in problem.constraints)
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = figure or Figure(figsize=(3 + 5 * columns, 1 + 4.5 * rows), layout="constrained")
     for cell, panel in zip(figure.add_gridspec(rows, columns), panels, strict=False):  # type: ignore[call-overload]
         top, bottom = cell.subgridspec(2, 1, height_ratios=(3, 1)).subplots(sharex=True)
-        _panel(top, bottom, *panel)
+        _draw(top, bottom, panel)
     figure.axes[0].legend(frameon=False)
     if total > len(panels):
         notes.append(f"The first {len(panels)} of {total} comparisons")
@@ -81,14 +86,18 @@ def band(
         color, label: As in matplotlib.
     """
     x = as_numpy(x)
-    bands = as_numpy(predictive_band(draws, _LEVELS.tolist()))
-    if x.shape != bands.shape[1:]:
+    rows = [as_numpy(row) for row in ([draws] if isinstance(draws, Tensor | np.ndarray) else draws)]
+    if x.ndim != 1 or x.shape != rows[0].shape[-1:]:
         raise InputError(
-            f"x has shape {x.shape}, but each draw has shape {bands.shape[1:]}. "
+            f"x has shape {x.shape}, but each draw has shape {rows[0].shape[-1:]}. "
             "Under a mask, the draws are at x[constraint.active]."
         )
     ax = ax or Figure(layout="constrained").subplots()
-    _shade(ax, x, bands, color, label)
+    shown = np.argsort(x)[spaced(len(x), _MOST_POINTS)]
+    bands = predictive_band([row[..., shown] for row in rows], _LEVELS.tolist())
+    _shade(ax, x[shown], as_numpy(bands), color, label)
+    if len(shown) < len(x):
+        remark(ax, f"{len(shown):,} of {len(x):,} points")
     return figure_of(ax)
 
 
@@ -100,8 +109,27 @@ def _shade(ax: Axes, x: np.ndarray, bands: np.ndarray, color: str, label: str) -
     ax.plot(x[order], bands[2, order], color=color, linewidth=1.2)
 
 
-def _bands(problem: Problem, samples: np.ndarray, number: int) -> np.ndarray:
-    """Percentiles at all of a constraint's points; NaN where there are none."""
+def _panels(problem: Problem, draws: np.ndarray) -> list[_Panel]:
+    counts = np.cumsum([len(constraint.comparisons) for constraint in problem.constraints])
+    shown = problem.constraints[: np.searchsorted(counts, _MOST_PANELS) + 1]
+    if len(shown) < len(problem.constraints):  # constraints are independent, so the others need not be evaluated
+        part = problem.with_constraints(shown)
+        return _panels(part, draws[:, problem.columns(part.params)])
+    count = np.clip(_MOST_ENTRIES // sum(map(len, shown)), _FEWEST_DRAWS, _DRAWS)
+    draws = draws[np.linspace(0, len(draws) - 1, count, dtype=int)]
+    panels: list[_Panel] = []
+    for number, constraint in enumerate(shown):
+        comparisons = list(constraint.comparisons)[: _MOST_PANELS - len(panels)]
+        points = [spaced(len(comparison), _MOST_POINTS) for comparison in comparisons]
+        places = [whole[own] for whole, own in zip(constraint.split(np.arange(len(constraint))), points, strict=False)]
+        bands = _bands(problem, draws, number, np.concatenate(places))
+        for comparison, own, place in zip(comparisons, points, places, strict=True):
+            panels.append(_Panel(comparison, own, bands[:, place], constraint.active[place]))
+    return panels
+
+
+def _bands(problem: Problem, samples: np.ndarray, number: int, wanted: np.ndarray) -> np.ndarray:
+    """Percentiles at all of a constraint's points. They are NaN where there are none, and at points not `wanted`."""
     constraints = list(problem.constraints)
     constraint = constraints[number]
     bands = np.full((len(_LEVELS), len(constraint)), np.nan)
@@ -110,27 +138,35 @@ def _bands(problem: Problem, samples: np.ndarray, number: int) -> np.ndarray:
     if constraints[number].active.any():
         with suppress(InputError):  # points may have been masked because they have no errors to predict with
             sources.append(problem.with_constraints(constraints))
+    rng = np.random.default_rng(0)
+    parts = np.array_split(samples, min(len(samples), 1 + len(samples) * len(constraint) // _ENTRIES_AT_ONCE))
     for source in sources:
-        if (active := source.constraints[number].active).any():
-            bands[:, active] = np.nanpercentile(predictive_draws(source, samples, number, seed=0), _LEVELS, axis=0)
+        active = np.flatnonzero(source.constraints[number].active)
+        if (is_wanted := np.isin(active, wanted)).any():
+            draws = np.vstack(
+                [as_numpy(predictive_draws(source, part, number, seed=rng))[:, is_wanted] for part in parts]
+            )
+            percentile = np.nanpercentile if np.isnan(draws).any() else np.percentile  # which is much faster
+            bands[:, active[is_wanted]] = percentile(draws, _LEVELS, axis=0)
     return bands
 
 
-def _panel(top: Axes, bottom: Axes, comparison: Comparison, bands: np.ndarray, active: np.ndarray) -> None:
+def _draw(top: Axes, bottom: Axes, panel: _Panel) -> None:
+    comparison, shown, bands, active = panel
     data = comparison.data
     space = comparison.space
     axes = comparison.model.axes
     x = comparison.read("x")
     has_axis = isinstance(x, Tensor) and x.ndim == 1
-    x = as_numpy(x) * axes.x_factor if has_axis else np.arange(len(data))
-    y = as_numpy(comparison.y)
-    y_err = as_numpy(comparison.y_err)
+    x = as_numpy(x)[shown] * axes.x_factor if has_axis else shown
+    y = as_numpy(comparison.y)[shown]
+    y_err = as_numpy(comparison.y_err)[shown]
     y_label = f"{space}({axes.y_label})"
     half_width = (bands[3] - bands[1]) / 2  # of counts, it can be zero
     residual = (y - bands[2]) / np.where(half_width > 0, half_width, np.nan)
     if space.inverse_fn is not None:
-        y = as_numpy(data.y)
-        y_err = as_numpy(data.y_err)
+        y = as_numpy(data.y)[shown]
+        y_err = as_numpy(data.y_err)[shown]
         y_label = axes.y_label
         bands = as_numpy(space.inverse(bands))
         if (axes.log_y and (y > 0).all()) or space is transforms.log:
@@ -153,6 +189,8 @@ def _panel(top: Axes, bottom: Axes, comparison: Comparison, bands: np.ndarray, a
                 label=name,
             )
             bottom.plot(x[points], residual[points], "o", markersize=2.5, color=colour)
+    if len(shown) < len(data):
+        remark(top, f"{len(shown):,} of {len(data):,} points")
     top.set_title(data.label, parse_math=False)
     top.set_ylabel(data.meta.get("y_label", y_label), parse_math=False)
     bottom.set_xlabel(data.meta.get("x_label", axes.x_label) if has_axis else "point", parse_math=False)

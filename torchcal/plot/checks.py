@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,9 +12,12 @@ from scipy import stats
 
 from torchcal.arrays import as_numpy
 from torchcal.diagnostics import LEVELS, coverage_curve
-from torchcal.plot.canvas import figure_of, flat
+from torchcal.plot.canvas import figure_of, flat, remark, spaced
 from torchcal.problem import Problem
 from torchcal.workflows import Calibration
+
+_MOST_PANELS = 12
+_MOST_POINTS = 1000  # along a side of a matrix
 
 
 def coverage(draws: ArrayLike, y: ArrayLike, ax: Axes | None = None, label: str | None = None) -> Figure:
@@ -47,23 +51,25 @@ def ranks(calibration: Calibration, axes: Sequence[Axes] | None = None) -> Figur
     """
     counts, shares = calibration.histograms()
     if axes is None:
-        rows = math.ceil(min(len(counts), 12) / 4)
+        rows = math.ceil(min(len(counts), _MOST_PANELS) / 4)
         columns = min(len(counts), 4)
         figure = Figure(figsize=(2.6 * columns, 2.3 * rows), layout="constrained")
-        axes = [figure.add_subplot(rows, columns, i + 1) for i in range(min(len(counts), 12))]
+        axes = [figure.add_subplot(rows, columns, i + 1) for i in range(min(len(counts), _MOST_PANELS))]
     edges = np.cumsum([0, *shares])
     low, high = stats.binom(len(calibration.ranks), shares).interval(0.99)
     for ax, name, count in zip(flat(axes), calibration.quantities, counts, strict=False):
         ax.stairs(high, edges, baseline=low, fill=True, color="0.88")
         ax.stairs(count, edges, color="C0", linewidth=1.5)
         ax.set_xlabel(f"rank of {name}", parse_math=False)
+    if len(flat(axes)) < len(counts):
+        remark(flat(axes)[0], f"The first {len(flat(axes))} of {len(counts)} quantities")
     return figure_of(ax)
 
 
 def covariance(
     problem: Problem, theta: ArrayLike, constraint: int = 0, ax: Axes | None = None, correlation: bool = True
 ) -> Figure:
-    """The correlation or the covariance of a constraint's active points.
+    """The correlation or the covariance of a constraint's active points, or of 1,000 of them.
 
     Args:
         problem: A `tc.Problem`.
@@ -73,10 +79,21 @@ def covariance(
         correlation: False for the covariance.
     """
     ax = ax or Figure(figsize=(5.5, 4.5), layout="constrained").subplots()
-    matrix = as_numpy(problem.covariance(theta, constraint))
+    whole = problem.constraints[constraint]
+    active = np.flatnonzero(whole.active)
+    if len(active) > _MOST_POINTS:
+        is_shown = np.isin(np.arange(len(whole)), active[spaced(len(active), _MOST_POINTS)])
+        part = problem.with_constraints([replace(whole, masks=tuple(whole.split(is_shown)), given=None)])
+        matrix = as_numpy(part.covariance(as_numpy(problem.by_name(theta))[problem.columns(part.params)]))
+        remark(ax, f"{_MOST_POINTS:,} of {len(active):,} points")
+    else:
+        matrix = as_numpy(problem.covariance(theta, constraint))
     if correlation:
         matrix = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    image = ax.imshow(matrix, cmap="RdBu_r", vmin=-np.abs(matrix).max(), vmax=np.abs(matrix).max())
+    end = len(active) - 0.5
+    image = ax.imshow(
+        matrix, cmap="RdBu_r", extent=(-0.5, end, end, -0.5), vmin=-np.abs(matrix).max(), vmax=np.abs(matrix).max()
+    )
     ax.figure.colorbar(image, ax=ax, label="correlation" if correlation else "covariance")
     ax.set(xlabel="point", ylabel="point")
     return figure_of(ax)

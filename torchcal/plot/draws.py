@@ -9,9 +9,11 @@ from matplotlib.ticker import MaxNLocator
 
 from torchcal.errors import InputError
 from torchcal.inference import Posterior
-from torchcal.plot.canvas import figure_of, flat
+from torchcal.plot.canvas import figure_of, flat, remark, spaced
 
-_MOST_PARAMETERS = 12
+_USUAL_PARAMETERS = 12
+_MOST_PARAMETERS = 20  # even if more are asked for
+_MOST_CHAINS = 8
 _MOST_POINTS = 5000
 
 
@@ -20,14 +22,16 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
 
     Args:
         posterior: What `tc.sample` returned.
-        names: The columns to show, by default the first 12.
+        names: The columns to show, by default the first 12, and at most 20.
         figure: The figure to draw on, by default a new one.
     """
-    shown = _shown(posterior, names)
+    asked = _asked(posterior, names)
+    shown = asked[: _MOST_PARAMETERS if names else _USUAL_PARAMETERS]
     columns = [posterior[name] for name in shown]
     n = len(shown)
-    thinned = slice(None, None, 1 + len(columns[0]) // _MOST_POINTS)
-    diverging = posterior.diverging.ravel()
+    thinned = spaced(len(columns[0]), _MOST_POINTS)
+    diverging = np.flatnonzero(posterior.diverging)
+    diverging = diverging[spaced(len(diverging), _MOST_POINTS)]
     size = 1.5 + 1.35 * max(n, 2)
     figure = figure or Figure(figsize=(size, size))
     margin = 1 / size
@@ -56,8 +60,10 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
         if column == 0 and row:
             axes.set_ylabel(shown[row], parse_math=False)
     notes = [] if posterior.converged else ["NOT CONVERGED"]
-    if names is None and n < len(posterior.names):
-        notes.append(f"The first {n} of {len(posterior.names)} parameters")
+    if n < len(asked):
+        notes.append(f"The first {n} of {len(asked)} parameters")
+    if len(thinned) < len(columns[0]) and n > 1:
+        remark(figure.axes[0], f"dots: {len(thinned):,} of {len(columns[0]):,} draws")
     figure.suptitle(". ".join(notes))
     return figure
 
@@ -67,28 +73,34 @@ def trace(posterior: Posterior, names: Sequence[str] | None = None, axes: Sequen
 
     Args:
         posterior: What `tc.sample` returned.
-        names: The columns to show, by default the first 12.
+        names: The columns to show, by default the first 12, and without `axes` at most 20.
         axes: One for each column. By default there is a new figure.
     """
-    shown = _shown(posterior, names)
+    asked = _asked(posterior, names)
+    shown = asked if names else asked[:_USUAL_PARAMETERS]
     if axes is None:
+        shown = shown[:_MOST_PARAMETERS]
         axes = Figure(figsize=(8, 0.8 + 1.2 * len(shown)), layout="constrained").subplots(len(shown), sharex=True)
     for ax, name in zip(flat(axes), shown, strict=True):
-        ax.plot(posterior[name].reshape(len(posterior.chains), -1)[:8].T, linewidth=0.5)
+        ax.plot(posterior[name].reshape(len(posterior.chains), -1)[:_MOST_CHAINS].T, linewidth=0.5)
         ax.set_ylabel(name, parse_math=False)
     ax.set_xlabel("draw")
+    counts = {"parameters": (len(shown), len(asked)), "chains": (_MOST_CHAINS, len(posterior.chains))}
+    if notes := [f"{some} of {all_} {name}" for name, (some, all_) in counts.items() if some < all_]:
+        remark(flat(axes)[0], "The first " + " and ".join(notes))
     return figure_of(ax)
 
 
-def _shown(posterior: Posterior, names: Sequence[str] | None) -> list[str]:
-    """The columns to draw. The name of a parameter with a shape stands for all its elements."""
+def _asked(posterior: Posterior, names: Sequence[str] | None) -> list[str]:
+    """The columns asked for, by default all. The name of a parameter with a shape stands for all its elements."""
     if not isinstance(posterior, Posterior):
         raise InputError(f"Expected the Posterior that tc.sample returns, not {type(posterior).__name__}.")
     if not names:
-        return posterior.names[:_MOST_PARAMETERS]
+        return posterior.names
+    columns = posterior.names
     shown = []
     for name in [names] if isinstance(names, str) else names:
-        if not (found := [column for column in posterior.names if column == name or column.startswith(f"{name}[")]):
+        if not (found := [column for column in columns if column == name or column.startswith(f"{name}[")]):
             raise InputError(f"{name!r} is not one of the names {list(posterior.shapes)}.")
         shown += found
     return shown

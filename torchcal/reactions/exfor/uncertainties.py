@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from torchcal.reactions.exfor.records import fortran_number
-from torchcal.reactions.exfor.table import Table, Unusable
+from torchcal.reactions.exfor.table import BARNS, PER_STERADIAN, Table, Unusable
 
-_HEADING = re.compile(r"DATA-ERR\d?|ERR-(T|S|SYS|DIG|\d+)|MONIT-ERR")
+_HEADING = re.compile(r"DATA-ERR\d*|ERR-[A-Z0-9]+|MONIT\d*-ERR\d*")
+# The last two are the parts that are due to a half-life and to the intensity of a decay.
+_KNOWN = {"ERR-DIG": "digitising", "ERR-S": "independent", "ERR-SYS": "shared", "ERR-HL": "shared", "ERR-IDD": "shared"}
 # The first of these in an error's description says what it is.
 _KINDS = re.compile(
     r"(?P<digitising>digiti[sz]|point reader)"
@@ -50,8 +52,11 @@ def sources(table: Table, y: np.ndarray, units: dict[str, float]) -> tuple[list[
         _, low, high, correlation = [*(item.code.split(",") if item else []), "", "", "", ""][:4]
         kind = _kind(heading, item.text if item else "", correlation.strip())
         sides = [side for side in (heading, f"+{heading}", f"-{heading}") if side in table.columns]
-        if heading == "MONIT-ERR" and {c.unit for side in sides for c in table.columns[side]} != {"PER-CENT"}:
-            notes += ["MONIT-ERR is in the monitor's units, and is left out."] * bool(sides)
+        if heading.startswith("MONIT") and {c.unit for side in sides for c in table.columns[side]} - {"PER-CENT"}:
+            if (fraction := _of_monitor(table, heading, sides)) is None:
+                notes.append(f"{heading} is in the units of a monitor whose value is not given, and is left out.")
+            else:
+                found.append(Source(heading, kind, fraction * np.abs(y), fraction))
         elif sides:
             found.append(_tabulated(table, heading, kind, sides, y, units))
             notes += [f"{heading} is the mean of its two sides."] * (sides != [heading])
@@ -60,12 +65,27 @@ def sources(table: Table, y: np.ndarray, units: dict[str, float]) -> tuple[list[
             notes.append(f"{heading} is taken at its upper limit, {limit:.1%}.")
         elif low or high:
             notes.append(f"{heading} is given only as a range, and is left out.")
+    if others := [h for h in table.columns if "ERR" in h and not _HEADING.fullmatch(h.lstrip("+-"))]:
+        notes.append(f"Errors of other quantities, which are not used: {', '.join(others)}.")
     return found, notes
 
 
+def _of_monitor(table: Table, heading: str, sides: list[str]) -> np.ndarray | None:
+    """As a fraction of the monitor's value, if that is given."""
+    monitor = heading.partition("-")[0]
+    columns = [column for side in sides for column in table.columns[side]]
+    used = {column.unit for column in columns + table.columns.get(monitor, [])}
+    systems = (BARNS, PER_STERADIAN, {columns[0].unit: 1.0})
+    units = next((system for system in systems if used <= set(system)), None)
+    if monitor not in table.columns or units is None or not (value := np.abs(table.read(monitor, units))).all():
+        return None
+    return np.mean([np.abs(column.values) * units[column.unit] for column in columns], axis=0) / value
+
+
 def _kind(heading: str, text: str, correlation: str) -> str:
-    fixed = {"ERR-DIG": "digitising", "ERR-S": "independent", "ERR-SYS": "shared", "MONIT-ERR": "shared"}
-    if kind := fixed.get(heading) or {"U": "independent", "F": "shared"}.get(correlation):
+    if heading.startswith("MONIT"):
+        return "shared"
+    if kind := _KNOWN.get(heading) or {"U": "independent", "F": "shared"}.get(correlation):
         return kind
     match = _KINDS.search(text := " ".join(text.lower().split()))
     kind = str(match.lastgroup) if match else "unknown"
