@@ -8,7 +8,7 @@ WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 FROM ?= wheel
 
-.PHONY: install demo tutorials lint test test-slow test-devices test-sanitizers install-check ci gpu-check
+.PHONY: install demo tutorials lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
 
 install: $(INSTALLED)
 
@@ -32,6 +32,19 @@ lint: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(PYTEST)
+
+LOWEST := .venv-lowest
+
+# If PYTHON has a torch, that one is tested.
+$(LOWEST)/installed: pyproject.toml constraints.txt $(shell find cuda_ext -type f)
+	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv --system-site-packages $(LOWEST)
+	$(LOWEST)/bin/python -c "import torch" 2>/dev/null || $(LOWEST)/bin/pip install --quiet --constraint constraints.txt torch
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[dev]"
+	touch $@
+
+test-lowest: $(LOWEST)/installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses $(WORKERS) --dist worksteal
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow

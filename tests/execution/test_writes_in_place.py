@@ -175,6 +175,32 @@ def test_state_that_cannot_be_copied_is_refused_by_name(wrap):
         simple.problem(comparison)
 
 
+class Mesh(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("t", torch.tensor(X))
+
+
+@pytest.mark.parametrize("holder", [Solver, Mesh])
+def test_a_change_to_an_object_that_repeats_reaches_no_other_function(holder):
+    grid, m = holder(), simple.normal("m")
+    clamped = tc.Model(lambda x, m, meta: m * x.t.clamp_(max=2) + 0 * meta["grid"].t.zero_(), [m])
+    whole = tc.Model(lambda x, m, meta: m * x.t + meta["grid"].t, [m])
+    term = tc.Term(lambda c: c.x.t.clamp_(max=1), kind="diag")
+    problem = simple.problem(tc.Comparison(tc.Dataset(grid, Y, meta={"grid": grid}), clamped + whole), term)
+    assert_allclose(problem.predict([3.0])[0], 3 * X.clip(max=2) + 4 * X)
+    assert_array_equal(grid.t, X)
+
+
+def test_no_attribute_of_a_users_function_spares_it_the_copies():
+    def shifted(c, size):
+        return size * c.x.add_(1)
+
+    shifted.broadcasts = True
+    problem = simple.problem(None, tc.terms.noise(simple.normal("s"), basis=shifted, basis_params=[simple.normal("t")]))
+    assert_allclose(problem.covariance([0, 0, 0, 1]).diagonal(), Y_ERR**2 + (X + 1) ** 2)
+
+
 def test_a_prior_with_a_memory_is_refused():
     m = tc.Parameter("m")
     with pytest.raises(tc.InputError, match="joint prior's logpdf gave another result"):

@@ -56,6 +56,7 @@ def test_files_as_people_save_them(tmp_path, name):
         ("angle,ratio,err\n10,1,5,0,25\n", "line 2 has 5 field"),
         (CLEAN.replace("err\n", "err\n<5,1.2(3),\n"), "line 2, column 'angle': '<5'"),
         (CLEAN.replace("err\n", "err\nNaN,NaN,NaN\n"), "line 2, column 'angle': 'NaN'"),
+        ("angle ratio err\n1 2 3 4\n2 5 6 7\n3 5 6 7\n", "line 2 has 4 field"),
         (CLEAN + "30,1\n", "line 4 has 2 field"),
         (CLEAN + "30,,1\n", "line 4, column 'ratio': the cell is empty"),
         (CLEAN + "Total,1,1\n", "line 4: 'Total' looks like a summary"),
@@ -244,6 +245,8 @@ def test_data_frames():
         "1.5,2\n3,4\n",
         "a;b\n1,5;2\n3;4\n",
         ",a,b\n0,1.5,2\n1,3,4\n",
+        "index,a,b\n7,1.5,2\n9,3,4\n",
+        '"a" "b"\n"1" 1.5 2\n"2" 3 4\n',
         "0,1\n1.5,2\n3,4.0\n",
         "# z1 z2\n1.5 2\n3 4\n",
         "1.5, 2\n3, 4",
@@ -260,6 +263,12 @@ def test_a_matrix_with_or_without_a_header(tmp_path, text):
 def test_a_bad_row_of_a_matrix_is_never_taken_for_its_header(tmp_path, text):
     (path := tmp_path / "z.csv").write_text(text)
     with pytest.raises(tc.InputError, match="line"):
+        read_matrix(path)
+
+
+def test_row_numbers_are_no_coordinate(tmp_path):
+    (path := tmp_path / "z.csv").write_text("frame,z\n" + "".join(f"{i},0.5\n" for i in range(10)))
+    with pytest.raises(tc.InputError, match="counts its rows"):
         read_matrix(path)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcal import terms
 from torchcal.arrays import Numbers, UserData, as_numpy, as_tensor, hold, numeric_or_opaque
-from torchcal.copies import on_copies
+from torchcal.copies import on_copies, separate
 from torchcal.declarations.dataset import Dataset
 from torchcal.errors import InputError
 from torchcal.execution import Context, failure
@@ -114,7 +114,8 @@ class Comparison(Points):
     def read(self, name: str) -> UserData:
         """The entry `name` of this comparison's context, such as "x" or "y_err", if it is the same for every θ."""
         if name == "x":
-            return numeric_or_opaque(as_numpy(self.data.x) if isinstance(self.data.x, Tensor) else self.data.x)
+            x = self.data.x
+            return numeric_or_opaque(as_numpy(x) if isinstance(x, Tensor) else separate(x))
         if name == "meta":
             return frozenset(self.data.meta)
         if name.startswith("meta:"):
@@ -131,7 +132,7 @@ class Comparison(Points):
         value = numeric_or_opaque(self.data.meta[key])
         if isinstance(value, Tensor):
             return value if value.shape[:1] == (len(self),) else value.expand(len(self), *value.shape)
-        return np.full(len(self), value, dtype=object)
+        return np.full(len(self), separate(value), dtype=object)
 
     def context(self, *values: ArrayLike) -> Context:
         """What a term on this comparison sees, at the `values` of the model's parameters or else at the held ones."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import Converter, UserData, as_tensor, call_on_data, numeric_or_opaque
-from torchcal.copies import on_copies
+from torchcal.copies import on_copies, separate
 from torchcal.execution import Call, CallFunction, Calls, Context, Setup, failure, takes
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
@@ -25,8 +25,8 @@ class FunctionPredictor(Predictor):
     ) -> None:
         super().__init__(params)
         self.call = _OfGrid(fn, list(meta))
-        self.x = numeric_or_opaque(x)
-        self.meta = meta
+        self.x = separate(numeric_or_opaque(x))
+        self.meta = separate(meta) if self.call.meta_keys else meta
         self.pointwise = pointwise
 
     def data(self, name: str) -> UserData:

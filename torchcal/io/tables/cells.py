@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Protocol
 from unicodedata import normalize
@@ -54,6 +55,7 @@ class Reading(Protocol):
 
     name: str  # for messages
 
+    @property
     def head(self) -> Grid: ...
 
     def below(self, line: int) -> Grid: ...
@@ -102,6 +104,7 @@ class Delimited:
         self.lines = lines
         self.delimiter = delimiter
 
+    @cached_property
     def head(self) -> Grid:
         """This may be the wrong delimiter, so nothing is refused yet."""
         lines = [line if line.count(self.delimiter) < MOST_COLUMNS else "" for line in self.lines[:HEAD]]
@@ -173,6 +176,7 @@ class Sheet:
         self.unread = self._texts(rows)
         self.rows: dict[int, list[str]] = {}
 
+    @cached_property
     def head(self) -> Grid:
         self.rows.update(islice(self.unread, max(0, HEAD - len(self.rows))))
         return self._grid(0)

@@ -7,12 +7,13 @@ from statistics import mode
 from typing import NamedTuple
 from unicodedata import normalize
 
-import numpy as np
-
 from torchcal.errors import InputError
 from torchcal.io.tables.cells import Delimited, Reading, Sheet
 from torchcal.io.tables.numbers import is_missing, is_value
 from torchcal.io.tables.rows import is_unit
+
+_HALF = 0.5
+_TWO_ROWS = 3  # the score of a header and one row of values
 
 
 class Row(NamedTuple):
@@ -92,7 +93,7 @@ def _only(headers: list[Header]) -> Header:
 
 
 def _rows(reading: Reading) -> list[Row]:
-    cells, lengths = reading.head()
+    cells, lengths = reading.head
     rows = [Row(line, list(row[:n])) for line, row, n in zip(cells.index, cells.to_numpy(), lengths, strict=True)]
     if isinstance(reading, Delimited) and reading.delimiter == " ":  # numpy.savetxt writes "# x y"
         return [Row(row.line, ["#" + row.cells[1], *row.cells[2:]]) if _is_spaced(row) else row for row in rows]
@@ -108,42 +109,72 @@ def _is_remark(row: Row) -> bool:
 
 
 def _likeliest(readings: Sequence[Delimited] | Sequence[Sheet]) -> Sequence[Reading]:
-    """Every sheet, or else the delimiter that splits the most lines in a row alike."""
+    """Every sheet, or else the one delimiter that makes the best table."""
     texts = [reading for reading in readings if isinstance(reading, Delimited)]
     if not texts:
         return readings
+    best = max(texts, key=_likeness_to_a_table)
+    # If it splits no more than a title, there is one column, and the first delimiter leaves that whole.
+    is_split = [len(row.cells) > 1 for row in _rows(best)]
+    splits_a_title = sum(is_split) <= len(is_split) / 2 and _likeness_to_a_table(best) < _TWO_ROWS
+    return [texts[0] if splits_a_title else best]
 
-    def run(reading: Delimited) -> float:
-        rows = [row for row in _rows(reading) if not _is_remark(row)]
-        alike = [list(same) for width, same in groupby(rows, lambda row: len(row.cells)) if width > 1]
-        # Spaces also split titles, and the cells of other delimiters, but then give few whole values.
-        return max((sum(1 + np.mean([*map(is_value, row.cells)]) for row in same) for same in alike), default=0)
 
-    best = max(texts, key=run)
-    has_one_column = 2 * sum(len(row.cells) > 1 for row in _rows(best)) <= len(_rows(best)) and run(best) < 3
-    return [texts[0] if has_one_column else best]
+def _likeness_to_a_table(reading: Delimited) -> float:
+    """The score of the best run of lines that split into equally many fields.
+
+    A line counts 1, and up to 1 more for the share of its fields that are values, which a wrong delimiter cuts up.
+    """
+    rows = [row for row in _rows(reading) if not _is_remark(row)]
+    runs = [list(run) for fields, run in groupby(rows, lambda row: len(row.cells)) if fields > 1]
+    return max((sum(1 + _share_of_values(row.cells) for row in run) for run in runs), default=0)
+
+
+def _share_of_values(cells: Sequence[str]) -> float:
+    return sum(map(is_value, cells)) / max(len(cells), 1)
 
 
 def _above_values(rows: list[Row]) -> Row | None:
-    """A damaged first row must stay among the data, where it is reported, and not become the header or a title."""
-    with_values = [row for row in rows if any(map(is_value, row.cells)) and not _is_remark(row)]
-    with_values = [row for row in with_values if not row.cells[0].startswith("#")] or with_values
-    if not with_values:
+    """The header. If there is none it is an empty row just above the data, and if there are no values, None."""
+    if not (typical := _typical_rows(rows)):
         return None
-    width = mode(row.width for row in reversed(with_values))
-    full = [row for row in with_values if row.width == width]
-    numeric = np.flatnonzero(np.mean([[*map(is_value, row.cells[:width])] for row in full], axis=0) >= 0.5)
-    first = next((row for row in full if 2 * sum(is_value(row.cells[i]) for i in numeric) > len(numeric)), full[0])
-    if _counts_columns(first) and not all(re.fullmatch("[0-9]*", cell) for cell in full[-1].cells):
+    first = _first_of_data(typical)
+    holds_whole_numbers = all(re.fullmatch("[0-9]*", cell) for cell in typical[-1].cells)
+    if _counts_columns(first) and not holds_whole_numbers:
         return first
     above = [row for row in rows if row.line < first.line]
-    texts = [row for row in above if row.is_text and row.width >= width - (width > 2)]
-    texts = [row for row in texts if not _is_remark(row) or row.width == width]
-    if names := [row for row in texts if not _are_units(row)] or texts:
-        plain = [row for row in names if not _is_remark(row)]
-        return max(reversed(plain or names), key=lambda row: len(set(row.cells[:width]) - {""}))
-    damaged = [row for row in above if is_value(row.cells[0]) or (row.width == width and not _is_remark(row))]
+    if names := _names_among(above, first.width):
+        return names
+    # A damaged first row must stay among the data, where it is reported, and not pass for a title.
+    damaged = [row for row in above if is_value(row.cells[0]) or (row.width == first.width and not _is_remark(row))]
     return Row((damaged or [first])[0].line - 1, [])
+
+
+def _typical_rows(rows: list[Row]) -> list[Row]:
+    """Those with values and of the commonest width. A tie goes to the last, since details come above a table."""
+    with_values = [row for row in rows if any(map(is_value, row.cells)) and not _is_remark(row)]
+    with_values = [row for row in with_values if not row.cells[0].startswith("#")] or with_values
+    width = mode(row.width for row in reversed(with_values)) if with_values else 0
+    return [row for row in with_values if row.width == width]
+
+
+def _first_of_data(rows: list[Row]) -> Row:
+    """The first with values in most of the columns that mostly hold them. A detail such as "Rate,100" has too few."""
+    columns = zip(*(row.cells for row in rows), strict=False)
+    numeric = [i for i, column in enumerate(columns) if _share_of_values(column) >= _HALF]
+    return next((row for row in rows if _share_of_values([row.cells[i] for i in numeric]) > _HALF), rows[0])
+
+
+def _names_among(above: list[Row], width: int) -> Row | None:
+    """Of the lines of text that span the table, the likeliest to name its columns."""
+    # The rows may have one field more, such as R's row names. Of two columns, one field is rather a title.
+    narrowest = width - 1 if width > 2 else width
+    spanning = [row for row in above if row.is_text and row.width >= narrowest]
+    candidates = [row for row in spanning if not _is_remark(row) or row.width == width]
+    candidates = [row for row in candidates if not _are_units(row)] or candidates
+    candidates = [row for row in candidates if not _is_remark(row)] or candidates
+    # A line that groups the columns repeats its names or has gaps. A tie goes to the last line.
+    return max(reversed(candidates), key=lambda row: len(set(row.cells[:width]) - {""}), default=None)
 
 
 def _counts_columns(row: Row) -> bool:

@@ -1,6 +1,7 @@
 """A table's columns, for data sets, regressions and latents."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,10 +17,12 @@ from torchcal.io.frames import HasColumns, real_tensor, require_aligned
 from torchcal.io.tables import numbers, times
 from torchcal.io.tables.cells import readings
 from torchcal.io.tables.header import Header, any_header, header_with, place
-from torchcal.io.tables.rows import data_rows, value_columns
+from torchcal.io.tables.rows import counts_up, data_rows, has_row_numbers, value_columns
 from torchcal.io.tables.summaries import without_summaries
 
 _EPOCH = "1970-01-01"
+_INDEX = re.compile(r"index|idx|id|uid|row|particle|unnamed: 0", re.IGNORECASE)
+_FEWEST_COUNTED = 10  # rows, below which 0, 1, 2 may well be a grid of targets
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -44,7 +47,10 @@ class _Cells:
         if decimal not in (None, *numbers.MARKS):
             raise InputError(f'decimal is "." or ",", not {decimal!r}.')
         reading, (line, names) = header
-        table = cls(data_rows(reading.below(line), names, reading.name), names, reading.name)
+        grid = reading.below(line)
+        if names and has_row_numbers(reading, grid, len(names)):
+            names = ["", *names]
+        table = cls(data_rows(grid, names, reading.name), names, reading.name)
         table.names = [name.lstrip("#").strip() or name for name in names[:1]] + names[1:]
         table.names = table.names or [str(i + 1) for i in range(table.text.shape[1])]
         table.text = without_summaries(table.text, table.numeric, decimal or table.usual_mark, reading.name)
@@ -138,14 +144,28 @@ def _in_memory(values: ArrayLike, name: str, date_format: str | None) -> Column:
 
 
 def read_matrix(path: PathLike, decimal: str | None = None) -> tuple[list[str] | None, np.ndarray]:
-    """The header, if there is one, and the values of a table of numbers alone. An unnamed first column is an index."""
+    """The header, if there is one, and the values of a table of numbers alone. An index column is left out."""
     header = any_header(readings(path))
     table = _Cells.below(header, decimal)
     places = [i for i, name in enumerate(table.names) if name or (i > 0 and any(table.text.iloc[:, i]))]
+    if len(places) > 1 and places[0] == 0 and _numbers_the_rows(table, has_names=bool(header.names.cells)):
+        places = places[1:]
     columns = [column.values for column in table.columns(places, decimal)]
     if any(values.dtype != float for values in columns):
         raise InputError(f"{path} has dates or times, where a table of numbers alone is expected.")
     return [table.names[i] for i in places] if header.names.cells else None, np.column_stack(columns)
+
+
+def _numbers_the_rows(table: _Cells, has_names: bool) -> bool:
+    """Whether the first column is an index. One that counts the rows under another name may also be a time."""
+    if has_names and _INDEX.fullmatch(table.names[0]):
+        return True
+    if len(table.text) >= _FEWEST_COUNTED and counts_up(table.text.iloc[:, 0]):
+        raise InputError(
+            f"The first column of {table.source} counts its rows. If it is an index, remove it or name it 'index'. "
+            "If it is a coordinate, write it with a decimal point."
+        )
+    return False
 
 
 class FileFrame(Mapping[str, np.ndarray]):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchcal.errors import InputError, TorchcalWarning
-from torchcal.io.tables.cells import Grid
+from torchcal.io.tables.cells import Delimited, Grid, Reading
 from torchcal.io.tables.numbers import is_missing, is_value
 
 _SAMPLE = 200  # rows, which are enough to tell a column of values from one of labels
@@ -35,6 +35,20 @@ def value_columns(cells: pd.DataFrame) -> list[int]:
     sample = cells.to_numpy()[:: 1 + len(cells) // _SAMPLE]
     given = ([cell for cell in column if cell and not is_missing(cell)] for column in sample.T)
     return [i for i, column in enumerate(given) if column and 2 * sum(map(is_value, column)) >= len(column)]
+
+
+def counts_up(column: pd.Series) -> bool:
+    """Whether it is 0, 1, 2 and so on, or the same from 1."""
+    start = 0 if column.iloc[0] == "0" else 1
+    return all(cell == str(number) for number, cell in enumerate(column, start))
+
+
+def has_row_numbers(reading: Reading, grid: Grid, named: int) -> bool:
+    """R's write.table quotes them and gives them no name, so each row has a field more than the header."""
+    if not isinstance(reading, Delimited) or grid.cells.empty or (grid.lengths != named + 1).any():
+        return False
+    first = reading.lines[grid.cells.index[0] - 1]
+    return re.match(r'"1"\s[^"]', first) is not None and counts_up(grid.cells[0])
 
 
 def data_rows(grid: Grid, names: list[str], source: str) -> pd.DataFrame:
