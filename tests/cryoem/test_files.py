@@ -1,13 +1,16 @@
+import itertools
 import os
 import pickle
 import shutil
 
+import mrcfile
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
 import torchcal as tc
 from torchcal.cryoem.files.mrc import Stack
+from torchcal.cryoem.imaging.optics import Optics, Transfer
 
 
 def records(**columns):
@@ -60,11 +63,95 @@ def test_a_cs_file_with_its_passthrough_equals_the_star_file(small, tmp_path, si
         np.testing.assert_allclose(tc.cryoem.reconstruct(source).half1, expected, atol=1e-5)
 
 
-def test_aberrations_in_a_cs_file_draw_a_warning(tmp_path):
-    blob = {"blob__path": [b"a.mrcs"], "blob__idx": [0], "blob__shape": [[16, 16]], "blob__psize_A": [1.0]}
-    save(tmp_path / "a.cs", records(uid=[1], ctf__tilt_A=[[30.0, 0.0]], ctf__tetra_A=np.zeros((1, 4)), **blob))
-    with pytest.warns(tc.TorchcalWarning, match=r"\(ctf/tilt_A\) are not applied"):
-        tc.cryoem.read_particles(tmp_path / "a.cs")
+def cs_of(small, **more):
+    star, ones = tc.cryoem.read_particles(small.path), np.ones(400)
+    return records(
+        uid=np.uint64(2**63) + np.arange(400, dtype=np.uint64),
+        blob__path=[str(small.path.with_suffix(".mrcs")).encode()] * 400,
+        blob__idx=np.arange(400),
+        blob__shape=np.full((400, 2), 16),
+        blob__psize_A=8 * ones,
+        ctf__accel_kv=300 * ones,
+        ctf__cs_mm=2.7 * ones,
+        ctf__amp_contrast=0.1 * ones,
+        ctf__df1_A=star.column("rlnDefocusU"),
+        alignments3D__pose=Rotation.from_matrix(star.rotation.mT).as_rotvec(),
+        **more,
+    )
+
+
+def test_the_aberrations_and_scales_of_a_cs_file(small, tmp_path):
+    fields = {"shift_A": [0.3, -0.2], "tilt_A": [3e3, -2e3], "trefoil_A": [500, 900], "tetra_A": [1e6, 2e6, 3e6, -4e6]}
+    given = {f"ctf__{name}": np.outer(np.arange(400) % 2, values) for name, values in fields.items()}
+    alpha, stretch = np.linspace(0.5, 1.5, 400), np.tile([0.01, 0.02, 0, -0.01], (400, 1))
+    save(tmp_path / "a.cs", cs_of(small, alignments3D__alpha=alpha, ctf__anisomag=stretch, **given))
+    tc.cryoem.read_particles(tmp_path / "a.cs").write(tmp_path / "a.star")
+    k = np.random.default_rng(0).uniform(-0.3, 0.3, (20, 2))
+    z = (k @ [[1.01, 0], [0.02, 0.99]]) @ [1, 1j]
+    shift, tilt, trefoil, twofold, fourfold = np.concatenate([*fields.values()]).reshape(5, 2) @ [1, -1j]
+    length = 0.0196876  # at 300 kV
+    odd = -2 * np.pi * (shift * z + length**2 * (tilt * z * abs(z) ** 2 + trefoil * z**3 / 3)).real
+    even = 2 * np.pi * length**3 * (twofold * z**2 * abs(z) ** 2 + fourfold * z**4 / 4).real
+    for name in "a.cs", "a.star":
+        optics = Optics(tc.cryoem.read_particles(tmp_path / name))
+        plain, aberrated = (Transfer(optics, group, k) for group in optics.group[:2])
+        np.testing.assert_allclose([aberrated.odd, aberrated.even], [odd, even], atol=2e-4)
+        assert not plain.odd.any() and np.allclose(optics.scale, alpha)
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.TorchcalWarning")
+def test_a_cs_file_comes_back_by_state_and_its_latent_goes_by_uid(small, tmp_path):
+    save(tmp_path / "a.cs", given := cs_of(small))
+    latent = records(uid=given["uid"], components_mode_0__value=small.latent[:, 0])
+    save(tmp_path / "3dva.cs", latent[::-1])
+    states = tc.cryoem.preimage(tmp_path / "a.cs", tmp_path / "3dva.cs", states=2)
+    assert abs(np.corrcoef(states.latent[:, 0], small.latent[:, 0])[0, 1]) > 0.999
+    states.save(tmp_path / "out")
+    for i in range(2):
+        np.testing.assert_array_equal(np.load(tmp_path / f"out/state_00{i}.cs"), given[states.labels == i])
+    save(tmp_path / "3dva.cs", latent[1:])
+    with pytest.raises(tc.InputError, match="lacks some of the particles"):
+        tc.cryoem.preimage(tmp_path / "a.cs", tmp_path / "3dva.cs")
+
+
+def test_text_in_a_star_file_comes_back_as_it_was(tmp_path):
+    labels = ["rlnImageName", "rlnGroupName", "rlnMicrographName", "ownKey", "ownScore", "rlnDefocusU"]
+    rows = [["1@Bob's/a#1.mrcs", "007", "1.10", "1e5", "0.5", "9000"], ["2@a.mrcs", "7", "nan", "02", "2", "8000"]]
+    lines = ["data_", "loop_", *(f"_{label} #{i}" for i, label in enumerate(labels, 1)), *map(" ".join, rows)]
+    (tmp_path / "a.star").write_text("\n".join(lines))
+    particles = tc.cryoem.read_particles(tmp_path / "a.star")
+    particles.write(tmp_path / "b.star")
+    assert [line.split() for line in (tmp_path / "b.star").read_text().splitlines() if "@" in line] == rows
+    assert particles.table.ownScore.tolist() == [0.5, 2]
+
+
+def test_relions_short_forms(small):
+    full, short = (tc.cryoem.read_particles(small.path) for _ in range(2))
+    full.table["rlnDefocusV"] = full.table.rlnDefocusU
+    short.table = short.table.drop(columns=["rlnDefocusV", "rlnDefocusAngle"])
+    short.table["rlnImageName"] += ":mrcs"
+    np.testing.assert_array_equal(tc.cryoem.reconstruct(short).volume, tc.cryoem.reconstruct(full).volume)
+
+
+def test_a_beam_tilt_adds_to_the_coma(small):
+    def odd(**columns):
+        particles = tc.cryoem.read_particles(small.path)
+        particles.optics = particles.optics.assign(**columns)
+        return Transfer(Optics(particles), 0, np.array([[0.1, 0.2], [-0.3, 0.1]])).odd
+
+    tilt, coma = {"rlnBeamTiltX": 1.5, "rlnBeamTiltY": -1.0}, {"rlnOddZernike": "[1,2,3,40,50,6]"}
+    np.testing.assert_allclose(odd(**tilt, **coma), odd(**tilt) + odd(**coma), rtol=1e-5)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations([1, 2, 3])))
+def test_the_axis_order_of_an_mrc_file(tmp_path, order):
+    volume = np.arange(27, dtype=np.float32).reshape(3, 3, 3)
+    stored = np.einsum("zyx->" + "".join("xyz"[axis - 1] for axis in reversed(order)), volume)
+    with mrcfile.new(tmp_path / "a.mrc", np.ascontiguousarray(stored)) as file:
+        file.header.mapc, file.header.mapr, file.header.maps = order
+    np.testing.assert_array_equal(Stack.open(tmp_path / "a.mrc").volume(), volume)
+    if order[2] == 3:
+        np.testing.assert_array_equal(Stack.open(tmp_path / "a.mrc").read(np.array([1])), volume[1:2])
 
 
 def test_the_old_format_deep_in_a_project(small, tmp_path):

@@ -17,7 +17,7 @@ from torchcal.errors import InputError
 
 _RESULTS = {
     "reconstruct": r"(map|half[12])\.mrc|fsc\.csv",
-    "preimage": r"state_\d{3}(\.star|(_half[12])?\.mrc)|(latent|targets)\.npy|report\.html",
+    "preimage": r"state_\d{3}(\.star|\.cs|(_half[12])?\.mrc)|(latent|targets)\.npy|report\.html",
 }
 _READING = ("datadir", "passthrough", "pixel_size", "amplitude_contrast", "invert")
 _SETTINGS = {

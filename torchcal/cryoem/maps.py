@@ -120,7 +120,7 @@ def as_mask(mask: Mask, stream: Stream) -> Tensor | None:
         # Programs that do not know the pixel size write 0 or 1.
         if file.spacing not in (0, 1) and abs(file.box * file.spacing / stream.length - 1) > 0.02:
             raise InputError(f"{mask} spans {file.box * file.spacing:.1f} Å, and the images {stream.length:.1f} Å.")
-        mask = file.read(np.arange(file.count))
+        mask = file.volume()
     mask = as_numpy(mask).astype(np.float32)
     if mask.ndim != 3 or len(set(mask.shape)) != 1:
         raise InputError(f"The mask must be a cube, and has shape {mask.shape}.")

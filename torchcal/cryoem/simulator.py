@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import mrcfile
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
+from torchcal.cryoem.files.mrc import Stack
 from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.imaging.optics import Optics, Transfer
 from torchcal.errors import InputError
@@ -90,18 +92,26 @@ def simulate(
     k = np.stack(np.meshgrid(np.fft.rfftfreq(box), np.fft.fftfreq(box)), -1).reshape(-1, 2) * box / _LENGTH
     transfer = Transfer(Optics(particles), 0, k)
     noise_sd = None
-    with atomic_path(stack) as path, mrcfile.new_mmap(path, (count, box, box), mrc_mode=2) as file:
-        file.set_image_stack()
-        file.voxel_size = _LENGTH / box
+    with atomic_path(stack) as path, _new_stack(path, count, box) as file:
         for rows in np.array_split(np.arange(count), -(-count // 500)):
             seen = truth._atoms(truth.latent[rows]) @ particles.rotation[rows, :2].mT
             x, y = truth._profiles(seen - particles.origin[rows, None] / _LENGTH).unbind(2)
             spectra = torch.fft.rfft2(np.sqrt(2 * np.pi) * _WIDTH * box * y.mT @ x)
             images = torch.fft.irfft2(spectra * transfer.ctf(rows).view(spectra.shape), (box, box)).numpy()
             noise_sd = images.std() / np.sqrt(snr) if noise_sd is None else noise_sd
-            file.data[rows] = images + noise_sd * rng.standard_normal(images.shape, np.float32)
+            file.write((images + noise_sd * rng.standard_normal(images.shape, np.float32)).astype(np.float32).tobytes())
     particles.write(star)
     return truth
+
+
+def _new_stack(path: Path, count: int, box: int) -> BinaryIO:
+    """Open at its first image. Writing through a memory map would end the process on a full disk."""
+    with mrcfile.new_mmap(path, (count, box, box), mrc_mode=2) as stack:
+        stack.set_image_stack()
+        stack.voxel_size = _LENGTH / box
+    file = path.open("r+b")
+    file.seek(Stack.open(path).offset)
+    return file
 
 
 def _particles(path: Path, count: int, box: int, rng: np.random.Generator) -> Particles:

@@ -1,5 +1,6 @@
 """cryoSPARC's .cs files, translated into RELION's tables."""
 
+import re
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,12 +9,16 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.transform import Rotation
 
-from torchcal.errors import InputError, TorchcalWarning
+from torchcal.cryoem.files.aberrations import relion_aberrations
+from torchcal.errors import InputError
+from torchcal.io import atomic_path
+from torchcal.modes import exclusive
 
 Columns = dict[str, np.ndarray]
 
 _NEEDED = ("blob/path", "ctf/df1_A", "alignments3D/pose")
-_ABERRATIONS = ("ctf/shift_A", "ctf/tilt_A", "ctf/trefoil_A", "ctf/tetra_A", "ctf/anisomag")
+_SCALES = ("ctf/scale", "alignments3D/alpha")
+_COMPONENT = re.compile(r"components_mode_(\d+)/value")
 _PER_GROUP = {
     "blob/psize_A": "rlnImagePixelSize",
     "ctf/accel_kv": "rlnVoltage",
@@ -30,17 +35,10 @@ _PER_PARTICLE = {
 
 
 def read_cs(path: Path, passthrough: Path | None) -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
-    """The tables of particles and of optics groups, and the particles' identifiers."""
+    """The tables of particles and of optics groups, and the file's own records."""
     cs = _with_passthrough(path, passthrough)
     if missing := [name for name in ("blob/path", "blob/idx", "blob/shape", "blob/psize_A") if name not in cs]:
         raise InputError(f"{path} has no {missing[0]}. Name the job's passthrough file with --passthrough.")
-    if ignored := [name for name in _ABERRATIONS if name in cs and cs[name].any()]:
-        warnings.warn(
-            f"The higher-order aberrations of {path} ({', '.join(ignored)}) are not applied, which costs resolution. "
-            "Those of a STAR file are.",
-            TorchcalWarning,
-            stacklevel=3,
-        )
     stacks = np.char.decode(cs["blob/path"]) if cs["blob/path"].dtype.kind == "S" else cs["blob/path"]
     table = pd.DataFrame(
         {"rlnImageName": [f"{i + 1}@{s.lstrip('>')}" for i, s in zip(cs["blob/idx"].tolist(), stacks, strict=True)]}
@@ -49,12 +47,12 @@ def read_cs(path: Path, passthrough: Path | None) -> tuple[pd.DataFrame, pd.Data
         if name in cs:
             table[label] = cs[name].astype(float) * (180 / np.pi if name.endswith("_rad") else 1)
     # A sign of −1 marks light particles on a dark ground, which is RELION's contrast. A scale of 0 was never set.
-    scale = cs["ctf/scale"] if np.any(cs.get("ctf/scale", 0)) else 1.0
+    scale = np.prod([cs[name].astype(float) for name in _SCALES if np.any(cs.get(name, 0))], axis=0)
     table["rlnCtfScalefactor"] = scale * np.where(cs.get("blob/sign", -1) > 0, -1.0, 1.0)
     if "alignments3D/pose" in cs:
         if len(bad := np.flatnonzero(~np.isfinite(cs["alignments3D/pose"]).all(1))):
             raise InputError(f"{path}, particle {bad[0] + 1}: the pose is not finite.")
-        with warnings.catch_warnings():
+        with exclusive(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Gimbal lock")  # the rotation is still right
             angles = Rotation.from_rotvec(cs["alignments3D/pose"].astype(float)).as_euler("ZYZ", degrees=True)
         table[["rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi"]] = angles
@@ -67,10 +65,48 @@ def read_cs(path: Path, passthrough: Path | None) -> tuple[pd.DataFrame, pd.Data
     optics = pd.DataFrame({label: cs[name].astype(float) for name, label in _PER_GROUP.items() if name in cs})
     optics["rlnImageSize"] = cs["blob/shape"][:, 0].astype(int)
     optics["rlnImageDimensionality"] = 2
+    optics = optics.join(relion_aberrations(cs))
     optics["rlnOpticsGroup"] = table["rlnOpticsGroup"] = optics.groupby(list(optics), dropna=False).ngroup() + 1
     optics = optics.drop_duplicates().sort_values("rlnOpticsGroup")
     optics["rlnOpticsGroupName"] = [f"opticsGroup{n}" for n in optics["rlnOpticsGroup"]]
-    return table, optics, cs["uid"].copy()
+    return table, optics, _records(cs)
+
+
+def _records(columns: Columns) -> np.ndarray:
+    """As a plain .cs file holds them, with text as bytes."""
+    columns = {name: np.char.encode(v.astype(str)) if v.dtype.kind in "OU" else v for name, v in columns.items()}
+    records = np.empty(len(columns["uid"]), [(name, v.dtype, v.shape[1:]) for name, v in columns.items()])
+    for name, values in columns.items():
+        records[name] = values
+    return records
+
+
+def write_cs(path: Path, records: np.ndarray) -> None:
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        np.save(file, records)
+
+
+def read_components(path: Path, uid: np.ndarray | None) -> np.ndarray:
+    """(particles, modes): the coordinates of a 3D variability job, for the particles `uid` or else for all."""
+    columns = _load(path)
+    modes = {int(match[1]): values for name, values in columns.items() if (match := _COMPONENT.fullmatch(name))}
+    if not modes:
+        raise InputError(f"{path} has no components_mode_0/value. Use the particles of a 3D variability job.")
+    coordinates = np.stack([modes[number] for number in sorted(modes)], axis=1)
+    if uid is None:
+        return coordinates
+    if (rows := _rows_of(uid, columns["uid"])) is None:
+        raise InputError(f"{path} lacks some of the particles. Is it from a job on them?")
+    return coordinates[rows]
+
+
+def _rows_of(uid: np.ndarray, among: np.ndarray) -> np.ndarray | None:
+    """Where each identifier is, if all of them are there."""
+    if not len(among):
+        return None
+    order = np.argsort(among)
+    rows = order[np.searchsorted(among, uid, sorter=order) % len(order)]
+    return rows if np.array_equal(among[rows], uid) else None
 
 
 def _with_passthrough(path: Path, passthrough: Path | None) -> Columns:
@@ -80,9 +116,7 @@ def _with_passthrough(path: Path, passthrough: Path | None) -> Columns:
         if not passthrough and all(name in columns for name in _NEEDED):
             break
         other = _load(other_path)
-        order = np.argsort(other["uid"])
-        rows = order[np.searchsorted(other["uid"], columns["uid"], sorter=order) % len(order)] if len(order) else None
-        if rows is not None and np.array_equal(other["uid"][rows], columns["uid"]):
+        if (rows := _rows_of(columns["uid"], other["uid"])) is not None:
             columns = {name: values[rows] for name, values in other.items()} | columns
         elif passthrough:
             raise InputError(f"{passthrough} lacks some of the particles of {path}. Is it from the same job?")

@@ -6,6 +6,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from torchcal.cryoem.files.cryosparc import read_components
 from torchcal.errors import InputError
 from torchcal.io import PathLike, user_path
 from torchcal.io.tables import read_matrix
@@ -13,12 +14,12 @@ from torchcal.preimage.latent import as_latent
 
 
 def read_latent(path: PathLike) -> np.ndarray:
-    """Coordinates of shape (n, d) from `path`: NumPy's .npy or .npz, cryoDRGN's .pkl, or a table, as text or .xlsx."""
+    """Coordinates of shape (n, d) from `path`: .npy, .npz, cryoDRGN's .pkl, a 3D variability job's .cs, or a table."""
     return read_named(path)[1]
 
 
-def read_named(path: PathLike) -> tuple[list[str] | None, np.ndarray]:
-    """`read_latent`, after the names of the columns if the file has them."""
+def read_named(path: PathLike, uid: np.ndarray | None = None) -> tuple[list[str] | None, np.ndarray]:
+    """`read_latent`, after the names of the columns if the file has them. A .cs file gives the rows of `uid`."""
     path = user_path(path)
     names = None
     try:
@@ -26,6 +27,8 @@ def read_named(path: PathLike) -> tuple[list[str] | None, np.ndarray]:
             case ".pkl":
                 with path.open("rb") as file:
                     values = _ArraysOnly(file).load()
+            case ".cs":
+                values = read_components(path, uid)
             case ".npy":
                 values = np.load(path)
             case ".npz":

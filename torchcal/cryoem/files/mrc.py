@@ -9,6 +9,7 @@ import numpy as np
 
 from torchcal.errors import InputError
 from torchcal.io import atomic_path
+from torchcal.modes import exclusive
 
 
 class Stack(NamedTuple):
@@ -18,11 +19,12 @@ class Stack(NamedTuple):
     dtype: np.dtype
     offset: int
     spacing: float
+    axes: tuple[int, ...]  # of its sections, rows and columns: 0 for z, 1 for y and 2 for x
 
     @classmethod
     def open(cls, path: Path) -> "Stack":
         try:
-            with warnings.catch_warnings():
+            with exclusive(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # many programs leave out the format's tag and stamp
                 with mrcfile.mrcfile.MrcFile(path, permissive=True, header_only=True) as file:
                     header: Any = file.header
@@ -36,9 +38,21 @@ class Stack(NamedTuple):
             raise InputError(f"{path} must hold square, real images, not {box} by {header.ny} of {dtype.name}.")
         if path.stat().st_size < offset + count * box**2 * dtype.itemsize:
             raise InputError(f"{path} is cut short: its header promises {count} images of box {box}.")
-        return cls(path, count, box, dtype, offset, float(header.cella.x) / max(int(header.mx), 1))
+        axes = tuple(3 - int(axis) for axis in (header.maps, header.mapr, header.mapc))
+        axes = axes if sorted(axes) == [0, 1, 2] else (0, 1, 2)  # many programs leave them at zero
+        return cls(path, count, box, dtype, offset, float(header.cella.x) / max(int(header.mx), 1), axes)
+
+    def volume(self) -> np.ndarray:
+        """[z, y, x]"""
+        return np.ascontiguousarray(self._sections(np.arange(self.count)).transpose(np.argsort(self.axes)))
 
     def read(self, places: np.ndarray) -> np.ndarray:
+        """[image, y, x]"""
+        if self.axes[0] != 0:
+            raise InputError(f"The sections of {self.path} are not along z, by its axis order. It is no image stack.")
+        return np.ascontiguousarray(self._sections(places).transpose(self.axes))
+
+    def _sections(self, places: np.ndarray) -> np.ndarray:
         """Plain reads: the pages of a memory map would count against the process."""
         images = np.empty((len(places), self.box, self.box), self.dtype)
         with self.path.open("rb") as file:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.transform import Rotation
 
-from torchcal.cryoem.files.cryosparc import read_cs
+from torchcal.cryoem.files.cryosparc import read_cs, write_cs
 from torchcal.cryoem.files.mrc import Stack, find_stacks
 from torchcal.cryoem.files.star import read_star, write_star
 from torchcal.errors import InputError
@@ -28,6 +28,7 @@ class Particles:
         optics: A row for each optics group, if the file has them.
         datadir: The root of the stack paths.
         uid: cryoSPARC's identifier of each particle.
+        records: The rows of a .cs file, as they were read.
     """
 
     path: Path
@@ -35,12 +36,14 @@ class Particles:
     optics: pd.DataFrame | None
     datadir: Path | None = None
     uid: np.ndarray | None = None
+    records: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Particles":
-        return replace(self, table=self.table.iloc[rows], uid=None if self.uid is None else self.uid[rows])
+        uid, records = (None if values is None else values[rows] for values in (self.uid, self.records))
+        return replace(self, table=self.table.iloc[rows], uid=uid, records=records)
 
     def __repr__(self) -> str:
         return f"Particles({len(self)} from {self.path})"
@@ -131,6 +134,7 @@ class Particles:
         for row, image in enumerate(self.table["rlnImageName"]):
             prefix, at, name = str(image).partition("@")
             name, prefix = (name, prefix) if at else (prefix, "1")
+            name = name.removesuffix(":mrcs").removesuffix(":mrc")  # RELION's way to name a file's format
             stack[row] = names.setdefault(name, len(names))
             number[row] = int(prefix) if prefix.isdecimal() and len(prefix) < 18 else 0
         self._require(number > 0, "rlnImageName", "is not number@stack, with a number from 1")
@@ -143,8 +147,13 @@ class Particles:
         return stacks, stack, number - 1
 
     def write(self, path: PathLike) -> None:
-        """Writes a STAR file to `path`, with all columns and the stack paths as they were given."""
-        write_star(Path(path), self.table, self.optics)
+        """Writes a STAR file to `path`, or a .cs file if it ends so, with all columns and stack paths as given."""
+        if Path(path).suffix.lower() != ".cs":
+            write_star(Path(path), self.table, self.optics)
+        elif self.records is None:
+            raise InputError(f"Only particles from a .cs file can be written as one, and these are from {self.path}.")
+        else:
+            write_cs(Path(path), self.records)
 
 
 def read_particles(
@@ -169,15 +178,16 @@ def read_particles(
     if not path.is_file():
         raise InputError(f"{path} is not a file.")
     if path.suffix.lower() == ".cs":
-        table, optics, uid = read_cs(path, user_path(passthrough) if passthrough else None)
+        table, optics, records = read_cs(path, user_path(passthrough) if passthrough else None)
     elif passthrough:
         raise InputError(f"A passthrough file goes with a .cs file, not with {path}.")
     else:
         table, optics = read_star(path)
-        uid = None
+        records = None
     if len(table) == 0:
         raise InputError(f"{path} has no particles.")
-    particles = Particles(path, table, optics, user_path(datadir) if datadir else None, uid)
+    uid = None if records is None else records["uid"]
+    particles = Particles(path, table, optics, user_path(datadir) if datadir else None, uid, records)
     for label, value in ("rlnImagePixelSize", pixel_size), ("rlnAmplitudeContrast", amplitude_contrast):
         if value is not None:
             (table if optics is None or label in table else optics)[label] = value

@@ -5,12 +5,14 @@ CTF = scale · exp(−B s²/4) · sin(π λ defocus(θ) s² − π/2 Cs λ³ s�
 """
 
 import json
+from itertools import zip_longest
 from math import comb
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.cryoem.files import aberrations
 from torchcal.cryoem.files.particles import Particles
 from torchcal.errors import InputError
 
@@ -25,14 +27,14 @@ class Optics:
         self.damping = torch.tensor(column("rlnCtfBfactor", 0) / 4)
         tilt = np.zeros((len(particles), 2))
         if self.has_ctf:
-            volts = 1e3 * particles.positive("rlnVoltage")
-            wavelength = 12.2643247 / np.sqrt(volts * (1 + 0.978466e-6 * volts))
+            wavelength = aberrations.wavelength(particles.positive("rlnVoltage"))
             cs = 1e7 * column("rlnSphericalAberration")
             contrast = column("rlnAmplitudeContrast")
             if (np.abs(contrast) > 1).any():
                 raise InputError(f"The amplitude contrast is a fraction, and {particles.path} has {contrast.max()}.")
-            u, v = (np.pi * wavelength * column(f"rlnDefocus{axis}") for axis in "UV")
-            angle = 2 * np.deg2rad(column("rlnDefocusAngle"))
+            u = np.pi * wavelength * column("rlnDefocusU")
+            v = np.pi * wavelength * column("rlnDefocusV") if particles.has("rlnDefocusV") else u
+            angle = 2 * np.deg2rad(column("rlnDefocusAngle", 0))
             defocus = (u + v) / 2, (u - v) / 2 * np.cos(angle), (u - v) / 2 * np.sin(angle)
             constant = np.deg2rad(column("rlnPhaseShift", 0)) + np.arcsin(contrast)
             self.chi = torch.tensor(np.stack([*defocus, -np.pi / 2 * cs * wavelength**3, constant], 1))
@@ -103,10 +105,6 @@ def _coefficients(groups: Particles, label: str) -> list[list[float]]:
 
 
 def _tilted(odd: list[float], coma: np.ndarray) -> list[float]:
-    """A beam tilt replaces the coma, and cancels the shift that Zernike's coma contains."""
-    odd = odd + [0.0] * (6 - len(odd))
-    if coma.any():
-        odd[4], odd[3] = coma
-        odd[1] = odd[1] + 2 * coma[0]
-        odd[0] = odd[0] + 2 * coma[1]
-    return odd
+    """A beam tilt adds to the coma, and cancels the shift that Zernike's coma contains."""
+    x, y = coma
+    return [c + added for c, added in zip_longest(odd, [2 * y, 2 * x, 0, y, x], fillvalue=0.0)]

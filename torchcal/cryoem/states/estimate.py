@@ -105,7 +105,7 @@ def preimage(
     stream = Stream(as_particles(particles), box, sym, memory, device)
     lattice = padded(stream, pad)
     soft_mask = as_mask(mask, stream)
-    given, chosen = read_tables(latent, targets)
+    given, chosen = read_tables(latent, targets, stream.particles.uid)
     count = states if chosen is None else len(chosen)
     columns = max(_LEAST_RANK, (latent_dim or 0) + 1) if given is None else given.shape[1]
     check_sizes(stream, chosen, count, columns, latent_dim)

@@ -23,19 +23,19 @@ _FAR = 1.5  # from the middle of the latent's range, in units of that range
 Source: TypeAlias = ArrayLike | PathLike | None
 
 
-def read_tables(latent: Source, targets: Source) -> tuple[Tensor | None, Tensor | None]:
+def read_tables(latent: Source, targets: Source, uid: np.ndarray | None) -> tuple[Tensor | None, Tensor | None]:
     """If both have the same column names, the targets' columns follow the latent's order."""
-    names, points = _table(latent, "latent")
+    names, points = _table(latent, "latent", uid)
     target_names, places = _table(targets, "targets")
     if places is not None and names and len(set(names)) == len(names) and sorted(names) == sorted(target_names):
         places = places[:, [target_names.index(name) for name in names]]
     return points, places
 
 
-def _table(source: Source, name: str) -> tuple[list[str], Tensor | None]:
+def _table(source: Source, name: str, uid: np.ndarray | None = None) -> tuple[list[str], Tensor | None]:
     if source is None:
         return [], None
-    names, values = read_named(source) if isinstance(source, str | os.PathLike) else (column_names(source), source)
+    names, values = read_named(source, uid) if isinstance(source, str | os.PathLike) else (column_names(source), source)
     return names or [], as_latent(values, name).detach().cpu()
 
 

@@ -51,7 +51,7 @@ class States(Judged):
         return "\n".join([*lines, str(self.verdict)])
 
     def save(self, folder: PathLike) -> None:
-        """Writes each state's map, half-maps and STAR file, latent.npy, targets.npy and report.html into `folder`."""
+        """Writes each state's map, half-maps and particles, latent.npy, targets.npy and report.html into `folder`."""
         from torchcal.cryoem.states.report import report  # matplotlib is slow to import
 
         for path in sorted(user_path(folder).glob("state_[0-9][0-9][0-9].mrc")):
@@ -59,7 +59,8 @@ class States(Judged):
                 raise InputError(f"{path} is from a result with more states, and would pass for one of these. Move it.")
         for i, state in enumerate(self.maps):
             state.write(*(Path(folder, f"state_{i:03d}{part}.mrc") for part in ("", "_half1", "_half2")))
-            self.particles[self.labels == i].write(Path(folder, f"state_{i:03d}.star"))
+            for suffix in (".star",) if self.particles.records is None else (".star", ".cs"):
+                self.particles[self.labels == i].write(Path(folder, f"state_{i:03d}{suffix}"))
         for name, array in (("latent.npy", self.latent), ("targets.npy", self.targets)):
             with atomic_path(Path(folder, name)) as path:
                 np.save(path, array)
