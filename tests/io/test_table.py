@@ -62,6 +62,7 @@ def test_files_as_people_save_them(tmp_path, name):
         (CLEAN + "Total,1,1\n", "line 4: 'Total' looks like a summary"),
         (CLEAN + "6,3,1\n12,417.6666666667,0.417\n", "line 5 is the mean"),
         ("run,angle,ratio,err\na,1,2,1\na,2,5,1\na total,3,7,9\nb,1,1,1\n", "line 4: 'a total' looks like"),
+        ("run,angle,ratio,err\n" + "a,1,2,\nb,2,5,\nMean,9,3.5,\n" * 2, "line 4: 'Mean' looks like"),
         (CLEAN + "5,1,1\n35,1251,1.251\n", "line 5 is the sum"),
         (CLEAN.replace("err\n", "err\nNA,NA,NA\n"), "line 2, column 'angle': 'NA'"),
         ("run,angle,ratio,err\n#A1,1,2,3\nB2,4,5,6\n", "line 2: '#A1' could be a label"),
@@ -98,6 +99,17 @@ def test_an_unknown_word_under_the_header_is_not_dropped_in_silence(tmp_path):
 def test_subtotals_are_left_out(tmp_path):
     text = "run,angle,ratio,err\na,1,2,1\na,2,5,1\na Total,3,7,2\nb,3,1,1\nb,5,2,1\nb Total,8,3,2\nGrand Total,11,10,4"
     assert read(tmp_path, text)[0] == [1, 2, 3, 5]
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 1000))
+def test_an_average_rating_is_no_summary_even_where_it_is_the_mean(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.integers(1, 6, (90, 2)), columns=["x", "y"])
+    frame["rating"] = rng.permutation(["good", "average", "n"] * 30)
+    frame["note"] = [f"about the mean of {i}" for i in range(90)]
+    frame.to_csv(tmp_path / "survey.csv", index=False)
+    assert tc.Dataset.from_csv(tmp_path / "survey.csv").y.tolist() == frame.y.tolist()
 
 
 def column(tmp_path, x, y=None, **options):

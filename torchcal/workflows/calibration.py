@@ -112,7 +112,7 @@ def simulation_based_calibration(
                 bar.update()
     ranks = []
     for case, truth, result in zip(problems, truths, results, strict=True):
-        samples = as_numpy(result.samples if isinstance(result, Draws) else result)
+        samples = as_numpy(case.by_name(result.samples if isinstance(result, Draws) else result))
         if len(samples) < draws:
             raise InputError(f"The sampler gave {len(samples)} draws, fewer than draws={draws}.")
         points = np.vstack([truth, samples[np.linspace(0, len(samples) - 1, draws, dtype=int)]])

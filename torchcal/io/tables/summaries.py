@@ -1,7 +1,9 @@
 """Rows such as "Total" and "Mean". One is left out only if its numbers are what its label says."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,55 +45,82 @@ _IS_SURE = re.compile(rf"((grand|overall|weighted) )?({'|'.join(_SURE)})\W*", re
 _HAS_SURE_WORD = re.compile(_AMONG_WORDS.format("|".join(_SURE)), re.I)
 _LONGEST_LABEL = 40
 _LARGEST = 1e150  # whose square does not overflow
-_MOST_CHECKED = 2000  # rows with such labels, beyond which they are a kind of measurement
+_HALF = 0.5
+_BY_CHANCE = 0.75  # the most of a label's rows that may half fit, among small whole numbers
+_TRIED = 20  # rows of a label that recurs
+
+
+class _Numbers(NamedTuple):
+    """The columns of values, as (rows, columns)."""
+
+    texts: np.ndarray
+    values: np.ndarray  # NaN where the text is no number
+
+    def agreement(self, row: int, label: str, is_measured: np.ndarray) -> float:
+        """The share of the row's numbers that are the label's statistic: of the group above it, or of all above."""
+        above = np.flatnonzero(is_measured[:row])
+        group = np.split(above, np.flatnonzero(np.diff(above) > 1) + 1)[-1]
+        stated = self.values[row]
+        agrees = np.any([_agrees(self.texts[row], stated, self.values[rows], label) for rows in (group, above)], axis=0)
+        return agrees.sum() / max(np.isfinite(stated).sum(), 1)
 
 
 def without_summaries(cells: pd.DataFrame, numeric: list[int], mark: str, source: str) -> pd.DataFrame:
     """`numeric` are the columns of values, and `mark` their decimal mark."""
-    labels = _labels(cells)
     texts = cells.iloc[:, numeric].to_numpy()
-    values = np.array([numbers.parsed(column, mark)[0] for column in texts.T]).T.reshape(texts.shape)
+    table = _Numbers(texts, np.array([numbers.parsed(column, mark)[0] for column in texts.T]).T.reshape(texts.shape))
+    labels = _without_categories(_labels(cells), table)
+    foot = _start_of_foot(labels, len(cells))
     is_kept = np.ones(len(cells), dtype=bool)
-    is_plain = ~np.isin(np.arange(len(cells)), list(labels))
-    repeats = pd.Series(list(labels.values()), dtype=object).value_counts()
-    group = slice(0, 0)  # the rows since the last summary
     for row, label in labels.items():
-        if row and is_kept[row - 1]:
-            group = slice(np.flatnonzero(~is_kept[:row]).max(initial=-1) + 1, row)
-        spans = (group, slice(0, row))
-        agrees = np.any([_agrees(texts[row], values[row], values[span][is_kept[span]], label) for span in spans], 0)
-        agrees = agrees[np.isfinite(values[row])]
-        follows_summary = row > 0 and not is_kept[row - 1]
-        is_at_foot = not is_plain[row:].any()
+        agreement = table.agreement(row, label, is_kept)
         has_sure_word = _HAS_SURE_WORD.fullmatch(label) is not None
-        if agrees.size and agrees.all() and (has_sure_word or follows_summary or (is_at_foot and row > 1)):
+        follows_summary = row > 0 and not is_kept[row - 1]
+        is_at_foot = row >= max(foot, 2)  # below one row, its minimum and maximum are any row that repeats it
+        if agreement == 1 and (has_sure_word or follows_summary or is_at_foot):
             is_kept[row] = False
-            continue
-        # A label that is common, such as "total" among kinds of cross section, is that of measurements.
-        is_rare = repeats[label] == 1 or (is_at_foot and 2 * repeats[label] < is_plain.sum())
-        if (
-            (follows_summary and is_at_foot)
-            or (is_rare and _IS_SURE.fullmatch(label))
-            or (has_sure_word and 2 * agrees.sum() > agrees.size)
-        ):
+        elif _IS_SURE.fullmatch(label) or (has_sure_word and agreement > _HALF) or (follows_summary and is_at_foot):
             raise InputError(
                 f"{source}, line {cells.index[row]}: {label!r} looks like a summary, but its numbers are not all "
                 "those of the rows above. Remove the row, or rename it if it is a measurement."
             )
-    _require_no_bare_total(values[is_kept], cells.index[is_kept], source)
+    _require_no_bare_total(table.values[is_kept], cells.index[is_kept], source)
     return cells.loc[is_kept]
 
 
 def _labels(cells: pd.DataFrame) -> dict[int, str]:
-    """By the position of their rows."""
+    """By the position of their rows. Among other words, as in a note, one counts only if it starts its row."""
+    text = cells.to_numpy()
     found: dict[int, str] = {}
-    for column in cells.to_numpy().T[::-1]:
+    for i, column in reversed(list(enumerate(text.T))):
         words = {cell for cell in column if len(cell) <= _LONGEST_LABEL and (cell[:1].isalpha() or " " in cell)}
         labels = {word for word in words if any(pattern.fullmatch(word) for pattern in _LABELS)}
-        rows = [row for row, cell in enumerate(column) if cell in labels] if labels else []
-        if len(rows) <= _MOST_CHECKED:
-            found |= {row: column[row] for row in rows}
+        for row, cell in enumerate(column) if labels else ():
+            if cell in labels and (" " not in cell or _IS_SURE.fullmatch(cell) or not any(text[row, :i])):
+                found[row] = cell
     return dict(sorted(found.items()))
+
+
+def _start_of_foot(labels: dict[int, str], rows: int) -> int:
+    """Of the labelled rows that end the table."""
+    return next((row + 1 for row in reversed(range(rows)) if row not in labels), 0)
+
+
+def _without_categories(labels: dict[int, str], table: _Numbers) -> dict[int, str]:
+    """A label that recurs and seldom fits is a kind of measurement, such as an "average" rating, even where it fits."""
+    is_plain = ~np.isin(np.arange(len(table.values)), list(labels))
+    foot = _start_of_foot(labels, len(is_plain))
+    rows_of = defaultdict(list)
+    for row, label in labels.items():
+        rows_of[label].append(row)
+    categories = set()
+    for label, rows in rows_of.items():
+        is_footer = rows[0] >= foot and len(rows) < _HALF * is_plain.sum()  # such as the mean of each group
+        if len(rows) > 1 and not is_footer:
+            fits = [table.agreement(row, label, is_plain) >= _HALF for row in rows[:_TRIED]]
+            if np.mean(fits) <= _BY_CHANCE:
+                categories.add(label)
+    return {row: label for row, label in labels.items() if label not in categories}
 
 
 def _agrees(texts: np.ndarray, stated: np.ndarray, above: np.ndarray, label: str) -> np.ndarray:
