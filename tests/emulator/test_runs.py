@@ -1,4 +1,5 @@
 import errno
+import importlib
 import os
 import subprocess
 import sys
@@ -99,6 +100,25 @@ def test_a_change_that_no_digest_sees_is_found_by_running_again(tmp_path):
             tc.simulate(simulator, points, tmp_path / "runs")
     version = str(refusal.value).split("'")[-2]
     np.testing.assert_array_equal(tc.simulate(simulator, design, tmp_path / "runs", version=version), first)
+
+
+def test_an_edit_to_a_helper_module_is_seen_wherever_it_acts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "outer_physics.py").write_text("from inner_physics import law\ndef response(a): return law(a)")
+
+    def simulate(law):
+        (tmp_path / "inner_physics.py").write_text(f"def law(a): return {law}")
+        importlib.invalidate_caches()
+        exec("import outer_physics\nrun = lambda a, b: outer_physics.response(a)", names := {"__name__": "script"})
+        try:
+            return tc.simulate(names["run"], DESIGN, tmp_path / "runs")[:, 0].tolist()
+        finally:
+            del sys.modules["outer_physics"], sys.modules["inner_physics"]
+
+    assert simulate("a") == simulate("a  # in volts") == [0, 2, 4, 6, 8, 10]
+    with pytest.raises(tc.InputError, match="another version"):
+        simulate("a + (a == 4)")
 
 
 def test_a_full_disk_loses_no_output(tmp_path, monkeypatch):

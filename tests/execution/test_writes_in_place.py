@@ -1,5 +1,7 @@
 """Whatever a user's function writes in place, the density is that of the same function written without."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -119,6 +121,20 @@ def test_a_black_box_that_shifts_x_and_reuses_its_result():
     boxed = tc.Model(tc.BlackBox(model), [simple.normal("m"), simple.normal("b")])
     expected = stats.norm(THETA[:, :1] * (X - 2) + THETA[:, 1:], Y_ERR).logpdf(Y).sum(1)
     assert_allclose(simple.problem(simple.comparison(model=boxed)).log_likelihood(THETA), expected)
+
+
+def test_threads_that_would_share_a_black_boxs_buffer_are_not_used():
+    work = np.empty(4)
+
+    def model(x, m, b):
+        np.add(m * x, b, out=work)
+        time.sleep(0.002)
+        return work
+
+    with ThreadPoolExecutor(3) as pool, pytest.warns(tc.TorchcalWarning, match="model fills one array"):
+        boxed = tc.Model(tc.BlackBox(model, pool), [simple.normal("m"), simple.normal("b")])
+        found = simple.problem(simple.comparison(model=boxed)).predict(THETA)[0]
+    assert_allclose(found, THETA[:, :1] * X + THETA[:, 1:])
 
 
 def test_terms_and_masks_that_reuse_one_buffer():

@@ -31,6 +31,7 @@ SAME = {
     "a row commented out": "run,angle,ratio,err\n1,10,1250.5,0.25\n#2,15,99,1\n3,20,-0.5,1e-3\n",
     "a label commented out": "run,angle,ratio,err\na,10,1250.5,0.25\n# b,15,99,1\nc,20,-0.5,1e-3\n",
     "summaries": CLEAN + "Total:,1250,0.251\nMean,625.0,\nmax,1250.5,0.25\n",
+    "a total at the top": CLEAN.replace("err\n", "err\nTotal,1250,0.251\n"),
     "a dog called Max": "dog,angle,ratio,err\nRex,10,1250.5,0.25\nMax,20,-0.5,1e-3\n",
     "a quantity called total": "kind,angle,ratio,err\ntotal,10,1250.5,0.25\ntotal,20,-0.5,1e-3\n",
     "a note at the foot": CLEAN + "\nSource: the logbook\n",
@@ -63,6 +64,11 @@ def test_files_as_people_save_them(tmp_path, name):
         (CLEAN + "6,3,1\n12,417.6666666667,0.417\n", "line 5 is the mean"),
         ("run,angle,ratio,err\na,1,2,1\na,2,5,1\na total,3,7,9\nb,1,1,1\n", "line 4: 'a total' looks like"),
         ("run,angle,ratio,err\n" + "a,1,2,\nb,2,5,\nMean,9,3.5,\n" * 2, "line 4: 'Mean' looks like"),
+        (CLEAN + "avg,625,\nCV%,60.9,27.3\n", "line 5 comes after the summary 'avg'"),
+        ("site,angle,ratio,err\nEverywhere,7,40,3\na,1,10,1\nb,2,25,1\nc,4,5,1\n", "line 2 is the sum"),
+        ("angle;ratio;err\n1;987;1\n2;1.234;1\n", "line 3, column 'ratio'.*separate thousands"),
+        ("angle,ratio,err\nNov-23,2,3\n", "'Nov-23'.*date_format"),
+        (CLEAN + "5,12%,1\n", "'12%' is in per cent"),
         (CLEAN + "5,1,1\n35,1251,1.251\n", "line 5 is the sum"),
         (CLEAN.replace("err\n", "err\nNA,NA,NA\n"), "line 2, column 'angle': 'NA'"),
         ("run,angle,ratio,err\n#A1,1,2,3\nB2,4,5,6\n", "line 2: '#A1' could be a label"),
@@ -180,6 +186,11 @@ def test_a_workbook(tmp_path):
         tc.Dataset.from_csv(path, sheet="second")
 
 
+def test_a_formula_without_a_saved_value(tmp_path):
+    with pytest.raises(tc.InputError, match=r"line 2, column 'y'.*formula"):
+        tc.Dataset.from_csv(workbook(tmp_path / "run.xlsx", first=[["x", "y"], [1, "=A2"], [2, "=A3"]]))
+
+
 def test_a_table_past_the_limits_is_refused_unread(tmp_path, monkeypatch):
     with (path := tmp_path / "huge.csv").open("wb") as file:
         file.truncate(cells.MOST_BYTES + 1)
@@ -230,7 +241,7 @@ def test_a_table_in_any_dialect_is_read_right(tmp_path, rows, style, encoding, n
     try:
         found = read(tmp_path, text.replace("\n", newline).encode(encoding))
     except tc.InputError as error:
-        assert (style[1] == "," and "thousands" in str(error)) or "of the rows above it" in str(error)
+        assert (style[1] == "," and "thousands" in str(error)) or "of the other rows" in str(error)
     else:
         assert found == expected
         assert FileFrame(tmp_path / "run.csv")["ratio"].tolist() == expected[1]

@@ -1,6 +1,8 @@
 """Tells one version of a simulator from another, in any process."""
 
+import ast
 import inspect
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -8,8 +10,8 @@ from enum import Enum
 from functools import cached_property, partial
 from hashlib import sha256
 from numbers import Number
-from pathlib import PurePath
-from types import CodeType, SimpleNamespace
+from pathlib import Path, PurePath
+from types import CodeType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,10 +22,42 @@ from torchcal.arrays import as_numpy
 
 def digest(simulator: object) -> str:
     """Of its source, and of the data that it names and the functions and classes of its own module that it uses."""
-    root = simulator
-    while isinstance(root, partial):
-        root = root.func
-    return sha256(b"\0".join(_parts(simulator, getattr(root, "__module__", None), {}))).hexdigest()[:12]
+    return sha256(b"\0".join(_parts(simulator, _home(simulator), {}))).hexdigest()[:12]
+
+
+def digest_of_helpers(simulator: object) -> str:
+    """Of the code, less comments, of the user's other modules that it names, and of those that they name."""
+    home = _home(simulator)
+    named: dict[int, object] = {}
+    list(_parts(simulator, home, named))
+    waiting = list(named.values())
+    code: dict[str, str] = {}
+    while waiting:
+        value = waiting.pop()
+        has_module = inspect.isroutine(value) or inspect.isclass(value)
+        module = value if isinstance(value, ModuleType) else inspect.getmodule(value if has_module else type(value))
+        if module is not None and module.__name__ not in (home, *code) and (file := _users_file(module)):
+            with suppress(OSError, SyntaxError):
+                code[module.__name__] = ast.unparse(ast.parse(file.read_bytes()))
+                waiting += vars(module).values()
+    return sha256(repr(sorted(code.items())).encode()).hexdigest()[:12]
+
+
+def _home(simulator: object) -> str | None:
+    while isinstance(simulator, partial):
+        simulator = simulator.func
+    return getattr(simulator, "__module__", None)
+
+
+def _users_file(module: ModuleType) -> Path | None:
+    """Its source, unless it is installed."""
+    file = Path(vars(module).get("__file__") or "")
+    if file.suffix != ".py" or module.__name__.partition(".")[0] in ("torchcal", "__main__"):
+        return None
+    is_installed = file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & {
+        *file.parts
+    }
+    return None if is_installed else file
 
 
 def _parts(value: object, module: str | None, seen: dict[int, object]) -> Iterator[bytes]:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import qmc
 
 from torchcal.arrays import as_numpy
-from torchcal.emulator.digest import digest
+from torchcal.emulator.digest import digest, digest_of_helpers
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import Format, PathLike, atomic_path, user_path
 from torchcal.io.frames import real_tensor
@@ -31,6 +31,15 @@ FORMAT = Format("simulation run", 1, "Delete it, and that run is repeated.")
 _RUNS_FOR_EACH_CHECK = 10
 _MOST_CHECKS = 3
 _ROUNDING = 1e-9  # a sum in another order
+
+
+class _Version(NamedTuple):
+    simulator: str
+    helpers: str  # empty if the user gave the version, and in runs from before it was recorded
+
+    def matches(self, other: "_Version") -> bool:
+        are_helpers_known = self.helpers and other.helpers
+        return self.simulator == other.simulator and (self.helpers == other.helpers or not are_helpers_known)
 
 
 class _Run(NamedTuple):
@@ -90,21 +99,21 @@ def simulate(
         raise InputError(f"A design is finite numbers of shape (runs, parameters); this one has shape {rows.shape}.")
     if not isinstance(workers, Integral) or not workers:
         raise InputError(f"workers is a number of processes, or -1 for all cores, not {workers!r}.")
-    is_checked = version is None
-    version = digest(simulator) if version is None else str(version)
+    is_checked = version is None and cache is not None
+    current = _Version(digest(simulator), digest_of_helpers(simulator)) if is_checked else _Version(str(version), "")
     folder = None if cache is None else user_path(cache).absolute()  # a simulator may change directory
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, not after a run
     paths = [folder and folder / _file_name(row) for row in rows]
-    results: list[np.ndarray | str | None] = [_stored(path, version) for path in paths]
+    results: list[np.ndarray | str | None] = [_stored(path, current) for path in paths]
     if folder is not None and is_checked:
         stored = [
             _Run(row, output) for row, output in zip(rows, results, strict=True) if isinstance(output, np.ndarray)
         ]
-        _require_same_behaviour(simulator, stored or _others(folder, version), folder, version, workers)
+        _require_same_behaviour(simulator, stored or _others(folder, current), folder, current.simulator, workers)
     unsaved = []
-    jobs = [delayed(_run)(simulator, i, rows[i], paths[i], version) for i, done in enumerate(results) if done is None]
+    jobs = [delayed(_run)(simulator, i, rows[i], paths[i], current) for i, done in enumerate(results) if done is None]
     with progress_bar("simulate", len(jobs), progress) as bar:
         for i, result, error in Parallel(workers, return_as="generator_unordered", batch_size=1)(jobs):
             results[i] = result
@@ -128,12 +137,12 @@ def simulate(
 
 
 def _run(
-    simulator: Callable[..., ArrayLike], i: int, row: np.ndarray, path: Path | None, version: str
+    simulator: Callable[..., ArrayLike], i: int, row: np.ndarray, path: Path | None, version: _Version
 ) -> tuple[int, np.ndarray | str, OSError | None]:
     """`i`, the output or why there is none, and why it could not be stored."""
     output = _output(simulator, row)
     if path is not None and not isinstance(output, str):
-        np.savez(content := io.BytesIO(), simulator=version, theta=row, output=output, **FORMAT.header())
+        np.savez(content := io.BytesIO(), **version._asdict(), theta=row, output=output, **FORMAT.header())
         try:
             with atomic_path(path) as temporary:
                 temporary.write_bytes(content.getbuffer())
@@ -151,35 +160,37 @@ def _output(simulator: Callable[..., ArrayLike], row: np.ndarray) -> np.ndarray 
         return f"{type(error).__name__}: {error}"
 
 
-def _read(path: Path) -> tuple[_Run, str]:
+def _read(path: Path) -> tuple[_Run, _Version]:
     """With the version that made it."""
     with FORMAT.reading(path) as file, np.lib.npyio.NpzFile(file) as stored:
         FORMAT.check(path, stored)
         if path.name != _file_name(stored["theta"]):
             raise ValueError("it is the run at another point")
-        return _Run(stored["theta"], stored["output"]), str(stored["simulator"])
+        return _Run(stored["theta"], stored["output"]), _Version(
+            str(stored["simulator"]), str(stored.get("helpers", ""))
+        )
 
 
 def _file_name(row: np.ndarray) -> str:
     return f"{sha256(row.tobytes()).hexdigest()[:32]}.npz"
 
 
-def _stored(path: Path | None, version: str) -> np.ndarray | None:
+def _stored(path: Path | None, version: _Version) -> np.ndarray | None:
     if path is None or not path.exists():
         return None
     run, stored_version = _read(path)
-    if stored_version != version:
+    if not version.matches(stored_version):
         raise InputError(
             f"The runs in {path.parent} are from another version of the simulator. Use a new folder, or, if its "
-            f"results are the same, pass version={stored_version!r}."
+            f"results are the same, pass version={stored_version.simulator!r}."
         )
     return run.output
 
 
-def _others(folder: Path, version: str) -> list[_Run]:
+def _others(folder: Path, version: _Version) -> list[_Run]:
     """Some runs of other designs. New runs must agree with them too, or the folder would hold two simulators'."""
     found = map(_read, islice(sorted(folder.glob("[0-9a-f]" * 32 + ".npz")), _RUNS_FOR_EACH_CHECK))
-    return [run for run, stored_version in found if stored_version == version]
+    return [run for run, stored_version in found if version.matches(stored_version)]
 
 
 def _require_same_behaviour(

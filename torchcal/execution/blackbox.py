@@ -1,10 +1,12 @@
 """NumPy functions and external programs as callables of a problem."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, update_wrapper
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from torchcal.arrays import UserData, as_numpy, as_tensor
 from torchcal.autograd import Saved
 from torchcal.copies import copied
-from torchcal.errors import InputError
+from torchcal.errors import InputError, TorchcalWarning
 from torchcal.execution.bridge import batched
 from torchcal.execution.context import Context
 from torchcal.internals import is_mapped, plain_values
@@ -39,10 +41,15 @@ def watching_for_black_boxes() -> Iterator[list["BlackBox"]]:
         _called.reset(token)
 
 
+class _Result(NamedTuple):
+    values: np.ndarray  # a copy, since the next call may fill the function's own array again
+    original: np.ndarray | None  # that array, unless it is in another process
+
+
 class Pool(Protocol):
     """An Executor, or a multiprocessing Pool."""
 
-    def map(self, fn: Callable[..., np.ndarray], points: Iterable[object], /) -> Iterable[np.ndarray]: ...
+    def map(self, fn: Callable[..., _Result], points: Iterable[object], /) -> Iterable[_Result]: ...
 
 
 class BlackBox:
@@ -66,6 +73,20 @@ class BlackBox:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"pool": None}  # a pool belongs to its process
 
+    def _results(self, points: list[Leaves]) -> list[np.ndarray]:
+        call = partial(_call, self.fn, os.getpid())
+        if self.pool:
+            results = list(self.pool.map(call, points))
+            if not _share_a_buffer(results):
+                return [result.values for result in results]
+            self.pool = None
+            name = getattr(self.fn, "__name__", "A black box")
+            message = (
+                f"{name} fills one array at every call, so threads would mix its results. It now runs without them."
+            )
+            warnings.warn(f"{message} Return a new array, or use a pool of processes.", TorchcalWarning, stacklevel=2)
+        return [call(point).values for point in points]
+
     def __call__(self, *arguments: object, **keywords: object) -> Tensor:
         named: Arguments = dict(enumerate(arguments))
         named.update(keywords.items())
@@ -84,7 +105,7 @@ class BlackBox:
                 fixed | {key: _plain(array[i]) for key, array in zip(varying, arrays, strict=True)}
                 for i in range(leading.numel())
             ]
-            results = list((self.pool.map if self.pool else map)(partial(_call, self.fn), points))
+            results = self._results(points)
             values = np.stack(np.broadcast_arrays(*results))  # a lone NaN stands for a whole result
             result = as_tensor(values.reshape(leading + values.shape[1:]), tensors[0] if tensors else None)
             return _NoGradient.apply(result, *tensors)
@@ -118,7 +139,15 @@ def _plain(value: object) -> object:
     return array.item() if array.ndim == 0 else array
 
 
-def _call(fn: Callable[..., ArrayLike], leaves: Leaves) -> np.ndarray:
+def _share_a_buffer(results: list[_Result]) -> bool:
+    """One array of NaN may stand for every failure."""
+    arrays = [result.original for result in results if result.original is not None]
+    addresses = [array.ctypes.data for array in arrays if array.size and not np.isnan(array).all()]
+    return len(set(addresses)) < len(addresses)
+
+
+def _call(fn: Callable[..., ArrayLike], caller: int, leaves: Leaves) -> _Result:
+    """`caller` is the id of the process that asks."""
     named: Arguments = {}
     for (name, *inner), value in copied(leaves).items():
         if inner:
@@ -128,8 +157,8 @@ def _call(fn: Callable[..., ArrayLike], leaves: Leaves) -> np.ndarray:
     for name in {key[0] for key in leaves if key[1:2] == (Context,)}:
         named[name] = Context(named[name].__getitem__, named[name]["size"])
     positional = [named.pop(i) for i in range(sum(isinstance(name, int) for name in named))]
-    result = fn(*positional, **cast(dict[str, UserData], named))
-    return np.asarray(result, dtype=float).copy()  # it may be a buffer that the next call fills
+    result = np.asarray(fn(*positional, **cast(dict[str, UserData], named)), dtype=float)
+    return _Result(result.copy(), result if os.getpid() == caller else None)
 
 
 class _NoGradient(torch.autograd.Function):

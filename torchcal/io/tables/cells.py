@@ -187,7 +187,7 @@ class Sheet:
 
     def _grid(self, after: int) -> Grid:
         rows = {line: row for line, row in self.rows.items() if line > after} or {after + 1: [""]}
-        width = max(map(len, rows.values()))
+        width = max(map(len, [*self.rows.values(), [""]]))
         padded = [row + [""] * (width - len(row)) for row in rows.values()]
         return Grid.of(pd.DataFrame(padded, list(rows), dtype=object))
 

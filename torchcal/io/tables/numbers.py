@@ -32,6 +32,7 @@ _PLAIN = {
     mark: str.maketrans({" ": None, "'": None, group: None, mark: ".", "d": "e", "D": "e"})
     for mark, group in MARKS.items()
 }
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _NOT_AS_PYTHON_WRITES = re.compile(r"[^0-9eE+.\-]")
 _MISSING = re.compile(
     r"(?!nA$)(?i:n/?a|n\.?[ad]\.?|[+-]?(?:nan|nat|inf(?:inity)?)|null|none|nil|<na>|missing|unknown|tbd|\?+|\.|\*+)"
@@ -68,6 +69,13 @@ def in_doubt(cells: np.ndarray, mark: str) -> np.ndarray:
     if any(other in cell and mark in cell for cell in cells):  # the column shows that it groups its digits
         return np.zeros(len(cells), dtype=bool)
     return np.array([other in cell and mark not in cell and other in marks_of(cell) for cell in cells], dtype=bool)
+
+
+def may_be_thousands(cells: np.ndarray) -> np.ndarray:
+    """Cells such as 1.234, in a column whose other numbers are whole and below 1000, as German counts are written."""
+    is_grouped = np.array([_GROUPED.fullmatch(cell) is not None for cell in cells], dtype=bool)
+    others = cells[~is_grouped]
+    return is_grouped & (len(others) > 0 and all(re.fullmatch(r"[+-]?[0-9]{1,3}", cell) for cell in others))
 
 
 def parsed(cells: np.ndarray, mark: str) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from torchcal.errors import InputError
 from torchcal.io.atomic import PathLike
 from torchcal.io.frames import HasColumns, real_tensor, require_aligned
 from torchcal.io.tables import numbers, times
-from torchcal.io.tables.cells import readings
+from torchcal.io.tables.cells import Delimited, readings
 from torchcal.io.tables.header import Header, any_header, header_with, place
 from torchcal.io.tables.rows import counts_up, data_rows, has_row_numbers, value_columns
 from torchcal.io.tables.summaries import without_summaries
@@ -23,6 +23,7 @@ from torchcal.io.tables.summaries import without_summaries
 _EPOCH = "1970-01-01"
 _INDEX = re.compile(r"index|idx|id|uid|row|particle|unnamed: 0", re.IGNORECASE)
 _FEWEST_COUNTED = 10  # rows, below which 0, 1, 2 may well be a grid of targets
+_UNSAVED_FORMULA = ", or holds a formula that has no value until a spreadsheet program saves the file"
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -41,6 +42,8 @@ class _Cells:
         self.names = names
         self.source = source
         self.counted_in = counted_in
+        self.delimiter: str | None = None
+        self.is_sheet = False
 
     @classmethod
     def below(cls, header: Header, decimal: str | None) -> "_Cells":
@@ -51,9 +54,11 @@ class _Cells:
         if names and has_row_numbers(reading, grid, len(names)):
             names = ["", *names]
         table = cls(data_rows(grid, names, reading.name), names, reading.name)
+        table.is_sheet = not isinstance(reading, Delimited)
+        table.delimiter = reading.delimiter if isinstance(reading, Delimited) else None
         table.names = [name.lstrip("#").strip() or name for name in names[:1]] + names[1:]
         table.names = table.names or [str(i + 1) for i in range(table.text.shape[1])]
-        table.text = without_summaries(table.text, table.numeric, decimal or table.usual_mark, reading.name)
+        table.text = without_summaries(table.text, table.numeric, decimal or table.evident_mark or ".", reading.name)
         return table
 
     @cached_property
@@ -61,27 +66,31 @@ class _Cells:
         return value_columns(self.text)
 
     @cached_property
-    def usual_mark(self) -> str:
-        return numbers.evident_mark(self.text.iloc[:, self.numeric].to_numpy().flat) or "."
+    def evident_mark(self) -> str | None:
+        return numbers.evident_mark(self.text.iloc[:, self.numeric].to_numpy().flat)
 
     def columns(self, places: Sequence[int], decimal: str | None, date_format: str | None = None) -> list[Column]:
         """The first of these cells that can be read only one way decides their decimal mark."""
-        mark = decimal or numbers.evident_mark(self.text.iloc[:, list(places)].to_numpy().flat) or self.usual_mark
+        mark = decimal or numbers.evident_mark(self.text.iloc[:, list(places)].to_numpy().flat) or self.evident_mark
         return [self._column(i, mark, decimal is not None, date_format) for i in places]
 
-    def _column(self, i: int, mark: str, is_mark_given: bool, date_format: str | None) -> Column:
+    def _column(self, i: int, mark: str | None, is_mark_given: bool, date_format: str | None) -> Column:
         cells = self.text.iloc[:, i].to_numpy()
         if date_format is not None or times.is_time(next(filter(numbers.is_value, cells), "")):
             return Column(self._times(i, date_format))
-        if not is_mark_given and (doubtful := numbers.in_doubt(cells, mark)).any():
+        doubtful = numbers.in_doubt(cells, mark or ".")
+        if mark is None and self.delimiter == ";":  # which is used where the comma is the decimal mark
+            doubtful |= numbers.may_be_thousands(cells)
+        mark = mark or "."
+        if not is_mark_given and doubtful.any():
             raise self._error(
                 int(doubtful.argmax()),
                 i,
-                f"has a {numbers.MARKS[mark]!r} that could be a decimal mark or separate thousands. Use one decimal "
+                "has a mark that could be a decimal mark or separate thousands. Use one decimal "
                 'mark throughout, or pass decimal="." or decimal=","',
             )
         values, errors = numbers.parsed(cells, mark)
-        self._require_all(np.isfinite(values), i, f"is not a number with the decimal mark {mark!r}")
+        self._require_all(np.isfinite(values), i, _why_no_number(cells[np.isfinite(values).argmin()], mark))
         if np.isnan(errors).all():
             return Column(values)
         self._require_all(np.isfinite(errors), i, "has no error, and others in its column do")
@@ -99,14 +108,23 @@ class _Cells:
     def _require_all(self, is_valid: np.ndarray, i: int, fault: str) -> None:
         if not is_valid.all():
             row = int(is_valid.argmin())
-            raise self._error(
-                row, i, f"{fault if self.text.iat[row, i] else 'is empty'}. Correct it, or remove the row"
-            )
+            cause = fault if self.text.iat[row, i] else "is empty" + (_UNSAVED_FORMULA if self.is_sheet else "")
+            raise self._error(row, i, f"{cause}. Correct it, or remove the row")
 
     def _error(self, row: int, i: int, fault: str) -> InputError:
         where = f"{self.source}, {self.counted_in} {self.text.index[row]}, column {self.names[i]!r}"
         cell = self.text.iat[row, i]
         return InputError(f"{where}: {repr(cell[:60]) if cell else 'the cell'} {fault}.")
+
+
+def _why_no_number(cell: str, mark: str) -> str:
+    if "%" in cell:
+        return "is in per cent, which could be of 1 or of another value; write it as a plain number"
+    if times.is_time(cell):
+        return "is a date or a time among numbers; a spreadsheet may have converted it"
+    if times.may_be_time(cell):
+        return 'is not a number; if x is a date or a time, pass its date_format=, such as "%b-%y" or "%M:%S.%f"'
+    return f"is not a number with the decimal mark {mark!r}" if "," in cell else "is not a number"
 
 
 def read_columns(

@@ -125,6 +125,11 @@ def _rectangular(grid: Grid, names: list[str], source: str) -> pd.DataFrame:
     usual = max(int(lengths.mode().iloc[-1]), width)
     if (wrong := (widths > max(width, len(names))) | (lengths < width) | (lengths > max(usual, len(names)))).any():
         line = wrong.idxmax()
+        if wrong.all() and (lengths == len(names) + 1).all():
+            raise InputError(
+                f"{source}, line {line} has {lengths[line]} fields under {len(names)} names, as every row does. "
+                "Name each column, row names too; between commas, a decimal comma needs quotation marks."
+            )
         raise InputError(
             f"{source}, line {line} has {lengths[line]} field(s), and the {'header' if names else 'first row'} has "
             f"{width}. Fill or remove it; between commas, a decimal comma needs quotation marks."

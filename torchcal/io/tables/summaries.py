@@ -57,8 +57,11 @@ class _Numbers(NamedTuple):
     values: np.ndarray  # NaN where the text is no number
 
     def agreement(self, row: int, label: str, is_measured: np.ndarray) -> float:
-        """The share of the row's numbers that are the label's statistic: of the group above it, or of all above."""
-        above = np.flatnonzero(is_measured[:row])
+        """The share of the row's numbers that are the label's statistic: of the group above it, or of all above.
+
+        A row at the top is compared with those below.
+        """
+        above = np.flatnonzero(is_measured[:row] if row else is_measured & (np.arange(len(is_measured)) > 0))
         group = np.split(above, np.flatnonzero(np.diff(above) > 1) + 1)[-1]
         stated = self.values[row]
         agrees = np.any([_agrees(self.texts[row], stated, self.values[rows], label) for rows in (group, above)], axis=0)
@@ -82,9 +85,17 @@ def without_summaries(cells: pd.DataFrame, numeric: list[int], mark: str, source
         elif _IS_SURE.fullmatch(label) or (has_sure_word and agreement > _HALF) or (follows_summary and is_at_foot):
             raise InputError(
                 f"{source}, line {cells.index[row]}: {label!r} looks like a summary, but its numbers are not all "
-                "those of the rows above. Remove the row, or rename it if it is a measurement."
+                "those of the other rows. Remove the row, or rename it if it is a measurement."
             )
-    _require_no_bare_total(table.values[is_kept], cells.index[is_kept], source)
+    if (last := np.flatnonzero(~is_kept).max(initial=0)) and last + 1 < len(cells):
+        raise InputError(
+            f"{source}, line {cells.index[last + 1]} comes after the summary {labels[last]!r}, and may be another. "
+            "Remove it, or move it up if it is a measurement."
+        )
+    values = table.values[is_kept]
+    lines = cells.index[is_kept]
+    _require_no_bare_total(values, lines, source)
+    _require_no_bare_total(values[::-1], lines[::-1], source)
     return cells.loc[is_kept]
 
 
@@ -139,7 +150,7 @@ def _agrees(texts: np.ndarray, stated: np.ndarray, above: np.ndarray, label: str
 
 
 def _require_no_bare_total(values: np.ndarray, lines: pd.Index, source: str) -> None:
-    """A spreadsheet's sum or mean may have no label, or one in any language."""
+    """Of the last row. A spreadsheet's sum or mean may have no label, or one in any language."""
     values = values[:, (np.abs(values) < _LARGEST).all(axis=0)]
     above = values[:-1]
     if len(above) < 3 or values.shape[1] < 2:
@@ -148,6 +159,6 @@ def _require_no_bare_total(values: np.ndarray, lines: pd.Index, source: str) -> 
         # Columns that lie on a line, as in made-up data, are a single coincidence.
         if np.allclose(values[-1], expected, rtol=1e-7, atol=0) and np.linalg.matrix_rank(spread, rtol=1e-9) > 1:
             raise InputError(
-                f"{source}, line {lines[-1]} is the {name} of the rows above it. Remove it, or label it {name!r}. "
-                "If it is a measurement, move it up."
+                f"{source}, line {lines[-1]} is the {name} of the other rows. Remove it, or label it {name!r}. "
+                "If it is a measurement, move it among the others."
             )

@@ -34,6 +34,10 @@ def is_time(cell: str) -> bool:
     return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _NAMED_MONTH, _TIME_OF_DAY))
 
 
+def may_be_time(cell: str) -> bool:
+    return re.search(rf"[0-9][:/][0-9]|\b{_MONTH}\b", cell, re.I) is not None
+
+
 def parsed(cells: np.ndarray, date_format: str | None) -> np.ndarray:
     """NumPy's datetimes, or its timedeltas if there is no date. A cell that is neither gives NaT."""
     if date_format is not None:
