@@ -29,6 +29,18 @@ def test_mapped_values_are_told_from_plain_ones_and_can_be_read():
     assert not internals.is_transforming()
 
 
+def test_vmap_is_told_from_other_transforms():
+    seen = [internals.is_only_mapping()]
+
+    def look(x):
+        seen.append(internals.is_only_mapping())
+        return x
+
+    torch.vmap(look)(torch.ones(2))
+    torch.vmap(torch.func.grad(look))(torch.ones(2))
+    assert seen == [True, True, False]
+
+
 def test_torch_exports_its_parallel_loop():
     assert internals.parallel_for_address()
 

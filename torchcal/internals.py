@@ -28,6 +28,12 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_only_mapping() -> bool:
+    """Whether every transform of torch.func that this runs inside, if any, is a vmap."""
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return all(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
 def outside_transforms() -> AbstractContextManager[object]:
     """Tensors made in this block belong to no enclosing transform."""
     return temporarily_clear_interpreter_stack()

@@ -10,7 +10,7 @@ enum Kind : int64_t { stack, quadratic, log_prob };
 struct Job {
     const void *covariates, *coef, *bounds, *vectors;
     void *result, *covariates_grad, *vectors_grad;  // a null gradient is not wanted
-    void *coef_grads, *scratch;                     // (workers, entries, 1 + width) and (slots, workers)
+    void *coef_grads, *scratch;                     // (workers, entries, 1 + width + 2 bounds) and (slots, workers)
     int64_t rows, width, size, workers, kind, is_double;
 };
 
@@ -18,7 +18,7 @@ bool forward(const Job&);
 bool adjoint(const Job&);
 
 TC_INLINE int64_t packed(int64_t j, int64_t k) { return j * (j + 1) / 2 + k; }
-TC_INLINE int64_t coefficients(const Job& job) { return packed(job.size, 0) * (1 + job.width); }
+TC_INLINE int64_t coefficients(const Job& job) { return packed(job.size, 0) * (3 + job.width); }
 TC_INLINE int64_t slots(const Job& job) {
     return job.width + 3 * job.size + 4 * packed(job.size, 0) + coefficients(job);
 }
@@ -139,14 +139,18 @@ struct Rows {
         }
     }
 
-    // Adds to coef_grad.
+    // Adds to coef_grad. A predictor that is clamped passes its gradient to that bound.
     TC_INLINE void adjoint() {
         predict();
         job.kind == stack ? pull_factor() : job.kind == quadratic ? pull_quadratic() : pull_density();
         for (int64_t m = 0; m < entries; ++m) {
-            const V gradient = pull[m] = worker.where_equal(raw[m], eta[m], pull[m]);
-            coef_grad[m * (1 + P)] += gradient;
-            for (int64_t p = 0; p < P; ++p) coef_grad[m * (1 + P) + 1 + p] += gradient * a[p];
+            const int64_t first = m * (3 + P);
+            const V gradient = worker.where_equal(raw[m], eta[m], pull[m]), clamped = pull[m] - gradient;
+            coef_grad[first] += gradient;
+            for (int64_t p = 0; p < P; ++p) coef_grad[first + 1 + p] += gradient * a[p];
+            for (int64_t end = 0; end < 2; ++end)
+                coef_grad[first + 1 + P + end] += worker.where_equal(eta[m], V{} + bounds[2 * m + end], clamped);
+            pull[m] = gradient;
         }
         if (!job.covariates_grad) return;
         for (int64_t p = 0; p < P; ++p) {

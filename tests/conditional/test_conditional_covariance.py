@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import reference
 import torch
@@ -8,7 +9,8 @@ from scipy import optimize, stats
 
 import torchcal as tc
 from torchcal.conditional import ConditionalCovariance
-from torchcal.conditional.covariance import cholesky
+from torchcal.conditional.covariance import variance
+from torchcal.ops import backend, factors
 
 
 def truth(x, K=2):
@@ -29,20 +31,92 @@ def fired(model):
 
 
 @pytest.mark.parametrize("K", [2, 3])
-def test_it_recovers_a_covariance_of_its_own_class(K):
+def test_it_recovers_variances_and_correlations_that_all_move(K):
     z, x = sample(40_000, K)
     model, probes = ConditionalCovariance().fit(z, x), np.linspace(-1.5, 1.5, 5)
     assert model.is_conditional and model.converged and ("pair", (0, 1)) in fired(model)
     # A predictor's standard error at |x| = 1.5 is about √(2 · 3.25 / n) = 0.013.
     assert_allclose(model.covariance(probes), truth(probes, K) @ truth(probes, K).mT, rtol=0.04, atol=0.04)
-    L = model.factor([0, 1])
-    found = [L[:, 1, 0] / L[:, 0, 0], 2 * np.log(L[:, 1, 1])]
-    assert_allclose(found, [[0.3, 0.8], [-0.3, -0.7]], atol=4 * (2 * 2 / 40_000) ** 0.5)
-    assert not model.stack.coef[[0, 5][: K - 1], 1:].any()  # the variances that do not move
+    assert not model.log_variance.coef[0, 1:].any()  # the variance that does not move
 
     fitted, products = model.covariance(x), z[:, :, None] * z[:, None]
     for rows in [np.arange(len(x)), *np.split(np.argsort(x), 8)]:  # on average, and against local moments
         assert (abs((fitted - products)[rows].mean(0)) < 4 * stats.sem(products[rows])).all()
+
+
+def turning(n, seed=0, most=0.6):
+    """Four scores of unit variance. Only the correlation of the first and the third moves."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1, 1, n)
+    R = np.tile(np.eye(4) + 0.15 * (1 - np.eye(4)), (n, 1, 1))
+    R[:, 0, 2] = R[:, 2, 0] = most * x
+    return (np.linalg.cholesky(R) @ rng.normal(size=(n, 4, 1)))[..., 0], x, R
+
+
+def test_a_correlation_that_moves_alone_invents_no_variance():
+    z, x, R = turning(20_000, most=0.9)
+    model = ConditionalCovariance().fit(z, x)
+    S = model.covariance(x)
+    assert_allclose(S.diagonal(0, 1, 2), np.broadcast_to(z.var(0), z.shape))
+    # A cubic's standard error is √(4/n) on average over x, and that of a correlation is less.
+    assert model.converged and (np.sqrt(np.mean((S - R) ** 2, 0)) < 3 * np.sqrt(4 / 20_000)).all()
+    assert set(model.order[2:]) == {0, 2} and np.ptp(S[:, 1, 3]) < 1e-12
+
+
+@pytest.mark.parametrize("order", [[1, 0], [2, 0, 1], [3, 2, 0, 1]])
+def test_the_order_of_the_scores_does_not_matter(order):
+    z, x, _ = turning(1500)
+    z = (z * np.exp(np.outer(x, [0.3, 0, -0.5, 0])))[:, [0, 2, 1, 3][: len(order)]]
+    first, second = (ConditionalCovariance().fit(scores, x) for scores in (z, z[:, order]))
+    assert_allclose(second.covariance(x), first.covariance(x)[:, order][:, :, order], atol=1e-6)
+    assert_allclose(second.log_prob(z[:, order], x), first.log_prob(z, x), atol=1e-5)
+
+
+def test_the_correlation_is_at_the_maximum_likelihood():
+    z, x, _ = turning(800)
+    z = z[:, [0, 2]]
+    u, v = ((z - z.mean(0)) / z.std(0)).T
+
+    def loss(b):
+        rho = np.sin(np.arctan(b[0] + b[1] * x))
+        return -stats.norm.logpdf(v, rho * u, np.sqrt(1 - rho**2)).sum() - stats.norm.logpdf(u).sum()
+
+    best = -optimize.minimize(loss, np.zeros(2)).fun - 800 * np.log(z.std(0)).sum()
+    assert ConditionalCovariance().fit(z, x).log_prob(z, x).sum() == pytest.approx(best, abs=0.01)
+
+
+def test_a_bend_is_followed_and_one_too_sharp_is_in_the_verdict():
+    rng = np.random.default_rng(0)
+    x, e = rng.uniform(-1, 1, 5000), rng.normal(size=5000)
+    model = ConditionalCovariance().fit(np.exp(x**2) * e, x)
+    assert model.converged and model.is_conditional and "bend[0]" in repr(model)
+    assert_allclose(np.log(model.covariance([-0.8, 0, 0.8]).ravel()), [1.28, 0, 1.28], atol=4 * np.sqrt(2 * 4 / 5000))
+    with pytest.warns(tc.ConvergenceWarning, match="bend along covariate 0"):
+        assert not ConditionalCovariance().fit(e + 3 * np.abs(np.sin(5 * x)) + 9 * (x > 0.3), x).converged
+
+
+def test_fitting_training_and_sampling_are_native(monkeypatch):
+    z, x, _ = turning(300)
+    calls, run = [], backend.run
+    monkeypatch.setattr(backend, "run", lambda name, *others: calls.append(name) or run(name, *others))
+    monkeypatch.setattr(factors, "_TWINS", ())
+
+    def in_a_problem():
+        line = tc.Model(lambda x, m: m * x, [tc.Parameter("m", stats.norm(0, 5))])
+        comparisons = [tc.Comparison(tc.Dataset(x, column), line) for column in z.T]
+        problem = tc.Problem([tc.Constraint(comparisons, [tc.terms.row_covariance(model, sampled=True)])])
+        problem.log_posterior(problem.probes.clone().requires_grad_()).sum().backward()
+
+    def as_particles():
+        elbo = pyro.infer.Trace_ELBO(num_particles=3, vectorize_particles=True, max_plate_nesting=1)
+        with pyro.get_param_store().scope():
+            elbo.loss_and_grads(model.pyro_model, pyro.infer.autoguide.AutoNormal(model.pyro_model), z, x)
+
+    model = ConditionalCovariance()
+    for use in (lambda: model.fit(z, x), lambda: model.loss(z, 2 * x).backward(), in_a_problem, as_particles):
+        calls.clear()
+        use()
+        assert "factors_adjoint" in calls
 
 
 def test_factor_covariance_density_and_quadratic_form_agree():
@@ -59,7 +133,7 @@ def test_factor_covariance_density_and_quadratic_form_agree():
 
 
 def test_far_rows_keep_the_edge_of_the_training_range():
-    z, x = sample(5000)
+    z, x, _ = turning(400)
     model = ConditionalCovariance().fit(z + x[:, None], x)
     for method in (model.factor, model.mean):
         assert_allclose(method([-1e6, -50, 50, 1e6]), method([x.min(), x.min(), x.max(), x.max()]), atol=1e-12)
@@ -102,7 +176,7 @@ def test_one_score_gets_location_and_scale_at_the_maximum_likelihood():
     rng = np.random.default_rng(0)
     x = rng.normal(size=4000)
     a = np.c_[x, x**2, x**3]  # on which an undamped step overshoots
-    z = 1 + 2 * x + np.exp(0.8 * np.sin(x)) * rng.standard_t(6, size=4000)
+    z = 1 + 2 * x + np.exp(0.8 * x - 0.05 * x**3) * rng.standard_t(6, size=4000)
     model, A = ConditionalCovariance().fit(z, a), np.c_[np.ones(4000), a]
     assert [test.kind for test in model.tests] == ["mean", "variance"] and not model.stack.coef[:, 1:].any()
     e = z - A @ np.linalg.lstsq(A, z)[0]
@@ -170,7 +244,7 @@ def test_false_escalation_is_no_more_than_nominal(K, replicates, group):
 
 
 def test_a_fit_that_stops_short_says_so(monkeypatch):
-    monkeypatch.setattr(cholesky, "_MOST_STEPS", 1)
+    monkeypatch.setattr(variance, "_MOST_STEPS", 1)
     with pytest.warns(tc.ConvergenceWarning):
         assert not ConditionalCovariance().fit(*sample(2000)).converged
 

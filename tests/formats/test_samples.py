@@ -51,10 +51,10 @@ def test_a_transformation_model(opened, version):
     assert_allclose(model.log_prob({"x": [0.3, 2], "g": ["a", "ü"], "y": [0.5, 1]}), expected[version])
 
 
-def test_a_conditional_covariance(opened):
+def test_a_conditional_covariance(opened, version):
     model = opened(tc.conditional.ConditionalCovariance, "covariance")
     assert model.is_conditional and model.columns == ["x"]
-    assert_allclose(model.log_prob([1, 2], 0.9), -2.9198288025)
+    assert_allclose(model.log_prob([1, 2], 0.9), {1: -2.9198288025, 2: -2.9577063626}[version])
 
 
 def test_a_marginal_slope_with_late_entry(opened, version):

@@ -13,7 +13,7 @@ def inputs(name, rows=37, K=3, P=2, dtype=torch.float64):
     M = K * (K + 1) // 2
     a, coef, v = (torch.randn(shape, generator=generator, dtype=dtype) for shape in ((rows, P), (M, 1 + P), (rows, K)))
     bounds = torch.tensor([-0.6, 0.8], dtype=dtype).expand(M, 2)  # which many predictors pass
-    found = [a.requires_grad_(), (coef / 2).requires_grad_(), bounds, v.requires_grad_()]
+    found = [a.requires_grad_(), (coef / 2).requires_grad_(), bounds.clone().requires_grad_(), v.requires_grad_()]
     return found[:3] if name == "factor_stack" else found
 
 
@@ -89,6 +89,21 @@ def test_second_derivatives_and_vmap(name):
     coefs = torch.stack([coef, -coef])
     mapped = torch.vmap(lambda c: fn(a, c, *others))(coefs)
     assert_close(mapped, torch.stack([fn(a, c, *others) for c in coefs]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nested_vmaps_and_their_gradients_are_native(name, monkeypatch):
+    def nested(fn):
+        def evaluate(a, coef, *others):
+            inner = torch.vmap(lambda c, x: fn(x, c, *others), (None, 2))
+            return torch.vmap(inner, (0, None))(torch.stack([coef, -coef]), torch.stack([a, 2 * a, -a], 2))
+
+        return evaluate
+
+    arguments = inputs(name)
+    expected = with_gradients(nested(getattr(factors, f"{name}_twin")), arguments)
+    monkeypatch.setattr(factors, "_TWINS", ())
+    assert_close(with_gradients(nested(getattr(factors, name)), arguments), expected)
 
 
 def test_strided_empty_and_mismatched_inputs():

@@ -9,15 +9,15 @@ The last two take O(K²) operations a row, and the native kernels store nothing 
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import isqrt, log, pi
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.autograd import Saved
-from torchcal.internals import is_transforming
+from torchcal.autograd import Mapped, Saved
+from torchcal.internals import is_only_mapping, is_transforming
 from torchcal.ops import backend
 
 _STACK, _QUADRATIC, _LOG_PROB = range(3)
@@ -92,7 +92,7 @@ def _predictors(a: Tensor, coef: Tensor, bounds: Tensor) -> list[tuple[Tensor, .
 
 
 def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
-    a, coef, bounds, *vectors = inputs
+    a, coef, _, *vectors = inputs
     if a.dtype not in (torch.float32, torch.float64) or any(x.dtype != a.dtype for x in inputs):
         raise TypeError(f"Expected all float32 or all float64, got {[x.dtype for x in inputs]}.")
     if any(x.device != a.device for x in inputs):
@@ -102,11 +102,9 @@ def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
     expected = [tuple(a.shape), (K * (K + 1) // 2, 1 + a.shape[1]), (len(coef), 2), *[(len(a), K)] * len(vectors)]
     if (shapes := [tuple(x.shape) for x in inputs]) != expected:
         raise ValueError(f"Expected shapes {expected} for {K} scores, got {shapes}.")
-    if bounds.requires_grad:
-        raise ValueError("bounds must be constant.")
-    if is_transforming() or not len(a) or not backend.has_kernels(a.device.type):
+    if not is_only_mapping() or not len(a) or not backend.has_kernels(a.device.type):
         return _TWINS[kind](*inputs)
-    return _Factors.apply(kind, *inputs)
+    return _Factors.apply(kind, *(x[None] for x in inputs))[0]
 
 
 class _Job(ctypes.Structure):
@@ -127,14 +125,15 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 
 def _scratch(a: Tensor, coef: Tensor) -> Tensor:
     """(slots, workers): the memory of each CUDA thread. The CPU kernel keeps its own."""
-    slots = a.shape[1] + 3 * _size(coef) + 4 * len(coef) + coef.numel()
+    slots = a.shape[1] + 3 * _size(coef) + 6 * len(coef) + coef.numel()
     wanted = min(len(a), _GPU_WORKERS) if a.is_cuda else min(len(a) // _ROWS_A_WORKER, _CPU_WORKERS)
     return a.new_empty(slots, max(1, min(wanted, _SCRATCH_BYTES // (slots * a.element_size()))))
 
 
 def _run(name: str, kind: int, inputs: tuple[Tensor, ...], scratch: Tensor, **others: Tensor | None) -> None:
-    a, coef = inputs[:2]
-    given = dict(zip(_INPUTS, inputs, strict=False), scratch=scratch) | others
+    """Once for each copy. A tensor whose first axis has length 1 serves them all."""
+    a, coef = (x[0] for x in inputs[:2])
+    given = dict(zip(_INPUTS, inputs, strict=False), scratch=scratch[None]) | others
     tensors = {key: value.resolve_neg().contiguous() for key, value in given.items() if value is not None}
     job = _Job(
         rows=len(a),
@@ -143,33 +142,58 @@ def _run(name: str, kind: int, inputs: tuple[Tensor, ...], scratch: Tensor, **ot
         workers=scratch.shape[1],
         kind=kind,
         is_double=a.dtype == torch.float64,
-        **{key: value.data_ptr() for key, value in tensors.items()},
     )
-    backend.run(name, job, a.device)
+    places = [(key, x.data_ptr(), (len(x) > 1) * x.stride(0) * x.element_size()) for key, x in tensors.items()]
+    for copy in range(_copies(inputs)):
+        for key, first, step in places:
+            setattr(job, key, first + copy * step)
+        backend.run(name, job, a.device)
 
 
+def _copies(inputs: Iterable[Tensor]) -> int:
+    return max(map(len, inputs))
+
+
+@backend.quick_apply
 class _Factors(torch.autograd.Function):
-    """The first derivative is native. Higher ones come from the twin."""
+    """Every tensor has one more axis in front, of the copies that vmap asks for, or of length 1 if they share it.
+
+    The first derivative is native. Higher ones come from the twin.
+    """
 
     @staticmethod
-    def forward(ctx: Saved, kind: int, *inputs: Tensor) -> Tensor:
-        a, coef = inputs[:2]
-        result = _empty(a, len(a), *[_size(coef)] * (2 if kind == _STACK else 0))
+    def forward(kind: int, *inputs: Tensor) -> Tensor:
+        a, coef = (x[0] for x in inputs[:2])
+        result = _empty(a, _copies(inputs), len(a), *[_size(coef)] * (2 if kind == _STACK else 0))
         _run("factors_forward", kind, inputs, _scratch(a, coef), result=result)
-        ctx.setting = kind
-        ctx.save_for_backward(*inputs)
         return result
 
     @staticmethod
+    def setup_context(ctx: Saved, inputs: tuple[int, *tuple[Tensor, ...]], output: Tensor) -> None:
+        ctx.setting = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def vmap(info: Mapped, dims: tuple[int | None, ...], kind: int, *inputs: Tensor) -> tuple[Tensor, int]:
+        mapped = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, dims[1:], strict=True)]
+        shape = (info.batch_size, _copies(x[0] for x in mapped))
+        merged = ((x if x.shape[:2] == (1, 1) else x.expand(*shape, -1, -1)).flatten(0, 1) for x in mapped)
+        return _Factors.apply(kind, *merged).unflatten(0, shape), 0
+
+    @staticmethod
     def backward(ctx: Saved, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = a, coef, _, *vectors = ctx.saved_tensors
+        """A shared input gets a gradient from each copy, which autograd adds up."""
+        inputs = ctx.saved_tensors
+        copies = _copies(inputs)
         if torch.is_grad_enabled() or is_transforming():
-            a_grad, coef_grad, _, *others = torch.func.vjp(_TWINS[ctx.setting], *inputs)[1](cotangent)
-            return None, a_grad, coef_grad, None, *others
+            expanded = (x.expand(copies, -1, -1) for x in inputs)
+            return None, *torch.func.vjp(torch.vmap(_TWINS[ctx.setting]), *expanded)[1](cotangent)
+        a, coef, _, *vectors = (x[0] for x in inputs)
         scratch = _scratch(a, coef)
-        coef_grads = coef.new_empty(scratch.shape[1], *coef.shape)
-        a_grad = _empty(a, *a.shape) if ctx.needs_input_grad[1] else None
-        vectors_grad = _empty(a, *vectors[0].shape) if vectors and ctx.needs_input_grad[4] else None
+        coef_grads = coef.new_empty(copies, scratch.shape[1], len(coef), coef.shape[1] + 2)
+        a_grad = _empty(a, copies, *a.shape) if ctx.needs_input_grad[1] else None
+        vectors_grad = _empty(a, copies, *vectors[0].shape) if vectors and ctx.needs_input_grad[4] else None
         outputs = {"covariates_grad": a_grad, "vectors_grad": vectors_grad, "coef_grads": coef_grads}
         _run("factors_adjoint", ctx.setting, inputs, scratch, result=cotangent, **outputs)
-        return None, a_grad, coef_grads.sum(0), None, *[vectors_grad] * len(vectors)
+        coef_grad, bounds_grad = coef_grads.sum(1).tensor_split([-2], -1)
+        return None, a_grad, coef_grad, bounds_grad, *[vectors_grad] * len(vectors)

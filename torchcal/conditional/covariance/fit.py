@@ -1,12 +1,18 @@
-"""The three steps of a conditional covariance's fit: opening tests, location and scale, and the Cholesky stack."""
+"""The steps of a conditional covariance's fit: opening tests, location, scale, correlation, and tests of bends."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from torchcal.conditional.covariance.cholesky import LEVEL, Stage, fit_cholesky, fit_variance, floor
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.conditional.covariance.bends import Power, Powers, strongest_bend
+from torchcal.conditional.covariance.correlation import fit_correlation
 from torchcal.conditional.covariance.rao import Span, rao
+from torchcal.conditional.covariance.variance import LEVEL, fit_variance, floor
 from torchcal.errors import InputError
+
+_HIGHEST_POWER = 7
+_HARMLESS_SHARE = 2e-3  # a bend that explains less is under 6% of a variance, or 0.045 of a correlation
 
 
 class RaoTest(NamedTuple):
@@ -22,14 +28,20 @@ class RaoTest(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Coefficients are on [1, a − centre], and bounds are the ranges of their predictors on the training rows."""
+    """Coefficients are on [1, b − centre], where b is the covariates and then their `powers`.
 
+    Bounds are the ranges of their predictors on the training rows.
+    """
+
+    powers: list[Power]
     centre: np.ndarray
-    reach: np.ndarray  # the largest |a − centre| of each covariate
+    reach: np.ndarray  # the largest |b − centre| of each column
     pooled: np.ndarray
+    mixing: np.ndarray  # z is this times the scores that are modelled: the identity, unless some are collinear
     marginal_coef: np.ndarray  # of the K means, and then of the K values of log S²
     marginal_bounds: np.ndarray
-    coef: np.ndarray  # with `bounds`, as torchcal.ops.factors takes them
+    order: list[int] | None  # of the scores in the stack. Format 1 has None, and its stack has log d too
+    coef: np.ndarray  # of the stack
     bounds: np.ndarray
     rows: float  # the number of equally weighted rows that the data were worth
     tests: list[RaoTest]
@@ -37,6 +49,7 @@ class Moments(NamedTuple):
 
 
 def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray) -> Moments:
+    """Linear in a at first. Powers of a covariate are added for as long as the residuals bend along it."""
     span = Span(a, weights)
     K = z.shape[1]
     if span.basis.shape[1] + K > len(z):
@@ -51,20 +64,80 @@ def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray) -> Moments:
     standard = (z - mean) / sd
     tests = _opening_tests(span, standard)
     level = LEVEL if any(test.fired for test in tests) else 0.0
-    location = span.regress(standard).T * rao(span, standard).fires(level)[:, None]
-    scale, cholesky = _scale_and_cholesky(span, standard - span.basis @ location.T, level)
+    powers: list[Power] = []
+    columns = a
+    while True:
+        fit = _fit_on(span, standard, level)
+        bend = strongest_bend(a, powers, span, fit.white)
+        if bend is None or bend.powers[-1].exponent > _HIGHEST_POWER:
+            break
+        powers += bend.powers
+        columns = as_numpy(Powers(powers)(as_tensor(a)))
+        span = Span(columns, weights)
+        level = LEVEL
+    messages = fit.messages
+    if bend is not None and bend.share > _HARMLESS_SHARE:
+        column = bend.powers[0].column
+        messages.append(f"The moments bend along covariate {column} more than a polynomial can. Give splines of it.")
 
-    location *= sd[:, None]
-    location[:, 0] += mean
-    scale.coef[:, 0] += 2 * np.log(sd)
-    messages = ["The search for a log variance stopped short. Look for outliers."] * bool(
-        scale.messages + cholesky.messages
-    )
-    reach = abs(a - span.centre).max(0) * span.mixing.any(1)
-    marginal = _on_covariates(span, np.r_[location, scale.coef])
-    return Moments(
-        span.centre, reach, pooled, *marginal, *_on_covariates(span, cholesky.coef), span.rows, tests, messages
-    )
+    mixing = sd[:, None] * fit.mixing / sd
+    location = fit.location * sd[:, None]
+    location[:, 0] += np.linalg.solve(fit.mixing, mean / sd) * sd
+    fit.log_variance[:, 0] += 2 * np.log(sd)
+    reach = abs(columns - span.centre).max(0) * span.mixing.any(1)
+    marginal = _on_covariates(span, np.r_[location, fit.log_variance])
+    stack = _on_covariates(span, fit.couplings)
+    return Moments(powers, span.centre, reach, pooled, mixing, *marginal, fit.order, *stack, span.rows, tests, messages)
+
+
+class _Fit(NamedTuple):
+    """Of scores that are standard on the whole. Coefficients are on a span's basis."""
+
+    mixing: np.ndarray
+    location: np.ndarray
+    log_variance: np.ndarray
+    order: list[int]
+    couplings: np.ndarray
+    white: np.ndarray  # the residuals, which are independent and standard if the model is right
+    messages: list[str]
+
+
+def _fit_on(span: Span, z: np.ndarray, level: float) -> _Fit:
+    """Each variance is fitted to its own score alone, so no correlation can leak into it."""
+    K = z.shape[1]
+    free, unmixing = _independent_part(span, z - span.basis @ span.regress(z) if level else z)
+    z = z @ unmixing.T
+    location = span.regress(z).T * rao(span, z).fires(level)[:, None]
+    residuals = z - span.basis @ location.T
+    variances = [fit_variance(span, column, level, floor(K)) for column in residuals.T]
+    log_variance = np.concatenate([variance.coef for variance in variances])
+    standard = residuals[:, free] / np.exp(span.basis @ log_variance[free].T / 2)
+    correlation = fit_correlation(span, standard, level)
+    order = [free[j] for j in correlation.order] + [j for j in range(K) if j not in free]
+    couplings = np.pad(correlation.coef, [(0, K * (K - 1) // 2 - len(correlation.coef)), (0, 0)])
+    messages = list(dict.fromkeys(message for part in variances for message in part.messages)) + correlation.messages
+    return _Fit(2 * np.eye(K) - unmixing, location, log_variance, order, couplings, correlation.white, messages)
+
+
+def _independent_part(span: Span, residuals: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """Scores that span the rest, and the matrix that takes from each of the rest what those explain, which is all.
+
+    A sum of scores has lighter tails than its parts, so it is the one to go.
+    """
+    K = residuals.shape[1]
+    rows = residuals * np.sqrt(span.weights)[:, None]
+    squares = residuals**2
+    kurtosis = span.weights @ squares**2 / np.maximum(span.weights @ squares, floor(K)) ** 2
+    root = np.linalg.qr(rows, mode="r")
+    free: list[int] = []
+    unmixing = np.eye(K)
+    for j in np.argsort(-kurtosis).tolist():
+        coef = np.linalg.lstsq(root[:, free], root[:, j])[0]
+        if np.square(root[:, j] - root[:, free] @ coef).sum() > floor(K):
+            free.append(j)
+        else:
+            unmixing[j, free] = -coef
+    return free, unmixing
 
 
 def _opening_tests(span: Span, z: np.ndarray) -> list[RaoTest]:
@@ -82,26 +155,8 @@ def _opening_tests(span: Span, z: np.ndarray) -> list[RaoTest]:
     ]
 
 
-def _scale_and_cholesky(span: Span, z: np.ndarray, level: float) -> tuple[Stage, Stage]:
-    """The scale step suits a fixed correlation of moving variances, and can spoil a linear coupling. BIC decides."""
-    K = z.shape[1]
-    variances = [fit_variance(span, column, level, floor(K)) for column in z.T]
-    coef = np.concatenate([variance.coef for variance in variances])
-    scales = [Stage(coef, coef[:, 0].sum(), [message for variance in variances for message in variance.messages])]
-    if K > 1 and coef[:, 1:].any():
-        constant = np.zeros_like(coef)
-        constant[:, 0] = np.log(np.maximum(span.weights @ z**2, floor(K)))
-        scales.append(Stage(constant, constant[:, 0].sum(), []))
-    fits = [(s, fit_cholesky(span, z / np.exp(span.basis @ s.coef.T / 2), level * (K > 1))) for s in scales]
-
-    def bic(stages: tuple[Stage, Stage]) -> float:
-        return sum(span.rows * s.deviance + np.log(span.rows) * np.count_nonzero(s.coef[:, 1:]) for s in stages)
-
-    return min(fits, key=bic)
-
-
 def _on_covariates(span: Span, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients on [1, a − centre], and each predictor's range."""
+    """The coefficients on [1, b − centre], and each predictor's range."""
     bounds = np.c_[coef[:, 0], coef[:, 0]]
     for i in np.flatnonzero(coef[:, 1:].any(1)):
         values = span.basis @ coef[i]

@@ -1,0 +1,68 @@
+"""Fits the log of one score's variance, on a `Span`'s basis. It keeps its intercept alone unless its test fires."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.conditional.covariance.rao import Span, rao
+from torchcal.penalised.penalties import Penalty
+from torchcal.penalised.reduced import Reducible, maximise
+
+LEVEL = 1e-3
+_MOST_STEPS = 500
+_PRIOR_PRECISION = 1 / 4  # of a predictor about its average, on one row for each coefficient
+
+
+class Stage(NamedTuple):
+    coef: np.ndarray  # (predictors, basis)
+    messages: list[str]
+
+
+def floor(size: int) -> float:
+    """The variance, of scores of unit variance, that rounding cannot tell from zero."""
+    return 128 * size * float(np.finfo(float).eps)
+
+
+def weak_prior(span: Span) -> np.ndarray:
+    """A precision for a predictor's slopes, as from one row for each. It bounds the predictor on a lone row."""
+    leverage = span.weights * np.einsum("ij,ij->i", span.basis, span.basis)
+    prior = _PRIOR_PRECISION * (span.basis.T * leverage @ span.basis)
+    prior[0] = prior[:, 0] = 0
+    return prior
+
+
+def fit_variance(span: Span, residual: np.ndarray, level: float, least: float) -> Stage:
+    squares = residual**2
+    variance = span.weights @ squares
+    gamma = np.zeros(span.basis.shape[1])
+    gamma[0] = np.log(max(variance, least))
+    if not level or variance <= least or not rao(span, squares[:, None]).fires(level)[0]:
+        return Stage(gamma[None], [])
+    found = maximise(_LogVariance(span, np.maximum(squares, least)), as_tensor(gamma), np.zeros(1), select=False)
+    messages = ["The search for a log variance stopped short. Look for outliers."] if found.messages else []
+    return Stage(as_numpy(found.coef)[None], messages)
+
+
+class _LogVariance(Reducible):
+    """Of log d = basis · γ, in which the likelihood is concave."""
+
+    tolerance = 1e-10
+
+    def __init__(self, span: Span, squares: np.ndarray) -> None:
+        self.span = span
+        self.squares = squares
+        self.most_passes = _MOST_STEPS
+        self.penalties = [Penalty(weak_prior(span))]
+
+    def log_likelihood(self, coef: Tensor) -> float:
+        log_d = self.span.basis @ as_numpy(coef)
+        with np.errstate(over="ignore"):
+            return -self.span.rows / 2 * self.span.weights @ (log_d + self.squares * np.exp(-log_d))
+
+    def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
+        ratio = self.squares * np.exp(-self.span.basis @ as_numpy(coef))
+        half_rows = self.span.rows / 2
+        information = self.span.regress(self.span.basis * ratio[:, None])
+        return as_tensor(half_rows * information), as_tensor(half_rows * self.span.regress(ratio - 1))
