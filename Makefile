@@ -8,7 +8,7 @@ WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 FROM ?= wheel
 
-.PHONY: install demo tutorials lint test test-slow test-devices test-sanitizers install-check ci gpu-check
+.PHONY: install demo tutorials lint test test-slow test-devices test-sanitizers install-check ci gpu-check calibration
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ test-devices: $(INSTALLED)
 
 test-sanitizers: $(INSTALLED)
 	$(PYTEST) tests/ops -m sanitizers
+
+calibration: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m calibration $(ARGS)
 
 install-check: $(INSTALLED)
 	scripts/install_check.sh $(BIN)/python $(FROM)

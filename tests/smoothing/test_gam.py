@@ -120,11 +120,13 @@ def test_skewed_covariates_outliers_tiny_noise_and_tiny_groups():
 
 def test_an_unseen_level_is_named_and_its_terms_can_be_left_out(gam):
     new = data(5, seed=1).assign(g="stranger")
-    with pytest.raises(tc.InputError, match=r"'g' has 1 level.*'stranger'.*exclude="):
-        gam.predict(new)
+    with pytest.raises(tc.InputError, match=r"'f' has 1 level.*'stranger'.*exclude="):
+        gam.predict(new.assign(f="stranger"))
     grouped, known = ["s(x, by=g, k=4)", "re(g)"], new.assign(g="g3")
     expected = gam.predict(known) - sum(gam.effect(term, known)[0] for term in grouped)
     np.testing.assert_allclose(gam.predict(new, exclude=grouped), expected)
+    for unknown in (new, new.assign(g=None), new.drop(columns="g")):
+        np.testing.assert_allclose(gam.predict(unknown), expected)
 
 
 def test_levels_are_matched_by_value():

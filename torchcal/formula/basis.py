@@ -14,7 +14,7 @@ from torchcal.arrays import Modules, as_numpy, as_tensor, hold
 from torchcal.formula.margin import Margin
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
-from torchcal.penalised.penalties import Penalty
+from torchcal.penalised.penalties import Penalty, Pooled
 
 
 class Grouping(NamedTuple):
@@ -23,10 +23,17 @@ class Grouping(NamedTuple):
     column: str
     levels: list[str]
     baseline: bool = False  # the first level has no coefficient
+    random: bool = False  # the levels are a sample, so a row may be from another
 
     @property
     def coded(self) -> list[str]:
         return self.levels[self.baseline :]
+
+    def codes(self, table: Table, term: str) -> np.ndarray:
+        """Each row's place among the coded levels. It is −1 for the baseline, and for a new random level."""
+        if self.random:
+            return table.known_codes(self.column, self.levels)
+        return table.codes(self.column, self.levels, term) - self.baseline
 
 
 class Basis(nn.Module):
@@ -42,6 +49,7 @@ class Basis(nn.Module):
         groupings: The factors, each combination of whose levels has coefficients of its own.
         centred: Whether the constant function is left out.
         centre: (width,): the mean of each function over the data, which is taken off.
+        kept: Which of the margins' products it has. By default all, but for the constant if it is `centred`.
         strengths: (penalties, width): the diagonal of each penalty on one level's coefficients.
     """
 
@@ -58,6 +66,7 @@ class Basis(nn.Module):
         centred: bool = False,
         centre: ArrayLike = 0.0,
         strengths: ArrayLike = (),
+        kept: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.label = label
@@ -66,27 +75,45 @@ class Basis(nn.Module):
         self.margins: Modules[Margin] = Modules(margins)
         self.multipliers = list(multipliers)
         self.groupings = list(groupings)
-        self.width = prod(len(margin.roughness) for margin in margins) - centred
+        if kind == "random":
+            self.groupings[0] = groupings[0]._replace(random=True)
+        products = prod(len(margin.roughness) for margin in margins)
+        self.kept = list(range(centred, products) if kept is None else kept)
+        self.width = len(self.kept)
         self.levels = prod(len(grouping.coded) for grouping in groupings)
         self.size = self.levels * self.width
         hold(self, centre=np.full(self.width, centre, dtype=float))
         hold(self, strengths=as_numpy(strengths).astype(float).reshape(-1, self.width))
 
-    def _entries(self, table: Table) -> tuple[Tensor, np.ndarray]:
-        """The functions' values, (..., rows, width), and each row's level."""
+    def functions(self, table: Table) -> Tensor:
+        """(..., rows, width): their values, whatever each row's level."""
         values = self.centre.new_ones(table.rows, 1)
         for margin in self.margins:
             values = (values[..., None] * margin(table.numbers(margin.column))[..., None, :]).flatten(-2)
-        values = values[..., int(self.centred) :]
+        values = values[..., self.kept]
         for column in self.multipliers:
             values = values * as_tensor(table.numbers(column), values)[..., None]
-        values = values - self.centre
+        return values - self.centre
+
+    def _entries(self, table: Table) -> tuple[Tensor, np.ndarray]:
+        """The functions' values, which are zero for a row whose level has no coefficients, and each row's level."""
+        values = self.functions(table)
         level = np.zeros(table.rows, dtype=np.int64)
         for grouping in self.groupings:
-            codes = table.codes(grouping.column, grouping.levels, self.label) - grouping.baseline
+            codes = grouping.codes(table, self.label)
             values = values * as_tensor(codes >= 0, values)[:, None]
             level = level * len(grouping.coded) + codes.clip(0)
         return values, level
+
+    @property
+    def has_hull(self) -> bool:
+        """Whether, over the data's range, its values are convex combinations of the rows of its margins' `mixing`."""
+        return not any(grouping.random for grouping in self.groupings)
+
+    def new_levels(self, table: Table) -> np.ndarray:
+        """(rows,): which rows of the `table` are from a level of a random factor that the fit did not see."""
+        found = [grouping.codes(table, self.label) < 0 for grouping in self.groupings if grouping.random]
+        return np.any([np.zeros(table.rows, dtype=bool), *found], 0)
 
     def rows(self, table: Table) -> tuple[Tensor, Tensor]:
         """For each row of the `table`, its entries of the model matrix, (..., rows, width), and their columns."""
@@ -111,7 +138,7 @@ class Basis(nn.Module):
         """Those on its coefficients, for a model matrix in which this term's columns begin at `start`."""
         if self.kind == "random":
             return [Penalty(sparse.eye_array(self.size), start)]
-        return [Penalty(np.diag(diagonal), start, self.levels) for diagonal in as_numpy(self.strengths)]
+        return [Pooled(np.diag(diagonal), start, self.levels) for diagonal in as_numpy(self.strengths)]
 
     @property
     def axes(self) -> tuple[int, int]:
@@ -137,6 +164,7 @@ class Basis(nn.Module):
             "groupings": [grouping._asdict() for grouping in self.groupings],
             "centre": self.centre.tolist(),
             "strengths": self.strengths.tolist(),
+            "kept": self.kept,
         }
 
     @classmethod

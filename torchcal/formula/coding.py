@@ -21,12 +21,13 @@ def model_matrix(terms: Sequence[Declared], table: Table, seen: np.ndarray | sli
     """Knots and centres follow the rows that are `seen`: those that have weight."""
     spanned = {frozenset([v.column]) for term in terms if _has_free_line(term) for v in term.variables}
     has_intercept = any(not term.variables for term in terms)
+    sampled = {term.variables[0].column for term in terms if term.kind == "random"}
     bases = []
     for term in terms:
         if term.kind == "linear":
             basis = _linear(term, table, spanned)
         else:
-            basis = _smooth(term, table, seen) if term.kind == "smooth" else _random(term, table)
+            basis = _smooth(term, table, seen, sampled) if term.kind == "smooth" else _random(term, table)
         if basis.centred or (has_intercept and term.kind == "linear" and basis.multipliers and not basis.groupings):
             basis.centre += basis.rows(table)[0][seen].mean(0)
         bases.append(basis)
@@ -89,7 +90,8 @@ def _random(term: Declared, table: Table) -> Basis:
     return Basis(term.label, "random", multipliers=multipliers, groupings=groupings, strengths=[[1.0]])
 
 
-def _smooth(term: Declared, table: Table, seen: np.ndarray | slice) -> Basis:
+def _smooth(term: Declared, table: Table, seen: np.ndarray | slice, sampled: set[str]) -> Basis:
+    """The curves of a factor that is `sampled` are random too, if they shrink to zero."""
     width = prod(term.k)
     require_entries(
         8.0 * width * (table.rows + width), f"{term.label} has {width} functions on {table.rows} rows, which"
@@ -102,7 +104,12 @@ def _smooth(term: Declared, table: Table, seen: np.ndarray | slice) -> Basis:
     centred = not multipliers
     grids = np.meshgrid(*(as_numpy(margin.roughness) for margin in margins), indexing="ij")
     strengths = np.stack([grid.ravel()[int(centred) :] for grid in grids])
-    if bool(groupings) if term.shrink is None else term.shrink:
+    is_straight = strengths.sum(0) == 0
+    if groupings and term.shrink is not False:
+        # A second penalty, on size. Tied to the roughness, it would flatten every curve whose line is not steep.
+        strengths = np.vstack([strengths, np.ones_like(is_straight)])
+        groupings = [grouping._replace(random=grouping.column in sampled) for grouping in groupings]
+    elif term.shrink:
         gentlest = np.where(strengths > 0, strengths, np.inf).min(1, keepdims=True)
-        strengths = strengths + _SHRINKAGE * gentlest * (strengths.sum(0) == 0)
+        strengths = strengths + _SHRINKAGE * gentlest * is_straight
     return Basis(term.label, "smooth", margins, multipliers, groupings, centred, strengths=strengths)

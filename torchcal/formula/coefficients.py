@@ -77,6 +77,10 @@ class Coefficients(nn.Module):
         entries = (self.log_lambda if log_lambda is None else log_lambda).exp()[..., self.axis] * self.strength
         return entries.new_zeros(*entries.shape[:-1], len(self.estimate)).index_add(-1, self.column, entries)
 
+    def mean_squares(self) -> Tensor:
+        """(size,): the posterior mean of each β², whose average over groups is the variance between them."""
+        return self.estimate.square() + self.sd.square()
+
     def penalty(self, beta: Tensor | None = None) -> Tensor:
         """½ Σ λⱼ βᵀSⱼβ / φ, at the held β or at another."""
         return self.precision() @ (self.value if beta is None else beta).square() / (2 * self.scale)

@@ -1,5 +1,6 @@
 """The model matrix of a whole formula."""
 
+import re
 from collections.abc import Collection, Iterable
 from itertools import accumulate, pairwise
 from math import prod
@@ -9,11 +10,25 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from torchcal.arrays import Modules, joined_columns
+from torchcal.arrays import Modules, as_tensor, joined_columns
+from torchcal.errors import InputError
 from torchcal.formula.basis import Basis
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
 from torchcal.penalised.penalties import Penalty
+
+_LEAST_FREEDOM = 2.5  # Student's t has no variance on 2 or fewer
+
+
+def known_labels(given: str | Collection[str], known: Collection[str]) -> list[str]:
+    def plain(label: str) -> str:
+        return re.sub(r"""[\s'"`]""", "", str(label)).replace("^", "**")
+
+    spellings = {plain(label): label for label in known}
+    given = [given] if isinstance(given, str) else given
+    if unknown := [label for label in given if plain(label) not in spellings]:
+        raise InputError(f"There is no term {unknown[0]!r}. The fitted terms are {list(known)}.")
+    return [label if label in known else spellings[plain(label)] for label in given]
 
 
 class ModelMatrix(nn.Module):
@@ -29,6 +44,10 @@ class ModelMatrix(nn.Module):
         """Each term with its columns, but for those whose labels are in `exclude`."""
         spans = (slice(start, end) for start, end in pairwise(self.starts))
         return [(basis, span) for basis, span in zip(self.bases, spans, strict=True) if basis.label not in exclude]
+
+    def labels(self, given: str | Collection[str]) -> list[str]:
+        """The terms' own labels for one or several that a user gave, who may space or quote them otherwise."""
+        return known_labels(given, [basis.label for basis in self.bases])
 
     def times(self, table: Table, coef: Tensor, exclude: Collection[str] = ()) -> Tensor:
         """(..., rows): X coef"""
@@ -46,9 +65,28 @@ class ModelMatrix(nn.Module):
             columns.append(places + span.start)
         return joined_columns(values), torch.cat(columns, 1)
 
-    def dense(self, table: Table) -> Tensor:
-        """(..., rows, size)"""
-        return joined_columns([basis.dense(table) for basis in self.bases])
+    def dense(self, table: Table, exclude: Collection[str] = ()) -> Tensor:
+        """(..., rows, size), with zeros for the terms in `exclude`."""
+        parts = [
+            basis.centre.new_zeros(table.rows, basis.size) if basis.label in exclude else basis.dense(table)
+            for basis in self.bases
+        ]
+        return joined_columns(parts)
+
+    def new_level_variance(self, table: Table, mean_squares: Tensor, exclude: Collection[str] = ()) -> Tensor:
+        """(..., rows): the variance of X coef between groups, on rows from a group that the fit did not see.
+
+        Such a row has zeros in its group's terms. `mean_squares`, (..., size), are those of the coefficients. A
+        variance that is estimated from few groups is widened to that of Student's t.
+        """
+        total = mean_squares.new_zeros(table.rows)
+        for basis, span in self.placed(exclude):
+            if (is_new := basis.new_levels(table)).any():
+                typical = mean_squares[..., span].unflatten(-1, (basis.levels, basis.width)).mean(-2)
+                freedom = max(basis.levels - 1, _LEAST_FREEDOM)
+                variance = (basis.functions(table).square() @ typical[..., None])[..., 0]
+                total = total + freedom / (freedom - 2) * variance * as_tensor(is_new, variance)
+        return total
 
     def sparse(self, table: Table) -> sparse.csr_array:
         """For the engine. It is filled term by term, which takes half the memory of going through `rows`."""

@@ -49,6 +49,15 @@ class Table:
         return self.frame[name]
 
     def column(self, name: str) -> pd.Series:
+        series = self._series(name)
+        if (missing := np.flatnonzero(series.isna())).size:
+            raise InputError(
+                f"The column {name!r} has {len(missing)} missing value(s), the first in row {missing[0]}. "
+                "Fill them, or drop those rows with frame.dropna()."
+            )
+        return series
+
+    def _series(self, name: str) -> pd.Series:
         values = self._values(name)
         if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor) and values[0].requires_grad:
             raise InputError(f"The column {name!r} is a list of tensors. Join them with torch.stack.")
@@ -59,13 +68,7 @@ class Table:
         self._require_aligned(values, f"The column {name!r}")
         if np.shape(values) != (self.rows,):
             raise InputError(f"The column {name!r} has shape {np.shape(values)}, and the data have {self.rows} rows.")
-        series = pd.Series(values)
-        if (missing := np.flatnonzero(series.isna())).size:
-            raise InputError(
-                f"The column {name!r} has {len(missing)} missing value(s), the first in row {missing[0]}. "
-                "Fill them, or drop those rows with frame.dropna()."
-            )
-        return series
+        return pd.Series(values)
 
     def _require_aligned(self, values: object, name: str) -> None:
         require_aligned(**{"the data": self._first, name: values})
@@ -148,6 +151,13 @@ class Table:
     def levels(self, name: str) -> list[str]:
         """Those that occur, in the column's own order."""
         return list(dict.fromkeys(map(_label, pd.factorize(self.column(name), sort=True)[1].tolist())))
+
+    def known_codes(self, name: str, levels: list[str]) -> np.ndarray:
+        """Each row's place among the `levels`, or −1 if it has another label or none, or the column is absent."""
+        if name not in self.names:
+            return np.full(self.rows, -1)
+        codes, found = pd.factorize(self._series(name))
+        return np.append(pd.Index(levels).get_indexer([_label(level) for level in found.tolist()]), -1)[codes]
 
     def codes(self, name: str, levels: list[str], term: str) -> np.ndarray:
         codes, found = pd.factorize(self.column(name))

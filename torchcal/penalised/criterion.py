@@ -4,9 +4,11 @@ With H the penalised information and β the penalised mode, ∂V/∂ρⱼ = (q�
 qⱼ = λⱼ βᵀSⱼβ/φ, tⱼ = tr(H⁻¹ dH/dρⱼ) and dⱼ = λⱼ tr(S⁺Sⱼ).
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import isfinite
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from torchcal.penalised.arrow import Arrow, Factor
 from torchcal.penalised.design import Design, find_atoms
 from torchcal.penalised.halving import halved
 from torchcal.penalised.penalties import Entries, Penalties, PseudoDeterminant, rotated
+from torchcal.penalised.pooling import Pool
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 50
@@ -32,7 +35,12 @@ class NoMode(InputError):
 
 
 class Criterion:
-    """`name` describes a column for messages. `prior` is a log density of ρ, in torch, which V then includes."""
+    """`name` describes a column for messages. `prior` is a log density of ρ, in torch, which V then includes.
+
+    V also includes the priors of the `pools`.
+    """
+
+    pools: Sequence[Pool] = ()
 
     def __init__(
         self,
@@ -65,6 +73,18 @@ class Criterion:
         self.working = design.transposed(slope + (weights * (eta - self.base)[:, None]).sum(-1))
         self.balance = self.penalties.balance(self.gram.diagonal())
         self._require_identified()
+
+    def pooled(self, pools: Sequence[Pool]) -> Self:
+        """The same criterion under these pools. A pool's axes are balanced alike, whatever each group's size."""
+        if not pools:
+            return self
+        other = copy.copy(self)
+        other.pools = pools
+        other.prior = lambda rho: torch.stack([pool.log_prior(rho) for pool in pools]).sum()
+        other.balance = self.balance.clone()
+        for pool in pools:
+            other.balance[pool.axes] = self.balance[pool.axes].median()
+        return other
 
     def _describe(self, size: Tensor) -> str:
         """The column in which a vector of the solver's coefficients is largest."""
@@ -99,6 +119,10 @@ class Criterion:
     def factor(self, lam: Tensor, weights: Tensor) -> Factor:
         gram = self.gram if self.family.quadratic else self.design.gram(weights).plus_diagonal(self.design.padding)
         return Factor(self.penalties.added_to(gram, lam))
+
+    def reporting_factor(self, point: "Point") -> Factor:
+        """Of the information behind the covariance and the degrees of freedom."""
+        return self.factor(point.lam, self.family.information(point.eta))
 
     def _mode(self, lam: Tensor, coef: Tensor, eta: Tensor) -> tuple[Tensor, Tensor, Factor]:
         """Newton's method. η is updated by differences, so that a large mean does not add noise to each score."""
@@ -212,6 +236,19 @@ class Point:
     @cached_property
     def gradient(self) -> Tensor:
         return (self.q + self.t - self.pseudo.d) / 2 + self.prior_gradient
+
+    def information(self, axes: Tensor) -> Tensor:
+        """The expected ∂²V/∂ρⱼ² = ½ tr[(S⁺ − H⁻¹) λⱼSⱼ]², on the axes of a mask that lie in different atoms."""
+        prior = self.pseudo.inverse(self.factor.matrix)
+        blocks = prior.blocks - self.factor.inverse.blocks
+        corner = prior.corner - self.factor.inverse.corner
+        S = self.penalties.added_to(prior.zeros(), self.lam * axes)
+        product = Arrow(blocks @ S.blocks @ blocks, S.links, corner @ S.corner @ corner)
+        return (self.lam * self.penalties.traces(product) / 2).clamp(min=0)
+
+    def under(self, criterion: Criterion) -> "Point":
+        """The same mode, under a criterion that differs only in its prior."""
+        return type(self)(criterion, self.rho, self.coef, self.eta, self.factor)
 
     @cached_property
     def _fourth(self) -> Tensor:

@@ -19,8 +19,10 @@ from torchcal.likelihoods import Likelihood
 from torchcal.likelihoods.families import Family
 from torchcal.likelihoods.named import named_family
 from torchcal.penalised import selection
+from torchcal.penalised.covariance import CoefficientCovariance
 from torchcal.penalised.criterion import Criterion
-from torchcal.penalised.penalties import Matrix, Penalty, entries_of
+from torchcal.penalised.penalties import Matrix, Penalty, entries_of, pools_of
+from torchcal.penalised.uncertainty import Spread, widened
 from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
 
@@ -38,6 +40,8 @@ class Fit(Savable, Judged):
         fitted: The mean of each row.
         edf: The effective degrees of freedom of each coefficient.
         local, root: The coefficients' posterior covariance, given λ, is `local + root rootᵀ`, with `local` sparse.
+        unconditional: That covariance, in the same form, with the uncertainty of the chosen λ in it.
+        selection_edf: The degrees of freedom that this uncertainty adds, for an information criterion.
         iterations: Of the search for λ.
         messages: Why the fit is not to be trusted. Empty if it is.
     """
@@ -54,6 +58,8 @@ class Fit(Savable, Judged):
     edf: Array
     local: sparse.csr_array
     root: np.ndarray
+    unconditional: CoefficientCovariance
+    selection_edf: float
     iterations: int
     messages: list[str] = field(default_factory=list)
 
@@ -62,29 +68,35 @@ class Fit(Savable, Judged):
         """It has converged if the search ended at a minimum of the score."""
         return Verdict(self.messages)
 
-    def covariance_diagonal(self) -> np.ndarray:
-        """The posterior variance of each coefficient."""
-        return self.local.diagonal() + np.square(self.root).sum(1)
+    def covariance(self, unconditional: bool = False) -> CoefficientCovariance:
+        """The coefficients' posterior covariance: given λ, or `unconditional` on it."""
+        return self.unconditional if unconditional else CoefficientCovariance(self.local, self.root)
 
-    def variance(self, X: Matrix) -> Numbers:
-        """The posterior variance of each entry of X β, for a model matrix `X` with the fit's columns."""
+    def covariance_diagonal(self, unconditional: bool = False) -> np.ndarray:
+        """The posterior variance of each coefficient: given λ, or `unconditional` on it."""
+        return self.covariance(unconditional).diagonal()
+
+    def variance(self, X: Matrix, unconditional: bool = False) -> Numbers:
+        """The posterior variance of each entry of X β, for a model matrix `X` with the fit's columns.
+
+        It is given λ, or `unconditional` on it, which is the one for intervals.
+        """
         rows = _matrix(X)
         if rows.shape[1] != len(self.coef):
             raise InputError(f"X needs {len(self.coef)} columns, and has {rows.shape[1]}.")
-        variance = ((rows @ self.local) * rows).sum(1) + np.square(rows @ self.root).sum(1)
-        return in_kind_of(torch.from_numpy(variance), X)
+        return in_kind_of(torch.from_numpy(self.covariance(unconditional).of_matrix(rows)), X)
 
     def record(self) -> Record:
-        local = self.local.tocoo()
-        entries = {"values": local.data, "rows": local.row, "columns": local.col}
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"local": entries}
+        covariances = self.covariance().record() | {"unconditional": self.unconditional.record()}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | covariances
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        entries = record["local"]
-        size = len(record["coef"])
-        local = sparse.csr_array((entries["values"], (entries["rows"], entries["columns"])), (size, size))
-        return cls(**record | {"local": local})
+        # Format 1 has only the covariance given λ.
+        unconditional = CoefficientCovariance.from_record(record.get("unconditional", record))
+        covariances = {"local": CoefficientCovariance.from_record(record).local, "unconditional": unconditional}
+        arguments: Record = {"selection_edf": 0.0} | record | covariances
+        return cls(**arguments)
 
     def __repr__(self) -> str:
         return (
@@ -147,28 +159,34 @@ def reml(
 
     with torch.no_grad():
         start = None if coef is None else _vector(coef, "coef", (p,)).numpy()
-        entries = entries_of([penalties] if isinstance(penalties, Penalty) else penalties, p)
-        criterion = Criterion(matrices, entries, family, shift, start, name)
-        balance = criterion.balance
-        rho = balance if log_lambda is None else _vector(log_lambda, "log_lambda", (len(balance),))
-        point = criterion.at(rho)
-        if select:
-            bounds = (balance + selection.BOX[0]).minimum(rho), (balance + selection.BOX[1]).maximum(rho)
-            chosen = selection.select(point, *bounds, max_iterations, progress)
-        else:
-            chosen = selection.Selection(point, point.gradient, 0, [])
-        fit = _reported(chosen, (*parts, y))
+        penalties = [penalties] if isinstance(penalties, Penalty) else penalties
+        criterion = Criterion(matrices, entries_of(penalties, p), family, shift, start, name)
+        chosen = search(criterion.pooled(pools_of(penalties)), log_lambda, select, max_iterations, progress)
+        fit = reported(chosen, (*parts, y), is_estimated=select)
     warn_unless_converged(fit.verdict, "The smoothing fit")
     return fit
 
 
-def _reported(chosen: selection.Selection, inputs: tuple[object, ...]) -> Fit:
-    """The fit in the columns of X."""
+def search(
+    criterion: Criterion, log_lambda: ArrayLike | None, select: bool, max_iterations: int = 1000, progress: bool = False
+) -> selection.Selection:
+    """`log_lambda` is where the search starts or, without `select`, the values to use."""
+    balance = criterion.balance
+    point = criterion.at(balance if log_lambda is None else _vector(log_lambda, "log_lambda", (len(balance),)))
+    if log_lambda is not None:
+        point = selection.with_estimated_pools(point)
+    if select:
+        return selection.choose(point, max_iterations, progress)
+    return selection.Selection(point, point.gradient, 0, [])
+
+
+def reported(chosen: selection.Selection, inputs: tuple[object, ...] = (), *, is_estimated: bool = True) -> Fit:
+    """The fit in the columns of X. A λ that `is_estimated` has an uncertainty, and one that was given has none."""
     point = chosen.point
     design = point.design
     family = point.criterion.family
     Q = point.criterion.rotation
-    factor = point.criterion.factor(point.lam, family.information(point.eta))
+    factor = point.criterion.reporting_factor(point)
     S = point.penalties.added_to(factor.matrix.zeros(), point.lam)
     shrinkage = design.unpacked(factor.inverse.blocks @ S.blocks, factor.inverse.corner @ S.corner)
     arrays = {
@@ -178,12 +196,23 @@ def _reported(chosen: selection.Selection, inputs: tuple[object, ...]) -> Fit:
         "fitted": family.mean(point.eta),
         "edf": torch.from_numpy(1 - ((Q @ shrinkage) * Q).sum(1)),
     }
+
+    def covariance(spread: Spread) -> CoefficientCovariance:
+        local = Q @ design.unpacked(spread.blocks, torch.zeros_like(S.corner)) @ Q.T
+        return CoefficientCovariance(local, Q @ spread.root.numpy()[design.slot]).scaled(point.scale)
+
+    narrow = Spread(factor.block_inverse, factor.root())
+    wide = widened(point, factor) if is_estimated and len(point.rho) else narrow
+    information = point.penalties.added_to(factor.matrix, -point.lam)
+    conditional = covariance(narrow)
     return Fit(
         score=point.score,
         scale=point.scale,
         freedom=float(family.observed_rows(point.eta) - arrays["edf"].sum()),
-        local=point.scale * (Q @ design.unpacked(factor.block_inverse, torch.zeros_like(S.corner)) @ Q.T),
-        root=point.scale**0.5 * (Q @ factor.root().numpy()[design.slot]),
+        local=conditional.local,
+        root=conditional.root,
+        unconditional=conditional if wide is narrow else covariance(wide),
+        selection_edf=wide.trace_with(information) - narrow.trace_with(information),
         iterations=chosen.iterations,
         messages=chosen.messages,
         **{name: array_in_kind_of(values, *inputs) for name, values in arrays.items()},

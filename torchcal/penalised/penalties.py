@@ -1,6 +1,7 @@
 """Quadratic penalties: as users give them, in a basis where their null space is exact, and on the arrow."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchcal.errors import InputError
 from torchcal.penalised.arrow import Arrow, Factor
 from torchcal.penalised.blocks import Blocks, scattered
 from torchcal.penalised.design import Design
+from torchcal.penalised.pooling import Pool
 
 _NULL = 1e-12  # an eigenvalue this far below the largest is zero
 _ROUNDING = 1e-14
@@ -31,6 +33,19 @@ class Penalty(NamedTuple):
     S: Matrix
     start: int = 0
     copies: int = 1
+
+
+class Pooled(Penalty):
+    """A penalty whose copies' λ share a prior, which all of them estimate."""
+
+
+def pools_of(penalties: Sequence[Penalty]) -> list[Pool]:
+    ends = accumulate(penalty.copies for penalty in penalties)
+    return [
+        Pool(slice(end - penalty.copies, end))
+        for penalty, end in zip(penalties, ends, strict=True)
+        if isinstance(penalty, Pooled) and penalty.copies > 1
+    ]
 
 
 class Entries(NamedTuple):
@@ -133,8 +148,7 @@ class Penalties:
         uses = np.bincount(row, minlength=design.size)
         self.unpenalised = torch.from_numpy((uses == 0).astype(float))
         self.null_dimension = int((self.unpenalised - design.padding).sum())
-        self.overlap = bool((uses > 1).any() or (row != column).any())
-        self.ranks = self._by_axis(torch.ones_like(self.value))  # if there is no overlap
+        self.is_diagonal = bool((row == column).all())
 
         atom = np.where(row < local, row // max(width, 1), -1)
         some_atom = np.zeros(self.count, dtype=np.int64)
@@ -143,6 +157,14 @@ class Penalties:
 
     def _by_axis(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.count).index_add_(0, self.axis, values)
+
+    def diagonal(self, lam: Tensor) -> Tensor:
+        """Of S, if that `is_diagonal`."""
+        return torch.zeros_like(self.unpenalised).index_add_(0, self.row, self._weighted(lam))
+
+    def diagonal_traces(self, diagonal: Tensor) -> Tensor:
+        """tr(M Sⱼ) for each j, from the `diagonal` of M, if S `is_diagonal`."""
+        return self._by_axis(diagonal.index_select(0, self.row) * self.value)
 
     def _weighted(self, lam: Tensor) -> Tensor:
         return lam.index_select(0, self.axis) * self.value
@@ -188,17 +210,25 @@ class PseudoDeterminant:
         self.penalties = penalties
         self.lam = lam
         self.factor = None
-        if penalties.overlap:
+        if not penalties.is_diagonal:
             self.factor = Factor(penalties.added_to(like.zeros().plus_diagonal(penalties.unpenalised), lam))
             self.value = self.factor.logdet
             self.d = lam * penalties.traces(self.factor.inverse)
         else:
-            self.value = float(penalties.ranks @ lam.log() + penalties.value.log().sum())
-            self.d = penalties.ranks
+            self.diagonal = penalties.diagonal(lam) + penalties.unpenalised
+            self.value = float(self.diagonal.log().sum())
+            self.d = lam * penalties.diagonal_traces(1 / self.diagonal)
+
+    def inverse(self, like: Arrow) -> Arrow:
+        """S⁺, wherever a penalty has entries."""
+        if self.factor is not None:
+            return self.factor.inverse
+        return like.zeros().plus_diagonal(1 / self.diagonal)
 
     def change(self, direction: Tensor) -> Tensor:
         """The derivative of `d` along a direction in log λ."""
         if self.factor is None:
-            return torch.zeros_like(direction)
+            relative = self.penalties.diagonal(self.lam * direction) / self.diagonal
+            return direction * self.d - self.lam * self.penalties.diagonal_traces(relative / self.diagonal)
         change = self.penalties.added_to(self.factor.matrix.zeros(), self.lam * direction)
         return direction * self.d + self.lam * self.penalties.traces(self.factor.inverse_change(change))

@@ -7,21 +7,22 @@ for each coefficient. On that, `reml` chooses λ and finds the step. The step is
 Distances are squared, and in standard errors: a step of 1 changes the log likelihood by about ½.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import sparse
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.errors import ConvergenceWarning
 from torchcal.likelihoods.families import Family
-from torchcal.penalised.fit import Fit, reml
+from torchcal.penalised.criterion import Criterion, NoMode
+from torchcal.penalised.fit import Fit, reported, search
 from torchcal.penalised.halving import halved
-from torchcal.penalised.penalties import Penalty, entries_of
+from torchcal.penalised.penalties import Penalty, entries_of, pools_of
+from torchcal.penalised.selection import Selection
 
 _NEAR = 1.0  # within this of the maximum, the quadratic is good enough to choose λ on
 _ROUGHLY_NEAR = 10.0  # within this, a λ is good enough to start the next choice from
@@ -67,10 +68,17 @@ class Reducible:
 class Step(NamedTuple):
     """To the maximum of one pass's quadratic."""
 
-    fit: Fit  # its λ and its covariance
+    fit: Fit  # its λ, and its covariance given that
     change: Tensor
     distance: float
     information: Tensor
+    chosen: Selection
+
+    def covariance(self, unconditional: bool = True) -> Tensor:
+        """Dense: with the uncertainty of λ, taken as estimated from these data, or else given λ."""
+        with torch.no_grad():
+            fit = reported(self.chosen) if unconditional else self.fit
+        return as_tensor(fit.covariance(unconditional).dense())
 
 
 class Maximum(NamedTuple):
@@ -121,22 +129,19 @@ def next_step(likelihood: Reducible, coef: Tensor, log_lambda: np.ndarray | None
     """One pass over the data."""
     root, pull = _as_regression(*likelihood.quadratic(coef))
     barrier = likelihood.barrier or Barrier(root[:0], 0.0)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = reml(
-            as_numpy(torch.cat([root, barrier.faces])),
-            None,
-            likelihood.penalties,
-            _Reduced(len(root), barrier.weight),
-            offset=np.r_[as_numpy(-pull - root @ coef), np.zeros(len(barrier.faces))],
-            log_lambda=log_lambda,
-            select=select,
-            coef=coef,
-            progress=False,
-            name=likelihood.describe,
-        )
+    with torch.no_grad():
+        X = sparse.csr_array(as_numpy(torch.cat([root, barrier.faces])))
+        offset = torch.cat([-pull - root @ coef, coef.new_zeros(len(barrier.faces))])[:, None]
+        if not (np.isfinite(X.data).all() and offset.isfinite().all()):
+            raise NoMode("The likelihood's derivatives are not finite. Rescale the data, or remove extreme values.")
+        entries = entries_of(likelihood.penalties, len(coef))
+        family = _Reduced(len(root), barrier.weight)
+        criterion = Criterion([X], entries, family, offset, as_numpy(coef), likelihood.describe)
+        chosen = search(criterion.pooled(pools_of(likelihood.penalties)), log_lambda, select)
+        fit = reported(chosen, is_estimated=False)
     change = as_tensor(fit.coef) - coef
     distance = float((root @ change).square().sum()) + _penalty(likelihood, fit.log_lambda, len(coef))(change)
-    return Step(fit, change, distance, root.mT @ root)
+    return Step(fit, change, distance, root.mT @ root, chosen)
 
 
 def _advanced(likelihood: Reducible, coef: Tensor, value: float, step: Step) -> tuple[Tensor, float] | None:

@@ -28,6 +28,7 @@ class Effect(Basis):
         groupings: The factors, each combination of whose levels has coefficients of its own.
         centred: Whether the constant function is left out.
         centre: The mean of each function over the data, which is taken off.
+        kept: Which of the margins' products it has.
         strengths: The diagonal of each penalty on one level's coefficients.
     """
 
@@ -44,8 +45,9 @@ class Effect(Basis):
         centred: bool = False,
         centre: ArrayLike = 0.0,
         strengths: ArrayLike = (),
+        kept: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(label, kind, margins, multipliers, groupings, centred, centre, strengths)
+        super().__init__(label, kind, margins, multipliers, groupings, centred, centre, strengths, kept)
         self.coef = nn.Parameter(torch.zeros(self.size, dtype=torch.float64))
 
     def forward(self, frame: Frame, coef: Tensor | None = None) -> Tensor:

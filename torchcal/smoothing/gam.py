@@ -27,7 +27,6 @@ from torchcal.likelihoods.families import INVERSE_LINKS
 from torchcal.likelihoods.named import as_linked, link_of
 from torchcal.penalised.fit import Fit, reml
 from torchcal.smoothing.effect import Effect
-from torchcal.smoothing.variance import predictor_variance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -108,7 +107,7 @@ class GAM(Regression):
         return self
 
     def _adopt(self, matrix: ModelMatrix, result: Fit) -> None:
-        variance = result.covariance_diagonal()
+        variance = result.covariance_diagonal(unconditional=True)
         self.matrix = matrix
         self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale)
         self._result = result
@@ -146,11 +145,7 @@ class GAM(Regression):
 
     def _known(self, labels: str | Collection[str]) -> Collection[str]:
         self._require_fitted()
-        labels = [labels] if isinstance(labels, str) else labels
-        known = [basis.label for basis in self.matrix.bases]
-        if unknown := [label for label in labels if label not in known]:
-            raise InputError(f"There is no term {unknown[0]!r}. The fitted terms are {known}.")
-        return labels
+        return self.matrix.labels(labels)
 
     def _eta(self, table: Table, coef: Tensor, exclude: Collection[str] = ()) -> Tensor:
         return self.matrix.times(table, coef, self._known(exclude)) + table.total(self._parsed.offsets, coef)
@@ -159,7 +154,8 @@ class GAM(Regression):
         """The sum of the terms, and its variance."""
         coef = self._coef(table)
         values, columns = self.matrix.rows(table, self._known(exclude))
-        return (values * coef[columns]).sum(-1), predictor_variance(self.result, values, columns)
+        between = self.matrix.new_level_variance(table, self.beta.mean_squares(), self._known(exclude))
+        return (values * coef[columns]).sum(-1), self.result.unconditional.of_rows(values, columns) + between
 
     def predict(self, frame: Frame, exclude: Collection[str] = (), *, link: bool = False) -> Numbers:
         """(..., rows): the mean of y at each row of the `frame`, or its `link`.
@@ -196,7 +192,7 @@ class GAM(Regression):
 
     def effect(self, term: str, frame: Frame) -> tuple[Numbers, Numbers]:
         """The value on the link scale of the `term` with that label, at each row of the `frame`, and its error."""
-        self._known(term)
+        (term,) = self._known(term)
         table = Table(frame)
         value, variance = self._estimate(table, [basis.label for basis in self.matrix.bases if basis.label != term])
         return table.in_kind(value), table.in_kind(standard_error(variance))
@@ -269,7 +265,7 @@ class GAM(Regression):
         for basis, span in linear:
             if basis.centre.any():  # only with an intercept, which comes first
                 rows[0, span.start] = -float(basis.centre)
-        errors = np.sqrt(as_numpy(result.variance(rows)))
+        errors = np.sqrt(as_numpy(result.variance(rows, unconditional=True)))
         return {name: (float(b), float(se)) for name, b, se in zip(names, rows @ result.coef, errors, strict=True)}
 
     def summary(self) -> str:

@@ -7,7 +7,6 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import sparse
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
@@ -15,7 +14,6 @@ from torchcal.formula.basis import Basis
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 from torchcal.penalised.fit import Fit
-from torchcal.smoothing.variance import predictor_variance
 
 _Z = 1.96
 _MOST_CURVES = 6
@@ -51,7 +49,7 @@ def _estimate(effect: Basis, start: int, fit: Fit) -> Estimate:
         table = Table({column: np.full(rows, value) for column, value in fixed.items()} | grid)
         values, columns = effect.rows(table)
         value = (as_numpy(values) * fit.coef[start + as_numpy(columns)]).sum(1)
-        return value, np.sqrt(as_numpy(predictor_variance(fit, values, start + columns)))
+        return value, np.sqrt(as_numpy(fit.unconditional.of_rows(values, start + columns)))
 
     return estimate
 
@@ -85,7 +83,7 @@ def _coefficients(axes: Axes, effect: Basis, fit: Fit, start: int) -> None:
     order = np.argsort(fit.coef[start : start + effect.size])
     ranks = np.linspace(0, effect.size - 1, min(effect.size, _MOST_POINTS)).round().astype(int)
     chosen = start + order[ranks]
-    error = np.sqrt(fit.variance(sparse.eye_array(len(fit.coef), format="csr")[chosen]))
+    error = np.sqrt(fit.unconditional.diagonal()[chosen])
     axes.errorbar(fit.coef[chosen], ranks, xerr=_Z * error, fmt=".", elinewidth=0.7)
     axes.axvline(0, color="grey", lw=0.7)
     axes.set(xlabel="coefficient, with 95% interval")
