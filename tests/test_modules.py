@@ -37,7 +37,7 @@ def frame(seed, rows=400):
     death = np.exp(e - x - 0.5 * z)
     columns = {"x": x, "g": g, "z": z + x, "y": np.sin(4 * x) + (g == "a") + (0.2 + 0.3 * x) * e, "w": e + 2 * x * z}
     columns |= {"n": rng.poisson(np.exp(2 * x)), "hit": death < 0.7, "event": death < 2, "exit": death.clip(max=2)}
-    return columns | {"entry": columns["exit"] * rng.random(rows) * (rng.random(rows) < 0.3)}
+    return columns | {"b": 1.0 * (z > 1), "entry": columns["exit"] * rng.random(rows) * (rng.random(rows) < 0.3)}
 
 
 def runs(seed):
@@ -98,11 +98,23 @@ CASES = {
     "GAM limit": fitted(lambda: GAM("n ~ g + s(x, by=g, k=14)", tc.Poisson()), lambda m, x: m.interval(at(x))[1]),
     "GAM probit": fitted(lambda: GAM("hit ~ te(x, z, k=3)", "binomial", "probit"), lambda m, x: m(at(x))),
     "chart density": fitted(
-        lambda: TransformationModel("y ~ s(x, k=4) + g", knots=4),
+        lambda: TransformationModel("y ~ s(x, k=4) + g", knots=4, acts_on="score"),
         lambda m, x: m.distribution(at(x)).log_prob(x.new_tensor(at(x)["y"])),
     ),
     "chart quantile": fitted(lambda: TransformationModel("y ~ x", knots=4), lambda m, x: m.quantile(at(x), 0.8)),
-    "chart cdf": fitted(lambda: TransformationModel("y ~ x", knots=4), lambda m, x: m.cdf(at(x)) + m.mean(at(x))),
+    "chart cdf": fitted(
+        lambda: TransformationModel("y ~ x", knots=4, acts_on="score"), lambda m, x: m.cdf(at(x)) + m.mean(at(x))
+    ),
+    "chart slide": fitted(
+        lambda: TransformationModel("y ~ x + re(g)", knots=4, acts_on="response"),
+        lambda m, x: m.quantile(at(x, g=["a", "new", "b"]), 0.8) + m.log_prob(at(x)),
+    ),
+    "chart hazard": fitted(
+        lambda: TransformationModel(SURVIVAL, knots=3, acts_on="hazard"), lambda m, x: m.cdf(at(x, exit=x + 0.2))
+    ),
+    "chart counts": fitted(
+        lambda: TransformationModel("n ~ x", knots=3, acts_on="score"), lambda m, x: m.cdf(at(x, n=2))
+    ),
     "covariance": fitted(
         ConditionalCovariance,
         # The last point is beyond the training range.
@@ -110,6 +122,10 @@ CASES = {
         lambda frame: (np.c_[frame["z"], frame["w"]], frame["x"]),
     ),
     "slope": fitted(lambda: MarginalSlope("hit ~ s(x, k=4)", "z", chart=False), lambda m, x: m.interval(at(x))[0]),
+    "slope of a binary score": fitted(
+        lambda: MarginalSlope("hit ~ x", "b"),
+        lambda m, x: m.interval(at(x), marginal=True)[0],
+    ),
     "survival": fitted(lambda: MarginalSlope(SURVIVAL, "z"), lambda m, x: m.predict(at(x, z=x), times=0.8)),
     "Emulator": surrogate(tc.Emulator, lambda m, x: m.mean(x)),
     "LocalLinear": surrogate(tc.preimage.LocalLinear, lambda m, x: m.predict(x) + m.var(x)),

@@ -123,6 +123,11 @@ class Chart(nn.Module):
         pad = torch.nn.functional.pad
         return pad(self.basis(u) @ self.sums, (1, 0), value=1.0), pad(self.basis(u, 1) @ self.sums / self.span, (1, 0))
 
+    def curvatures(self, y: ArrayLike) -> Tensor:
+        """(..., size): the derivative of h″ in α, at `y`."""
+        u = (as_tensor(y, self.knots) - self.low) / self.span
+        return torch.nn.functional.pad(self.basis(u, 2) @ self.sums / self.span**2, (1, 0))
+
     def endpoints(self) -> tuple[Tensor, Tensor]:
         """The value basis at the two ends, where every I-spline is exactly 0 and exactly 1."""
         one = self.transform.new_ones(1)
@@ -158,6 +163,15 @@ class Chart(nn.Module):
             at = self(y, alpha)
             y = y - (at.h - target) / at.slope
         return torch.where(h.isinf(), h, y)
+
+    def rough_inverse(self, h: Tensor, alpha: Tensor) -> Tensor:
+        """About `inverse` at `h` and `alpha`, and quicker: it takes h as straight over each third of an interval."""
+        thirds = self.knots[:-1, None] + self.knots.diff()[:, None] * self.knots.new_tensor([0, 1 / 3, 2 / 3])
+        grid = torch.cat([thirds.flatten(), self.knots[-1:]])
+        heights = alpha @ self.bases(grid)[0].mT + self.floors(grid)
+        place = (heights[..., 1:-1] <= h[..., None]).sum(-1)
+        low, high = (heights.expand(*place.shape, -1).gather(-1, place[..., None] + end)[..., 0] for end in (0, 1))
+        return grid[place] + grid.diff()[place] * (h - low) / (high - low).clamp(min=torch.finfo(h.dtype).eps)
 
     def _root(self, h: Tensor, alpha: Tensor) -> Tensor:
         """Newton's method within the knot interval that holds the root, or the end beyond which it lies."""

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -193,12 +194,70 @@ def test_bad_input_is_named(charted):
     ]:
         with pytest.raises(tc.InputError, match=message):
             MarginalSlope(formula, "z1", chart=False).fit(frame.assign(**changed))
-    with pytest.raises(tc.InputError, match="chart=False"):
-        MarginalSlope("y ~ a", "z1").fit(frame.assign(z1=np.arange(len(frame)) % 3))
     with pytest.raises(tc.InputError, match="survival model"):
         charted[1].predict(frame, times=1)
     with pytest.raises(tc.InputError, match="not fitted"):
         MarginalSlope("y ~ a", "z1").predict(frame)
+
+
+def with_score(law, rows=20_000, slope=1.0):
+    """The risk is Φ(a/2 − 2 + slope · z), and `law(a)` is that of z."""
+    rng = np.random.default_rng(0)
+    a = rng.uniform(-1, 1, rows)
+    z = law(a).rvs(rows, random_state=rng) * 1.0
+    return pd.DataFrame({"a": a, "z": z, "y": rng.random(rows) < ndtr(a / 2 - 2 + slope * z)})
+
+
+@pytest.mark.parametrize(
+    ("law", "slope", "chart"),
+    [(stats.bernoulli(0.04), 2.5, True), (stats.poisson(0.4), 1, True), (stats.lognorm(1), 0.3, False)],
+)
+def test_scores_that_are_not_normal_are_averaged_over_their_own_distribution(law, slope, chart, tmp_path):
+    model = MarginalSlope("y ~ a", "z", chart=chart).fit(with_score(lambda a: law, slope=slope))
+    z = law.ppf((np.arange(100_000) + 0.5) / 100_000)
+    truth = ndtr(GRID["a"][:, None] / 2 - 2 + slope * z).mean(1)
+    q = model.index(GRID)
+    assert (abs(q.value - stats.norm.ppf(truth)) < 3.5 * q.se).all() and q.se.max() < 0.03
+    assert_allclose(model.predict(GRID, marginal=True), ndtr(q.value))
+    model.save(tmp_path / "slope.nc")
+    assert_array_equal(MarginalSlope.load(tmp_path / "slope.nc").index(GRID), q)
+
+
+def test_a_binary_score_beside_a_charted_one():
+    frame = with_score(lambda a: stats.bernoulli(0.05), 4000, 2.5)
+    frame["other"] = np.exp(frame.a + np.random.default_rng(1).normal(size=4000) / 2)
+    model = MarginalSlope("y ~ a", ["z", "other"]).fit(frame)
+    assert model.calibration.is_charted == [False, True]
+    assert model.predict(frame, marginal=True).mean() == pytest.approx(frame.y.mean(), rel=0.02)
+
+
+@pytest.mark.parametrize("chart", [False, True])
+def test_a_binary_score_whose_frequency_moves_is_refused(chart):
+    frame = with_score(lambda a: stats.bernoulli(0.05 + 0.03 * a), slope=2.5)
+    with pytest.raises(tc.InputError, match=r"\['z'\] are so far from normal.* as a covariate"):
+        MarginalSlope("y ~ a", "z", chart=chart).fit(frame)
+
+
+def test_a_new_group_gets_the_average_risk_and_a_wide_interval():
+    rng = np.random.default_rng(0)
+    g, (a, z) = np.arange(4000) % 40, rng.normal(size=(2, 4000))
+    effects = rng.normal(0, 0.7, 40)
+    y = rng.random(4000) < ndtr((a / 2 - 1 + effects[g]) * 1.25 + 0.75 * z)
+    model = MarginalSlope("y ~ a + re(g)", "z", chart=False).fit({"a": a, "g": g, "z": z, "y": y})
+    risks = ndtr(GRID["a"][:, None] / 2 - 1 + effects)
+    lower, upper = model.interval(GRID | {"g": "new"}, marginal=True)
+    assert_allclose(model.predict(GRID, marginal=True), risks.mean(1), atol=4 * np.sqrt(0.25 / 4000))
+    assert ((lower[:, None] < risks) & (risks < upper[:, None])).mean() > 0.9
+    assert_allclose(model.interval(GRID | {"g": 1}, marginal=True, exclude="re(g)"), [lower, upper])
+    assert (np.diff(model.predict({"a": 0, "z": [-1, 0, 1]})) > 0).all()
+    assert np.ptp(model.index(GRID | {"g": 1}, exclude=["a"]).value) == 0
+
+
+def test_a_basis_that_is_too_small_is_in_the_verdict():
+    frame = cohort(3000, skewed=False)
+    frame["y"] = np.random.default_rng(5).random(3000) < ndtr(np.sin(12 * frame.a) + frame.true1 / 2)
+    with pytest.warns(tc.ConvergenceWarning, match=r"basis of s\(a, k=4\) is too small"):
+        assert not MarginalSlope("y ~ s(a, k=4)", "z1", chart=False).fit(frame).converged
 
 
 def assert_covers(formula, K, chart, replicates):

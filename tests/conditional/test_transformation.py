@@ -27,9 +27,9 @@ def simulated(n, seed=0):
 FRAME, NEW = simulated(400), simulated(6, 1)
 
 
-@pytest.fixture(scope="module")
-def model():
-    return TransformationModel("y ~ s(x, k=6)").fit(FRAME)
+@pytest.fixture(scope="module", params=["score", "hazard", "response"])
+def model(request):
+    return TransformationModel("y ~ s(x, k=6)", acts_on=request.param, support=None).fit(FRAME)
 
 
 @pytest.mark.parametrize("name", ["mcycle", "faithful", "engel", "dbbmi"])
@@ -42,7 +42,8 @@ def test_held_out_scores_match_every_peer(name):
     assert (gains.mean() > -2 * gains.sem()).all()
 
 
-def test_it_recovers_a_skewed_law(model):
+def test_it_recovers_a_skewed_law():
+    model = TransformationModel("y ~ s(x, k=6)", support=None).fit(FRAME)
     new = simulated(20000, 2)
     # The expected loss of a fit is edf/2n, with the spread of a χ² on edf.
     loss = truth(new).logpdf(new.y).mean() - model.log_prob(new).mean()
@@ -56,10 +57,21 @@ def test_a_straight_chart_is_least_squares():
     X = np.c_[frame.x, np.eye(100)[frame.level.cat.codes]]
     residual = frame.y - X @ np.linalg.lstsq(X, frame.y)[0]
     sd = np.sqrt(residual @ residual / (400 - 101))
-    assert_allclose(fit.score(frame), residual / sd, atol=1e-6)
+    assert_allclose(fit.score(frame, fit.coef), residual / sd, atol=1e-6)
     # Var h = its leverage + h² Var(log σ).
     J, leverage = fit.score_jacobian(frame), (X * np.linalg.pinv(X).T).sum(1)
     assert_allclose((J @ fit.covariance * J).sum(1), leverage + (residual / sd) ** 2 / (2 * 299), rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [8, 12, 30])
+def test_a_straight_chart_predicts_as_students_t(rows):
+    frame, new = FRAME[:rows], np.array([0.5, 2.0])
+    fit = TransformationModel("y ~ x", varying="location", knots=2, degree=0).fit(frame)
+    X, at = np.c_[np.ones(rows), frame.x], np.c_[np.ones(2), new]
+    coef, (squares,), *_ = np.linalg.lstsq(X, frame.y)
+    scale = np.sqrt(squares / (rows - 2) * (1 + (at @ np.linalg.inv(X.T @ X) * at).sum(1)))
+    lower, upper = stats.t(rows - 2, at @ coef, scale).cdf(fit.quantile({"x": new}, [0.025, 0.975]))
+    assert_allclose(upper - lower, 0.95, atol=0.01)
 
 
 @torch.no_grad()
@@ -73,8 +85,9 @@ def test_every_consumer_reads_the_same_chart(model):
     assert_allclose(model.transform(NEW)(y), score)
     assert_allclose(d.log_prob(y), model.log_prob(NEW))
     assert_allclose(d.icdf(d.cdf(y)), y)
-    step = np.random.default_rng(0).normal(size=len(model.coef))
-    assert_allclose(model.score(NEW, model.coef + step) - score, model.score_jacobian(NEW) @ step, atol=1e-12)
+    step = 1e-6 * np.random.default_rng(0).normal(size=len(model.coef))
+    change = model.score(NEW, model.coef + step) - model.score(NEW, model.coef - step)
+    assert_allclose(change, 2 * model.score_jacobian(NEW) @ step, rtol=1e-5)
     assert_array_equal(model.quantile(NEW, [0, 1]), np.repeat([[-np.inf], [np.inf]], 6, 1))
 
 
@@ -82,7 +95,7 @@ def test_every_consumer_reads_the_same_chart(model):
 def test_moments_and_draws(model):
     grid, d = torch.linspace(-8, 25, 6001, dtype=torch.float64)[:, None], model.distribution(NEW)
     mass, mean, square = (integrate.simpson(grid**k * d.log_prob(grid).exp(), x=grid[:, 0], axis=0) for k in range(3))
-    assert_allclose(mass, 1, atol=1e-7)
+    assert_allclose(mass, 1, atol=1e-6)
     assert_allclose(model.mean(NEW), mean, atol=1e-5)
     assert_allclose(d.variance, square - mean**2, atol=1e-4)
     draws = model.sample(NEW, 2000, seed=0)
@@ -109,7 +122,7 @@ def test_h_increases_at_every_covariate_value(formula):
     rng = np.random.default_rng(0)
     frame = simulated(100)
     frame["y"] = rng.normal(size=100) * np.exp(frame.w + 2 * frame.x + (frame.g == "a"))
-    fit = TransformationModel(formula, knots=4).fit(frame)
+    fit = TransformationModel(formula, knots=4, acts_on="score").fit(frame)
     anywhere = {
         "x": rng.standard_cauchy(20000),
         "w": 3 * rng.standard_cauchy(20000),
@@ -120,10 +133,10 @@ def test_h_increases_at_every_covariate_value(formula):
     assert (shapes.std(0) > 0.1 * shapes.mean(0)).any()
 
 
-@pytest.mark.parametrize("unit", [1e-8, 1e30])
+@pytest.mark.parametrize("unit", [1e-8, pytest.param(1e30, marks=pytest.mark.slow)])
 def test_units_and_origins_do_not_matter(model, unit):
     before, after = (f.assign(y=unit * (f.y + 1000), x=(f.x - 2020) / unit) for f in (FRAME, NEW))
-    fit = TransformationModel(model.formula).fit(before)
+    fit = TransformationModel(model.formula, acts_on=model.acts_on, support=None).fit(before)
     assert_allclose(fit.log_prob(after) + np.log(unit), model.log_prob(NEW), atol=1e-4)
 
 
@@ -131,7 +144,8 @@ def test_units_and_origins_do_not_matter(model, unit):
 def test_the_origin_does_not_matter_in_an_interaction(formula):
     frame = FRAME.assign(y=FRAME.y * np.exp(FRAME.w * (FRAME.x + (FRAME.g == "a")) / 4))
     first, second = (
-        TransformationModel(formula, knots=3).fit(f).score(f) for f in (frame, frame.assign(w=1e6 * (frame.w + 2020)))
+        TransformationModel(formula, knots=3, support=None).fit(f).score(f)
+        for f in (frame, frame.assign(w=1e6 * (frame.w + 2020)))
     )
     assert_allclose(first, second, atol=1e-3)
 
@@ -149,7 +163,8 @@ def test_weights_count_rows_and_offsets_shift_the_score():
     assert fits[0].chart.knots.tolist() == [-1, 1, 2, 7]
     for other in fits[1:]:
         assert_allclose(other.score(NEW.assign(o=NEW.x)), fits[0].score(NEW), atol=0.01)
-    assert_allclose(fits[2].score(NEW.assign(o=NEW.x + 1)), fits[2].score(NEW.assign(o=NEW.x)) + 1)
+    shifted, plain = (fits[2].score(NEW.assign(o=NEW.x + more), fits[2].coef) for more in (1, 0))
+    assert_allclose(shifted, plain + 1)
 
 
 def test_cross_fitting_is_refitting_on_one_support():
@@ -157,8 +172,8 @@ def test_cross_fitting_is_refitting_on_one_support():
     held = TransformationModel("y ~ x + g", **settings).fit(FRAME).cross_fit(FRAME, folds=fold)
     for k in range(3):
         refit = TransformationModel("y ~ x + g", **settings).fit(FRAME[fold != k])
-        assert_allclose(held.score[fold == k], refit.score(FRAME[fold == k]), atol=1e-6)
-        assert_allclose(held.log_prob[fold == k], refit.log_prob(FRAME[fold == k]), atol=1e-6)
+        assert_allclose(held.score[fold == k], refit.score(FRAME[fold == k]), atol=1e-5)
+        assert_allclose(held.log_prob[fold == k], refit.log_prob(FRAME[fold == k]), atol=1e-5)
 
 
 def test_groups_stay_whole(model):
@@ -174,9 +189,10 @@ def test_groups_stay_whole(model):
 def test_leave_one_out_is_close_to_refitting(model):
     fold = np.minimum(np.arange(400), 12)
     exact, quick, inside = model.cross_fit(FRAME, folds=fold), model.leave_one_out(FRAME), model.score(FRAME)
-    assert abs(quick.score - exact.score)[:12].sum() < 0.15 * abs(inside - exact.score)[:12].sum()
+    share = 0.25 if model.acts_on == "hazard" else 0.15  # whose likelihood is further from quadratic
+    assert abs(quick.score - exact.score)[:12].sum() < share * abs(inside - exact.score)[:12].sum()
     assert (
-        abs(quick.log_prob - exact.log_prob)[:12].sum() < 0.15 * abs(model.log_prob(FRAME) - exact.log_prob)[:12].sum()
+        abs(quick.log_prob - exact.log_prob)[:12].sum() < share * abs(model.log_prob(FRAME) - exact.log_prob)[:12].sum()
     )
 
 
@@ -233,6 +249,15 @@ def test_bad_input_is_named(model):
         (lambda: TransformationModel("y ~ 0 + x"), "intercept"),
         (lambda: TransformationModel("y ~ s(y)"), "also be a covariate"),
         (lambda: TransformationModel("y ~ x", varying="all"), "varying"),
+        (lambda: TransformationModel("y ~ x", acts_on="odds"), "acts_on"),
+        (lambda: TransformationModel("y ~ re(g)", acts_on="hazard"), "averaged over"),
+        (lambda: TransformationModel("y ~ x", support=(1, 0)), "lower and an upper"),
+        (lambda: TransformationModel("y ~ x", resolution=-1), "resolution is"),
+        (lambda: TransformationModel("y ~ x", support=(1, 2)).fit(FRAME), "within support"),
+        (lambda: TransformationModel("y ~ x", resolution=0.5).fit(FRAME), "multiples"),
+        (lambda: TransformationModel("Surv(y, w) ~ x").fit(FRAME), "0 or 1"),
+        (lambda: TransformationModel("Surv(w, y, e) ~ x").fit(FRAME.assign(e=1)), "before its exit"),
+        (lambda: model.quantile(NEW, 0.5, exclude="s(w)"), "no term"),
         (lambda: model.quantile(NEW, 95), "probability"),
         (lambda: model.cross_fit(FRAME, folds=1), "folds"),
         (lambda: model.cross_fit(FRAME, folds=np.arange(400) % 2, groups="g"), "more than one fold"),

@@ -1,5 +1,6 @@
 """The marginal index q(t, a), the slopes r(a), and η = c q + rᵀz with c = √(1 + rᵀΣr)."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +23,10 @@ Chosen = Tensor | slice  # some of the rows
 ALL = slice(None)
 
 
-def dense(matrix: ModelMatrix, table: Table) -> Tensor:
+def dense(matrix: ModelMatrix, table: Table, exclude: Collection[str] = ()) -> Tensor:
     size = matrix.size
     require_entries(8.0 * size * (table.rows + size), f"The terms have {size} coefficients, and holding them dense")
-    return matrix.dense(table)
+    return matrix.dense(table, exclude)
 
 
 class Baseline(nn.Module):

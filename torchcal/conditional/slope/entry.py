@@ -35,7 +35,7 @@ class Selection(nn.Module):
         hold(self, centre=centre, coef=coef, bounds=bounds, skewness=skewness)
 
     @classmethod
-    def implied(cls, span: Span, moves: np.ndarray, outcome: Survival, at: Risk, charted: bool) -> "Selection":
+    def implied(cls, span: Span, moves: np.ndarray, outcome: Survival, at: Risk, charted: np.ndarray) -> "Selection":
         """A moment follows the covariates only where the first stage's does, as `moves` says."""
         rows, K = at.r.shape
         v = as_numpy(at.c_slope)

@@ -110,7 +110,15 @@ class Optimum(NamedTuple):
     information: Tensor
     penalty: Tensor  # its diagonal, which is all of it
     log_lambda: np.ndarray
+    last: reduced.Step
     messages: list[str]
+
+    def residuals(self) -> Tensor:
+        """(rows,): the derivative of each row's weighted log likelihood in its η."""
+        total = torch.zeros_like(self.at.c)
+        for piece in self.pieces:
+            total[piece.chosen] += piece.by_shift * piece.slope
+        return total
 
 
 class _SlopeLikelihood(Reducible):
@@ -156,4 +164,4 @@ def maximise(
     entries = entries_of(likelihood.penalties, design.size)
     penalty = as_tensor(np.bincount(entries.row, np.exp(log_lambda)[entries.axis] * entries.value, design.size))
     at = likelihood.risk(found.coef)
-    return Optimum(at, likelihood.pieces, found.last.information, penalty, log_lambda, found.messages)
+    return Optimum(at, likelihood.pieces, found.last.information, penalty, log_lambda, found.last, found.messages)

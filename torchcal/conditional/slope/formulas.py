@@ -1,9 +1,9 @@
 """Reads the formulas of a marginal-slope model."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchcal.conditional.outcome import read_outcome
 from torchcal.errors import InputError
 from torchcal.formula.parsing import Declared, Formula, parse
 
@@ -16,13 +16,7 @@ class Formulas(NamedTuple):
 
 
 def read_formulas(formula: str, scores: Sequence[str], slope: str, given: str | None) -> Formulas:
-    if survival := re.fullmatch(r"\s*Surv\s*\((.*?)\)\s*~(.*)", formula, re.DOTALL):
-        outcome = [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^,])+", survival[1])]
-        if len(outcome) not in (2, 3):
-            raise InputError(f"Write Surv(exit, event) or Surv(entry, exit, event), not Surv({survival[1]}).")
-        index = parse(f"y ~{survival[2]}")
-    else:
-        outcome = [(index := parse(formula)).response]
+    outcome, index = read_outcome(formula)
     slopes = parse(f"y ~ {slope}")
     if given is None:
         given = " + ".join(_union(index.terms, slopes.terms)) or "1"

@@ -1,7 +1,7 @@
 """Probit models in which scores shift a row's risk and leave the average risk at its covariates alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,16 +15,20 @@ from torch import Tensor
 from torchcal.arrays import Numbers, as_numpy, as_tensor, hold, is_constant
 from torchcal.conditional.covariance.rao import as_counts
 from torchcal.conditional.folds import deal
-from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, SlopeDesign, dense
+from torchcal.conditional.misfit import small_bases
+from torchcal.conditional.slope.averaging import ScoreMixture, needed_mixture
+from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, Scores, SlopeDesign, dense
 from torchcal.conditional.slope.fit import Binary, Survival, maximise
 from torchcal.conditional.slope.formulas import read_formulas
+from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
-from torchcal.formula.regression import Regression, require_level, standard_error
+from torchcal.formula.matrix import known_labels
+from torchcal.formula.regression import Regression, require_level
 from torchcal.formula.sites import batch_factor, row_site
 from torchcal.formula.table import Column, Frame, Table
 from torchcal.io.savable import Record
@@ -34,7 +38,11 @@ from torchcal.seeds import Seed
 from torchcal.verdict import warn_unless_converged
 
 _FOLDS = 5
+_HARMLESS_MISFIT = 0.005  # of the residuals' variance, most of which is an outcome's own chance
 _SETTINGS = ("formula", "scores", "slope", "given", "chart", "correct_entry")
+
+
+Terms = str | Collection[str]
 
 
 class Estimate(NamedTuple):
@@ -45,8 +53,11 @@ class Estimate(NamedTuple):
 class MarginalSlope(Regression):
     """P(y = 1 | a, z) = Φ(η) or S(t | a, z) = Φ(−η), with η = q √(1 + rᵀΣr) + rᵀz, so that z averages out to Φ(±q).
 
-    A first stage calibrates the scores to z | a ~ N(0, Σ(a)). Calling the model gives `predict`. A frame with a tensor
-    column gives tensors, differentiable in that column and in the coefficients `beta`. Any other frame gives NumPy.
+    A first stage calibrates the scores to z | a ~ N(0, Σ(a)). Scores that it cannot make normal, such as binary
+    ones, are averaged over their own distribution. Each prediction takes `exclude`, the labels of terms to leave out.
+
+    Calling the model gives `predict`. A frame with a tensor column gives tensors, differentiable in that column and in
+    the coefficients `beta`. Any other frame gives NumPy.
 
     Args:
         formula: The outcome and q's terms: "y ~ ...", "Surv(exit, event) ~ ..." or "Surv(entry, exit, event) ~ ...".
@@ -62,7 +73,7 @@ class MarginalSlope(Regression):
     """
 
     KIND = "MarginalSlope"
-    covariance: Tensor  # of the coefficients, from both stages
+    covariance: Tensor  # of the coefficients, from both stages and from the choice of λ
 
     def __init__(
         self,
@@ -116,15 +127,22 @@ class MarginalSlope(Regression):
 
         optimum = maximise(design, outcome, dense(design.slope_terms, table), scores)
         feedback = torch.zeros_like(optimum.information)
-        if isinstance(outcome, Survival) and len(outcome.late) and self.correct_entry and not optimum.messages:
+        corrects_entry = isinstance(outcome, Survival) and len(outcome.late) > 0 and self.correct_entry
+        mixture = (
+            None if optimum.messages else needed_mixture(first_stage, table, outcome, scores, optimum, corrects_entry)
+        )
+        if isinstance(outcome, Survival) and corrects_entry and not optimum.messages:
             optimum, feedback = first_stage.correct_for_entry(table, outcome, scores, optimum)
-        influence = first_stage.influence(table, w, scores, optimum)
+        influence = first_stage.influence(table, w, scores, optimum, is_normal=mixture is None)
+        misfits = small_bases(design.terms, table, as_numpy(optimum.residuals()), w, _HARMLESS_MISFIT)
         fit = {
             "coef": as_numpy(optimum.at.coef),
             "covariance": sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0),
+            "of_smoothing": as_numpy(optimum.last.covariance() - optimum.last.covariance(unconditional=False)),
             "log_lambda": optimum.log_lambda,
             "freedom": None if group is None else independent - 1,
-            "messages": first_stage.messages + optimum.messages,
+            "messages": first_stage.messages + (optimum.messages or misfits),
+            "mixture": mixture and mixture.record(),
         }
         with self._refitting():
             self._adopt(design, first_stage, fit)
@@ -135,7 +153,8 @@ class MarginalSlope(Regression):
         self.design = design
         self.first_stage = first_stage
         self.beta = Coefficients(fit["coef"], fit["covariance"].diagonal(), design.penalties(), fit["log_lambda"])
-        hold(self, covariance=fit["covariance"])
+        hold(self, covariance=fit["covariance"] + fit.get("of_smoothing", 0.0))  # which format 1 lacks
+        self.mixture = ScoreMixture(**fit["mixture"]) if fit.get("mixture") else None
         self._fit = fit
         self._messages = fit["messages"]
 
@@ -162,8 +181,10 @@ class MarginalSlope(Regression):
         baseline = Baseline.placed(as_numpy(self._times(table)[1]), as_numpy(y == 1)) if self.is_survival else None
         return SlopeDesign(terms, baseline, slope_terms, self.scores)
 
-    def _index_rows(self, design: SlopeDesign, table: Table, times: ArrayLike = (1.0,)) -> IndexRows:
-        X = dense(design.terms, table)
+    def _index_rows(
+        self, design: SlopeDesign, table: Table, times: ArrayLike = (1.0,), exclude: Collection[str] = ()
+    ) -> IndexRows:
+        X = dense(design.terms, table, exclude)
         return IndexRows(X, table.total(self._formulas.marginal.offsets, X), design.ramps(as_tensor(times, X)))
 
     def _outcome(self, design: SlopeDesign, table: Table, weights: Tensor) -> Binary | Survival:
@@ -200,47 +221,54 @@ class MarginalSlope(Regression):
         table = Table(frame)
         return table.in_kind(self.calibration.correlation(table))
 
-    def slopes(self, frame: Frame) -> Estimate:
-        """r for each row of the `frame`, and its standard error, each (rows, K)."""
+    def slopes(self, frame: Frame, *, exclude: Terms = ()) -> Estimate:
+        """r for each row of the `frame` without the terms in `exclude`, and its standard error, each (rows, K)."""
         table = Table(frame)
-        coef = self._coef(table)
-        design = self.design
-        R = dense(design.slope_terms, table)
-        starts = range(design.first_slope, design.size, R.shape[-1])
-        errors = torch.stack([self._error(R, first) for first in starts], -1)
-        return Estimate(table.in_kind(design.slopes(coef, R)), table.in_kind(errors))
+        slopes = self._predictor(table, exclude).slopes()
+        return Estimate(table.in_kind(slopes.value), table.in_kind(slopes.error))
 
-    def index(self, frame: Frame, times: ArrayLike | None = None) -> Estimate:
-        """q for each row of the `frame`, and its standard error. `times` are as for `predict`."""
+    def index(self, frame: Frame, times: ArrayLike | None = None, *, exclude: Terms = ()) -> Estimate:
+        """q for each row of the `frame`, and its standard error. `times` and `exclude` are as for `predict`."""
         table = Table(frame)
-        return Estimate(*(table.in_kind(values, times) for values in self._link(table, True, times)))
+        index = self._link(table, True, times, exclude)
+        return Estimate(table.in_kind(index.value, times), table.in_kind(index.error, times))
 
-    def predict(self, frame: Frame, marginal: bool = False, times: ArrayLike | None = None) -> Numbers:
-        """(rows, *times.shape): P(y = 1), or S(t).
+    def predict(
+        self, frame: Frame, marginal: bool = False, times: ArrayLike | None = None, *, exclude: Terms = ()
+    ) -> Numbers:
+        """(rows, *times.shape): P(y = 1), or S(t). A row from a new group gets the average over groups.
 
         Args:
             frame: The covariates and the scores.
             marginal: Averages over the scores, which the frame then need not have.
             times: For a survival model. Without them, survival is to each row's own exit time.
+            exclude: Terms of q and of r to leave out. Without its `re()`, a row is from a new group.
         """
         table = Table(frame)
-        (eta,) = self._link(table, marginal, times, with_error=False)
-        return table.in_kind(self._probability(eta), times)
+        eta = self._link(table, marginal, times, exclude, with_error=False)
+        return table.in_kind(self._probability(eta.value / (1 + eta.between).sqrt()), times)
 
     forward = predict
 
     def interval(
-        self, frame: Frame, level: float = 0.95, marginal: bool = False, times: ArrayLike | None = None
+        self,
+        frame: Frame,
+        level: float = 0.95,
+        marginal: bool = False,
+        times: ArrayLike | None = None,
+        *,
+        exclude: Terms = (),
     ) -> tuple[Numbers, Numbers]:
-        """The limits of what `predict` gives for this `frame`, `marginal` and `times`.
+        """The limits of what `predict` gives for this `frame`, `marginal`, `times` and `exclude`.
 
-        The probability `level` lies between them.
+        The probability `level` lies between them. For a row from a new group, they are those of that group's own risk.
         """
         require_level(level)
         table = Table(frame)
-        eta, error = self._link(table, marginal, times)
-        half = self._sign * float(stats.t.ppf((1 + level) / 2, self._fit["freedom"] or np.inf)) * error
-        return table.in_kind(self._probability(eta - half), times), table.in_kind(self._probability(eta + half), times)
+        eta = self._link(table, marginal, times, exclude)
+        half = self._sign * float(stats.t.ppf((1 + level) / 2, self._fit["freedom"] or np.inf)) * eta.error
+        lower, upper = (table.in_kind(self._probability(eta.value + side * half), times) for side in (-1, 1))
+        return lower, upper
 
     @property
     def _sign(self) -> int:
@@ -249,31 +277,35 @@ class MarginalSlope(Regression):
     def _probability(self, eta: Tensor) -> Tensor:
         return torch.erfc(-self._sign * eta / math.sqrt(2)) / 2
 
-    def _error(self, jacobian: Tensor, first: int = 0) -> Tensor:
-        """Of what has this Jacobian in the coefficients from the `first` on."""
-        span = slice(first, first + jacobian.shape[-1])
-        return standard_error((jacobian @ self.covariance[span, span] * jacobian).sum(-1))
-
-    def _link(self, table: Table, marginal: bool, times: ArrayLike | None, with_error: bool = True) -> list[Tensor]:
-        """q if `marginal` and otherwise η, and perhaps its standard error."""
+    def _predictor(self, table: Table, exclude: Terms, times: object = None, with_error: bool = True) -> Predictor:
         self._require_fitted()
         coef = self.beta.value if isinstance(times, Tensor) else self._coef(table)
+        known = [basis.label for terms in (self.design.terms, self.design.slope_terms) for basis in terms.bases]
+        covariance = self.covariance if with_error else None
+        return Predictor(self.design, coef, covariance, self.beta.mean_squares(), table, known_labels(exclude, known))
+
+    def _link(
+        self, table: Table, marginal: bool, times: ArrayLike | None, exclude: Terms, with_error: bool = True
+    ) -> Prediction:
+        """The marginal index, or else η."""
+        predictor = self._predictor(table, exclude, times, with_error)
         shape, grid = self._grid(table, times)
-        risk = None if marginal else self._risk(table, coef)
-        rows = self._index_rows(self.design, table)
+        rows = self._index_rows(self.design, table, exclude=predictor.exclude)
+        if not marginal:
+            link = predictor.conditional(self.first_stage(table))
+        elif self.mixture is None:
+            link = predictor.marginal()
+        else:
+            correlation = self.first_stage.correlation(table)
+            link = predictor.averaged(Scores(torch.zeros_like(correlation[..., 0]), correlation), self.mixture)
 
         def at(time: Tensor) -> list[Tensor]:
             """At time 0 it is −∞, and known exactly."""
-            then = rows._replace(ramps=self.design.ramps(time.where(time != 0, 1)))
-            q = self.design.index(coef, then)
-            value = (q if risk is None else risk.eta(q)).masked_fill(time == 0, -torch.inf)
-            if not with_error:
-                return [value]
-            jacobian = self.design.index_jacobian(coef, then) if risk is None else risk.jacobian(q, then)
-            return [value, (self._error(jacobian) * (time != 0)).expand_as(value)]
+            value, *variances = link(rows._replace(ramps=self.design.ramps(time.where(time != 0, 1))))
+            return [value.masked_fill(time == 0, -torch.inf), *((v * (time != 0)).expand_as(value) for v in variances)]
 
         results = [torch.stack(parts, -1) for parts in zip(*map(at, grid), strict=True)]
-        return [values.reshape(values.shape[:-1] + shape) for values in results]
+        return Prediction(*(values.reshape(values.shape[:-1] + shape) for values in results))
 
     def _grid(self, table: Table, times: ArrayLike | None) -> tuple[tuple[int, ...], Sequence[Tensor]]:
         """The shape that the times add to a result, and each time, for all rows or for each."""
@@ -329,7 +361,9 @@ class MarginalSlope(Regression):
         risk = self._risk(table, values["beta"])
         counts = None if weights is None else self._counts(table, weights)
         if self.is_survival:
-            rows = dist.Unit(self._outcome(self.design, table, self._counts(table, None)).log_probs(risk))
+            rows = dist.Unit(
+                self._outcome(self.design, table, self._counts(table, None)).log_probs(risk), validate_args=False
+            )
             row_site("y", rows, rows.sample(), counts, total_rows)
             return values
         eta = risk.eta(risk.index(self._index_rows(self.design, table)))

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from torchcal.arrays import Modules, as_numpy, as_tensor, freeze, joined_columns
 from torchcal.conditional.covariance.model import ConditionalCovariance
-from torchcal.conditional.covariance.rao import Span, as_counts
+from torchcal.conditional.covariance.rao import Span, as_counts, rao
 from torchcal.conditional.slope.design import Risk, Scores, dense
 from torchcal.conditional.slope.entry import Selection
 from torchcal.conditional.slope.fit import Optimum, Survival, gradient_of, maximise
-from torchcal.conditional.transformation.model import FEWEST_VALUES, TransformationModel
-from torchcal.errors import InputError
+from torchcal.conditional.transformation.choice import FEWEST_VALUES
+from torchcal.conditional.transformation.model import TransformationModel
 from torchcal.formula.coding import model_matrix
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.parsing import parse
@@ -26,10 +26,12 @@ from torchcal.verdict import combined
 _MOST_ROUNDS = 60
 _SETTLED = 0.02  # standard errors
 _DIFFERENCE = 1e-3  # likewise
+_MOST_TIED = 0.05  # of the rows on one value. No chart can make more than that look normal
+_LEVEL = 1e-3
 
 
 class FirstStage(nn.Module):
-    """Without `charts`, the scores are standardised by the location and scale of `covariance`.
+    """A score without one of the `charts` is standardised by the location and scale of `covariance`.
 
     It is frozen: an outcome must not teach the scores what their distribution is.
     """
@@ -47,22 +49,25 @@ class FirstStage(nn.Module):
         self.terms = terms
         self.charts: Modules[TransformationModel] = freeze(Modules(charts))
         self.covariance = freeze(covariance)
+        charted = [chart.response_name for chart in self.charts]
+        self.is_charted = [name in charted for name in names]
         self.selection = selection
 
     @classmethod
     def fitted(
         cls, names: list[str], given: str, table: Table, weights: np.ndarray, folds: np.ndarray | None
     ) -> tuple["FirstStage", Scores]:
-        """With `folds` the scores are charted, and those returned are cross-fitted."""
+        """With `folds` the scores are charted, unless they are tied. Those returned are then cross-fitted."""
         terms = model_matrix(parse(f"y ~ {given}").terms, table)
         charts = []
         columns = [table.constant(name) for name in names]
-        if folds is not None:
-            if few := [name for name, z in zip(names, columns, strict=True) if len(z.unique()) < FEWEST_VALUES]:
-                raise InputError(f"The score {few[0]!r} has too few distinct values for a chart. Pass chart=False.")
-            counts = as_counts(weights)
-            charts = [TransformationModel(f"`{name}` ~ {given}").fit(table.frame, counts) for name in names]
-            columns = [as_tensor(chart.cross_fit(table.frame, counts, folds=folds).score) for chart in charts]
+        counts = as_counts(weights)
+        for j, name in enumerate(names):
+            if folds is not None and not _is_tied(columns[j]):
+                # Within bounds, a new score beyond one would be infinite.
+                chart = TransformationModel(f"`{name}` ~ {given}", acts_on="score", support=None, resolution=None)
+                charts.append(chart.fit(table.frame, counts))
+                columns[j] = as_tensor(chart.cross_fit(table.frame, counts, folds=folds).score)
         values = torch.stack(columns, 1)
         a = _covariates(terms, table)
         stage = cls(names, terms, charts, ConditionalCovariance().fit(values, a, weights))
@@ -70,11 +75,12 @@ class FirstStage(nn.Module):
 
     @property
     def messages(self) -> list[str]:
-        charts = ((f"The chart of {name}", chart) for name, chart in zip(self.names, self.charts, strict=False))
+        charts = ((f"The chart of {chart.response_name}", chart) for chart in self.charts)
         return combined([*charts, ("The scores' covariance", self.covariance)]).messages
 
     def _values(self, table: Table) -> Tensor:
-        columns = [chart.score(table.frame) for chart in self.charts] or map(table.numbers, self.names)
+        charted = {chart.response_name: chart.score(table.frame) for chart in self.charts}
+        columns = [charted[name] if name in charted else table.numbers(name) for name in self.names]
         return joined_columns([as_tensor(column, self.covariance.placement)[..., None] for column in columns])
 
     def _moments(self, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +89,8 @@ class FirstStage(nn.Module):
     def _standardised(self, values: Tensor, a: Tensor) -> Scores:
         mean, covariance = self._moments(a)
         sd = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
-        return Scores(values if self.charts else (values - mean) / sd, covariance / (sd[..., None, :] * sd[..., None]))
+        z = torch.where(torch.tensor(self.is_charted, device=a.device), values, (values - mean) / sd)
+        return Scores(z, covariance / (sd[..., None, :] * sd[..., None]))
 
     def _scores(self, values: Tensor, table: Table) -> Scores:
         a = _covariates(self.terms, table)
@@ -98,14 +105,25 @@ class FirstStage(nn.Module):
 
     def _located(self, a: Tensor) -> Tensor:
         """The columns on which the scores' location and scale were fitted."""
-        return a[..., : self.terms.size] if self.charts else a
+        return a[..., : self.terms.size] if all(self.is_charted) else a
 
     def _moving(self, a: Tensor) -> np.ndarray:
         """(2, K): whether each score's location and scale were fitted to the covariates."""
-        if self.charts:
-            return np.ones((2, len(self.names)), dtype=bool)
         mean, covariance = self._moments(a)
-        return np.stack([_moves(mean), _moves(covariance.diagonal(dim1=1, dim2=2))])
+        return np.stack([_moves(mean), _moves(covariance.diagonal(dim1=1, dim2=2))]) | self.is_charted
+
+    def is_alike_everywhere(self, table: Table, weights: np.ndarray, scores: Scores, risks: Tensor) -> bool:
+        """Whether the calibrated scores have one distribution at all covariates, as far as these `risks` of them show.
+
+        A tied score keeps its gaps, so its distribution moves if its location or its scale does.
+        """
+        a = _covariates(self.terms, table)
+        if (self._moving(a).any(0) & self.tied(table)).any() or _moves(scores.covariance).any():
+            return False
+        return not rao(Span(as_numpy(a), weights), as_numpy(risks)).fires(_LEVEL / risks.shape[1]).any()
+
+    def tied(self, table: Table) -> np.ndarray:
+        return np.array([_is_tied(table.constant(name)) for name in self.names])
 
     def correct_for_entry(
         self, table: Table, outcome: Survival, standard: Scores, optimum: Optimum
@@ -120,7 +138,7 @@ class FirstStage(nn.Module):
         span = Span(as_numpy(a), as_numpy(outcome.weights))
 
         def implied(at: Risk) -> Selection:
-            return Selection.implied(span, moves, outcome, at, bool(self.charts))
+            return Selection.implied(span, moves, outcome, at, np.array(self.is_charted))
 
         for _ in range(_MOST_ROUNDS):
             before = optimum.at.coef
@@ -141,11 +159,12 @@ class FirstStage(nn.Module):
         here = gradient(0.0)
         return optimum, torch.stack([gradient(change) - here for change in steps.diag()], 1) / steps
 
-    def influence(self, table: Table, weights: np.ndarray, scores: Scores, optimum: Optimum) -> Tensor:
+    def influence(self, table: Table, weights: np.ndarray, scores: Scores, optimum: Optimum, is_normal: bool) -> Tensor:
         """(rows, coefficients): what each row adds to the second stage's gradient by being in the first.
 
         Calibration makes the Hermite moments Heₖ₊₁(z) vanish on the span of the covariates. To first order it does so
         by moving z by −Heₖ(z) P[Heₖ₊₁(z)]/(k + 1)!, with P the projection on that span, or on constants for the shape.
+        Unless the model takes the scores as normal, a constant location, scale or correlation cancels from it.
         """
         a = _covariates(self.terms, table)
         z, correlation = scores
@@ -165,10 +184,11 @@ class FirstStage(nn.Module):
         r = at.r * self.selection.moments(self._located(a))[1] if self.selection else at.r
         hermite = torch.special.hermite_polynomial_he
         for j, score in enumerate(z.mT):
-            for k in range(4 if self.charts else 2):
+            for k in range(4 if self.is_charted[j] else 2):
                 moment = hermite(score, k + 1) / math.factorial(k + 1)
-                total -= projected(by_shift, r[:, j] * hermite(score, k), moment, k < 2 and moves[k, j])
-        for j, k in combinations(range(z.shape[1]), 2):
+                if is_normal or moves[min(k, 1), j]:
+                    total -= projected(by_shift, r[:, j] * hermite(score, k), moment, k < 2 and moves[k, j])
+        for j, k in combinations(range(z.shape[1] if is_normal else 0), 2):
             rho = correlation[:, j, k]
             moment = z[:, j] * z[:, k] - rho * (z[:, j] ** 2 + z[:, k] ** 2) / 2
             total += projected(by_c, r[:, j] * r[:, k] / at.c, moment, bool(_moves(rho)))
@@ -192,6 +212,11 @@ class FirstStage(nn.Module):
             ConditionalCovariance.from_record(record["covariance"]),
             record["selection"] and Selection(**record["selection"]),
         )
+
+
+def _is_tied(score: Tensor) -> bool:
+    counts = score.unique(return_counts=True)[1]
+    return len(counts) < FEWEST_VALUES or int(counts.max()) > max(_MOST_TIED * len(score), FEWEST_VALUES)
 
 
 def _covariates(terms: ModelMatrix, table: Table) -> Tensor:

@@ -1,8 +1,12 @@
 """A transformation model's coefficients: each multiplies one function of y by one function of the covariates.
 
 The functions of y are a constant (location), a line (scale) and curves (shape), orthonormal over the data.
+
+If the terms act on the response itself, the chart is one of u = (w − m(x)) / s(x). The coefficients of location and
+scale are then those of −m and of −log s, and so stand before the chart and not in it. Random terms always shift h.
 """
 
+from collections.abc import Collection, Iterable
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -15,6 +19,8 @@ from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold, joined_columns
 from torchcal.chart import Chart
+from torchcal.conditional.transformation.links import HAZARD, NORMAL, kinds_in
+from torchcal.conditional.transformation.response import Kind, Observed
 from torchcal.errors import InputError
 from torchcal.formula.basis import Basis
 from torchcal.formula.matrix import ModelMatrix
@@ -24,10 +30,14 @@ from torchcal.memory import require_entries
 from torchcal.penalised.penalties import Penalty
 
 VARYING = ("location", "scale", "shape")
+ACTS_ON = ("score", "hazard", "response")
 
 _CONSTANT = 0  # the places of these two among the functions of y
 _LINE = 1
+_SHIFT = -2  # and of the derivatives of h in −m and in −log s, which follow them
+_STRETCH = -1
 _MOST_COEFFICIENTS = 2000
+_VALUES_PER_CHUNK = 2**13
 _WIDEST_TERM = 64  # a term with more coefficients, or corners, moves the location alone
 # Only the smoothest functions of y, and the smoothest columns of a term, interact.
 _SHAPES = 5
@@ -35,19 +45,43 @@ _SHAPE_COLUMNS = 6
 _SHRINKAGE = 0.1  # a line's penalty, relative to that of the gentlest curve
 
 
-class Factors(NamedTuple):
-    """Of some rows of data. Each coefficient β belongs to a pair (a, b), and over those pairs
+class Action(NamedTuple):
+    """What the terms act `on`. The other fields are for the response, and come from a rough fit."""
 
-    h = Σ value[a] covariates[b] β + shift,    h′ = Σ slope[a] covariates[b] β + the chart's floor.
+    on: str = "score"
+    centre: float = 0.0  # m and s at coefficients of zero
+    spread: float = 1.0
+    freedom: float = 0.0  # the degrees of freedom that m takes
+
+
+class RowCharts(NamedTuple):
+    """On each row, h is the chart with coordinates `alpha` at u = (w − origin) rate."""
+
+    alpha: Tensor  # (..., rows, chart.size)
+    origin: Tensor
+    rate: Tensor
+
+    def split(self, length: int) -> list["RowCharts"]:
+        parts = self.alpha.split(length, -2), self.origin.split(length, -1), self.rate.split(length, -1)
+        return [RowCharts(*chunk) for chunk in zip(*parts, strict=True)]
+
+    def beside(self, values: Tensor) -> Iterable[tuple["RowCharts", Tensor]]:
+        """Runs of the rows with their `values`, (..., rows), so that a basis is never held for all of those."""
+        if values.shape[-1:] != self.rate.shape[-1:]:
+            return [(self, values)]
+        length = max(1, _VALUES_PER_CHUNK // max(1, values.shape[:-1].numel()))
+        return zip(self.split(length), values.split(length, -1), strict=True)
+
+
+class Factors(NamedTuple):
+    """Of some rows of data. Each coefficient belongs to a pair (a, b), and the derivatives in it are
+
+    ∂h = value[a] covariates[b],    ∂rise = slope[a] covariates[b].
     """
 
     value: Tensor  # (rows, functions of y)
-    slope: Tensor  # their derivatives
+    slope: Tensor
     covariates: Tensor  # (rows, functions of the covariates)
-    shift: Tensor  # (rows,): what does not depend on β
-
-    def take(self, rows: Tensor) -> "Factors":
-        return Factors(*(part[rows] for part in self))
 
 
 class ChartDesign(nn.Module):
@@ -57,7 +91,8 @@ class ChartDesign(nn.Module):
     and then, for each `moving` term, the line with its columns (scale) and a few curves with a few of them (shape).
     Scale and shape see numeric covariates clamped to `ranges`, so that finitely many constraints keep h increasing.
 
-    `mixing` has the chart's coordinates of each function of y, and `roughness` their diagonal penalty.
+    `mixing` has the chart's coordinates of each function of y, and `roughness` their diagonal penalty. `action`
+    says what the terms act on.
     """
 
     mixing: Tensor
@@ -72,11 +107,15 @@ class ChartDesign(nn.Module):
         ranges: dict[str, list[float]],
         mixing: ArrayLike,
         roughness: ArrayLike,
+        action: Action,
     ) -> None:
         super().__init__()
         self.chart = chart
         self.location = location
         self.varying = varying
+        self.action = action
+        self.slides = action.on == "response"
+        self.link = HAZARD if action.on == "hazard" else NORMAL
         self.ranges = ranges
         self.roughness = np.asarray(roughness, dtype=float)
         self.moving = ModelMatrix(
@@ -86,7 +125,13 @@ class ChartDesign(nn.Module):
         )
         self.width = location.size + self.moving.size
         self.penalties = location.penalties()
-        pairs = [(_CONSTANT, column) for column in range(location.size)] + [(_LINE, 0)]
+        self.count = len(self.roughness) + 2  # of the functions of y
+        pairs = [
+            (self.count + _SHIFT if self.slides and not is_random(basis) else _CONSTANT, column)
+            for basis, span in location.placed()
+            for column in range(span.start, span.stop)
+        ] + [(_LINE, 0)]
+        scale = self.count + _STRETCH if self.slides else _LINE
 
         def add(functions: np.ndarray, columns: np.ndarray, strengths: np.ndarray) -> None:
             if len(functions):
@@ -98,7 +143,7 @@ class ChartDesign(nn.Module):
         for basis, span in self.moving.placed():
             start = location.size + span.start
             strengths = _shrunk_strengths(basis)
-            add(np.array([_LINE]), start + np.arange(basis.size), strengths[None])
+            add(np.array([scale]), start + np.arange(basis.size), strengths[None])
             if varying == "shape":
                 kept = np.flatnonzero(strengths <= np.sort(strengths[: basis.width])[:_SHAPE_COLUMNS][-1])
                 add(curves[:_SHAPES], start + kept, np.outer(self.roughness[curves[:_SHAPES]], strengths[kept]))
@@ -106,27 +151,41 @@ class ChartDesign(nn.Module):
         if self.size > _MOST_COEFFICIENTS:
             raise InputError(f"The model has {self.size} coefficients, above the limit of {_MOST_COEFFICIENTS}.")
         function, column = np.array(pairs).T
-        hold(self, mixing=as_tensor(mixing), function=function, column=column)
+        hold(self, mixing=nn.functional.pad(as_tensor(mixing), (0, 2)), function=function, column=column)
+        self.members = [np.flatnonzero(function == each) for each in range(self.count)]
 
     @classmethod
     def placed(
-        cls, chart: Chart, location: ModelMatrix, varying: str, table: Table, y: Tensor, seen: np.ndarray
+        cls,
+        chart: Chart,
+        location: ModelMatrix,
+        varying: str,
+        action: Action,
+        table: Table,
+        seen: np.ndarray,
+        y: Tensor,
     ) -> "ChartDesign":
-        """From the rows that are `seen`."""
+        """From the rows of the `table` that are `seen`, and the values `y` that the chart will get."""
         ranges = {
             column: [float(extreme) for extreme in table.constant(column)[seen].aminmax()]
             for basis in location.bases
+            if _may_move(basis)
             for column in _unbounded_columns(basis)
         }
-        return cls(chart, location, varying, ranges, *_response_functions(chart, y[seen]))
+        return cls(chart, location, varying, ranges, *_response_functions(chart, y, action.on == "response"), action)
 
-    def covariates(self, table: Table) -> Tensor:
+    def covariates(self, table: Table, exclude: Collection[str] = ()) -> Tensor:
         """(..., rows, width): the formula's model matrix, and then the clamped columns of the moving terms."""
         require_entries(
             3.0 * table.rows * self.width, f"The model has {self.width} columns on {table.rows} rows, which"
         )
-        moving = (basis.dense(self._clamped(basis, table)) for basis in self.moving.bases)
-        return joined_columns([self.location.dense(table), *moving])
+        moving = (
+            self.mixing.new_zeros(table.rows, basis.size)
+            if basis.label in exclude
+            else basis.dense(self._clamped(basis, table))
+            for basis in self.moving.bases
+        )
+        return joined_columns([self.location.dense(table, exclude), *moving])
 
     def _clamped(self, basis: Basis, table: Table) -> Table:
         frame = {grouping.column: table.column(grouping.column) for grouping in basis.groupings}
@@ -139,12 +198,53 @@ class ChartDesign(nn.Module):
         """A penalised product would depend on where its columns are zero, so they are measured from mid-range."""
         return float(np.mean(self.ranges[column])) if _is_product(basis) else 0.0
 
-    def factors(self, y: Tensor, covariates: Tensor, offset: Tensor) -> Factors:
-        value, slope = self.chart.bases(y)
-        return Factors(value @ self.mixing, slope @ self.mixing, covariates, offset + self.chart.floors(y))
+    def scale_penalties(self, start: int) -> list[Penalty]:
+        """Those of the scale, for a matrix in which the moving terms' columns begin at `start`."""
+        return [Penalty(np.diag(_shrunk_strengths(basis)), start + span.start) for basis, span in self.moving.placed()]
+
+    def row_charts(self, covariates: Tensor, offset: Tensor, coef: Tensor) -> RowCharts:
+        flat = coef.new_zeros(*coef.shape[:-1], self.width * self.count)
+        grid = flat.index_add(-1, self.column * self.count + self.function, coef).unflatten(-1, (self.width, -1))
+        alpha = covariates @ (grid @ self.mixing.mT) + offset[..., None] * self.chart.endpoints()[0]
+        shift, stretch = (covariates @ grid[..., _SHIFT:]).unbind(-1)
+        _, centre, spread, _ = self.action
+        return RowCharts(alpha, centre - spread * shift, stretch.exp() / spread)
+
+    def heights(self, charts: RowCharts, w: Tensor) -> tuple[Tensor, Tensor]:
+        """h and dh/dw"""
+        parts = [self.chart(u, rows.alpha) for rows, u in charts.beside((w - charts.origin) * charts.rate)]
+        return torch.cat([at.h for at in parts], -1), torch.cat([at.slope for at in parts], -1) * charts.rate
+
+    def inverse(self, charts: RowCharts, h: Tensor) -> Tensor:
+        u = torch.cat([self.chart.inverse(part, rows.alpha) for rows, part in charts.beside(h)], -1)
+        return charts.origin + u / charts.rate
+
+    def sensitivities(self, charts: RowCharts, u: Tensor) -> Tensor:
+        """(..., rows, functions of y): the `value` of `Factors`, at the chart's own u."""
+        value, slope = self.chart.bases(u)
+        return self._functions(charts, u, value, (slope * charts.alpha).sum(-1))
+
+    def _functions(self, charts: RowCharts, u: Tensor, basis: Tensor, tilt: Tensor) -> Tensor:
+        """The derivatives of `basis` · α, whose own derivative in u is `tilt`."""
+        by_shift = tilt * charts.rate * self.action.spread
+        return joined_columns([basis @ self.mixing[:, :_SHIFT], by_shift[..., None], (tilt * u)[..., None]])
+
+    def factors(self, observed: Observed, covariates: Tensor, charts: RowCharts) -> Factors:
+        start, end = ((w - charts.origin) * charts.rate for w in (observed.start, observed.end))
+        basis, derivative = self.chart.bases(start)
+        tilt = (derivative * charts.alpha).sum(-1)
+        value = self._functions(charts, start, basis, tilt)
+        bend = (self.chart.curvatures(start) * charts.alpha).sum(-1) if self.slides else torch.zeros_like(tilt)
+        # The slope in w is that in u times the rate, which the scale also moves.
+        of_rate = nn.functional.pad(tilt[..., None], (self.count - 1, 0))
+        slope = (self._functions(charts, start, derivative, bend) + of_rate) * charts.rate[..., None]
+        if Kind.BETWEEN in kinds_in(observed.kind):
+            is_between = (observed.kind == Kind.BETWEEN)[..., None]
+            slope = torch.where(is_between, self.sensitivities(charts, end) - value, slope)
+        return Factors(value, slope, covariates)
 
     def jacobians(self, rows: Factors) -> tuple[Tensor, Tensor]:
-        """The derivatives of h and of h′ in the coefficients, each (..., rows, size)."""
+        """The derivatives of h and of its rise in the coefficients, each (..., rows, size)."""
 
         def chosen(part: Tensor, index: Tensor) -> Tensor:
             return part.mT.contiguous().index_select(-2, index)  # whole rows gather fastest
@@ -152,23 +252,16 @@ class ChartDesign(nn.Module):
         covariates = chosen(rows.covariates, self.column)
         return (chosen(rows.value, self.function) * covariates).mT, (chosen(rows.slope, self.function) * covariates).mT
 
-    def _grid(self, coef: Tensor) -> Tensor:
-        """(..., functions of the covariates, functions of y), with zeros for the pairs that have no coefficient."""
-        count = len(self.roughness)
-        flat = coef.new_zeros(*coef.shape[:-1], self.width * count)
-        return flat.index_add(-1, self.column * count + self.function, coef).unflatten(-1, (self.width, count))
-
-    def alpha(self, covariates: Tensor, offset: Tensor, coef: Tensor) -> Tensor:
-        """(..., rows, chart.size): the chart's coordinates."""
-        return covariates @ (self._grid(coef) @ self.mixing.mT) + offset[..., None] * self.chart.endpoints()[0]
-
-    def scores(self, rows: Factors, coef: Tensor) -> tuple[Tensor, Tensor]:
-        """h and h′, without forming their `jacobians`."""
-        weights = rows.covariates @ self._grid(coef)
-        return (rows.value * weights).sum(-1) + rows.shift, (rows.slope * weights).sum(-1) + self.chart.floor
+    def reduced(self, covariates: Tensor, covariance: Tensor) -> Tensor:
+        """The coefficients' `covariance`, as one for each row between what multiplies its functions of y."""
+        columns = covariates[..., self.column]
+        belongs = (self.function[:, None] == torch.arange(self.count, device=columns.device)).to(columns)
+        return torch.stack([(columns[..., own] @ covariance[own] * columns) @ belongs for own in self.members], -1)
 
     def corners(self) -> list[Tensor]:
         """For each moving term, (corners, width): points whose convex hull holds its part of any row of covariates."""
+        if self.slides and self.varying != "shape":  # then no term is in the chart's slope
+            return []
         pad = torch.nn.functional.pad
         return [
             pad(self._corners(basis), (self.location.size + span.start, self.moving.size - span.stop))
@@ -179,7 +272,7 @@ class ChartDesign(nn.Module):
         corners = self.mixing.new_ones(1, 1)
         for margin in basis.margins:  # B-splines are positive and sum to one
             corners = torch.kron(corners, margin.mixing.contiguous())
-        corners = corners[:, int(basis.centred) :].contiguous()
+        corners = corners[:, basis.kept].contiguous()
         for column in basis.multipliers:
             corners = torch.kron(
                 as_tensor(self.ranges[column], corners)[:, None] - self._origin(basis, column), corners
@@ -197,18 +290,23 @@ class ChartDesign(nn.Module):
             "effects": self.location.record(),
             "varying": self.varying,
             "ranges": self.ranges,
-            "mixing": self.mixing.tolist(),
+            "mixing": self.mixing[:, :_SHIFT].tolist(),
+            "action": self.action._asdict(),
             "roughness": self.roughness.tolist(),
         }
 
     @classmethod
     def from_record(cls, record: Record) -> "ChartDesign":
         others = (record[name] for name in ("varying", "ranges", "mixing", "roughness"))
-        return cls(Chart.from_record(**record["chart"]), ModelMatrix.from_record(record["effects"]), *others)
+        action = Action(**record.get("action", {}))  # in format 1 the terms act on the score
+        return cls(Chart.from_record(**record["chart"]), ModelMatrix.from_record(record["effects"]), *others, action)
 
 
-def _response_functions(chart: Chart, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """The penalty is on the steps between neighbouring slopes, relative to the slope that makes y itself normal."""
+def _response_functions(chart: Chart, y: Tensor, slides: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The penalty is on the steps between neighbouring slopes, relative to the slope that makes y itself normal.
+
+    The functions have a mean of zero or, if the chart `slides`, are zero at zero, which makes m the median.
+    """
     transform = as_numpy(chart.transform)
     line = (transform > 0).T @ as_numpy(chart.widths()) / chart.span
     even = as_numpy(Chart(np.arange(len(chart.knots)), chart.degree).widths())
@@ -227,7 +325,8 @@ def _response_functions(chart: Chart, y: Tensor) -> tuple[np.ndarray, np.ndarray
         roughness = (singular[::-1] / singular[-1]) ** 2
         curves = curved @ rotation[::-1].T
     shapes = np.c_[line / (values @ line).std(), curves]
-    return np.block([[np.ones(1), -mean @ shapes], [np.zeros((len(line), 1)), shapes]]), np.r_[0, 0, roughness]
+    centre = as_numpy(chart.bases(0.0)[0])[1:] if slides else mean
+    return np.block([[np.ones(1), -centre @ shapes], [np.zeros((len(line), 1)), shapes]]), np.r_[0, 0, roughness]
 
 
 def _uncentred(basis: Basis) -> Basis:
@@ -238,9 +337,15 @@ def _is_product(basis: Basis) -> bool:
     return basis.kind == "linear" and len(basis.multipliers) + len(basis.groupings) > 1
 
 
+def is_random(basis: Basis) -> bool:
+    return any(grouping.random for grouping in basis.groupings)
+
+
 def _may_move(basis: Basis) -> bool:
+    if not basis.has_hull:
+        return False
     corners = basis.levels * prod(len(m.roughness) for m in basis.margins) * 2 ** len(basis.multipliers)
-    return basis.kind != "random" and corners <= _WIDEST_TERM
+    return corners <= _WIDEST_TERM
 
 
 def _unbounded_columns(basis: Basis) -> list[str]:

@@ -1,21 +1,21 @@
-"""Fits a transformation model, and scores rows under fits that left them out.
+"""The penalised likelihood of a transformation model.
 
-The model is an increasing map h(y, x) from the response to a standard normal score, called a chart. So a row's log
-likelihood is −h²/2 + log h′, where h′ = ∂h/∂y. Each coefficient in β multiplies a function of y by a function of the
-covariates: a row's `Factors` are those functions' values, and `ChartDesign` has the pairs and their order. Both h and
-h′ are thus linear in β, and the likelihood is concave. With row weights w, the fit maximises
+The model is an increasing map h(w, x), called a chart, from the warped response to a variable whose distribution F is
+the link's. A row enters through h and its rise: an exact one gives log F′(h) + log h′, and one that lies in an interval
+gives the log of what F gains across that. Each coefficient in β multiplies a function of w by a function of the
+covariates: a row's `Factors` are those functions' values, and `ChartDesign` has the pairs and their order. Unless the
+terms act on the response, h and its rise are thus linear in β, and the likelihood is concave. The fit maximises
 
-    Σ w (−h²/2 + s log h′) − ½ Σ λⱼ βᵀSⱼβ + b Σ log(faces of the cone).
+    Σ weight (log likelihood − c log rise) − ½ Σ λⱼ βᵀSⱼβ + b Σ log(faces of the cone).
 
 The last sum is a barrier that keeps h increasing at all covariates, not only at the data's. The β for which it does
 form a cone, whose faces are linear in β and in a few auxiliary unknowns, the slack: see `cone`. The barrier acts like
-a few more observations of h′. The share s < 1 makes up for those and for the fitted location: see `Weighting`.
+a few more observations of h′. The discount c makes up for those and for the fitted location: see `Weighting`.
 
 `penalised.reduced.maximise` does the search, and chooses λ. In each pass over the rows it asks `ChartLikelihood` for a
 quadratic approximation, and steps to its maximum. Here `coef` is always β followed by the slack.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,14 +23,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import as_numpy
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign, Factors
-from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.conditional.transformation.law import Law
+from torchcal.conditional.transformation.recording import Recorded
+from torchcal.conditional.transformation.response import Kind, Observed, Response
+from torchcal.errors import InputError
 from torchcal.formula.basis import Basis
-from torchcal.penalised.fit import reml
-from torchcal.penalised.reduced import Barrier, Maximum, Reducible, maximise
-from torchcal.verdict import Verdict, warn_unless_converged
+from torchcal.penalised.reduced import Barrier, Maximum, Reducible
 
 _BARRIER_ROWS = 2.0  # the observations that the whole barrier is worth
 _LEAST_BARRIER_SHARE = 1e-5  # of the rows; with less, the maximum can be too near a face to resolve
@@ -39,12 +40,10 @@ _MOST_BARRIER_SHARE = 0.1
 # set that measure, and changes the barrier by a constant only.
 _FACE_SCALE = 1e-3
 _MOST_PASSES = 60
+_NEWTON_TOLERANCE = 1e-8
+_SCORING_TOLERANCE = 1e-4
 _ENTRIES_PER_CHUNK = 2**17  # of a Jacobian, which then stays in the cache
 _FEWEST_ROWS_PER_CHUNK = 256
-
-# Leaving a row out takes one Newton step, unless that changes its h′ by this share or it has this much leverage.
-_MOST_CHANGE = 0.5
-_MOST_LEVERAGE = 0.9
 
 
 class Solution(NamedTuple):
@@ -53,25 +52,68 @@ class Solution(NamedTuple):
     log_lambda: np.ndarray
     edf: float
     messages: list[str]
+    # With λ's uncertainty. Format 1 has none, and predicts as if its coefficients were known.
+    unconditional: Tensor | None = None
+
+
+class Sample(NamedTuple):
+    """What a likelihood needs of each row. A late entry is one more row, which exceeds that time with weight −1."""
+
+    observed: Observed
+    covariates: Tensor
+    offset: Tensor
+    weights: Tensor
+    owner: Tensor  # the row of the data
+
+    @classmethod
+    def of(
+        cls, response: Response, recorded: Recorded, covariates: Tensor, offset: Tensor, weights: Tensor
+    ) -> "Sample":
+        observed = response.observed(recorded.y, recorded.censored)
+        owner = torch.arange(len(weights), device=weights.device)
+        if recorded.entry is None:
+            return cls(observed, covariates, offset, weights, owner)
+        entries = response.observed(recorded.entry, torch.ones_like(weights, dtype=torch.bool))
+        joined = Observed(*(torch.cat(pair, -1) for pair in zip(observed, entries, strict=True)))
+        owner = owner.repeat(2)
+        return cls(joined, covariates[..., owner, :], offset[..., owner], torch.cat([weights, -weights]), owner)
+
+    def take(self, rows: Tensor) -> "Sample":
+        observed, *others = self
+        return Sample(Observed(*(part[rows] for part in observed)), *(part[rows] for part in others))  # type: ignore[index]
+
+    def law(self, design: ChartDesign, coef: Tensor) -> Law:
+        """At coefficients that are taken as known."""
+        charts = design.row_charts(self.covariates, self.offset, coef[: design.size])
+        return Law(design, charts, torch.ones_like(self.offset))
 
 
 class Weighting(NamedTuple):
-    """The s and the b of the objective."""
+    """The c and the b of the objective."""
 
-    slope_share: float
+    discount: float
     face_weight: float
 
     @classmethod
-    def of(cls, design: ChartDesign, cone: Cone, rows: float) -> "Weighting":
+    def of(cls, design: ChartDesign, cone: Cone, weights: Tensor) -> "Weighting":
         """The weights on log h′ and on the faces add up to the rows less the unpenalised location coefficients.
 
-        That is REML's n − p. With n, fitting the location would shrink the scale.
+        That is REML's n − p. With n, fitting the location would shrink the scale. A penalty on h makes up for the other
+        coefficients, since it grows as the scale shrinks. One on m does not, so there p is all that m takes.
         """
+        rows = float(weights.clamp(min=0).sum())
         unpenalised = sum(basis.levels * _unpenalised_columns(basis) for basis in design.location.bases)
         if rows < unpenalised + 1:
             raise InputError(f"The formula has {unpenalised} unpenalised coefficients, too many for {rows:g} rows.")
-        barrier = min(max(_BARRIER_ROWS, _LEAST_BARRIER_SHARE * rows), _MOST_BARRIER_SHARE * (rows - unpenalised))
-        return cls(1 - (unpenalised + barrier) / rows, barrier / len(cone.faces))
+        taken = min(max(unpenalised, design.action.freedom), rows - 1)
+        barrier = min(max(_BARRIER_ROWS, _LEAST_BARRIER_SHARE * rows), _MOST_BARRIER_SHARE * (rows - taken))
+        return cls((taken + barrier) / rows, barrier / len(cone.faces))
+
+    def log_probs(self, design: ChartDesign, kind: Tensor, h: Tensor, rise: Tensor) -> Tensor:
+        """Each row's part of the objective."""
+        # A slope is measured across the chart, which takes the units of w out of the discount.
+        across = torch.where(kind == Kind.EXACT, rise * (design.chart.span * design.action.spread), rise)
+        return design.link.log_probs(kind, h, rise) - self.discount * across.where(kind <= Kind.BETWEEN, 1).log()
 
 
 def _unpenalised_columns(basis: Basis) -> int:
@@ -82,112 +124,69 @@ def _unpenalised_columns(basis: Basis) -> int:
 class ChartLikelihood(Reducible):
     """Of some weighted rows, in float64 on the CPU."""
 
-    tolerance = 1e-8
-
-    def __init__(self, design: ChartDesign, cone: Cone, rows: Factors, weights: Tensor) -> None:
+    def __init__(self, design: ChartDesign, sample: Sample) -> None:
         self.design = design
-        self.cone = cone
-        self.rows = rows
-        self.weights = weights
+        self.cone = Cone(design)
+        self.sample = sample.take((sample.weights != 0) & (sample.observed.kind != Kind.NOTHING))
         self.penalties = design.penalties
         self.most_passes = _MOST_PASSES
-        self.slope_share, face_weight = Weighting.of(design, cone, float(weights.sum()))
-        self.barrier = Barrier(_FACE_SCALE * cone.faces, face_weight)
+        # Newton's method doubles the digits in a pass. Fisher scoring, which a sliding chart gets, adds a few.
+        self.tolerance = _SCORING_TOLERANCE if design.slides else _NEWTON_TOLERANCE
+        self.weighting = Weighting.of(design, self.cone, sample.weights)
+        self.barrier = Barrier(_FACE_SCALE * self.cone.faces, self.weighting.face_weight)
 
     def describe(self, column: int) -> str:
         return self.design.describe(column)
 
-    def scores(self, rows: Factors, coef: Tensor) -> tuple[Tensor, Tensor]:
-        """h and h′"""
-        return self.design.scores(rows, coef[: self.design.size])
-
-    def _chunks(self) -> Iterator[tuple[Factors, Tensor]]:
-        length = max(_FEWEST_ROWS_PER_CHUNK, _ENTRIES_PER_CHUNK // self.design.size)
-        for *parts, weights in zip(*(part.split(length) for part in (*self.rows, self.weights)), strict=True):
-            yield Factors(*parts), weights
-
     def log_likelihood(self, coef: Tensor) -> float:
-        total = coef.new_zeros(())
-        for rows, weights in self._chunks():
-            h, slope = self.scores(rows, coef)
-            # The span takes y's units out of the total, whose size sets what counts as rounding.
-            total += weights @ (self.slope_share * (slope * self.design.chart.span).log() - h.square() / 2)
-        return float(total)
+        """Less a constant, which takes w's units out of the total. Its size sets what counts as rounding."""
+        observed = self.sample.observed
+        geometry = self.sample.law(self.design, coef).geometry(observed)
+        unit = np.log(self.design.chart.span * self.design.action.spread) * (observed.kind == Kind.EXACT).double()
+        return float(self.sample.weights @ (self.weighting.log_probs(self.design, observed.kind, *geometry) + unit))
+
+    def fit_of(self, coef: Tensor) -> float:
+        """The log likelihood itself, by which designs are compared."""
+        return float(self.sample.weights @ self.sample.law(self.design, coef).log_prob(self.sample.observed))
+
+    def derivatives(self, kind: Tensor, h: Tensor, rise: Tensor, weighting: Weighting) -> tuple[Tensor, Tensor]:
+        """(rows, 2) and (rows, 2, 2): the gradient of each row's part in its h and its rise, and the information."""
+        with torch.enable_grad():
+            pair = torch.stack([h, rise], 1).requires_grad_()
+            total = weighting.log_probs(self.design, kind, *pair.unbind(1)).sum()
+            (gradient,) = torch.autograd.grad(total, pair, create_graph=True)
+            hessian = [torch.autograd.grad(part.sum(), pair, retain_graph=True)[0] for part in gradient.unbind(1)]
+        return gradient.detach(), -torch.stack(hessian, 1)
+
+    def jacobians(self, sample: Sample, law: Law) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Those of h and of its rise, for one run of the rows after another."""
+        factors = self.design.factors(sample.observed, sample.covariates, law.charts)
+        length = max(_FEWEST_ROWS_PER_CHUNK, _ENTRIES_PER_CHUNK // self.design.size)
+        for rows in (slice(first, first + length) for first in range(0, len(sample.weights), length)):
+            yield rows, *self.design.jacobians(Factors(*(part[rows] for part in factors)))
 
     def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
-        """With rows A = √w ∂h/∂β and B = √(w s) ∂log h′/∂β, the information is AᵀA + BᵀB, exactly."""
-        size = self.design.size
-        information = coef.new_zeros(size, size)
-        gradient = coef.new_zeros(size)
-        for rows, weights in self._chunks():
-            h, slope = self.scores(rows, coef)
-            on_h = weights.sqrt()
-            on_log_slope = on_h * self.slope_share**0.5
-            scaled = rows._replace(value=rows.value * on_h[:, None], slope=rows.slope * (on_log_slope / slope)[:, None])
-            A, B = self.design.jacobians(scaled)
-            information.addmm_(A.mT, A).addmm_(B.mT, B)
-            gradient += on_log_slope @ B - (on_h * h) @ A
+        """The information leaves out the second derivatives of h and its rise in β, whose part has a mean of zero."""
+        sample = self.sample
+        law = sample.law(self.design, coef)
+        pulls, curvatures = self.derivatives(sample.observed.kind, *law.geometry(sample.observed), self.weighting)
+        pulls *= sample.weights[:, None]
+        curvatures *= sample.weights[:, None, None]
+        information = coef.new_zeros(self.design.size, self.design.size)
+        gradient = coef.new_zeros(self.design.size)
+        for rows, *jacobians in self.jacobians(sample, law):
+            of_h, of_rise = jacobians
+            for jacobian, pull, curvature in zip(jacobians, pulls[rows].mT, curvatures[rows].unbind(1), strict=True):
+                information.addmm_(jacobian.mT, torch.addcmul(of_h * curvature[:, :1], of_rise, curvature[:, 1:]))
+                gradient += pull @ jacobian
         slack = self.cone.slack_size  # of which the data say nothing
         return nn.functional.pad(information, (0, slack, 0, slack)), nn.functional.pad(gradient, (0, slack))
 
-    def fit(self) -> Solution:
-        """With λ chosen. The Gaussian start is near enough to the maximum to choose the first λ there."""
-        return self._solution(maximise(self, self._gaussian_start(), starts_near=True))
+    def edf(self, maximum: Maximum) -> float:
+        return float(maximum.last.fit.edf[: self.design.size].sum())
 
-    def _gaussian_start(self) -> Tensor:
-        """h = (y − f(x)) / σ, from an additive model. That fit also refuses a formula that is not identifiable."""
-        location = self.design.location
-        X = as_numpy(self.rows.covariates[:, : location.size])
-        line = as_numpy(self.rows.value[:, 1])  # the functions of y begin with 1 and y, standardised
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fit = reml(X, line, location.penalties(), weights=self.weights, progress=False, name=self.describe)
-        sd = (fit.scale / float(self.weights.mean())) ** 0.5
-        coef = torch.zeros(self.design.size, dtype=torch.float64)
-        coef[: location.size] = as_tensor(-fit.coef / sd)
-        coef[location.size] = 1 / sd  # the line's
-        return self.cone.with_even_slack(coef)
-
-    def _solution(self, maximum: Maximum) -> Solution:
-        fit = maximum.last.fit
+    def solution(self, maximum: Maximum) -> Solution:
         size = self.design.size
-        # The engine keeps a covariance as a sparse part plus one of low rank.
-        covariance = as_tensor(fit.local.toarray() + fit.root @ fit.root.T)[:size, :size]
-        warn_unless_converged(Verdict(maximum.messages), "The transformation model", stacklevel=4)
-        return Solution(
-            maximum.coef, covariance, as_numpy(fit.log_lambda), float(fit.edf[:size].sum()), maximum.messages
-        )
-
-    def without(self, left_out: Tensor, solution: Solution) -> Solution:
-        """The fit to the other rows, from `solution` and with its λ."""
-        others = ChartLikelihood(self.design, self.cone, self.rows.take(~left_out), self.weights[~left_out])
-        return self._solution(maximise(others, solution.coef, solution.log_lambda, select=False))
-
-    def leave_one_out(self, solution: Solution) -> tuple[Tensor, Tensor]:
-        """Each row's h and h′ under the fit without it."""
-        parts = [self._one_step_without(rows, weights, solution) for rows, weights in self._chunks()]
-        h, slope, is_near = (torch.cat(column) for column in zip(*parts, strict=True))
-        for row in (~is_near).nonzero()[:, 0]:
-            left_out = torch.arange(len(h)) == row
-            try:
-                refit = self.without(left_out, solution)
-            except InputError as error:
-                raise InputError(f"The rows other than row {int(row)} cannot be fitted alone. {error}") from error
-            h[left_out], slope[left_out] = self.scores(self.rows.take(left_out), refit.coef)
-        return h, slope
-
-    def _one_step_without(self, rows: Factors, weights: Tensor, solution: Solution) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's h and h′ after one Newton step away from it, and whether one step is enough.
-
-        A row enters through the pair u = (h, log h′), with Jacobian X and with the gradient g = (−h, 1). Taking it out
-        is a change of rank 2 to the covariance V. By Woodbury's identity u moves by −(I − L)⁻¹ L g, with L = w X V Xᵀ.
-        The row's log h′ counts in full here, not by the share s: what s takes off belongs to the fit as a whole, and
-        is the same in the fit without the row.
-        """
-        h, slope = self.scores(rows, solution.coef)
-        of_h, of_slope = self.design.jacobians(rows)
-        X = torch.stack([of_h, of_slope / slope[:, None]], 1)
-        leverage = weights[:, None, None] * (X @ solution.covariance @ X.mT)
-        gradient = torch.stack([-h, torch.ones_like(h)], 1)[..., None]
-        change = -torch.linalg.solve_ex(torch.eye(2) - leverage, leverage @ gradient).result[..., 0]
-        is_near = (change[:, 1].abs() < _MOST_CHANGE) & (leverage[:, 0, 0] < _MOST_LEVERAGE)
-        return h + change[:, 0], slope * (1 + change[:, 1]), is_near
+        given, unconditional = (maximum.last.covariance(flag)[:size, :size] for flag in (False, True))
+        log_lambda = as_numpy(maximum.last.fit.log_lambda)
+        return Solution(maximum.coef, given, log_lambda, self.edf(maximum), maximum.messages, unconditional)

@@ -1,12 +1,13 @@
-"""Conditional transformation models: P(Y ≤ y | x) = Φ(h(y, x))."""
+"""Conditional transformation models: P(Y ≤ y | x) = F(h(y, x))."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -14,51 +15,60 @@ from torch import Tensor, nn
 from torchcal.arrays import Numbers, as_numpy, as_tensor, hold
 from torchcal.chart import Chart
 from torchcal.conditional.folds import deal
+from torchcal.conditional.groups import between_groups
+from torchcal.conditional.outcome import read_outcome
+from torchcal.conditional.transformation.choice import FEWEST_VALUES, Choice
 from torchcal.conditional.transformation.cone import Cone
-from torchcal.conditional.transformation.design import VARYING, ChartDesign, Factors
+from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.distribution import ChartDistribution, ChartTransform
-from torchcal.conditional.transformation.fit import ChartLikelihood, Solution, Weighting
+from torchcal.conditional.transformation.fit import Sample, Solution, Weighting
+from torchcal.conditional.transformation.held_out import HeldOut, Refits
+from torchcal.conditional.transformation.law import Law
+from torchcal.conditional.transformation.misfit import misfits
+from torchcal.conditional.transformation.recording import Recorded
+from torchcal.conditional.transformation.response import Response, Support
+from torchcal.conditional.transformation.settings import AUTO, Settings, read_resolution, read_support
+from torchcal.conditional.transformation.summary import findings
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
-from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
-from torchcal.formula.parsing import parse
 from torchcal.formula.regression import Regression
 from torchcal.formula.sites import batch_factor, for_a_shared_site, row_site
 from torchcal.formula.table import Column, Frame, Table
 from torchcal.internals import plain_values
 from torchcal.io.savable import Record
-from torchcal.penalised.reduced import next_step
+from torchcal.modes import making_constants
 from torchcal.seeds import Seed, torch_generator
+from torchcal.verdict import warn_unless_converged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FEWEST_VALUES = 8
-_ROWS_PER_CHUNK = 2**13
-_SAME_MAXIMUM = 1e-4  # a squared distance, in standard errors
 # A sampler may step outside the cone, so for it the walls are steep but finite.
 _WALL_WIDTH = 0.01  # of a coordinate's fitted value at the average covariates
 
-
-class HeldOut(NamedTuple):
-    """Each row's normal score and log density, under a fit that did not include it."""
-
-    score: Numbers
-    log_prob: Numbers
+Terms = str | Collection[str]
 
 
 class TransformationModel(Regression):
-    """h(y, x) is standard normal and increases with y. Its smoothness in y and in x is chosen by marginal likelihood.
+    """h(y, x) increases with y, and has a known distribution. Its smoothness is chosen by marginal likelihood.
+
+    Predictions include the uncertainty of the coefficients and of the smoothing parameters, and that of a group that
+    the fit did not see. Each takes `exclude`, the labels of terms to leave out.
 
     Calling it gives `score`. A frame with a tensor column gives tensors, differentiable in that column and in the
     coefficients `beta`. Any other frame gives NumPy.
 
     Args:
-        formula: That of an additive model, with its intercept.
+        formula: That of an additive model, with its intercept. A censored response is "Surv(exit, event) ~ ...", or
+            "Surv(entry, exit, event) ~ ...".
         varying: Whether the terms move the "location" of y, also its "scale", or also its "shape".
-        knots: Their number, or their places in y from one end of the support to the other.
+        knots: Their number, or their places in y from one end of the data to the other.
         degree: That of h′ between knots.
+        acts_on: Whether the terms shift the normal "score", multiply the "hazard", or slide and stretch the
+            "response". By default the one that fits best.
+        support: The bounds of y, such as (0, None), or None. By default 0 and 1 are found where they are needed.
+        resolution: The step between the values that can be recorded, or None. By default it is found from the ties.
 
     Example:
         model = TransformationModel("weight ~ s(age) + sex").fit(frame)
@@ -67,28 +77,37 @@ class TransformationModel(Regression):
 
     KIND = "TransformationModel"
     fitted_faces: Tensor
-
+    uncertainty: Tensor | None  # the covariance that predictions use
     slack: Tensor | None  # the cone's, which `loss` trains beside `beta`
 
     def __init__(
-        self, formula: str, *, varying: str = "shape", knots: ArrayLike | None = None, degree: int = 3
+        self,
+        formula: str,
+        *,
+        varying: str = "shape",
+        knots: ArrayLike | None = None,
+        degree: int = 3,
+        acts_on: str = AUTO,
+        support: Support | str | None = AUTO,
+        resolution: float | str | None = AUTO,
     ) -> None:
         super().__init__()
-        self._configure(formula=formula, varying=varying, knots=knots, degree=degree)
+        settings = Settings(varying, knots, degree, acts_on, read_support(support), read_resolution(resolution))
+        self._set_up(formula, settings)
 
-    def _configure(self, *, formula: str, varying: str, knots: ArrayLike | None, degree: int) -> None:  # type: ignore[override]
+    def _configure(self, **settings: Any) -> None:  # noqa: ANN401
+        blank = TransformationModel(**settings)
+        self._set_up(blank.formula, blank._settings)
+
+    def _set_up(self, formula: str, settings: Settings) -> None:
+        self._outcome, self._parsed = read_outcome(formula)
+        settings.require_fits(self._parsed)
+        self._settings = settings
         self.formula = formula
-        self.varying = varying
-        self.knots = knots
-        self.degree = degree
-        self._parsed = parse(formula)
-        if varying not in VARYING:
-            raise InputError(f"varying is one of {list(VARYING)}, not {varying!r}.")
-        if self._parsed.terms[0].variables:
-            raise InputError(f"A transformation model needs its intercept. Remove the 0 or -1 from {formula!r}.")
-        covariates = [v.column for term in self._parsed.terms for v in (*term.variables, term.by) if v]
-        if self._parsed.response in (*covariates, *self._parsed.offsets):
-            raise InputError(f"The response {self._parsed.response!r} cannot also be a covariate.")
+        self.response_name = self._parsed.response
+        self.varying = settings.varying
+        self.knots = settings.knots
+        self.degree = settings.degree
 
     def fit(self, frame: Frame, weights: Column | None = None) -> Self:
         """Places the knots, and chooses the smoothing parameters and the coefficients. It returns the model.
@@ -98,29 +117,19 @@ class TransformationModel(Regression):
             weights: An array or a column's name. A row of weight 2 counts as two rows.
         """
         table = Table(frame).detached()
-        y = table.constant(self._parsed.response)
-        counts = _counts(table, weights)
-        seen = np.flatnonzero(counts)
-        chart = self._placed_chart(y[seen])
-        design = ChartDesign.placed(chart, model_matrix(self._parsed.terms, table, seen), self.varying, table, y, seen)
-        solution = ChartLikelihood(design, Cone(design), self._factors(design, table), counts).fit()
+        with making_constants():
+            recorded = Recorded.read(table, self._outcome, None, is_whole=True)
+            recorded.require_order()
+            choice = Choice(self._settings, self._parsed, table, recorded, _counts(table, weights))
+            response, design, sample, solution = choice.made()
+            complaints = solution.messages or misfits(design, sample, solution, table)
         with self._refitting():
-            self._adopt(design, solution)
+            self._adopt(response, design, solution, complaints)
+        warn_unless_converged(self.verdict, "The transformation model")
         return self
 
-    def _placed_chart(self, y: Tensor) -> Chart:
-        if (distinct := len(y.unique())) < FEWEST_VALUES:
-            raise InputError(
-                f"The response {self._parsed.response!r} has {distinct} distinct value(s). A transformation model is "
-                f"for a continuous response, and needs at least {FEWEST_VALUES}."
-            )
-        if self.knots is None:
-            return Chart.placed(y, min(3 + distinct // 8, 10), self.degree).natural()
-        if np.ndim(self.knots):
-            return Chart(self.knots, self.degree, float(y.median())).natural()
-        return Chart.placed(y, cast(int, self.knots), self.degree).natural()
-
-    def _adopt(self, design: ChartDesign, solution: Solution) -> None:
+    def _adopt(self, response: Response, design: ChartDesign, solution: Solution, messages: list[str]) -> None:
+        self.response = response
         estimate, slack = solution.coef.tensor_split([design.size])
         self.design = design
         self.cone = Cone(design)
@@ -128,27 +137,46 @@ class TransformationModel(Regression):
         if hasattr(self, "slack"):
             del self.slack
         self.register_parameter("slack", nn.Parameter(slack.clone()) if len(slack) else None)
-        hold(self, fitted_faces=self.cone.faces @ solution.coef)
+        hold(self, fitted_faces=self.cone.faces @ solution.coef, uncertainty=solution.unconditional)
         self._solution = solution
-        self._messages = solution.messages
+        self._messages = messages
+
+    @property
+    def support(self) -> Support:
+        """The lower and the upper bound of y, as given or as inferred. None is no bound."""
+        self._require_fitted()
+        return self.response.support
+
+    @property
+    def resolution(self) -> float | None:
+        """The step between recorded values, as given or as inferred. None is a continuous response."""
+        self._require_fitted()
+        return None if self.response.lattice is None else self.response.lattice.step
+
+    @property
+    def acts_on(self) -> str:
+        """What the terms act on, as given or as chosen."""
+        self._require_fitted()
+        return self.design.action.on
 
     @property
     def chart(self) -> Chart:
-        """The basis in y, with its knots."""
+        """The basis of h, with its knots: in y, in its logarithm if it is bounded, or among its residuals."""
         self._require_fitted()
         return self.design.chart
 
     @property
     def coef(self) -> np.ndarray:
-        """A copy of the held coefficients, in which `score` is affine."""
+        """A copy of the held coefficients."""
         self._require_fitted()
         return as_numpy(self._held())
 
     @property
     def covariance(self) -> np.ndarray:
-        """The posterior covariance of `coef`, given the smoothing parameters."""
+        """The posterior covariance of `coef`, with the uncertainty of the smoothing parameters."""
         self._require_fitted()
-        return as_numpy(self._solution.covariance).copy()
+        solution = self._solution
+        return as_numpy(solution.covariance if solution.unconditional is None else solution.unconditional).copy()
 
     @property
     def edf(self) -> float:
@@ -168,103 +196,134 @@ class TransformationModel(Regression):
     def _held(self) -> Tensor:
         return _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())[: self.design.size]
 
-    def _factors(self, design: ChartDesign, table: Table) -> Factors:
-        y = as_tensor(table.numbers(self._parsed.response), design.mixing)
-        return design.factors(y, design.covariates(table), table.total(self._parsed.offsets, y))
-
-    def _alpha(self, table: Table, coef: Tensor) -> Tensor:
-        return self.design.alpha(self.design.covariates(table), table.total(self._parsed.offsets, coef), coef)
-
-    def _geometry(self, table: Table, coef: Tensor) -> tuple[Tensor, Tensor]:
-        """h and h′"""
-        responses = table.numbers(self._parsed.response).split(_ROWS_PER_CHUNK, -1)
-        alphas = self._alpha(table, coef).split(_ROWS_PER_CHUNK, -2)
-        parts = [self.chart(y, alpha) for y, alpha in zip(responses, alphas, strict=True)]
-        return torch.cat([part.h for part in parts], -1), torch.cat([part.slope for part in parts], -1)
-
-    def _inverse(self, h: Tensor, alpha: Tensor) -> Tensor:
-        """h is (..., rows)."""
-        length = max(1, _ROWS_PER_CHUNK // max(1, h.shape[:-1].numel()))
-        chunks = zip(h.split(length, -1), alpha.split(length, -2), strict=True)
-        return torch.cat([self.chart.inverse(*chunk) for chunk in chunks], -1)
-
     def _given(self, coef: ArrayLike) -> Tensor:
-        self._require_fitted()
         values = as_tensor(coef, self.placement)
         if values.shape[-1:] != (self.design.size,):
             raise InputError(f"coef needs shape ({self.design.size},), and has {tuple(values.shape)}.")
         return values
 
-    def score(self, frame: Frame, coef: ArrayLike | None = None) -> Numbers:
-        """h(y, x) at each row of the `frame`, at the held coefficients or at `coef`. It is standard normal."""
+    def _transform(self, table: Table, coef: ArrayLike | None, exclude: Terms, *, has_graph: bool) -> ChartTransform:
+        """At the held coefficients with their uncertainty, or at `coef` with none."""
+        self._require_fitted()
+        labels = self.design.location.labels(exclude)
+        covariates = self.design.covariates(table, labels)
+        offset = table.total(self._parsed.offsets, covariates)
+        group_sd = (1 + between_groups(self.design.location, table, self.beta.mean_squares(), labels)).sqrt()
+        shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape)
+        at = partial(_law, self.design, covariates, offset, group_sd)
+        if coef is not None:
+            given = self._given(coef)
+            shape = torch.broadcast_shapes(shape, (*given.shape[:-1], 1))
+            return ChartTransform(self.response, partial(at, given.clone, None), shape)
+        # A copy of the weights keeps its gradient through any number of backward passes, where a product would not.
+        weights = self._weights() if has_graph else self._weights().detach()
+        held = partial(_increasing, self.cone, self.fitted_faces, self.beta.unit, weights)
+        return ChartTransform(self.response, partial(at, held, self.uncertainty), shape)
+
+    def _law(self, table: Table, coef: ArrayLike | None = None, exclude: Terms = ()) -> Law:
+        return self._transform(table, coef, exclude, has_graph=table.has_tensors).law()
+
+    def _distribution(self, table: Table, exclude: Terms, argument: object = None) -> ChartDistribution:
+        has_graph = table.has_tensors or isinstance(argument, Tensor)
+        return ChartDistribution(self._transform(table, None, exclude, has_graph=has_graph), self.placement)
+
+    def _recorded(self, table: Table) -> Recorded:
+        return Recorded.read(table, self._outcome, self.placement, is_whole=False)
+
+    def score(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> Numbers:
+        """The normal score of y in each row of the `frame`, without the terms in `exclude`. It is standard normal.
+
+        A y that is censored or on a lattice gets the mean score of its interval. At a given `coef` the coefficients are
+        taken as known.
+        """
         table = Table(frame)
-        h, _ = self._geometry(table, self._coef(table) if coef is None else self._given(coef))
-        return table.in_kind(h, coef)
+        law = self._law(table, coef, exclude)
+        y, censored, _ = self._recorded(table)
+        observed = self.response.observed(y, censored)
+        score = law.mean_score(observed.kind, *law.geometry(observed))
+        is_impossible = observed.log_jacobian == -math.inf
+        return table.in_kind(torch.where(is_impossible, self.response.side(y) * math.inf, score), coef)
 
     forward = score
 
     def score_jacobian(self, frame: Frame) -> Numbers:
-        """(rows, coefficients): the derivative of the `frame`'s `score` in `coef`, in which it is affine."""
-        self._require_fitted()
+        """(rows, coefficients): the derivative of `score(frame, coef)` in `coef`, at the held coefficients."""
         table = Table(frame)
-        return table.in_kind(self.design.jacobians(self._factors(self.design, table))[0])
+        law = self._law(table, self._coef(table))
+        observed = self.response.observed(*self._recorded(table)[:2])
+        pulls = torch.func.grad(lambda pair: law.mean_score(observed.kind, *pair).sum())(law.geometry(observed))
+        jacobians = self.design.jacobians(self.design.factors(observed, self.design.covariates(table), law.charts))
+        return table.in_kind(pulls[0][..., None] * jacobians[0] + pulls[1][..., None] * jacobians[1])
 
-    def log_prob(self, frame: Frame) -> Numbers:
-        """The log density of y in each row of the `frame`, given its covariates."""
-        table = Table(frame)
-        return table.in_kind(_log_density(*self._geometry(table, self._coef(table))))
+    def _log_prob(self, law: Law, table: Table) -> Tensor:
+        y, censored, entry = self._recorded(table)
+        log_prob = law.log_prob(self.response.observed(y, censored))
+        if entry is None:
+            return log_prob
+        return log_prob - law.log_prob(self.response.observed(entry, torch.ones_like(entry, dtype=torch.bool)))
 
-    def cdf(self, frame: Frame) -> Numbers:
-        """P(Y ≤ y | x) at the y in each row of the `frame`."""
-        table = Table(frame)
-        h, _ = self._geometry(table, self._coef(table))
-        return table.in_kind(torch.erfc(-h / math.sqrt(2)) / 2)
+    def log_prob(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
+        """The log density of y in each row of the `frame`, given its covariates but for the terms in `exclude`.
 
-    def quantile(self, frame: Frame, p: ArrayLike) -> Numbers:
-        """(*p.shape, rows): the y at each of the probabilities `p`, for every row of the `frame`."""
-        self._require_fitted()
+        On a lattice the density is a value's probability over the `resolution`. A row that is censored, by a bound or
+        by its event column, gets its probability. With an entry column, all are given survival to that time.
+        """
         table = Table(frame)
-        alpha = self._alpha(table, self._held() if isinstance(p, Tensor) else self._coef(table))
+        return table.in_kind(self._log_prob(self._law(table, None, exclude), table))
+
+    def cdf(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
+        """The probability that the recorded value is at most the `frame`'s y, without the terms in `exclude`."""
+        table = Table(frame)
+        return table.in_kind(self._distribution(table, exclude).cdf(table.numbers(self._parsed.response)))
+
+    def quantile(self, frame: Frame, p: ArrayLike, *, exclude: Terms = ()) -> Numbers:
+        """(*p.shape, rows): the least y whose `cdf` reaches each probability in `p`, for every row of the `frame`.
+
+        `exclude` has terms to leave out.
+        """
+        table = Table(frame)
+        distribution = self._distribution(table, exclude, p)
         levels = as_tensor(p)
         if not plain_values((levels >= 0) & (levels <= 1)).all():
             raise InputError(f"p is a probability between 0 and 1, such as 0.95, not {p!s}.")
-        h = torch.special.ndtri(levels).to(alpha)
-        h = h.reshape(h.shape + (1,) * (alpha.ndim - 1)).expand(*h.shape, *alpha.shape[:-1])
-        return table.in_kind(self._inverse(h, alpha), p)
+        return table.in_kind(distribution.icdf(levels.reshape(levels.shape + (1,) * len(distribution.batch_shape))), p)
 
-    def mean(self, frame: Frame) -> Numbers:
-        """E[Y | x] for each row of the `frame`, by quadrature."""
+    def mean(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
+        """E[Y | x] for each row of the `frame`, by quadrature, without the terms in `exclude`."""
         table = Table(frame)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and table.has_tensors):
-            return table.in_kind(self.distribution(frame).mean)
+        return table.in_kind(self._distribution(table, exclude).mean)
 
-    def sample(self, frame: Frame, n: int = 1, seed: Seed = None) -> Numbers:
-        """(n, rows): `n` new responses for each row of the `frame`, at the held coefficients. A `seed` repeats them."""
+    def sample(self, frame: Frame, n: int = 1, seed: Seed = None, *, exclude: Terms = ()) -> Numbers:
+        """(n, rows): `n` new responses for each row of the `frame`, each drawn alone. A `seed` repeats them.
+
+        `exclude` has terms to leave out.
+        """
         if not isinstance(n, int | np.integer) or n < 0:
             raise InputError(f"n is the number of draws for each row, not {n!r}.")
         table = Table(frame)
-        alpha = self._alpha(table, self._coef(table))
-        h = torch.randn(n, *alpha.shape[:-1], dtype=torch.float64, generator=torch_generator(seed))
-        return table.in_kind(self._inverse(h.to(alpha), alpha))
+        distribution = self._distribution(table, exclude)
+        z = torch.randn(n, *distribution.batch_shape, dtype=torch.float64, generator=torch_generator(seed))
+        return table.in_kind(distribution.at_score(z))
 
-    def transform(self, frame: Frame, coef: ArrayLike | None = None) -> ChartTransform:
-        """The torch Transform from y to its score, for each row of the `frame`, at the held coefficients or `coef`."""
-        self._require_fitted()
-        table = Table(frame)
-        covariates = self.design.covariates(table)
-        offset = table.total(self._parsed.offsets, covariates)
-        shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape)
-        if coef is not None:
-            given = self._given(coef)
-            shape = torch.broadcast_shapes(shape, (*given.shape[:-1], 1))
-            return ChartTransform(self.chart, partial(self.design.alpha, covariates, offset, given), shape)
-        # A copy of the weights keeps its gradient through any number of backward passes, where a product would not.
-        held = partial(_increasing, self.cone, self.fitted_faces, self.beta.unit, self._weights())
-        return ChartTransform(self.chart, partial(_coordinates, self.design, covariates, offset, held), shape)
+    def transform(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> ChartTransform:
+        """The torch Transform from a continuous y to its score, for each row of the `frame`.
 
-    def distribution(self, frame: Frame, coef: ArrayLike | None = None) -> ChartDistribution:
-        """The Pyro distribution of y, with a batch entry for each row of the `frame`, and `coef` as for `transform`."""
-        return ChartDistribution(self.transform(frame, coef))
+        `coef` and `exclude` are as for `score`.
+        """
+        return self._transform(Table(frame), coef, exclude, has_graph=True)
+
+    def distribution(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> ChartDistribution:
+        """The Pyro distribution of y, with a batch entry for each row of the `frame`.
+
+        `coef` and `exclude` are as for `score`.
+        """
+        return ChartDistribution(self.transform(frame, coef, exclude=exclude), self.placement)
+
+    def _sample(self, design: ChartDesign, table: Table, counts: Tensor) -> Sample:
+        like = design.mixing
+        recorded = Recorded.read(table, self._outcome, like, is_whole=True)
+        offset = table.total(self._parsed.offsets, like)
+        return Sample.of(self.response, recorded, design.covariates(table), offset, counts.to(like))
 
     def loss(self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None) -> Tensor:
         """The penalised negative log likelihood at the held coefficients, for any torch optimiser.
@@ -279,17 +338,16 @@ class TransformationModel(Regression):
         """
         self._require_fitted()
         table = Table(frame)
-        counts = table.weights(weights) * batch_factor(table.rows, total_rows)
-        slope_share, face_weight = Weighting.of(self.design, self.cone, float(counts.sum()))
+        sample = self._sample(self.design, table, table.weights(weights) * batch_factor(table.rows, total_rows))
+        weighting = Weighting.of(self.design, self.cone, sample.weights)
         with_slack = _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())
         coef = with_slack[: self.design.size]
-        h, slope = self._geometry(table, coef)
-        span = self.chart.span
-        log_slope = slope_share * (slope * span).log() - math.log(span)
-        log_likelihood = (log_slope - (h.square() + math.log(2 * math.pi)) / 2) @ counts.to(h)
+        observed = sample.observed
+        log_probs = weighting.log_probs(self.design, observed.kind, *sample.law(self.design, coef).geometry(observed))
+        log_likelihood = (log_probs + observed.log_jacobian).where(sample.weights != 0, 0) @ sample.weights
         shares = self.cone.faces @ with_slack / self.fitted_faces
-        barrier = face_weight * shares.clamp(min=torch.finfo(shares.dtype).eps).log().sum()  # any less is rounding
-        return self.beta.penalty(coef) - log_likelihood - barrier
+        log_shares = shares.clamp(min=torch.finfo(shares.dtype).eps).log()  # any less is rounding
+        return self.beta.penalty(coef) - log_likelihood - weighting.face_weight * log_shares.sum()
 
     def pyro_model(
         self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None
@@ -298,7 +356,8 @@ class TransformationModel(Regression):
 
         The sites are "log_lambda", "beta" and "y". The last is drawn under `Predictive`, or if the frame has no
         response. A factor "increasing" confines the coefficients to those for which h increases. `Predictive`
-        ignores factors, so a draw of the prior that this one rules out has NaN for its "y".
+        ignores factors, so a draw of the prior that this one rules out has NaN for its "y". Censored times that are
+        observed are scored by that site, and it has no value.
 
         Args:
             frame: The covariates, which may be other sites' values, and the response.
@@ -315,26 +374,23 @@ class TransformationModel(Regression):
         if is_predicting() and not any(site.get("is_observed") for site in own.trace.nodes.values()):
             coef = coef.where(heights.amin(-1, keepdim=True) > 0, torch.nan)
         is_observed = self._parsed.response in table.names and not is_predicting()
-        y = table.numbers(self._parsed.response).to(self.placement) if is_observed else None
         counts = None if weights is None else table.weights(weights).to(self.placement)
+        if is_observed and len(self._outcome) > 1:
+            rows = dist.Unit(self._log_prob(self._law(table, coef), table), validate_args=False)
+            row_site("y", rows, rows.sample(), counts, total_rows)
+            return values
+        y = table.numbers(self._parsed.response).to(self.placement) if is_observed else None
         return values | {"y": row_site("y", self.distribution(frame, coef), y, counts, total_rows)}
 
-    def _likelihood(self, table: Table, weights: Column | None) -> ChartLikelihood:
-        """On the rows of the fit, at whose maximum both kinds of held-out score start."""
+    def _held_out(self, table: Table, weights: Column | None, score: Callable[[Refits], Tensor]) -> HeldOut:
         self._require_fitted()
         if not self.beta.is_as_fitted:
             raise InputError("Held-out scores are for the fitted coefficients, and these have been trained since.")
-        design = ChartDesign.from_record(self.design.record())  # in float64 on the CPU
-        likelihood = ChartLikelihood(
-            design, Cone(design), self._factors(design, table.detached()), _counts(table, weights)
-        )
-        solution = self._solution
-        if self.converged and next_step(likelihood, solution.coef, solution.log_lambda, False).distance > _SAME_MAXIMUM:
-            raise InputError("Held-out scores need the same rows and weights that the model was fitted to.")
-        return likelihood
-
-    def _held_out(self, table: Table, h: Tensor, slope: Tensor) -> HeldOut:
-        return HeldOut(*(table.in_kind(values.to(self.placement)) for values in (h, _log_density(h, slope))))
+        with making_constants():
+            design = ChartDesign.from_record(self.design.record())  # in float64 on the CPU
+            sample = self._sample(design, table.detached(), _counts(table, weights))
+            found = score(Refits(design, sample, self._solution))
+        return HeldOut(*(table.in_kind(values.to(self.placement)) for values in found))
 
     def cross_fit(
         self,
@@ -345,7 +401,7 @@ class TransformationModel(Regression):
         folds: int | Column = 5,
         seed: Seed = 0,
     ) -> HeldOut:
-        """Scores each row of the fit by a refit to the other folds, on the same knots and smoothing parameters.
+        """Scores each row of the fit by a refit to the other folds, with the same support, knots and smoothing.
 
         Args:
             frame: That of the fit.
@@ -355,22 +411,12 @@ class TransformationModel(Regression):
             seed: Of the dealing into folds.
         """
         table = Table(frame)
-        fold = deal(table, folds, groups, seed)
-        likelihood = self._likelihood(table, weights)
-        h, slope = torch.empty(2, table.rows, dtype=torch.float64)
-        for number in range(fold.max() + 1):
-            left_out = torch.from_numpy(fold == number)
-            try:
-                coef = likelihood.without(left_out, self._solution).coef
-            except InputError as error:
-                raise InputError(f"The rows outside fold {number} cannot be fitted alone. {error}") from error
-            h[left_out], slope[left_out] = likelihood.scores(likelihood.rows.take(left_out), coef)
-        return self._held_out(table, h, slope)
+        fold = torch.from_numpy(deal(table, folds, groups, seed))
+        return self._held_out(table, weights, lambda refits: refits.by_fold(fold))
 
     def leave_one_out(self, frame: Frame, weights: Column | None = None) -> HeldOut:
         """About what `cross_fit` gives with a fold for each row, in one pass over the fit's `frame` and `weights`."""
-        table = Table(frame)
-        return self._held_out(table, *self._likelihood(table, weights).leave_one_out(self._solution))
+        return self._held_out(Table(frame), weights, Refits.one_by_one)
 
     def plot(
         self, frame: Frame, x: str | None = None, levels: ArrayLike = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
@@ -383,25 +429,37 @@ class TransformationModel(Regression):
 
         return figure(self.quantile, self._parsed, Table(frame), x, levels)
 
+    def _findings(self) -> list[str]:
+        return findings(self._settings, self.response, self.acts_on)
+
+    def summary(self) -> str:
+        """The verdict, what the terms act on, and the response's support and resolution."""
+        return "\n".join([self.formula, f"edf {self.edf:.1f}, {self.verdict}", *self._findings()])
+
     def __repr__(self) -> str:
-        state = f"edf {self.edf:.1f}, {self.verdict}" if self.is_fitted else "not fitted"
-        return f"TransformationModel({self.formula!r}, {state})"
+        state = [f"edf {self.edf:.1f}", *self._findings(), str(self.verdict)] if self.is_fitted else ["not fitted"]
+        return f"TransformationModel({self.formula!r}, {', '.join(state)})"
 
     def record(self) -> Record:
         self._require_fitted()
-        knots = None if self.knots is None else as_numpy(self.knots).tolist()
         return {
-            "settings": {"formula": self.formula, "varying": self.varying, "degree": self.degree, "knots": knots},
+            "settings": {"formula": self.formula, **self._settings.record()},
+            "response": self.response.record(),
             "design": self.design.record(),
             "fit": self._solution._asdict(),
+            "messages": self._messages,
             "held": self.beta.value,
             "held_slack": self.slack,
         }
 
     def _restore(self, record: Record) -> None:
         fit = record["fit"]
-        solution = Solution(**fit | {name: as_tensor(fit[name]) for name in ("coef", "covariance")})
-        self._adopt(ChartDesign.from_record(record["design"]), solution)
+        arrays = [name for name in ("coef", "covariance", "unconditional") if fit.get(name) is not None]
+        solution = Solution(**fit | {name: as_tensor(fit[name]) for name in arrays})
+        # In format 1 the response is continuous and unbounded.
+        response = Response.from_record(record["response"]) if "response" in record else Response()
+        design = ChartDesign.from_record(record["design"])
+        self._adopt(response, design, solution, record.get("messages", solution.messages))
         self._restore_held(record)
         if record.get("held_slack") is not None:
             self.slack = nn.Parameter(as_tensor(record["held_slack"]))
@@ -412,8 +470,16 @@ def _increasing(cone: Cone, fitted_faces: Tensor, unit: Tensor, weights: Tensor)
     return cone.inside(nn.functional.pad(unit, (0, cone.slack_size), value=1) * weights, fitted_faces)
 
 
-def _coordinates(design: ChartDesign, covariates: Tensor, offset: Tensor, held: Callable[[], Tensor]) -> Tensor:
-    return design.alpha(covariates, offset, held()[: design.size])
+def _law(
+    design: ChartDesign,
+    covariates: Tensor,
+    offset: Tensor,
+    group_sd: Tensor,
+    coef: Callable[[], Tensor],
+    covariance: Tensor | None,
+) -> Law:
+    law = Law(design, design.row_charts(covariates, offset, coef()[..., : design.size]), group_sd)
+    return law if covariance is None else law.uncertain(covariates, covariance)
 
 
 def _counts(table: Table, weights: Column | None) -> Tensor:
@@ -421,7 +487,3 @@ def _counts(table: Table, weights: Column | None) -> Tensor:
     if weights is not None and counts.sum() < FEWEST_VALUES:
         raise InputError(f"Weights count rows, and these add up to {float(counts.sum()):g}. Scale them to a mean of 1.")
     return counts
-
-
-def _log_density(h: Tensor, slope: Tensor) -> Tensor:
-    return slope.log() - (h.square() + math.log(2 * math.pi)) / 2

@@ -1,0 +1,119 @@
+"""Transformation models' bands for new responses, and marginal-slope models' risks and slopes."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.special import ndtr
+
+from calibration.runner import Design, inside
+from torchcal.conditional import ConditionalCovariance, MarginalSlope, TransformationModel
+
+TITLE = "Transformation models and marginal slopes"
+LEVELS = [0.025, 0.975]
+LAWS = {
+    "normal": lambda x: stats.norm(np.sin(5 * x) - 3, 0.3),
+    "skewed": lambda x: stats.gamma(0.8, scale=np.exp(2 * x)),
+    "scale": lambda x: stats.norm(3 * np.sin(5 * x) - 9, np.exp(2 * x - 1)),
+    "heavy": lambda x: stats.t(3, 10 * np.sin(3 * x) - 20),
+    "share": lambda x: stats.beta(0.7 + 3 * x, 1),
+    "counts": lambda x: stats.nbinom(2, 2 / (2 + np.exp(3 * x))),
+}
+
+
+def band(rng, rows, law="normal", weights=False):
+    x = rng.random(rows)
+    frame = pd.DataFrame({"x": x, "y": LAWS[law](x).rvs(random_state=rng), "n": 1})
+    if weights:  # a table of counts
+        frame = frame.assign(x=(10 * x).round() / 10)
+        frame = frame.assign(y=LAWS[law](frame.x).rvs(random_state=rng)).groupby(["x", "y"], as_index=False).sum()
+    new = np.linspace(x.min(), x.max(), 40)
+    lower, upper = TransformationModel("y ~ s(x)").fit(frame, "n").quantile({"x": new}, LEVELS)
+    truth = LAWS[law](new)
+    return {"new response": truth.cdf(upper) - truth.cdf(lower - (law == "counts"))}
+
+
+def censored(rng, rows):
+    def hazard(t, x):
+        return np.expm1(t) * np.exp(x) / 10
+
+    x, stop = rng.normal(size=rows), rng.uniform(0, 8, rows)
+    death = np.log1p(rng.exponential(size=rows) * 10 * np.exp(-x))
+    model = TransformationModel("Surv(t, dead) ~ x").fit({"x": x, "t": np.minimum(death, stop), "dead": death < stop})
+    lower, upper = model.quantile({"x": x}, LEVELS)
+    return {"new response": np.exp(-hazard(lower, x)) - np.exp(-hazard(upper, x))}
+
+
+def grouped(rng, groups, rows):
+    g, x, effects = np.repeat(np.arange(groups), rows), rng.random(groups * rows), rng.normal(size=groups)
+    curve = 2 * np.sqrt(x + 0.1) - 9
+    model = TransformationModel("y ~ s(x) + re(g)").fit({"x": x, "g": g, "y": rng.normal(curve + effects[g], 0.4)})
+    seen = stats.norm(curve + effects[g], 0.4).cdf(model.quantile({"x": x, "g": g}, LEVELS))
+    new = stats.norm(curve, np.hypot(1, 0.4)).cdf(model.quantile({"x": x}, LEVELS))
+    return {"new response": seen[1] - seen[0], "new group": new[1] - new[0]}
+
+
+def ellipse(rng, rows):
+    """The region that the fitted normal gives 95%."""
+    a, e = rng.uniform(-1, 1, 2 * rows), rng.normal(size=(2 * rows, 2))
+    z = np.c_[np.exp(a / 2) * e[:, 0], 0.9 * a * e[:, 0] + np.sqrt(1 - 0.81 * a**2) * e[:, 1]]
+    model = ConditionalCovariance().fit(z[:rows], a[:rows])
+    white = np.linalg.solve(model.factor(a[rows:]), (z[rows:] - model.mean(a[rows:]))[..., None])
+    return {"new scores": np.square(white).sum((1, 2)) < stats.chi2.ppf(0.95, 2)}
+
+
+def risks(rng, rows, score="normal", survival=False, weights=False, groups=0):
+    """η = c q + r z, with the marginal index q of a normal z."""
+    a, g = rng.uniform(-1, 1, rows), rng.integers(max(groups, 1), size=rows)
+    effects = rng.normal(0, 0.5, groups) if groups else np.zeros(1)
+    q, r, c = np.sin(2 * a) / 2 - 0.5 + effects[g], 0.75, 1.25
+    z = rng.normal(size=rows)
+    marginal = ndtr(q)
+    if score == "binary":
+        z = 3.0 * (rng.random(rows) < 0.1)
+        marginal = 0.9 * ndtr(c * q) + 0.1 * ndtr(c * q + 3 * r)
+    t = np.exp((rng.normal(size=rows) - r * z) / c - q)
+    frame = pd.DataFrame({"a": a, "g": g, "z": np.exp(z / 2 + a) if score == "skewed" else z, "y": t < 1})
+    frame = frame.assign(t=t.clip(max=3), dead=t < 3, w=rng.lognormal(0, 0.6, rows) if weights else 1.0)
+    formula = f"{'Surv(t, dead)' if survival else 'y'} ~ s(a){' + re(g)' * bool(groups)}"
+    model = MarginalSlope(formula, "z", given="a", chart=score == "skewed").fit(frame, "w")
+    limits = model.interval(frame, marginal=True, times=1.0 if survival else None)
+    found = {"marginal risk": inside(1 - marginal if survival else marginal, limits)}
+    if groups:
+        new = ndtr(q - effects[g] + rng.normal(0, 0.5, rows))
+        found["new group"] = inside(new, model.interval({"a": a}, marginal=True))
+    if score == "binary":
+        found["risk"] = inside(ndtr(c * q + r * z), model.interval(frame))
+    else:
+        slope = model.slopes(frame[:1])
+        found["slope"] = abs(slope.value - r) < 1.96 * slope.se
+    return found
+
+
+DESIGNS = [
+    Design("centiles, 30 rows", partial(band, rows=30), 40, quick=6),
+    Design("centiles, 3,000 rows", partial(band, rows=3000), 4),
+    Design("centiles, skewed and positive, 40 rows", partial(band, rows=40, law="skewed"), 20),
+    Design("centiles, skewed and positive, 300 rows", partial(band, rows=300, law="skewed"), 8),
+    Design("centiles, a scale effect, 100 rows", partial(band, rows=100, law="scale"), 12),
+    Design("centiles, heavy tails that slide", partial(band, rows=300, law="heavy"), 8),
+    Design("centiles of a proportion", partial(band, rows=200, law="share"), 8),
+    Design(
+        "centiles of counts, as a weighted table",
+        partial(band, rows=500, law="counts", weights=True),
+        6,
+        0,
+        ("new response",),
+    ),
+    Design("centiles of censored times", partial(censored, rows=300), 10),
+    Design("centiles, 10 groups of 5", partial(grouped, groups=10, rows=5), 20),
+    Design("centiles, 80 groups of 3", partial(grouped, groups=80, rows=3), 8),
+    Design("covariance, 300 rows", partial(ellipse, rows=300), 40, quick=10),
+    Design("slopes, 300 rows", partial(risks, rows=300), 60),
+    Design("slopes, 5,000 rows", partial(risks, rows=5000), 40),
+    Design("slopes, a skewed score", partial(risks, rows=1000, score="skewed"), 30),
+    Design("slopes, a binary score", partial(risks, rows=2000, score="binary"), 40, quick=6),
+    Design("slopes, weighted survival", partial(risks, rows=500, survival=True, weights=True), 40),
+    Design("slopes, 20 groups", partial(risks, rows=1000, groups=20), 30),
+]

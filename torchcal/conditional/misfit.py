@@ -1,0 +1,48 @@
+"""Finds smooths whose basis is too small for what is left in the residuals."""
+
+import numpy as np
+from scipy.special import chdtrc
+
+from torchcal.arrays import as_numpy
+from torchcal.formula.matrix import ModelMatrix
+from torchcal.formula.table import Table
+
+_LEVEL = 1e-4
+_BINS_A_FUNCTION = 4
+_ROWS_A_BIN = 5
+
+
+def small_bases(
+    matrix: ModelMatrix, table: Table, pulls: np.ndarray, weights: np.ndarray, harmless: float
+) -> list[str]:
+    """`pulls` are the weighted residuals. They should add up to about zero in bins that are finer than the knots.
+
+    A pattern that explains only a `harmless` share of their variance is let pass, however many rows show it.
+    """
+    seen = weights > 0
+    messages = []
+    for basis in matrix.bases:
+        if basis.kind != "smooth" or not basis.has_hull:
+            continue
+        columns = basis.rows(table)[1]
+        cell = np.unique(as_numpy(columns[seen, 0]), return_inverse=True)[1]
+        most = (seen.sum() / _ROWS_A_BIN / basis.levels) ** (1 / len(basis.margins))
+        for margin in basis.margins:
+            x = as_numpy(table.constant(margin.column))[seen]
+            bins = max(1, int(min(_BINS_A_FUNCTION * len(margin.roughness), most)))
+            cell = cell * bins + np.searchsorted(np.quantile(x, np.arange(1, bins) / bins), x)
+        multiplier = np.prod([np.ones(len(cell)), *(table.constant(name)[seen] for name in basis.multipliers)], 0)
+        if (share := _share_between(cell, pulls[seen] * multiplier)) > harmless:
+            messages.append(
+                f"The basis of {basis.label} is too small: {share:.1%} of the residuals' variance follows its "
+                "covariates. Raise its k=."
+            )
+    return messages
+
+
+def _share_between(cell: np.ndarray, pulls: np.ndarray) -> float:
+    """Of their variance that lies between the cells, beyond chance. It is 0 unless a robust χ² test fires."""
+    squares = np.bincount(cell, pulls**2)
+    used = squares > 0
+    statistic = (np.bincount(cell, pulls)[used] ** 2 / squares[used]).sum()
+    return float((statistic - used.sum()) / len(cell)) if chdtrc(used.sum(), statistic) < _LEVEL else 0.0
