@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torchcal as tc
+from torchcal.conditional.transformation.predictions import Predictions
 from torchcal.formula.basis import Basis
 from torchcal.io.savable import Savable
 from torchcal.verdict import Judged
@@ -33,7 +34,7 @@ MODULES = [
 ]
 
 # Base classes with no entry of their own, whose members are listed under each class that has them.
-SHARED = (Basis, Judged, Savable)
+SHARED = (Basis, Judged, Savable, Predictions)
 
 
 def module(path: str) -> ModuleType:

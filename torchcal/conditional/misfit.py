@@ -1,5 +1,7 @@
 """Finds smooths whose basis is too small for what is left in the residuals."""
 
+import math
+
 import numpy as np
 from scipy.special import chdtrc
 
@@ -24,15 +26,14 @@ def small_bases(
     for basis in matrix.bases:
         if basis.kind != "smooth" or not basis.has_hull:
             continue
-        columns = basis.rows(table)[1]
-        cell = np.unique(as_numpy(columns[seen, 0]), return_inverse=True)[1]
+        cell = as_numpy(basis.rows(table)[1])[seen, 0] // basis.width  # each row's level
         most = (seen.sum() / _ROWS_A_BIN / basis.levels) ** (1 / len(basis.margins))
         for margin in basis.margins:
             x = as_numpy(table.constant(margin.column))[seen]
             bins = max(1, int(min(_BINS_A_FUNCTION * len(margin.roughness), most)))
             cell = cell * bins + np.searchsorted(np.quantile(x, np.arange(1, bins) / bins), x)
-        multiplier = np.prod([np.ones(len(cell)), *(table.constant(name)[seen] for name in basis.multipliers)], 0)
-        if (share := _share_between(cell, pulls[seen] * multiplier)) > harmless:
+        multiplier = math.prod(as_numpy(table.constant(name)) for name in basis.multipliers)
+        if (share := _share_between(cell, (pulls * multiplier)[seen])) > harmless:
             messages.append(
                 f"The basis of {basis.label} is too small: {share:.1%} of the residuals' variance follows its "
                 "covariates. Raise its k=."

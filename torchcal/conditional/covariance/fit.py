@@ -128,7 +128,7 @@ def _independent_part(span: Span, residuals: np.ndarray) -> tuple[list[int], np.
     rows = residuals * np.sqrt(span.weights)[:, None]
     squares = residuals**2
     kurtosis = span.weights @ squares**2 / np.maximum(span.weights @ squares, floor(K)) ** 2
-    root = np.linalg.qr(rows, mode="r")
+    root = np.asarray(np.linalg.qr(rows, mode="r"))
     free: list[int] = []
     unmixing = np.eye(K)
     for j in np.argsort(-kurtosis).tolist():

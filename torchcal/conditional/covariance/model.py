@@ -157,7 +157,7 @@ class ConditionalCovariance(Fitted, RowFactors):
         return self.mixing @ root if self._is_collinear() else root
 
     def _is_collinear(self) -> bool:
-        return np.count_nonzero(self._moments.mixing) > len(self.pooled)
+        return bool(np.count_nonzero(self._moments.mixing) > len(self.pooled))
 
     def _triangular(self, root: Tensor) -> Tensor:
         is_triangular = self.order == sorted(self.order) and not self._is_collinear()

@@ -19,10 +19,10 @@ def figure(
     quantile: Callable[[Frame, ArrayLike], Numbers], formula: Formula, table: Table, x: str | None, levels: ArrayLike
 ) -> Figure:
     kinds = {
-        v.column: (term.kind == "random" and v is not term.by) or v.categorical or table.is_categorical(v.column)
+        v.column: v.categorical or table.is_categorical(v.column)
         for term in formula.terms
         for v in (*term.variables, term.by)
-        if v
+        if v and (term.kind != "random" or v is term.by)  # with no group, the centiles are the population's
     } | dict.fromkeys(formula.offsets, False)
     numeric = [name for name, categorical in kinds.items() if not categorical]
     x = next(iter(numeric), None) if x is None else x

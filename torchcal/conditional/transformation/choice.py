@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import optimize, special
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
@@ -29,7 +30,12 @@ _MOST_LEAK = 1e-3  # the share of the responses that an unbounded fit may put be
 _LEAST_PILE = 0.02  # of the rows, on a bound or in the cell next to it
 _FEWEST_TO_CHOOSE = 60  # rows. With fewer, a choice between actions is mostly noise
 _MOST_TO_CHOOSE = 20_000  # rows, on which the candidates are fitted
+_PASSES_ON_TRIAL = 18  # after which another action goes on only if it is ahead
 _MARGIN = 2.0  # of log likelihood less edf, by which an action must beat that on the score
+_HEAVY_TAILS = 2.0  # the residuals' sd, over the one that their median size implies
+_MEDIAN_DEVIATION = 0.6745  # of a standard normal
+_REWEIGHTINGS = 4
+_LEAST_SLOPE = 0.05  # of a straight line's, for each coordinate of a chart at the start
 _SMALLEST_RESIDUAL = 0.1  # of the typical one, in the rough fit of the scale
 
 
@@ -142,7 +148,10 @@ class Choice:
         merit = first.merit + _MARGIN
         for acts_on in self._alternatives():
             try:
-                other = self._candidate(first.response, rough, acts_on)
+                other = self._candidate(first.response, rough, acts_on, _PASSES_ON_TRIAL)
+                if other.maximum.messages and other.merit > merit:
+                    likelihood = ChartLikelihood(other.likelihood.design, other.likelihood.sample)
+                    other = other._replace(maximum=maximise(likelihood, other.maximum.coef, starts_near=True))
             except InputError:  # the data cannot tell its coefficients apart, or are too far from it
                 continue
             if not other.maximum.messages and (other.merit > merit or best.maximum.messages):
@@ -158,7 +167,8 @@ class Choice:
         terms = list(self.location.bases)[1:]
         if all(map(is_random, terms)):
             return []
-        return ["response"] if any(map(is_random, terms)) else ["hazard", "response"]
+        may_be_times = self.recorded.censored is not None or self.recorded.y[self.seen].min() >= 0
+        return ["hazard", "response"] if may_be_times and not any(map(is_random, terms)) else ["response"]
 
     def _rough(self, response: Response) -> Rough:
         """This fit also refuses a formula that is not identifiable."""
@@ -168,24 +178,36 @@ class Choice:
         centre = float(w[self.seen].median())
         spread = float(w[self.seen].std())
         standard = ((w - centre) / spread).where(self.counts > 0, 0)
-        with without_convergence_warnings():
-            fit = reml(
-                self.location.sparse(self.table),
-                as_numpy(standard),
-                self.location.penalties(),
-                weights=as_numpy(self.counts),
-                progress=False,
-                name=self.location.describe,
-            )
+        fit = self._additive(standard, self.counts)
         return Rough(w, centre, spread, fit, (fit.scale / float(self.counts[self.seen].mean())) ** 0.5)
 
-    def _candidate(self, response: Response, rough: Rough, acts_on: str) -> Candidate:
+    def _additive(self, y: Tensor, weights: Tensor) -> Fit:
+        location = self.location
+        X = location.sparse(self.table)
+        with without_convergence_warnings():
+            return reml(X, as_numpy(y), location.penalties(), weights=weights, progress=False, name=location.describe)
+
+    def _resistant(self, rough: Rough) -> Rough:
+        """Where a few rows dominate least squares, it is reweighted as for Cauchy's errors."""
+        standard = ((rough.w - rough.centre) / rough.spread).where(self.counts > 0, 0)
+        fit = rough.fit
+        for _ in range(_REWEIGHTINGS):
+            residuals = standard - as_tensor(fit.fitted)
+            residuals -= residuals[self.seen].median()
+            typical = float(residuals[self.seen].abs().median()) / _MEDIAN_DEVIATION
+            if not 0 < _HEAVY_TAILS * typical < rough.sd:
+                break
+            fit = self._additive(standard, self.counts / (1 + (residuals / (2 * typical)) ** 2))
+        return rough._replace(fit=fit)
+
+    def _candidate(self, response: Response, rough: Rough, acts_on: str, passes: int | None = None) -> Candidate:
         if acts_on == "response":
-            design, coef = self._sliding(rough)
+            design, coef = self._sliding(self._resistant(rough))
         else:
             design, coef = self._fixed(response, rough, acts_on)
         sample = Sample.of(response, self.recorded, design.covariates(self.table), self.offset, self.counts)
         likelihood = ChartLikelihood(design, self._subset(sample))
+        likelihood.most_passes = passes or likelihood.most_passes
         maximum = maximise(likelihood, likelihood.cone.with_even_slack(coef), starts_near=True)
         return Candidate(response, sample, likelihood, maximum)
 
@@ -240,8 +262,10 @@ class Choice:
         points = residuals * (moving @ stretch).exp()
         action = action._replace(freedom=float(rough.fit.edf[as_numpy(is_fixed)].sum()))
         design = self._design(self._chart(points, _MOST_KNOTS), action, points)
-        within = float((points - self.location.times(self.table, coef * ~is_fixed)[self.seen]).std())
-        start = _start(design, -torch.where(is_fixed, coef, coef / within), 0.0, within)
+        # The random terms shift h, whose unit is the spread that they leave.
+        gain = float(residuals.std() / (residuals - self.location.times(self.table, coef * ~is_fixed)[self.seen]).std())
+        start = gain * _normalising(design, points)
+        start[: len(coef)] = -torch.where(is_fixed, coef, coef * gain / residuals.std())
         start[design.members[-1]] = stretch
         return design, start
 
@@ -250,10 +274,22 @@ class Choice:
         if not design.moving.size:
             return residuals.new_zeros(0)
         X = design.covariates(self.table)[self.seen][:, np.r_[0, self.location.size : design.width]]
-        log_sizes = (residuals.abs() + _SMALLEST_RESIDUAL * residuals.abs().mean()).log()
+        log_sizes = (residuals.abs() + _SMALLEST_RESIDUAL * np.quantile(as_numpy(residuals.abs()), 0.75)).log()
         with without_convergence_warnings():
             fit = reml(X, -log_sizes, design.scale_penalties(1), weights=self.counts[self.seen], progress=False)
         return as_tensor(fit.coef[1:])
+
+
+def _normalising(design: ChartDesign, points: Tensor) -> Tensor:
+    """The coefficients of the increasing h, with h(0) = 0 and no covariates, that best makes the `points` normal."""
+    levels = (np.arange(count := min(len(points), 500)) + 0.5) / count
+    chart = design.chart
+    basis = as_numpy(chart.bases(np.quantile(as_numpy(points), levels))[0] - chart.bases(0.0)[0])[:, 1:]
+    functions = as_numpy(design.mixing)[1:, 1 : chart.size]  # the line and the curves
+    alpha = optimize.nnls(basis, special.ndtri(levels))[0] + _LEAST_SLOPE * functions[:, 0]
+    coef = torch.zeros(design.size, dtype=torch.float64)
+    coef[design.location.size :][: len(alpha)] = as_tensor(np.linalg.solve(functions, alpha))
+    return coef
 
 
 def _start(design: ChartDesign, location: Tensor, centre: float, sd: float) -> Tensor:

@@ -180,12 +180,17 @@ class ChartDesign(nn.Module):
             3.0 * table.rows * self.width, f"The model has {self.width} columns on {table.rows} rows, which"
         )
         moving = (
-            self.mixing.new_zeros(table.rows, basis.size)
-            if basis.label in exclude
-            else basis.dense(self._clamped(basis, table))
+            self._without(basis, table.rows) if basis.label in exclude else basis.dense(self._clamped(basis, table))
             for basis in self.moving.bases
         )
         return joined_columns([self.location.dense(table, exclude), *moving])
+
+    def _without(self, basis: Basis, rows: int) -> Tensor:
+        """h is known to increase only within a term's corners, and those of s(x, by=w) need not enclose zero."""
+        for column in basis.multipliers if basis.margins else ():
+            if not self.ranges[column][0] <= 0 <= self.ranges[column][1]:
+                raise InputError(f"{basis.label} cannot be excluded: that sets {column} to 0, beyond the fit's range.")
+        return self.mixing.new_zeros(rows, basis.size)
 
     def _clamped(self, basis: Basis, table: Table) -> Table:
         frame = {grouping.column: table.column(grouping.column) for grouping in basis.groupings}
@@ -297,9 +302,10 @@ class ChartDesign(nn.Module):
 
     @classmethod
     def from_record(cls, record: Record) -> "ChartDesign":
-        others = (record[name] for name in ("varying", "ranges", "mixing", "roughness"))
+        others = {name: record[name] for name in ("varying", "ranges", "mixing", "roughness")}
         action = Action(**record.get("action", {}))  # in format 1 the terms act on the score
-        return cls(Chart.from_record(**record["chart"]), ModelMatrix.from_record(record["effects"]), *others, action)
+        location = ModelMatrix.from_record(record["effects"])
+        return cls(Chart.from_record(**record["chart"]), location, action=action, **others)
 
 
 def _response_functions(chart: Chart, y: Tensor, slides: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,6 @@
 """Conditional transformation models: P(Y ≤ y | x) = F(h(y, x))."""
 
-import math
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,19 +10,17 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import Numbers, as_numpy, as_tensor, hold
+from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.chart import Chart
 from torchcal.conditional.folds import deal
-from torchcal.conditional.groups import between_groups
 from torchcal.conditional.outcome import read_outcome
 from torchcal.conditional.transformation.choice import FEWEST_VALUES, Choice
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
-from torchcal.conditional.transformation.distribution import ChartDistribution, ChartTransform
 from torchcal.conditional.transformation.fit import Sample, Solution, Weighting
 from torchcal.conditional.transformation.held_out import HeldOut, Refits
-from torchcal.conditional.transformation.law import Law
 from torchcal.conditional.transformation.misfit import misfits
+from torchcal.conditional.transformation.predictions import Predictions
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response, Support
 from torchcal.conditional.transformation.settings import AUTO, Settings, read_resolution, read_support
@@ -32,13 +28,11 @@ from torchcal.conditional.transformation.summary import findings
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.coefficients import Coefficients
-from torchcal.formula.regression import Regression
 from torchcal.formula.sites import batch_factor, for_a_shared_site, row_site
 from torchcal.formula.table import Column, Frame, Table
-from torchcal.internals import plain_values
 from torchcal.io.savable import Record
 from torchcal.modes import making_constants
-from torchcal.seeds import Seed, torch_generator
+from torchcal.seeds import Seed
 from torchcal.verdict import warn_unless_converged
 
 if TYPE_CHECKING:
@@ -47,10 +41,8 @@ if TYPE_CHECKING:
 # A sampler may step outside the cone, so for it the walls are steep but finite.
 _WALL_WIDTH = 0.01  # of a coordinate's fitted value at the average covariates
 
-Terms = str | Collection[str]
 
-
-class TransformationModel(Regression):
+class TransformationModel(Predictions):
     """h(y, x) increases with y, and has a known distribution. Its smoothness is chosen by marginal likelihood.
 
     Predictions include the uncertainty of the coefficients and of the smoothing parameters, and that of a group that
@@ -76,9 +68,6 @@ class TransformationModel(Regression):
     """
 
     KIND = "TransformationModel"
-    fitted_faces: Tensor
-    uncertainty: Tensor | None  # the covariance that predictions use
-    slack: Tensor | None  # the cone's, which `loss` trains beside `beta`
 
     def __init__(
         self,
@@ -189,136 +178,6 @@ class TransformationModel(Regression):
         """Why the fit is not to be trusted. Empty if it converged."""
         return self.verdict.messages
 
-    def _weights(self) -> Tensor:
-        """What an optimiser moves, end to end."""
-        return torch.cat([self.beta.raw] if self.slack is None else [self.beta.raw, self.slack])
-
-    def _held(self) -> Tensor:
-        return _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())[: self.design.size]
-
-    def _given(self, coef: ArrayLike) -> Tensor:
-        values = as_tensor(coef, self.placement)
-        if values.shape[-1:] != (self.design.size,):
-            raise InputError(f"coef needs shape ({self.design.size},), and has {tuple(values.shape)}.")
-        return values
-
-    def _transform(self, table: Table, coef: ArrayLike | None, exclude: Terms, *, has_graph: bool) -> ChartTransform:
-        """At the held coefficients with their uncertainty, or at `coef` with none."""
-        self._require_fitted()
-        labels = self.design.location.labels(exclude)
-        covariates = self.design.covariates(table, labels)
-        offset = table.total(self._parsed.offsets, covariates)
-        group_sd = (1 + between_groups(self.design.location, table, self.beta.mean_squares(), labels)).sqrt()
-        shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape)
-        at = partial(_law, self.design, covariates, offset, group_sd)
-        if coef is not None:
-            given = self._given(coef)
-            shape = torch.broadcast_shapes(shape, (*given.shape[:-1], 1))
-            return ChartTransform(self.response, partial(at, given.clone, None), shape)
-        # A copy of the weights keeps its gradient through any number of backward passes, where a product would not.
-        weights = self._weights() if has_graph else self._weights().detach()
-        held = partial(_increasing, self.cone, self.fitted_faces, self.beta.unit, weights)
-        return ChartTransform(self.response, partial(at, held, self.uncertainty), shape)
-
-    def _law(self, table: Table, coef: ArrayLike | None = None, exclude: Terms = ()) -> Law:
-        return self._transform(table, coef, exclude, has_graph=table.has_tensors).law()
-
-    def _distribution(self, table: Table, exclude: Terms, argument: object = None) -> ChartDistribution:
-        has_graph = table.has_tensors or isinstance(argument, Tensor)
-        return ChartDistribution(self._transform(table, None, exclude, has_graph=has_graph), self.placement)
-
-    def _recorded(self, table: Table) -> Recorded:
-        return Recorded.read(table, self._outcome, self.placement, is_whole=False)
-
-    def score(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> Numbers:
-        """The normal score of y in each row of the `frame`, without the terms in `exclude`. It is standard normal.
-
-        A y that is censored or on a lattice gets the mean score of its interval. At a given `coef` the coefficients are
-        taken as known.
-        """
-        table = Table(frame)
-        law = self._law(table, coef, exclude)
-        y, censored, _ = self._recorded(table)
-        observed = self.response.observed(y, censored)
-        score = law.mean_score(observed.kind, *law.geometry(observed))
-        is_impossible = observed.log_jacobian == -math.inf
-        return table.in_kind(torch.where(is_impossible, self.response.side(y) * math.inf, score), coef)
-
-    forward = score
-
-    def score_jacobian(self, frame: Frame) -> Numbers:
-        """(rows, coefficients): the derivative of `score(frame, coef)` in `coef`, at the held coefficients."""
-        table = Table(frame)
-        law = self._law(table, self._coef(table))
-        observed = self.response.observed(*self._recorded(table)[:2])
-        pulls = torch.func.grad(lambda pair: law.mean_score(observed.kind, *pair).sum())(law.geometry(observed))
-        jacobians = self.design.jacobians(self.design.factors(observed, self.design.covariates(table), law.charts))
-        return table.in_kind(pulls[0][..., None] * jacobians[0] + pulls[1][..., None] * jacobians[1])
-
-    def _log_prob(self, law: Law, table: Table) -> Tensor:
-        y, censored, entry = self._recorded(table)
-        log_prob = law.log_prob(self.response.observed(y, censored))
-        if entry is None:
-            return log_prob
-        return log_prob - law.log_prob(self.response.observed(entry, torch.ones_like(entry, dtype=torch.bool)))
-
-    def log_prob(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
-        """The log density of y in each row of the `frame`, given its covariates but for the terms in `exclude`.
-
-        On a lattice the density is a value's probability over the `resolution`. A row that is censored, by a bound or
-        by its event column, gets its probability. With an entry column, all are given survival to that time.
-        """
-        table = Table(frame)
-        return table.in_kind(self._log_prob(self._law(table, None, exclude), table))
-
-    def cdf(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
-        """The probability that the recorded value is at most the `frame`'s y, without the terms in `exclude`."""
-        table = Table(frame)
-        return table.in_kind(self._distribution(table, exclude).cdf(table.numbers(self._parsed.response)))
-
-    def quantile(self, frame: Frame, p: ArrayLike, *, exclude: Terms = ()) -> Numbers:
-        """(*p.shape, rows): the least y whose `cdf` reaches each probability in `p`, for every row of the `frame`.
-
-        `exclude` has terms to leave out.
-        """
-        table = Table(frame)
-        distribution = self._distribution(table, exclude, p)
-        levels = as_tensor(p)
-        if not plain_values((levels >= 0) & (levels <= 1)).all():
-            raise InputError(f"p is a probability between 0 and 1, such as 0.95, not {p!s}.")
-        return table.in_kind(distribution.icdf(levels.reshape(levels.shape + (1,) * len(distribution.batch_shape))), p)
-
-    def mean(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
-        """E[Y | x] for each row of the `frame`, by quadrature, without the terms in `exclude`."""
-        table = Table(frame)
-        return table.in_kind(self._distribution(table, exclude).mean)
-
-    def sample(self, frame: Frame, n: int = 1, seed: Seed = None, *, exclude: Terms = ()) -> Numbers:
-        """(n, rows): `n` new responses for each row of the `frame`, each drawn alone. A `seed` repeats them.
-
-        `exclude` has terms to leave out.
-        """
-        if not isinstance(n, int | np.integer) or n < 0:
-            raise InputError(f"n is the number of draws for each row, not {n!r}.")
-        table = Table(frame)
-        distribution = self._distribution(table, exclude)
-        z = torch.randn(n, *distribution.batch_shape, dtype=torch.float64, generator=torch_generator(seed))
-        return table.in_kind(distribution.at_score(z))
-
-    def transform(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> ChartTransform:
-        """The torch Transform from a continuous y to its score, for each row of the `frame`.
-
-        `coef` and `exclude` are as for `score`.
-        """
-        return self._transform(Table(frame), coef, exclude, has_graph=True)
-
-    def distribution(self, frame: Frame, coef: ArrayLike | None = None, *, exclude: Terms = ()) -> ChartDistribution:
-        """The Pyro distribution of y, with a batch entry for each row of the `frame`.
-
-        `coef` and `exclude` are as for `score`.
-        """
-        return ChartDistribution(self.transform(frame, coef, exclude=exclude), self.placement)
-
     def _sample(self, design: ChartDesign, table: Table, counts: Tensor) -> Sample:
         like = design.mixing
         recorded = Recorded.read(table, self._outcome, like, is_whole=True)
@@ -340,7 +199,7 @@ class TransformationModel(Regression):
         table = Table(frame)
         sample = self._sample(self.design, table, table.weights(weights) * batch_factor(table.rows, total_rows))
         weighting = Weighting.of(self.design, self.cone, sample.weights)
-        with_slack = _increasing(self.cone, self.fitted_faces, self.beta.unit, self._weights())
+        with_slack = self._held_with_slack()
         coef = with_slack[: self.design.size]
         observed = sample.observed
         log_probs = weighting.log_probs(self.design, observed.kind, *sample.law(self.design, coef).geometry(observed))
@@ -423,7 +282,7 @@ class TransformationModel(Regression):
     ) -> "Figure":
         """A matplotlib Figure of the `frame`'s points, and of the centiles at the `levels` along its column `x`.
 
-        Other covariates are at their median or mode.
+        Other covariates are at their median or mode, and random terms are averaged over.
         """
         from torchcal.conditional.transformation.centiles import figure
 
@@ -463,23 +322,6 @@ class TransformationModel(Regression):
         self._restore_held(record)
         if record.get("held_slack") is not None:
             self.slack = nn.Parameter(as_tensor(record["held_slack"]))
-
-
-def _increasing(cone: Cone, fitted_faces: Tensor, unit: Tensor, weights: Tensor) -> Tensor:
-    """The [β, slack] that an optimiser's `weights` stand for."""
-    return cone.inside(nn.functional.pad(unit, (0, cone.slack_size), value=1) * weights, fitted_faces)
-
-
-def _law(
-    design: ChartDesign,
-    covariates: Tensor,
-    offset: Tensor,
-    group_sd: Tensor,
-    coef: Callable[[], Tensor],
-    covariance: Tensor | None,
-) -> Law:
-    law = Law(design, design.row_charts(covariates, offset, coef()[..., : design.size]), group_sd)
-    return law if covariance is None else law.uncertain(covariates, covariance)
 
 
 def _counts(table: Table, weights: Column | None) -> Tensor:

@@ -97,13 +97,14 @@ class Response:
         is_outside = (latent <= low) | (latent >= high)
         if low == -math.inf and high == math.inf:
             return latent, torch.zeros_like(latent).masked_fill(is_outside, -math.inf)
-        above, below = ((gap.masked_fill(is_outside, 1)).log() for gap in (latent - low, high - latent))
-        if high == math.inf:
-            w, log_slope = above, -above
-        elif low == -math.inf:
-            w, log_slope = -below, -below
-        else:
-            w, log_slope = above - below, math.log(high - low) - above - below
+        w = log_slope = torch.zeros_like(latent)
+        for pole, sign in ((low, 1), (high, -1)):
+            if math.isfinite(pole):
+                log_gap = (sign * (latent - pole)).masked_fill(is_outside, 1).log()
+                w = w + sign * log_gap
+                log_slope = log_slope - log_gap
+        if math.isfinite(high - low):
+            log_slope = log_slope + math.log(high - low)
         w = w.masked_fill(latent <= low, -math.inf).masked_fill(latent >= high, math.inf)
         return w, log_slope.masked_fill(is_outside, -math.inf)
 
