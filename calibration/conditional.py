@@ -63,11 +63,11 @@ def ellipse(rng, rows):
     return {"new scores": np.square(white).sum((1, 2)) < stats.chi2.ppf(0.95, 2)}
 
 
-def risks(rng, rows, score="normal", survival=False, weights=False, groups=0):
+def risks(rng, rows, score="normal", survival=False, weights=False, groups=0, is_straight=False):
     """η = c q + r z, with the marginal index q of a normal z."""
     a, g = rng.uniform(-1, 1, rows), rng.integers(max(groups, 1), size=rows)
     effects = rng.normal(0, 0.5, groups) if groups else np.zeros(1)
-    q, r, c = np.sin(2 * a) / 2 - 0.5 + effects[g], 0.75, 1.25
+    q, r, c = (a if is_straight else np.sin(2 * a)) / 2 - 0.5 + effects[g], 0.75, 1.25
     z = rng.normal(size=rows)
     marginal = ndtr(q)
     if score == "binary":
@@ -111,6 +111,7 @@ DESIGNS = [
     Design("centiles, 80 groups of 3", partial(grouped, groups=80, rows=3), 8),
     Design("covariance, 300 rows", partial(ellipse, rows=300), 40, quick=10),
     Design("slopes, 300 rows", partial(risks, rows=300), 60),
+    Design("slopes, a straight index", partial(risks, rows=1000, is_straight=True), 40),
     Design("slopes, 5,000 rows", partial(risks, rows=5000), 40),
     Design("slopes, a skewed score", partial(risks, rows=1000, score="skewed"), 30),
     Design("slopes, a binary score", partial(risks, rows=2000, score="binary"), 40, quick=6),

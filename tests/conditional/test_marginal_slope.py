@@ -9,6 +9,8 @@ from slopes import SLOPES, cohort, correlation, index
 
 import torchcal as tc
 from torchcal.conditional import MarginalSlope
+from torchcal.conditional.slope.smoothing import integrated
+from torchcal.smoothing import Penalty
 
 GRID, BOTH = {"a": np.array([-0.7, 0, 0.7])}, ["z1", "z2"]
 SURVIVAL = "Surv(entry, exit, event) ~ a"
@@ -258,6 +260,25 @@ def test_a_basis_that_is_too_small_is_in_the_verdict():
     frame["y"] = np.random.default_rng(5).random(3000) < ndtr(np.sin(12 * frame.a) + frame.true1 / 2)
     with pytest.warns(tc.ConvergenceWarning, match=r"basis of s\(a, k=4\) is too small"):
         assert not MarginalSlope("y ~ s(a, k=4)", "z1", chart=False).fit(frame).converged
+
+
+@pytest.mark.parametrize("chosen", [7.0, 14.0])
+def test_a_smoothing_parameter_is_integrated_out_as_by_refitting(chosen):
+    rng = np.random.default_rng(0)
+    X, y, S = rng.normal(size=(30, 6)), rng.normal(size=30), np.diag([0, 1, 3, 9, 27, 81.0])
+
+    def fit(rho):
+        V = np.linalg.inv(X.T @ X + np.exp(rho) * S)
+        coef = V @ X.T @ y
+        return coef, V, (5 * rho + np.linalg.slogdet(V)[1] + coef @ X.T @ y) / 2
+
+    coef, V, _ = fit(chosen)
+    grid = np.linspace(-10, 20, 600)
+    coefs, covariances, evidence = map(np.array, zip(*map(fit, grid), strict=True))
+    weights = np.exp(evidence - grid / 2) / np.exp(evidence - grid / 2).sum()
+    expected = weights @ (coefs - coef) ** 2 + weights @ covariances.diagonal(0, 1, 2) - V.diagonal()
+    # The prior has 5% of its weight beyond the end of the grid that is used.
+    assert_allclose(integrated(coef, V, [Penalty(S)], np.array([chosen])).diagonal()[1:], expected[1:], rtol=0.1)
 
 
 def assert_covers(formula, K, chart, replicates):

@@ -54,7 +54,7 @@ def test_a_smoothing_fit(opened):
 
 def test_a_transformation_model(opened, version):
     model = opened(tc.conditional.TransformationModel, "transformation")
-    expected = {1: [-0.1881733008, -9.5708584799], 2: [0.0829060869, -8.0506675722]}
+    expected = {1: [-0.1881733008, -9.5708584799], 2: [0.0829166261, -8.0496029114]}
     assert_allclose(model.log_prob({"x": [0.3, 2], "g": ["a", "ü"], "y": [0.5, 1]}), expected[version])
 
 
@@ -66,7 +66,7 @@ def test_a_conditional_covariance(opened, version):
 
 def test_a_marginal_slope_with_late_entry(opened, version):
     model = opened(tc.conditional.MarginalSlope, "marginal_slope")
-    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.1158456011], [0.2434949322]]}
+    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.11558947], [0.2439067459]]}
     assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), expected[version])
 
 

@@ -23,6 +23,7 @@ from torchcal.conditional.slope.formulas import read_formulas
 from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
+from torchcal.conditional.slope.smoothing import smoothing_variance
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.coding import model_matrix
@@ -138,7 +139,7 @@ class MarginalSlope(Regression):
         fit = {
             "coef": as_numpy(optimum.at.coef),
             "covariance": sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0),
-            "of_smoothing": as_numpy(optimum.last.covariance() - optimum.last.covariance(unconditional=False)),
+            "of_smoothing": smoothing_variance(optimum.last, optimum.at.coef, design.penalties()),
             "log_lambda": optimum.log_lambda,
             "freedom": None if group is None else independent - 1,
             "messages": first_stage.messages + (optimum.messages or misfits),
