@@ -11,7 +11,9 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from torchcal.arrays import Modules, as_numpy, as_tensor, hold
+from torchcal.errors import InputError
 from torchcal.formula.margin import Margin
+from torchcal.formula.surface import Kernels, Surface
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
 from torchcal.penalised.penalties import Penalty, Pooled
@@ -36,6 +38,13 @@ class Grouping(NamedTuple):
         return table.codes(self.column, self.levels, term) - self.baseline
 
 
+class Cells(NamedTuple):
+    """Combinations of several factors' levels, by their flat numbers. Any other had no rows in the fit."""
+
+    coded: list[int]
+    left: list[int]  # to the model's other terms
+
+
 class Basis(nn.Module):
     """The functions ⊗ margins × Π multipliers − centre, with `width` coefficients for each of its `levels`.
 
@@ -51,6 +60,10 @@ class Basis(nn.Module):
         centre: (width,): the mean of each function over the data, which is taken off.
         kept: Which of the margins' products it has. By default all, but for the constant if it is `centred`.
         strengths: (penalties, width): the diagonal of each penalty on one level's coefficients.
+        surface: A radial basis, in place of margins.
+        cells: Which combinations of the levels have coefficients, if not all.
+        shared: Whether all levels have the same smoothing parameters.
+        monotone: 1 or −1 for a smooth that may only rise or fall.
     """
 
     centre: Tensor
@@ -67,11 +80,19 @@ class Basis(nn.Module):
         centre: ArrayLike = 0.0,
         strengths: ArrayLike = (),
         kept: Sequence[int] | None = None,
+        surface: Surface | None = None,
+        cells: Cells | None = None,
+        shared: bool = False,
+        monotone: int = 0,
     ) -> None:
         super().__init__()
         self.label = label
         self.kind = kind
         self.centred = centred
+        self.surface = surface
+        self.cells = cells
+        self.shared = shared or kind == "random"
+        self.monotone = monotone
         self.margins: Modules[Margin] = Modules(margins)
         self.multipliers = list(multipliers)
         self.groupings = list(groupings)
@@ -80,20 +101,41 @@ class Basis(nn.Module):
         products = prod(len(margin.roughness) for margin in margins)
         self.kept = list(range(centred, products) if kept is None else kept)
         self.width = len(self.kept)
-        self.levels = prod(len(grouping.coded) for grouping in groupings)
+        self.levels = len(cells.coded) if cells else prod(len(grouping.coded) for grouping in groupings)
         self.size = self.levels * self.width
         hold(self, centre=np.full(self.width, centre, dtype=float))
         hold(self, strengths=as_numpy(strengths).astype(float).reshape(-1, self.width))
 
     def functions(self, table: Table) -> Tensor:
         """(..., rows, width): their values, whatever each row's level."""
-        values = self.centre.new_ones(table.rows, 1)
-        for margin in self.margins:
-            values = (values[..., None] * margin(table.numbers(margin.column))[..., None, :]).flatten(-2)
-        values = values[..., self.kept]
+        factors = [margin(table.numbers(margin.column)) for margin in self.margins]
+        values, *others = factors or [self.surface(table) if self.surface else self.centre.new_ones(table.rows, 1)]
+        for other in others:
+            values = (values[..., None] * other[..., None, :]).flatten(-2)
+        is_a_run = self.kept[-1] - self.kept[0] + 1 == self.width
+        values = values[..., slice(self.kept[0], self.kept[-1] + 1) if is_a_run else self.kept]
         for column in self.multipliers:
             values = values * as_tensor(table.numbers(column), values)[..., None]
         return values - self.centre
+
+    def mean(self, table: Table, seen: np.ndarray | slice) -> Tensor:
+        """(width,): of its functions over the rows of the `table` that are `seen`."""
+        share = torch.zeros(table.rows, dtype=torch.float64)
+        share[seen] = 1
+        parts = [share[rows] @ self.functions(part) for rows, part in table.chunks(self.numeric_columns)]
+        return torch.stack(parts).sum(0) / share.sum()
+
+    @property
+    def numeric_columns(self) -> list[str]:
+        """Those along which it is smooth, and then its multipliers."""
+        return [*self.extents, *self.multipliers]
+
+    @property
+    def extents(self) -> dict[str, tuple[float, float]]:
+        """The data's range in each column along which it is smooth."""
+        if self.surface:
+            return dict(zip(self.surface.columns, map(tuple, self.surface.extent.tolist()), strict=True))
+        return {margin.column: (margin.low, margin.low + margin.span) for margin in self.margins}
 
     def _entries(self, table: Table) -> tuple[Tensor, np.ndarray]:
         """The functions' values, which are zero for a row whose level has no coefficients, and each row's level."""
@@ -103,12 +145,24 @@ class Basis(nn.Module):
             codes = grouping.codes(table, self.label)
             values = values * as_tensor(codes >= 0, values)[:, None]
             level = level * len(grouping.coded) + codes.clip(0)
-        return values, level
+        if self.cells is None:
+            return values, level
+        if (empty := np.flatnonzero(~np.isin(level, self.cells.coded + self.cells.left))).size:
+            raise InputError(
+                f"The fit had no row with {self._cell_name(level[empty[0]])}, so it cannot predict {self.label} there."
+            )
+        is_coded = np.isin(level, self.cells.coded)
+        return values * as_tensor(is_coded, values)[:, None], np.searchsorted(self.cells.coded, level) * is_coded
 
     @property
     def has_hull(self) -> bool:
         """Whether, over the data's range, its values are convex combinations of the rows of its margins' `mixing`."""
-        return not any(grouping.random for grouping in self.groupings)
+        is_irregular = self.surface or self.cells or any(margin.polynomial for margin in self.margins)
+        return not is_irregular and not any(grouping.random for grouping in self.groupings)
+
+    def increments(self) -> Tensor:
+        """(ramps, width): a monotone smooth's weights on I-splines, from one level's coefficients. None is negative."""
+        return self.monotone * self.margins[0].mixing[:, self.kept].diff(dim=0)
 
     def new_levels(self, table: Table) -> np.ndarray:
         """(rows,): which rows of the `table` are from a level of a random factor that the fit did not see."""
@@ -136,23 +190,29 @@ class Basis(nn.Module):
 
     def penalties(self, start: int) -> list[Penalty]:
         """Those on its coefficients, for a model matrix in which this term's columns begin at `start`."""
-        if self.kind == "random":
-            return [Penalty(sparse.eye_array(self.size), start)]
+        if self.shared:
+            return [Penalty(sparse.diags_array(np.tile(row, self.levels)), start) for row in as_numpy(self.strengths)]
         return [Pooled(np.diag(diagonal), start, self.levels) for diagonal in as_numpy(self.strengths)]
 
     @property
     def axes(self) -> tuple[int, int]:
         """The shape of its smoothing parameters: penalties by levels."""
-        return len(self.strengths), 1 if self.kind == "random" else self.levels
+        return len(self.strengths), 1 if self.shared else self.levels
 
     def level_name(self, level: int) -> str:
         """The labels of the combination of the groupings' levels that has the number `level`."""
-        places = np.unravel_index(level, [len(grouping.coded) for grouping in self.groupings])
+        return self._cell_name(self.cells.coded[level] if self.cells else level)
+
+    def _cell_name(self, cell: int) -> str:
+        places = np.unravel_index(cell, [len(grouping.coded) for grouping in self.groupings])
         return ", ".join(grouping.coded[i] for grouping, i in zip(self.groupings, places, strict=True))
 
     def describe(self, coefficient: int) -> str:
         """The term and the level to which the `coefficient` with that number belongs."""
-        return f"{self.label}[{self.level_name(coefficient // self.width)}]" if self.groupings else self.label
+        level, function = divmod(coefficient, self.width)
+        places = [self.level_name(level)] if self.groupings else []
+        places += [str(function + 1)] if self.kind == "linear" and self.margins else []
+        return f"{self.label}[{', '.join(places)}]" if places else self.label
 
     def record(self) -> Record:
         return {
@@ -165,13 +225,21 @@ class Basis(nn.Module):
             "centre": self.centre.tolist(),
             "strengths": self.strengths.tolist(),
             "kept": self.kept,
+            "surface": self.surface and self.surface.record(),
+            "cells": self.cells and self.cells._asdict(),
+            "shared": self.shared,
+            "monotone": self.monotone,
         }
 
     @classmethod
-    def from_record(cls, record: Record) -> Self:
+    def from_record(cls, record: Record, kernels: "Kernels | None" = None) -> Self:
         margins = [Margin(**margin) for margin in record["margins"]]
         groupings = [Grouping(**grouping) for grouping in record["groupings"]]
         arguments: Record = record | {"margins": margins, "groupings": groupings}
+        if record.get("surface"):
+            arguments["surface"] = Surface.from_record(record["surface"], kernels or {})
+        if record.get("cells"):
+            arguments["cells"] = Cells(**record["cells"])
         return cls(**arguments)
 
     def extra_repr(self) -> str:

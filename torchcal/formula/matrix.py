@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchcal.arrays import Modules, as_tensor, joined_columns
 from torchcal.errors import InputError
 from torchcal.formula.basis import Basis
+from torchcal.formula.surface import Kernels
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
 from torchcal.penalised.penalties import Penalty
@@ -116,5 +117,5 @@ class ModelMatrix(nn.Module):
         return [basis.record() for basis in self.bases]
 
     @classmethod
-    def from_record(cls, records: Iterable[Record]) -> "ModelMatrix":
-        return cls(map(Basis.from_record, records))
+    def from_record(cls, records: Iterable[Record], kernels: "Kernels | None" = None) -> "ModelMatrix":
+        return cls(Basis.from_record(record, kernels) for record in records)

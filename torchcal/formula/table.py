@@ -1,6 +1,6 @@
 """The columns of a data frame, or of a dict of arrays, checked as they are read."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Real
 from typing import TypeAlias, cast
 
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of, is_constant
 from torchcal.errors import InputError
+from torchcal.formula.dates import in_days
+from torchcal.formula.expressions import columns_in, evaluate, tree_of
 from torchcal.internals import is_mapped, plain_values
 from torchcal.io.frames import HasColumns, require_aligned
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
+_ROWS_PER_CHUNK = 2**14
 
 
 Frame: TypeAlias = pd.DataFrame | Mapping[str, ArrayLike]
@@ -27,6 +30,7 @@ class Table:
     """Data that are already in memory, and may have labels. Files are read by `torchcal.io`.
 
     A tensor column may have leading axes, as under a Pyro plate. Its last axis is the rows, or has length 1.
+    A name such as "log(x)" that is no column's is computed.
     """
 
     def __init__(self, frame: Frame) -> None:
@@ -43,10 +47,30 @@ class Table:
         else:
             self.rows = max((values.shape[-1] for values in tensors if values.ndim), default=min(1, len(columns)))
 
+    def has(self, name: str) -> bool:
+        """Whether this column is there, or all that this expression reads."""
+        return name in self.names or all(column in self.names for column in columns_in(name))
+
     def _values(self, name: str) -> ArrayLike:
-        if name not in self.names:
+        if name in self.names:
+            return self.frame[name]
+        if (tree := tree_of(name)) is None:
             raise InputError(f"The data have no column {name!r}. They have {self.names[:30]}.")
-        return self.frame[name]
+        columns = {column: self.numbers(column) for column in columns_in(name)}
+        device = next((values.device for values in columns.values() if values.device.type != "cpu"), "cpu")
+        values = evaluate(tree, lambda column: columns[column].to(device, torch.float64))
+        if is_constant(values) and not (finite := values.isfinite()).all():
+            where = tuple((~finite).nonzero()[0].tolist())
+            inputs = ", ".join(f"{key} is {float(x.expand_as(values)[where]):g}" for key, x in columns.items())
+            raise InputError(f"{name} is not a finite number in row {where[-1]}, where {inputs}.")
+        return values
+
+    def chunks(self, numeric: Iterable[str]) -> Iterator[tuple[slice, "Table"]]:
+        """Runs of rows that fit in the cache, with these `numeric` columns as a fit takes them."""
+        columns = {name: self.constant(name) for name in numeric}
+        for start in range(0, self.rows, _ROWS_PER_CHUNK):
+            rows = slice(start, start + _ROWS_PER_CHUNK)
+            yield rows, Table({name: values[rows] for name, values in columns.items()})
 
     def column(self, name: str) -> pd.Series:
         series = self._series(name)
@@ -103,7 +127,9 @@ class Table:
         """(rows,) in float64 on the CPU, checked and without a gradient: a column as a fit takes it."""
         series = self.column(name)
         if pd.api.types.infer_dtype(series) not in (*_NUMBERS, "boolean") and self.rows:
-            raise InputError(f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it.")
+            if (days := in_days(series, name)) is None:
+                raise InputError(f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it.")
+            series = days
         values = series.to_numpy(dtype=float, copy=True)
         if (infinite := np.flatnonzero(np.isinf(values))).size:
             raise InputError(f"The column {name!r} is infinite in row {infinite[0]}.")
@@ -123,6 +149,8 @@ class Table:
     def is_categorical(self, name: str) -> bool:
         series = self.column(name)
         kind = pd.api.types.infer_dtype(series)
+        if kind in _NUMBERS or in_days(series, name) is not None:
+            return False
         if kind in ("string", "mixed", "mixed-integer"):
             numbers = pd.to_numeric(pd.Series(series.unique()).astype(str).str.replace(",", "."), errors="coerce")
             # Whole numbers may be labels, but many of them beside a stray "?" or "<5" are measurements.
@@ -130,7 +158,7 @@ class Table:
                 raise InputError(
                     f"The column {name!r} holds numbers as text. Convert it, or write C({name}) if they are labels."
                 )
-        return kind not in _NUMBERS and series.dtype.kind not in "mM"
+        return True
 
     def numbers(self, name: str) -> Tensor:
         """(..., rows). A tensor keeps its graph."""
@@ -154,7 +182,7 @@ class Table:
 
     def known_codes(self, name: str, levels: list[str]) -> np.ndarray:
         """Each row's place among the `levels`, or −1 if it has another label or none, or the column is absent."""
-        if name not in self.names:
+        if not self.has(name):
             return np.full(self.rows, -1)
         codes, found = pd.factorize(self._series(name))
         return np.append(pd.Index(levels).get_indexer([_label(level) for level in found.tolist()]), -1)[codes]

@@ -1,17 +1,15 @@
 """One term of a fitted additive model, as a module of its own."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from pyro.distributions import Normal, TorchDistribution
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.errors import InputError
-from torchcal.formula.basis import Basis, Grouping
-from torchcal.formula.margin import Margin
+from torchcal.formula.basis import Basis
 from torchcal.formula.table import Frame, Table
 
 
@@ -21,33 +19,14 @@ class Effect(Basis):
     `gam.terms` makes these. That one form covers linear, smooth and random terms.
 
     Args:
-        label: The term, as the formula has it.
-        kind: "linear", "smooth" or "random".
-        margins: The splines along each of a smooth's columns.
-        multipliers: The numeric columns that multiply it.
-        groupings: The factors, each combination of whose levels has coefficients of its own.
-        centred: Whether the constant function is left out.
-        centre: The mean of each function over the data, which is taken off.
-        kept: Which of the margins' products it has.
-        strengths: The diagonal of each penalty on one level's coefficients.
+        parts, named: What defines the term: its `label`, `kind`, `margins`, `multipliers`, `groupings` and so on.
     """
 
     log_lambda: Tensor
     prior_sd: Tensor
 
-    def __init__(
-        self,
-        label: str,
-        kind: str,
-        margins: Sequence[Margin] = (),
-        multipliers: Sequence[str] = (),
-        groupings: Sequence[Grouping] = (),
-        centred: bool = False,
-        centre: ArrayLike = 0.0,
-        strengths: ArrayLike = (),
-        kept: Sequence[int] | None = None,
-    ) -> None:
-        super().__init__(label, kind, margins, multipliers, groupings, centred, centre, strengths, kept)
+    def __init__(self, *parts: Any, **named: Any) -> None:  # noqa: ANN401
+        super().__init__(*parts, **named)
         self.coef = nn.Parameter(torch.zeros(self.size, dtype=torch.float64))
 
     def forward(self, frame: Frame, coef: Tensor | None = None) -> Tensor:

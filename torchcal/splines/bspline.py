@@ -46,15 +46,16 @@ class BSplineBasis(nn.Module):
         low = self.knots[0]
         high = self.knots[-1]
         if self.cyclic:
-            return self._within(low + (x - low) % (high - low), derivative)
+            return self.pieces(low + (x - low) % (high - low), derivative)
         inside = torch.where(x < low, low, torch.where(x > high, high, x))
-        values = self._within(inside, derivative)
+        values = self.pieces(inside, derivative)
         beyond = (x - inside)[..., None]
         if derivative == 0:
-            return torch.addcmul(values, beyond, self._within(inside, 1))
+            return torch.addcmul(values, beyond, self.pieces(inside, 1))
         return values if derivative == 1 else values * (beyond == 0)
 
-    def _within(self, x: Tensor, derivative: int) -> Tensor:
+    def pieces(self, x: Tensor, derivative: int = 0) -> Tensor:
+        """As a call, but beyond the ends the last polynomial pieces continue."""
         interval = torch.bucketize(x.detach().contiguous(), self.knots[1:-1], right=True)
         t = (x - self.knots[interval])[..., None]
         values = x.new_zeros(*x.shape, self.degree + 1)
