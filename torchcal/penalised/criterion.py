@@ -18,7 +18,7 @@ from torch import Tensor
 from torchcal.errors import InputError
 from torchcal.likelihoods.families import Family
 from torchcal.penalised.arrow import Arrow, Factor
-from torchcal.penalised.design import Design, find_atoms
+from torchcal.penalised.design import Design, Layout, find_atoms
 from torchcal.penalised.halving import halved
 from torchcal.penalised.penalties import Entries, Penalties, PseudoDeterminant, rotated
 from torchcal.penalised.pooling import Pool
@@ -40,6 +40,7 @@ class Criterion:
     V also includes the priors of the `pools`.
     """
 
+    design: Layout
     pools: Sequence[Pool] = ()
 
     def __init__(
@@ -72,7 +73,7 @@ class Criterion:
         self.gram = design.gram(weights).plus_diagonal(design.padding)
         self.working = design.transposed(slope + (weights * (eta - self.base)[:, None]).sum(-1))
         self.balance = self.penalties.balance(self.gram.diagonal())
-        self._require_identified()
+        self.require_identified()
 
     def pooled(self, pools: Sequence[Pool]) -> Self:
         """The same criterion under these pools. A pool's axes are balanced alike, whatever each group's size."""
@@ -90,7 +91,7 @@ class Criterion:
         """The column in which a vector of the solver's coefficients is largest."""
         return self.name(int(np.argmax(abs(self.rotation) @ size.numpy()[self.design.slot])))
 
-    def _require_identified(self) -> None:
+    def require_identified(self) -> None:
         # Penalties as strong as this leave only their null spaces to the data, and are still far from rounding.
         matrix = self.penalties.added_to(self.gram, self.balance.exp())
         share = Factor(matrix).pivots.square() / matrix.diagonal()
@@ -135,7 +136,7 @@ class Criterion:
             if not isfinite(factor.logdet):
                 factor = self.factor(lam, _positive(-curvature))
             if not isfinite(factor.logdet):
-                raise self._unbounded(coef)
+                raise self.unbounded(coef)
             gradient = self.design.transposed(slope) - self.penalties.times(lam, coef)
             step = factor.solve(gradient)
             move = self.design.times(step)
@@ -144,11 +145,11 @@ class Criterion:
             decrement = float(gradient @ step)
             arrived = decrement < _DECREMENT
             if arrived and (move.abs() > 1e-3 * (1 + eta.abs())).any():
-                raise self._unbounded(step)
+                raise self.unbounded(step)
             length = 1.0 if arrived else self._step_length(lam, coef, eta, step, move, decrement)
             coef = coef + length * step
             eta = eta + length * move
-        raise self._unbounded(step)
+        raise self.unbounded(step)
 
     def _step_length(
         self, lam: Tensor, coef: Tensor, eta: Tensor, step: Tensor, move: Tensor, decrement: float
@@ -163,7 +164,7 @@ class Criterion:
             )
         return length
 
-    def _unbounded(self, direction: Tensor) -> NoMode:
+    def unbounded(self, direction: Tensor) -> NoMode:
         return NoMode(
             f"The likelihood keeps rising as {self._describe(direction.abs() * self.gram.diagonal().sqrt())} goes to "
             "infinity. This is perfect separation: it picks out rows whose outcomes are all alike, or all zero. "

@@ -56,32 +56,68 @@ def _cost(rows: int, atoms: np.ndarray | int, width: np.ndarray | int, border: n
     return np.asarray((rows + 1.0 * atoms * width) * (1.0 * width + border) ** 2 + (1.0 * border) ** 3)
 
 
-class Design:
+class Layout:
     """One matrix for each linear predictor, all in the same coefficients. Values on rows are (rows, predictors).
 
     Coefficients are in the order of an `Arrow`: `slot` has each column's place, and unused places are padding.
-    Each atom's rows are cut into chunks of one length, so that all products are batched whatever the atoms' sizes.
     """
 
-    def __init__(self, matrices: Sequence[sparse.csr_array], atom: np.ndarray) -> None:
-        n, p = matrices[0].shape
-        self.predictors = len(matrices)
+    def __init__(self, atom: np.ndarray) -> None:
         local = np.flatnonzero(atom >= 0)
-        shared = np.flatnonzero(atom < 0)
         rank = rank_within(atom[local])
         self.atoms = max(int(atom.max()) + 1, 1)
         self.width = int(rank.max(initial=-1)) + 1
-        self.border = len(shared)
+        self.border = len(atom) - len(local)
+        self.size = self.atoms * self.width + self.border
+        self.slot = np.empty(len(atom), dtype=np.int64)
+        self.slot[local] = atom[local] * self.width + rank
+        self.slot[atom < 0] = np.arange(self.size - self.border, self.size)
+        self.padding = 1 - self.packed(np.ones(len(atom)))
+
+    def packed(self, values: np.ndarray) -> Tensor:
+        vector = np.zeros(self.size)
+        vector[self.slot] = values
+        return torch.from_numpy(vector)
+
+    def unpacked(self, blocks: Tensor, corner: Tensor) -> sparse.csr_array:
+        """A block-diagonal matrix, in the columns' own order."""
+        column = np.full(self.size, -1)
+        column[self.slot] = np.arange(len(self.slot))
+        local, shared = np.split(column, [self.size - self.border])
+        stacks = [(local.reshape(self.atoms, self.width), blocks.numpy()), (shared[None], corner.numpy()[None])]
+        return scattered(len(self.slot), stacks)
+
+    def times(self, coef: Tensor) -> Tensor:
+        """X β"""
+        raise NotImplementedError
+
+    def transposed(self, values: Tensor) -> Tensor:
+        """Xᵀ v"""
+        raise NotImplementedError
+
+    def gram(self, weights: Tensor) -> Arrow:
+        """Xᵀ W X, with a symmetric W of shape (rows, predictors, predictors)."""
+        raise NotImplementedError
+
+    def leverages(self, matrix: Arrow) -> Tensor:
+        """(rows, predictors, predictors): Xᵢ M Xᵢᵀ for each row i."""
+        raise NotImplementedError
+
+
+class Design(Layout):
+    """Each atom's rows are cut into chunks of one length, so that all products are batched whatever their sizes."""
+
+    def __init__(self, matrices: Sequence[sparse.csr_array], atom: np.ndarray) -> None:
+        super().__init__(atom)
+        n = matrices[0].shape[0]
+        self.predictors = len(matrices)
         require_entries(
-            (4.0 * n * self.predictors + 8.0 * (self.atoms * self.width + self.border)) * (self.width + self.border),
+            (4.0 * n * self.predictors + 8.0 * self.size) * (self.width + self.border),
             f"The design has {self.border} columns that are shared between groups of rows, and holding them dense",
         )
-        self.size = self.atoms * self.width + self.border
-        self.slot = np.empty(p, dtype=np.int64)
-        self.slot[local] = atom[local] * self.width + rank
-        self.slot[shared] = np.arange(self.size - self.border, self.size)
-        self.padding = 1 - self.packed(np.ones(p))
-
+        local = np.flatnonzero(atom >= 0)
+        shared = np.flatnonzero(atom < 0)
+        rank = rank_within(atom[local])
         entries = [matrix[:, local].tocoo() for matrix in matrices]
         row_atom = np.zeros(n, dtype=np.int64)
         for part in entries:
@@ -98,19 +134,6 @@ class Design:
         self.local = torch.from_numpy(A)
         self.shared = torch.from_numpy(B)
 
-    def packed(self, values: np.ndarray) -> Tensor:
-        vector = np.zeros(self.size)
-        vector[self.slot] = values
-        return torch.from_numpy(vector)
-
-    def unpacked(self, blocks: Tensor, corner: Tensor) -> sparse.csr_array:
-        """A block-diagonal matrix, in the columns' own order."""
-        column = np.full(self.size, -1)
-        column[self.slot] = np.arange(len(self.slot))
-        local, shared = np.split(column, [self.size - self.border])
-        stacks = [(local.reshape(self.atoms, self.width), blocks.numpy()), (shared[None], corner.numpy()[None])]
-        return scattered(len(self.slot), stacks)
-
     def _chunked(self, values: Tensor) -> Tensor:
         return values.reshape(len(self.owner), self.length * self.predictors, values.shape[-1])
 
@@ -121,19 +144,16 @@ class Design:
         return values.new_zeros(self.atoms, *values.shape[1:]).index_add_(0, self.owner, values)
 
     def times(self, coef: Tensor) -> Tensor:
-        """X β"""
         local = coef[: self.size - self.border].reshape(self.atoms, self.width, 1).index_select(0, self.owner)
         values = (self._chunked(self.local) @ local).reshape(-1, self.predictors)
         return (values + self.shared @ coef[self.size - self.border :]).index_select(0, self.place)
 
     def transposed(self, values: Tensor) -> Tensor:
-        """Xᵀ v"""
         values = self._padded(values)
         local = self._by_atom(self._chunked(values[..., None]).mT @ self._chunked(self.local))
         return torch.cat([local.flatten(), values.flatten() @ self.shared.flatten(0, 1)])
 
     def gram(self, weights: Tensor) -> Arrow:
-        """Xᵀ W X, with a symmetric W of shape (rows, predictors, predictors)."""
         weights = self._padded(weights)
         weigh = torch.mul if self.predictors == 1 else torch.matmul
         weighted = self._chunked(weigh(weights, self.local)).mT
@@ -144,7 +164,6 @@ class Design:
         )
 
     def leverages(self, matrix: Arrow) -> Tensor:
-        """(rows, predictors, predictors): Xᵢ M Xᵢᵀ for each row i."""
         A = self._chunked(self.local)
         B = self._chunked(self.shared)
         links = matrix.links[self.owner]

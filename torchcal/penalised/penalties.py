@@ -14,7 +14,7 @@ from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.penalised.arrow import Arrow, Factor
 from torchcal.penalised.blocks import Blocks, scattered
-from torchcal.penalised.design import Design
+from torchcal.penalised.design import Layout
 from torchcal.penalised.pooling import Pool
 
 _NULL = 1e-12  # an eigenvalue this far below the largest is zero
@@ -127,7 +127,7 @@ def rotated(entries: Entries, columns: int) -> tuple[Entries, sparse.csr_array, 
 class Penalties:
     """S = Σ λⱼSⱼ in the order of a design's coefficients. An entry never links an atom to anything outside it."""
 
-    def __init__(self, entries: Entries, design: Design) -> None:
+    def __init__(self, entries: Entries, design: Layout) -> None:
         self.count = int(entries.axis.max(initial=-1)) + 1
         width = design.width
         local = design.size - design.border

@@ -38,20 +38,32 @@ class Selection(NamedTuple):
     messages: list[str]
 
 
-def choose(point: Point, max_iterations: int, progress: bool = False) -> Selection:
-    """From this `point`, within the usual bounds, in turns with the spreads of its criterion's pools."""
+def choose(
+    point: Point,
+    max_iterations: int,
+    progress: bool = False,
+    *,
+    polish: bool = True,
+    pooling: bool = True,
+    floor: Tensor | None = None,
+) -> Selection:
+    """From this `point`, within the usual bounds and above a `floor`.
+
+    With `pooling`, it takes turns with the spreads of its criterion's pools.
+    """
     balance = point.criterion.balance
     lower = (balance + BOX[0]).minimum(point.rho)
+    lower = lower if floor is None else lower.maximum(floor)
     upper = (balance + BOX[1]).maximum(point.rho)
     used = 0
-    for turn in range(_POOLING_ROUNDS if point.criterion.pools else 0):
+    for turn in range(_POOLING_ROUNDS if pooling and point.criterion.pools else 0):
         rough = select(point, lower, upper, min(_ROUGH_ITERATIONS, max_iterations - used), tolerance=_ROUGH)
         used += rough.iterations
         point = with_estimated_pools(rough.point, share=1 if turn < 2 else _DAMPING)
         pairs = zip(point.criterion.pools, rough.point.criterion.pools, strict=True)
         if all(math.isclose(new.spread, old.spread, rel_tol=_SAME_SPREAD) for new, old in pairs):
             break
-    chosen = select(point, lower, upper, max_iterations - used, progress)
+    chosen = select(point, lower, upper, max_iterations - used, progress, polish)
     return chosen._replace(iterations=used + chosen.iterations)
 
 

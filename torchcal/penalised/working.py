@@ -1,0 +1,284 @@
+"""Chooses λ on a quadratic expansion of the likelihood, steps to its maximum, and expands again.
+
+The search for λ then never touches the rows, and needs no derivative of the likelihood above the third. That one
+enters as the drift a = ∂ log|H|/∂β, by which the expansion's score gains ½ a·(β − β₀). So where the passes come to rest,
+the gradient in log λ is that of the true Laplace score.
+
+A dispersion that is chosen along with β is too small, as RSS/n is. Such coefficients are `restricted`: they too
+minimise the Laplace score, which for a normal distribution gives RSS/(n − edf).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from torchcal.likelihoods.families import Family
+from torchcal.penalised import selection
+from torchcal.penalised.arrow import Arrow, Factor
+from torchcal.penalised.criterion import Criterion, NoMode, Point
+from torchcal.penalised.design import Layout
+from torchcal.penalised.expansions import Expandable, Expansion
+from torchcal.penalised.fit import Fit, reported
+from torchcal.penalised.halving import halved
+from torchcal.penalised.penalties import Penalties, Penalty, entries_of, pools_of
+
+# Distances are squared, and in standard errors.
+_ARRIVED = 1e-5
+_NEAR = 1.0
+_FAR_PER_ROW = 0.1  # beyond this the expansion is too poor to choose λ on
+_MOST_PASSES = 200
+_MOST_CHOICES = 60  # then λ is held, in case it cycles between near ties
+_MOST_HALVINGS = 50
+_ITERATIONS_WHILE_FAR = 4
+_HIGHEST_WHILE_FAR = 4.0  # above the balance; a λ that ran to infinity far from the maximum would stay there
+_REACHES = (math.inf, 3.0, 0.5)  # how far log λ may fall in a pass, if the information is indefinite
+_DEEPEST = 12.0
+
+
+class Anchor(NamedTuple):
+    """A normal prior on some columns, so weak that it only keeps them finite where the likelihood levels off."""
+
+    centre: np.ndarray
+    precision: np.ndarray
+
+
+class _Quadratic(Family):
+    """The scale and the reports of a `family`, for a score whose information does not move."""
+
+    quadratic = True
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.estimates_scale = family.estimates_scale
+
+    def profile(self, loss: float, unpenalised: int) -> tuple[float, float]:
+        return self.family.profile(loss, unpenalised)
+
+    def mean(self, eta: Tensor) -> Tensor:
+        return self.family.mean(eta)
+
+    def observed_rows(self, eta: Tensor) -> int:
+        return self.family.observed_rows(eta)
+
+
+class Approximation(Criterion):
+    """The score of a log likelihood that is `value` + g·δ − ½ δᵀGδ, at δ from the `centre`. Penalties are diagonal."""
+
+    def __init__(self, search: "_Search", expansion: Expansion, information: Arrow) -> None:
+        self.design = search.design
+        self.penalties = search.penalties
+        self.rotation = search.rotation
+        self.name = search.name
+        self.family = _Quadratic(search.likelihood.family)
+        self.prior = None
+        self.centre = search.coef
+        self.eta = search.eta
+        self.value = expansion.value + search.log_prior(self.centre)
+        self.slope = expansion.gradient - search.precision * (self.centre - search.anchor)
+        self.gram = information.plus_diagonal(self.design.padding + search.precision)
+        self.balance = self.penalties.balance(self.gram.diagonal())
+        self.drift = torch.zeros_like(self.centre)
+
+    def factor_at(self, rho: Tensor) -> Factor:
+        return Factor(self.penalties.added_to(self.gram, rho.exp()))
+
+    def at(self, rho: Tensor, near: Point | None = None) -> Point:
+        factor = self.factor_at(rho)
+        coef = self.centre + factor.solve(self.slope - self.penalties.times(rho.exp(), self.centre))
+        return _Drifting(self, rho, coef, self.eta, factor)
+
+    def loss(self, lam: Tensor, coef: Tensor, eta: Tensor) -> float:
+        step = coef - self.centre
+        gain = step @ (self.slope - self.gram.times(step) / 2)
+        return float(coef @ self.penalties.times(lam, coef) / 2 - gain) - self.value
+
+    def reporting_factor(self, point: Point) -> Factor:
+        return point.factor
+
+
+class _Drifting(Point):
+    def __init__(self, criterion: Approximation, rho: Tensor, coef: Tensor, eta: Tensor, factor: Factor) -> None:
+        super().__init__(criterion, rho, coef, eta, factor)
+        self.score += float(criterion.drift @ (coef - criterion.centre)) / 2
+        self.u = factor.solve(criterion.drift)
+
+    @cached_property
+    def t(self) -> Tensor:
+        return self.lam * (self.penalties.traces(self.factor.inverse) - self.penalties.forms(self.u, self.coef))
+
+    def hessian_times(self, v: Tensor) -> Tensor:
+        du, dcoef = (-self.factor.solve(self.penalties.times(self.lam * v, part)) for part in (self.u, self.coef))
+        change = self.penalties.forms(du, self.coef) + self.penalties.forms(self.u, dcoef)
+        return super().hessian_times(v) - self.lam * change / 2
+
+
+def maximise(
+    likelihood: Expandable,
+    penalties: Sequence[Penalty],
+    start: Tensor,
+    constants: Sequence[float] = (),
+    *,
+    restricted: Sequence[int] = (),
+    anchor: Anchor | None = None,
+    name: Callable[[int], str] = "column {} of X".format,
+    max_iterations: int = 1000,
+) -> Fit:
+    """From predictors near `start`, (rows, predictors), and from these values of the last coefficients."""
+    with torch.no_grad():
+        search = _Search(likelihood, penalties, restricted, anchor, name)
+        search.begin(start, constants)
+        return search.run(max_iterations)
+
+
+class _Search:
+    coef: Tensor
+    eta: Tensor
+
+    def __init__(
+        self,
+        likelihood: Expandable,
+        penalties: Sequence[Penalty],
+        restricted: Sequence[int],
+        anchor: Anchor | None,
+        name: Callable[[int], str],
+    ) -> None:
+        self.likelihood = likelihood
+        self.design: Layout = likelihood.design
+        columns = len(self.design.slot)
+        self.penalties = Penalties(entries_of(penalties, columns), self.design)
+        self.pools = pools_of(penalties)
+        self.rotation = sparse.eye_array(columns, format="csr")
+        self.restricted = torch.from_numpy(self.design.slot[list(restricted)])
+        self.anchor, self.precision = map(self.design.packed, anchor or np.zeros((2, columns)))
+        self.name = name
+
+    def log_prior(self, coef: Tensor) -> float:
+        return -float(self.precision @ (coef - self.anchor).square()) / 2
+
+    def begin(self, start: Tensor, constants: Sequence[float]) -> None:
+        """At the penalised least-squares fit to `start`. It refuses a design that is not identifiable."""
+        design = self.design
+        offset = self.likelihood.offset
+        self.coef = torch.zeros(design.size, dtype=torch.float64)
+        self.eta = offset
+        last = slice(design.size - len(constants), design.size)
+        is_constant = torch.zeros_like(self.coef)
+        is_constant[last] = 1
+        weights = self.likelihood.counted[:, None, None] * torch.eye(start.shape[1], dtype=start.dtype)
+        gram = design.gram(weights).plus_diagonal(is_constant)
+        slope = design.transposed(self.likelihood.counted[:, None] * (start - offset))
+        squares = Approximation(self, Expansion(0.0, slope, gram, lambda: gram), gram)
+        squares.require_identified()
+        self.coef = squares.factor_at(squares.balance).solve(slope)
+        self.coef[last] = self.coef.new_tensor(constants)
+        self.eta = offset + design.times(self.coef)
+
+    def run(self, max_iterations: int) -> Fit:
+        rho: Tensor | None = None
+        distances = [math.inf]
+        moves = [math.inf]
+        iterations = 0
+        messages = [f"The coefficients or λ were still moving after {_MOST_PASSES} passes over the data."]
+        for number in range(_MOST_PASSES):
+            expansion = self.likelihood.expansion(self.eta, self.coef)
+            if not (math.isfinite(expansion.value) and expansion.gradient.isfinite().all()):
+                raise NoMode("The likelihood or its gradient is not finite. Check the response and the family.")
+            is_far = not self.likelihood.family.quadratic and distances[-1] > _FAR_PER_ROW * len(self.eta)
+            holds = rho is None and is_far
+            is_near = distances[-1] < _NEAR or self.likelihood.family.quadratic
+            criterion, first, floor = self._approximated(expansion, rho, is_near)
+            tilt = torch.zeros_like(self.coef) if holds else self._add_drift(criterion, expansion, first)
+            budget = max_iterations - iterations if is_near else min(_ITERATIONS_WHILE_FAR, max_iterations - iterations)
+            chosen = selection.choose(
+                criterion.at(first),
+                0 if holds or number > _MOST_CHOICES else budget,
+                polish=False,
+                pooling=not holds and min(distances[:-1], default=math.inf) > _NEAR,
+                floor=floor,
+            )
+            point = chosen.point
+            iterations += chosen.iterations
+            self.pools = list(point.criterion.pools)
+            rho = None if holds else point.rho
+
+            step = point.coef - self.coef
+            move = self.design.times(step)
+            distances.append(float(step @ point.factor.matrix.times(step)) / point.scale)
+            moves.append(float(move[:, 0].abs().max()))
+            if distances[-1] < _ARRIVED and is_near and not holds:
+                if moves[-1] > max(0.9 * moves[-2], 0.1) and distances[-1] < 0.6 * distances[-2]:
+                    raise criterion.unbounded(step)  # the steps gain ever less, and get no shorter
+                chosen = self._as_observed(chosen, expansion)
+                chosen.point.eta = self.eta + move
+                messages = chosen.messages + self.likelihood.family.complaints(chosen.point.eta)
+                break
+            if not self._advance(point, criterion.value, tilt, move, distances[-1]):
+                messages = ["No step raised the likelihood."]
+                break
+        return reported(chosen._replace(iterations=iterations, messages=messages))
+
+    def _approximated(
+        self, expansion: Expansion, rho: Tensor | None, is_near: bool
+    ) -> tuple[Approximation, Tensor, Tensor | None]:
+        """The criterion, where its search starts, and the lowest log λ at which it can be trusted."""
+
+        def start_of(criterion: Approximation) -> Tensor:
+            if rho is None:
+                return criterion.balance
+            return rho if is_near else rho.minimum(criterion.balance + _HIGHEST_WHILE_FAR)
+
+        observed = Approximation(self, expansion, expansion.information).pooled(self.pools)
+        start = start_of(observed)
+        for reach in _REACHES:
+            if math.isfinite(observed.factor_at(start - min(reach + 1, _DEEPEST)).logdet):
+                return observed, start, start - reach
+        positive = Approximation(self, expansion, expansion.positive()).pooled(self.pools)
+        return positive, start_of(positive), None
+
+    def _add_drift(self, criterion: Approximation, expansion: Expansion, rho: Tensor) -> Tensor:
+        """It returns the part of the drift that acts on the restricted coefficients, as a slope of the likelihood."""
+        tilt = torch.zeros_like(self.coef)
+        if expansion.drift is None:
+            return tilt
+        factor = criterion.factor_at(rho)
+        drift = expansion.drift(factor.inverse).nan_to_num(0, 0, 0)
+        if len(self.restricted):
+            # As they move, the other coefficients follow their regression on them.
+            columns = torch.stack([factor.solve(tilt.index_fill(0, place, 1)) for place in self.restricted])
+            tilt[self.restricted] = -torch.linalg.solve(columns[:, self.restricted], columns @ drift) / 2
+        criterion.slope = criterion.slope + tilt
+        criterion.drift = drift + 2 * tilt
+        return tilt
+
+    def _advance(self, point: Point, value: float, tilt: Tensor, move: Tensor, distance: float) -> bool:
+        """Along the step to this `point`, as far as the true likelihood gains. `value` is the present one."""
+        step = point.coef - self.coef
+
+        def penalty(coef: Tensor) -> float:
+            return float(coef @ self.penalties.times(point.lam, coef) / 2 - tilt @ (coef - self.coef))
+
+        def attempt(length: float) -> tuple[float, tuple[Tensor, Tensor]]:
+            coef = self.coef + length * step
+            eta = self.eta + length * move
+            return penalty(coef) - self.likelihood.value(eta, coef) - self.log_prior(coef), (coef, eta)
+
+        before = penalty(self.coef) - value
+        found = halved(attempt, before, tries=_MOST_HALVINGS, gain=0.1 * distance * point.scale, size=len(move))
+        if found is not None:
+            self.coef, self.eta = found
+        return found is not None
+
+    def _as_observed(self, chosen: selection.Selection, expansion: Expansion) -> selection.Selection:
+        """With the observed information, for the covariance, even if the search has used its stand-in."""
+        point = chosen.point
+        observed = Approximation(self, expansion, expansion.information).pooled(self.pools)
+        factor = observed.factor_at(point.rho)
+        if math.isfinite(factor.logdet):
+            return chosen._replace(point=_Drifting(observed, point.rho, point.coef, point.eta, factor))
+        return chosen._replace(messages=["The likelihood has no clear maximum: the data cannot tell its parameters apart."])
