@@ -11,6 +11,7 @@ from typing import Any
 import torchcal as tc
 from torchcal.formula.basis import Basis
 from torchcal.io.savable import Savable
+from torchcal.smoothing.posterior import Predicting
 from torchcal.verdict import Judged
 
 PAGE = Path(__file__).with_name("api.md")
@@ -33,7 +34,7 @@ MODULES = [
 ]
 
 # Base classes with no entry of their own, whose members are listed under each class that has them.
-SHARED = (Basis, Judged, Savable)
+SHARED = (Basis, Judged, Predicting, Savable)
 
 
 def module(path: str) -> ModuleType:

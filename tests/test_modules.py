@@ -79,9 +79,9 @@ def comparison(seed):
     return tc.Comparison(tc.Dataset(X, [1.0, 2.0, 3.0], 0.5), line(seed))
 
 
-def likelihood(make):
+def likelihood(make, y=(0, 1, 1)):
     def call(module, x):
-        return module.distribution(x[..., None, :] * x[..., None], torch.eye(3).to(x)).log_prob(x.new_tensor([0, 1, 1]))
+        return module.distribution(x[..., None, :] * x[..., None], torch.eye(3).to(x)).log_prob(x.new_tensor(y))
 
     return Case(make, call)
 
@@ -97,6 +97,12 @@ CASES = {
     "GAM": fitted(lambda: GAM("y ~ s(x, k=6) + re(g)"), lambda m, x: m.predict(at(x))),
     "GAM limit": fitted(lambda: GAM("n ~ g + s(x, by=g, k=14)", tc.Poisson()), lambda m, x: m.interval(at(x))[1]),
     "GAM probit": fitted(lambda: GAM("hit ~ te(x, z, k=3)", "binomial", "probit"), lambda m, x: m(at(x))),
+    "GAM of a distribution": fitted(
+        lambda: GAM({"concentration": "exit ~ log(x)", "rate": "~ x"}, dist.Gamma), lambda m, x: m.interval(at(x))[1]
+    ),
+    "GAM surface": fitted(
+        lambda: GAM("n ~ s(x, z, k=8)", "negative_binomial"), lambda m, x: m.derivative("s(x, z, k=8)", at(x), "x")[0]
+    ),
     "chart density": fitted(
         lambda: TransformationModel("y ~ s(x, k=4) + g", knots=4),
         lambda m, x: m.distribution(at(x)).log_prob(x.new_tensor(at(x)["y"])),
@@ -139,6 +145,12 @@ CASES = {
     "Poisson": likelihood(lambda seed: tc.Poisson()),
     "Binomial": likelihood(lambda seed: tc.Binomial(2)),
     "Censored": likelihood(lambda seed: tc.Censored(np.array([True, False, False]))),
+    "NegativeBinomial": likelihood(lambda seed: tc.NegativeBinomial(unknown("theta", seed))),
+    "Tweedie": likelihood(lambda seed: tc.Tweedie(unknown("scale", seed), 1.4)),
+    "ZeroInflated": likelihood(lambda seed: tc.ZeroInflated(0.2)),
+    "Ordered": likelihood(lambda seed: tc.Ordered([0.0, 1.0])),
+    "Gamma": likelihood(lambda seed: tc.Gamma(unknown("scale", seed)), y=[0.2, 0.5, 0.6]),
+    "Beta": likelihood(lambda seed: tc.Beta(unknown("phi", seed)), y=[0.2, 0.5, 0.6]),
     "Pointwise": likelihood(lambda seed: tc.Pointwise(dist.Normal, [unknown("scale", seed)])),
 }
 # These have no function of a covariate. The first four only hold others, and the rest are solved on a fixed grid.
@@ -290,7 +302,8 @@ def test_an_optimiser_finds_the_fit_again(name):
 
     optimiser.step(closure)
     assert module.converged and module.loss(*data) < at_the_fit + 1e-3
-    if name not in ("covariance", "survival"):  # which are fitted in stages, and so not quite to this minimum
+    # These are fitted in stages or correct their dispersion, and so do not end quite at this minimum.
+    if name not in ("covariance", "survival", "GAM of a distribution"):
         assert_allclose(case.call(module, X).detach(), before, rtol=5e-3)
 
 

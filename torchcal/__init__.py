@@ -28,16 +28,22 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
     from torchcal.likelihoods import (
+        Beta,
         Binomial,
         Censored,
         Chi2,
+        Gamma,
         Gaussian,
         Likelihood,
         Mixture,
+        NegativeBinomial,
+        Ordered,
         Pointwise,
         PointwiseStudentT,
         Poisson,
         StudentT,
+        Tweedie,
+        ZeroInflated,
     )
     from torchcal.models import Model, ODEModel
     from torchcal.parameters import Parameter
@@ -53,6 +59,7 @@ __version__ = version("torchcal")
 __all__ = [
     "AccuracyWarning",
     "BatchedHMC",
+    "Beta",
     "Binomial",
     "BlackBox",
     "Censored",
@@ -62,13 +69,16 @@ __all__ = [
     "ConvergenceWarning",
     "Dataset",
     "Emulator",
+    "Gamma",
     "Gaussian",
     "InputError",
     "LightningFit",
     "Likelihood",
     "Mixture",
     "Model",
+    "NegativeBinomial",
     "ODEModel",
+    "Ordered",
     "Parameter",
     "Pointwise",
     "PointwiseStudentT",
@@ -79,7 +89,9 @@ __all__ = [
     "Term",
     "TermContext",
     "TorchcalWarning",
+    "Tweedie",
     "Verdict",
+    "ZeroInflated",
     "batched",
     "conditional",
     "design",
@@ -112,7 +124,10 @@ _NAMES_OF = {
     "emulator.emulator": "Emulator",
     "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
-    "likelihoods": "Binomial Censored Chi2 Gaussian Likelihood Mixture Pointwise PointwiseStudentT Poisson StudentT",
+    "likelihoods": (
+        "Beta Binomial Censored Chi2 Gamma Gaussian Likelihood Mixture NegativeBinomial Ordered Pointwise "
+        "PointwiseStudentT Poisson StudentT Tweedie ZeroInflated"
+    ),
     "models": "Model ODEModel",
     "parameters": "Parameter",
     "problem": "Problem projected",

@@ -126,6 +126,10 @@ class Basis(nn.Module):
         return torch.stack(parts).sum(0) / share.sum()
 
     @property
+    def is_intercept(self) -> bool:
+        return not (self.numeric_columns or self.groupings)
+
+    @property
     def numeric_columns(self) -> list[str]:
         """Those along which it is smooth, and then its multipliers."""
         return [*self.extents, *self.multipliers]
@@ -149,7 +153,7 @@ class Basis(nn.Module):
             return values, level
         if (empty := np.flatnonzero(~np.isin(level, self.cells.coded + self.cells.left))).size:
             raise InputError(
-                f"The fit had no row with {self._cell_name(level[empty[0]])}, so it cannot predict {self.label} there."
+                f"The fit had no row with {self._cell(level[empty[0]])}, so it cannot predict {self.label} there."
             )
         is_coded = np.isin(level, self.cells.coded)
         return values * as_tensor(is_coded, values)[:, None], np.searchsorted(self.cells.coded, level) * is_coded
@@ -201,11 +205,15 @@ class Basis(nn.Module):
 
     def level_name(self, level: int) -> str:
         """The labels of the combination of the groupings' levels that has the number `level`."""
-        return self._cell_name(self.cells.coded[level] if self.cells else level)
+        return ", ".join(self.levels_at(level).values())
 
-    def _cell_name(self, cell: int) -> str:
-        places = np.unravel_index(cell, [len(grouping.coded) for grouping in self.groupings])
-        return ", ".join(grouping.coded[i] for grouping, i in zip(self.groupings, places, strict=True))
+    def levels_at(self, level: int) -> dict[str, str]:
+        """Each grouping's label, by its column, in the combination that has the number `level`."""
+        return self._cell(self.cells.coded[level] if self.cells else level)
+
+    def _cell(self, cell: int) -> dict[str, str]:
+        places = np.unravel_index(cell, [len(grouping.coded) for grouping in self.groupings]) if self.groupings else ()
+        return {grouping.column: grouping.coded[i] for grouping, i in zip(self.groupings, places, strict=True)}
 
     def describe(self, coefficient: int) -> str:
         """The term and the level to which the `coefficient` with that number belongs."""

@@ -232,7 +232,7 @@ def _radial(
     is_kept = (np.arange(strengths.size) > 0) | bool(multipliers)
     if term.form == "isotropic":  # functions 1, 2, ... are the columns' lines
         is_line = np.eye(len(columns), strengths.size, 1, dtype=bool)
-        is_kept &= ~_is_repeated(replace(term, k=()), terms, is_line, is_line.any(0))
+        is_kept &= ~_is_repeated(replace(term, k=()), terms, is_line, is_line.sum(0) > 0)
     strengths, groupings = _shrunk(term, strengths[:, is_kept], groupings, sampled)
     return Basis(
         term.label,

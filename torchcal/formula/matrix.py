@@ -1,7 +1,7 @@
 """The model matrix of a whole formula."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate, pairwise
 from math import prod
 
@@ -81,13 +81,32 @@ class ModelMatrix(nn.Module):
         variance that is estimated from few groups is widened to that of Student's t.
         """
         total = mean_squares.new_zeros(table.rows)
+        for basis, is_new, between in self._with_new_levels(table, mean_squares, exclude):
+            variance = (basis.functions(table).square() @ between[..., None])[..., 0]
+            total = total + variance * as_tensor(is_new, variance)
+        return total
+
+    def new_level_draws(
+        self, table: Table, mean_squares: Tensor, exclude: Collection[str], count: int, rng: np.random.Generator
+    ) -> Tensor:
+        """(count, rows): draws of that variance. Rows share them if they share a label, and not if they have none."""
+        total = mean_squares.new_zeros(count, table.rows)
+        for basis, is_new, between in self._with_new_levels(table, mean_squares, exclude):
+            labels = np.stack([table.groups(grouping.column) for grouping in basis.groupings], 1)[is_new]
+            group = np.unique(labels, axis=0, return_inverse=True)[1]
+            coef = between.sqrt() * as_tensor(rng.standard_normal((count, group.max() + 1, basis.width)), between)
+            total[:, is_new] += (coef[:, group] * basis.functions(table)[is_new]).sum(-1)
+        return total
+
+    def _with_new_levels(
+        self, table: Table, mean_squares: Tensor, exclude: Collection[str]
+    ) -> Iterator[tuple[Basis, np.ndarray, Tensor]]:
+        """Each such term, its rows that are new, and the variance of a new level's coefficients."""
         for basis, span in self.placed(exclude):
             if (is_new := basis.new_levels(table)).any():
                 typical = mean_squares[..., span].unflatten(-1, (basis.levels, basis.width)).mean(-2)
                 freedom = max(basis.levels - 1, _LEAST_FREEDOM)
-                variance = (basis.functions(table).square() @ typical[..., None])[..., 0]
-                total = total + freedom / (freedom - 2) * variance * as_tensor(is_new, variance)
-        return total
+                yield basis, is_new, freedom / (freedom - 2) * typical
 
     def sparse(self, table: Table) -> sparse.csr_array:
         """For the engine. It is filled term by term, which takes half the memory of going through `rows`."""

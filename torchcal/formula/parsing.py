@@ -2,15 +2,15 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import formulaic
-from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 
-from torchcal.errors import InputError
+from torchcal.errors import InputError, brief
 from torchcal.formula.expressions import FUNCTIONS, column_name, columns_in
 
 _OF_SPLINES = ("k", "by", "bs", "cyclic", "period", "shrink")
@@ -31,6 +31,9 @@ _ALIASES: dict[str, tuple[str, dict[str, object]]] = {
 _SPLINES = ("bs", "cc", "cr", "tp", "ps")
 _MOST_ISOTROPIC_COLUMNS = 4
 _MOST_DEGREE = 20
+_MOST_TERMS = 10_000
+_DEEPEST = 50  # brackets
+_MOST_FUNCTIONS = 10_000  # in one term
 _PAIRS = ("cbind", "Surv")
 _GRAMMAR = (
     f"A formula takes column names, C(), {'(), '.join(_OPTIONS)}(), poly(), offset() and the functions "
@@ -78,10 +81,16 @@ def parse(text: str, *, pairs: bool = False) -> Formula:
     """With `pairs`, the left side may be cbind(successes, failures) or Surv(time, event)."""
     _refuse_habits(text)
     try:
-        # In Python ^ binds less tightly than +.
-        parsed: Any = formulaic.Formula(re.sub(r"(`[^`]*`)|\^", lambda found: found[1] or "**", text))
-    except (FormulaicError, SyntaxError) as error:
-        raise InputError(f"Cannot read the formula {text!r}: {str(error).splitlines()[0]}") from error
+        return _parsed(text, pairs)
+    except InputError:
+        raise
+    except Exception as error:  # formulaic and Python's own parser each fail in many ways
+        raise InputError(f"Cannot read the formula {text[:200]!r}: {brief(error)}") from error
+
+
+def _parsed(text: str, pairs: bool) -> Formula:
+    # In Python ^ binds less tightly than +.
+    parsed: Any = formulaic.Formula(re.sub(r"(`[^`]*`)|\^", lambda found: found[1] or "**", text))
     if not all(isinstance(getattr(parsed, side, None), formulaic.SimpleFormula) for side in ("lhs", "rhs")):
         raise InputError(f"A formula looks like 'y ~ s(x) + re(g) + z', not {text!r}.")
     terms = []
@@ -118,8 +127,34 @@ def _refuse_habits(text: str) -> None:
     plain = re.sub("`[^`]*`", "_", text)
     if re.search(r"\([^()]*\|[^()]*\)", plain):
         raise InputError(f"In {text!r}: write re(g) for (1|g), and re(g, by=x) for a random slope.")
-    if re.search(r"\w\s*(\^|\*\*)", _outside_calls(plain)):
+    plain = _outside_calls(plain).replace("**", "^")
+    if re.search(r"\w\s*\^", plain):
         raise InputError(f"A power of a column in {text!r} would mean the column itself. Write I(x^2), or use s().")
+    if re.search(r"\^(?!\s*[1-4](?![\w.]))", plain) or _most_terms(iter(re.findall(r"[\w.]+|\S", plain))) > _MOST_TERMS:
+        raise InputError(f"{text[:200]!r} is too large. A power is from 1 to 4, and the limit is {_MOST_TERMS} terms.")
+
+
+def _most_terms(tokens: Iterator[str], depth: int = 0) -> int:
+    """A bound on what the formula expands to, up to the next closing bracket."""
+    total = 0
+    product = 1
+    last = 1
+    for token in tokens:
+        if token in ")+-~":
+            total += product * last
+            product = 1
+            last = 1
+            if token == ")" and depth:
+                break
+        elif token == "^":
+            last = min(last, _MOST_TERMS) ** int(next(tokens))
+        elif token in "*:/%":
+            product = min(product * (last + (token != ":")), _MOST_TERMS**2)
+        else:
+            last = _MOST_TERMS if depth > _DEEPEST else _most_terms(tokens, depth + 1) if token == "(" else 1
+    else:
+        total += product * last
+    return total
 
 
 def _outside_calls(text: str) -> str:
@@ -127,7 +162,7 @@ def _outside_calls(text: str) -> str:
     kept = ""
     depth = 0
     for character in text:
-        if depth or (character == "(" and re.search(r"\w$", kept)):
+        if depth or (character == "(" and re.match(r"\w", kept[-1:])):
             depth += (character == "(") - (character == ")")
         else:
             kept += character
@@ -252,6 +287,8 @@ def _of_splines(term: Declared, function: str, options: dict[str, Any]) -> Decla
     splines = each("bs", "bs", lambda name: name in known, f"one of {', '.join([*known, *_ALIASES])}, fs or re")
     is_adaptive = splines == ("ad",)
     k = each("k", 40 if is_adaptive else 10 if function == "s" else 5, _is_k, "a whole number of 3 or more")
+    if prod(k) > _MOST_FUNCTIONS:
+        raise InputError(f"In {label}: k= gives {prod(k)} functions, above the limit of {_MOST_FUNCTIONS}.")
     cyclic = each("cyclic", False, lambda c: isinstance(c, bool), "True or False")
     period = each("period", None, _is_period, "the length of one cycle")
     periods = tuple(p or c or name == "cc" for p, c, name in zip(period, cyclic, splines, strict=True))

@@ -12,6 +12,7 @@ from torchcal.splines import BSplineBasis
 
 MOST_FUNCTIONS = 1000
 _CLOSEST_KNOTS = 1e-9
+_OUTLYING = 0.8  # of the range, in one gap
 _THIN_PLATE_KNOTS = 60  # or three for each function
 
 
@@ -35,7 +36,7 @@ def placed_margin(column: str, x: np.ndarray, k: int, period: bool | float = Fal
     is_natural = spline in ("cr", "tp")
     degree = 3 if cyclic or is_natural else min(3, k - 1)
     count = {"cr": k, "tp": min(len(u), max(_THIN_PLATE_KNOTS, 3 * k))}.get(spline, k + 1 - (0 if cyclic else degree))
-    knots = np.quantile(u, np.linspace(0, 1, count))
+    knots = _quantiles(u, count)
     if np.diff(knots).min() < _CLOSEST_KNOTS:
         raise _crowded(column, low, span)
     basis = BSplineBasis(np.linspace(0, 1, count) if spline in ("ps", "ad") else knots, degree, cyclic)
@@ -99,6 +100,16 @@ def _distinct(column: str, x: np.ndarray, period: bool | float) -> tuple[float, 
     if np.diff(firsts, append=len(u)).max() > 0.75 * len(u):
         raise _crowded(column, low, span)
     return low, span, np.append(u[firsts[:-1]], 1.0)
+
+
+def _quantiles(u: np.ndarray, count: int) -> np.ndarray:
+    """Far outliers get an interval to themselves, since a piece that reached them would be stiff among the rest."""
+    last = int(np.diff(u).argmax())  # before the widest gap
+    if u[last + 1] - u[last] > _OUTLYING and count > 3 and min(last + 1, len(u) - last - 1) < len(u) / count:
+        is_high = last > len(u) / 2
+        inner = np.quantile(u[: last + 1] if is_high else u[last + 1 :], np.linspace(0, 1, count - 1))
+        return np.r_[inner, u[-1]] if is_high else np.r_[u[0], inner]
+    return np.quantile(u, np.linspace(0, 1, count))
 
 
 def _crowded(column: str, low: float, span: float) -> InputError:

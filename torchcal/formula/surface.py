@@ -24,6 +24,7 @@ Kernels: TypeAlias = "Mapping[str, Kernel]"
 _KNOTS = 400  # or two for each function
 _ROWS_PER_CHUNK = 1024
 _NEGLIGIBLE = 1e-10  # of a kernel's largest eigenvalue
+_LOG_REACH = 2.5
 _MATERN = {"matern": 2.5, "matern52": 2.5, "matern32": 1.5, "exponential": 0.5}
 
 
@@ -91,7 +92,7 @@ class ThinPlate(Surface):
     def placed(cls, columns: Sequence[str], x: np.ndarray, k: int | None) -> Self:
         k = k or (30 if len(columns) == 2 else 110)
         origin = x.mean(0)
-        unit = np.full(len(columns), x.std(0).max())
+        unit = np.full(len(columns), np.sqrt(x.var(0).sum()))
         surface = cls(columns, origin=origin, unit=unit, knots=(_knots(columns, x, k) - origin) / unit)
         polynomials = as_numpy(surface.polynomials(surface.knots))
         flat = polynomials.shape[1]
@@ -148,13 +149,22 @@ class Process(Surface):
         hold(surface, mixing=mixing, roughness=np.r_[0.0, np.ones(count)], extent=_extent(x))
         return surface
 
+    def log_stretches(self, kernels: Kernels) -> tuple[float, float] | None:
+        """The range in which to seek the log of a factor on its length scales, if it has any that are free."""
+        parts = with_free_lengths(kernel_named(self.name, kernels, frozen=False))
+        if not parts:
+            return None
+        given = float(torch.cat([part.lengthscale.detach().flatten() for part in parts]).log().mean())
+        matching = float(self.knots.std(0).log().mean()) - given
+        return min(matching, 0) - _LOG_REACH, max(matching, 0) + _LOG_REACH
+
     def record(self) -> Record:
         state = [[name, value.tolist()] for name, value in self.kernel.state_dict().items()]
         return super().record() | {"name": self.name, "state": state}
 
 
-def kernel_named(name: str, kernels: Kernels, stretch: float = 1.0) -> "Kernel":
-    """A frozen copy, in float64."""
+def kernel_named(name: str, kernels: Kernels, stretch: float = 1.0, frozen: bool = True) -> "Kernel":
+    """A copy, in float64."""
     import gpytorch  # slow to import
 
     if name in kernels:
@@ -171,7 +181,7 @@ def kernel_named(name: str, kernels: Kernels, stretch: float = 1.0) -> "Kernel":
     kernel = kernel.to("cpu", torch.float64)
     for part in with_free_lengths(kernel):
         part.lengthscale = stretch * part.lengthscale.detach()
-    return kernel.requires_grad_(False)
+    return kernel.requires_grad_(False) if frozen else kernel
 
 
 def with_free_lengths(kernel: "Kernel") -> list["Kernel"]:

@@ -1,8 +1,9 @@
 """The columns of a data frame, or of a dict of arrays, checked as they are read."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Real
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -15,27 +16,31 @@ from torchcal.errors import InputError
 from torchcal.formula.dates import in_days
 from torchcal.formula.expressions import columns_in, evaluate, tree_of
 from torchcal.internals import is_mapped, plain_values
+from torchcal.io import PathLike
 from torchcal.io.frames import HasColumns, require_aligned
+from torchcal.io.tables import FileFrame
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 _ROWS_PER_CHUNK = 2**14
 
 
-Frame: TypeAlias = pd.DataFrame | Mapping[str, ArrayLike]
+Frame: TypeAlias = pd.DataFrame | Mapping[str, ArrayLike] | PathLike
 # An array with an entry for each row, or the name of such a column.
 Column: TypeAlias = ArrayLike | str
 
 
 class Table:
-    """Data that are already in memory, and may have labels. Files are read by `torchcal.io`.
+    """Data in memory or in a file, which may have labels.
 
     A tensor column may have leading axes, as under a Pyro plate. Its last axis is the rows, or has length 1.
     A name such as "log(x)" that is no column's is computed.
     """
 
     def __init__(self, frame: Frame) -> None:
+        if isinstance(frame, str | os.PathLike):
+            frame = FileFrame(frame)
         if not isinstance(frame, Mapping | HasColumns):
-            raise InputError(f"Expected a data frame or a dict of columns, not {type(frame).__name__}.")
+            raise InputError(f"Expected a data frame, a dict of columns or a file's name, not {type(frame).__name__}.")
         self.frame = frame
         self.names = list(frame if isinstance(frame, Mapping) else frame.columns)
         columns = [frame[name] for name in self.names]
@@ -55,6 +60,8 @@ class Table:
         if name in self.names:
             return self.frame[name]
         if (tree := tree_of(name)) is None:
+            if isinstance(self.frame, FileFrame):  # which ignores letter case
+                return self.frame[name]
             raise InputError(f"The data have no column {name!r}. They have {self.names[:30]}.")
         columns = {column: self.numbers(column) for column in columns_in(name)}
         device = next((values.device for values in columns.values() if values.device.type != "cpu"), "cpu")
@@ -65,12 +72,27 @@ class Table:
             raise InputError(f"{name} is not a finite number in row {where[-1]}, where {inputs}.")
         return values
 
-    def chunks(self, numeric: Iterable[str]) -> Iterator[tuple[slice, "Table"]]:
-        """Runs of rows that fit in the cache, with these `numeric` columns as a fit takes them."""
-        columns = {name: self.constant(name) for name in numeric}
-        for start in range(0, self.rows, _ROWS_PER_CHUNK):
-            rows = slice(start, start + _ROWS_PER_CHUNK)
-            yield rows, Table({name: values[rows] for name, values in columns.items()})
+    def chunks(self, numeric: Iterable[str], labels: Iterable[str] = ()) -> Iterator[tuple[slice, "Table"]]:
+        """Runs of rows that fit in the cache, with these `numeric` columns as a fit takes them, and these `labels`."""
+        columns = {name: as_numpy(self.constant(name)) for name in numeric}
+        parts = Table(columns | {name: self.column(name).array for name in labels}).split(_ROWS_PER_CHUNK)
+        for start, part in zip(range(0, self.rows, _ROWS_PER_CHUNK), parts, strict=True):
+            yield slice(start, start + _ROWS_PER_CHUNK), part
+
+    def split(self, length: int) -> Iterator["Table"]:
+        """Into runs of rows."""
+        if self.rows <= length:
+            yield self
+            return
+        columns = {name: self.frame[name] for name in self.names}
+        for start in range(0, self.rows, length):
+            rows = slice(start, start + length)
+            part = Table({name: _run(values, rows) for name, values in columns.items()})
+            part.rows = min(length, self.rows - start)
+            yield part
+
+    def replaced(self, name: str, values: ArrayLike) -> "Table":
+        return Table({other: self.frame[other] for other in self.names} | {name: values})
 
     def column(self, name: str) -> pd.Series:
         series = self._series(name)
@@ -125,6 +147,7 @@ class Table:
 
     def constant(self, name: str) -> Tensor:
         """(rows,) in float64 on the CPU, checked and without a gradient: a column as a fit takes it."""
+        self._require_sound(name)
         series = self.column(name)
         if pd.api.types.infer_dtype(series) not in (*_NUMBERS, "boolean") and self.rows:
             if (days := in_days(series, name)) is None:
@@ -146,7 +169,13 @@ class Table:
         """A tensor if a column is one, or if one of the other arguments is; otherwise NumPy."""
         return result if self.has_tensors else in_kind_of(result, *others)
 
+    def _require_sound(self, name: str) -> None:
+        """A file's column of numbers with a bad cell is reported with its line."""
+        if isinstance(self.frame, FileFrame) and (name in self.names or tree_of(name) is None):
+            self.frame.require_sound(name)
+
     def is_categorical(self, name: str) -> bool:
+        self._require_sound(name)
         series = self.column(name)
         kind = pd.api.types.infer_dtype(series)
         if kind in _NUMBERS or in_days(series, name) is not None:
@@ -187,6 +216,11 @@ class Table:
         codes, found = pd.factorize(self._series(name))
         return np.append(pd.Index(levels).get_indexer([_label(level) for level in found.tolist()]), -1)[codes]
 
+    def groups(self, name: str) -> np.ndarray:
+        """A number for each row, shared by those with one label. A row that has none is alone."""
+        codes = pd.factorize(self._series(name))[0] if self.has(name) else np.full(self.rows, -1)
+        return np.where(codes < 0, -1 - np.arange(self.rows), codes)
+
     def codes(self, name: str, levels: list[str], term: str) -> np.ndarray:
         codes, found = pd.factorize(self.column(name))
         labels = [_label(level) for level in found.tolist()]
@@ -197,6 +231,12 @@ class Table:
                 f"{labels[unseen[0]]!r}. To predict without that effect, pass exclude=[{term!r}]."
             )
         return places[codes]
+
+
+def _run(values: Any, rows: slice) -> ArrayLike:  # noqa: ANN401
+    if isinstance(values, Tensor):
+        return values if values.shape[-1:] in ((), (1,)) else values[..., rows]
+    return values if _is_single(values) else values.iloc[rows] if isinstance(values, pd.Series) else values[rows]
 
 
 def _sets_the_rows(values: object) -> bool:

@@ -1,5 +1,6 @@
 """The usual distributions of a response, by their means. They are both regressions' families and likelihoods."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import pyro.distributions as dist
@@ -23,13 +24,14 @@ class ByParameters(dist.TorchDistribution):
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]]
+    support: ClassVar[constraints.Constraint]
 
     def __init__(self, *values: Tensor, **named: Tensor) -> None:
         parameters = dict(zip(self.arg_constraints, values, strict=False)) | named
-        vars(self).update(parameters)
+        self.__dict__.update(parameters)
         super().__init__(torch.broadcast_shapes(*(value.shape for value in parameters.values())), validate_args=False)
 
-    def spread(self, value: Tensor, sample_shape: Size | tuple[()]) -> Tensor:
+    def spread(self, value: Tensor, sample_shape: Sequence[int]) -> Tensor:
         return value.detach().expand(Size(sample_shape) + self.batch_shape)
 
 
@@ -56,7 +58,7 @@ class NegativeBinomial(ByMean):
     def log_prob(self, value: Tensor) -> Tensor:
         return _log_negative_binomial(value, self.mean, self.theta)
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         theta = self.spread(self.theta, sample_shape)
         return torch.poisson(self.mean.detach() * _unit_gamma(theta) / theta)
 
@@ -73,7 +75,7 @@ class Gamma(ByMean):
         ratio = value / self.mean
         return shape * (ratio.log() - ratio) + (shape * shape.log() - shape.lgamma()) - value.log()
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         scale = self.spread(self.scale, sample_shape)
         return self.mean.detach() * scale * _unit_gamma(1 / scale)
 
@@ -90,7 +92,7 @@ class Beta(ByMean):
         b = self.phi - a
         return self.phi.lgamma() - a.lgamma() - b.lgamma() + (a - 1) * value.log() + (b - 1) * (-value).log1p()
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         a = self.spread(self.mean * self.phi, sample_shape)
         return torch.distributions.Beta(a, self.phi.detach() - a, validate_args=False).sample()
 
@@ -127,7 +129,7 @@ class Tweedie(ByMean):
         jumps = first[..., None] + stride[..., None] * torch.arange(_SERIES_TERMS, device=y.device)
         return (jumps * log_ratio[..., None] - _log_gammas(jumps, shape)).logsumexp(-1) + stride.log()
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         mean, scale, p = (self.spread(value, sample_shape) for value in (self.mean, self.scale, self.power))
         jumps = torch.poisson(mean ** (2 - p) / (scale * (2 - p)))
         return (jumps > 0) * scale * (p - 1) * mean ** (p - 1) * _unit_gamma(jumps.clamp(min=1) * (2 - p) / (p - 1))
@@ -135,7 +137,7 @@ class Tweedie(ByMean):
 
 def _log_gammas(jumps: Tensor, shape: Tensor) -> Tensor:
     """log j! + log Γ(j · shape). One shape for all rows needs only a table."""
-    if shape.ndim or is_transforming() or not 0 < jumps.numel() or (most := int(jumps.max())) > _TABULATED_JUMPS:
+    if shape.ndim or is_transforming() or not jumps.numel() > 0 or (most := int(jumps.max())) > _TABULATED_JUMPS:
         return (jumps + 1).lgamma() + (jumps * shape[..., None]).lgamma()
     each = torch.arange(1, most + 1).to(jumps)
     table = (each + 1).lgamma() + (each * shape).lgamma()
@@ -153,7 +155,7 @@ class ZeroInflatedPoisson(ByParameters):
     def of_counts(self, value: Tensor) -> Tensor:
         return log_poisson(value, self.rate)
 
-    def counts(self, sample_shape: Size | tuple[()]) -> Tensor:
+    def counts(self, sample_shape: Sequence[int]) -> Tensor:
         return torch.poisson(self.spread(self.rate, sample_shape))
 
     @property
@@ -166,7 +168,7 @@ class ZeroInflatedPoisson(ByParameters):
         of_zero = log_gate - logsigmoid(log_gate - counted)  # logaddexp's higher derivatives overflow
         return torch.where(value == 0, of_zero, counted)
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         counts = self.counts(sample_shape)
         return counts * (torch.rand_like(counts) >= self.gate)
 
@@ -180,7 +182,7 @@ class ZeroInflatedNegativeBinomial(ZeroInflatedPoisson):
     def of_counts(self, value: Tensor) -> Tensor:
         return _log_negative_binomial(value, self.rate, self.theta)
 
-    def counts(self, sample_shape: Size | tuple[()]) -> Tensor:
+    def counts(self, sample_shape: Sequence[int]) -> Tensor:
         return NegativeBinomial(self.spread(self.rate, sample_shape), self.theta).sample()
 
 
@@ -204,8 +206,10 @@ class StudentT(ByParameters):
     def log_prob(self, value: Tensor) -> Tensor:
         return log_t(((value - self.loc) / self.scale).square(), 2 * self.scale.log(), self.nu, 1)
 
-    def sample(self, sample_shape: Size | tuple[()] = ()) -> Tensor:
-        return torch.distributions.StudentT(self.nu, self.loc, self.scale, validate_args=False).sample(sample_shape)
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return torch.distributions.StudentT(self.nu, self.loc, self.scale, validate_args=False).sample(
+            Size(sample_shape)
+        )
 
 
 def ordered(latent: Tensor, cuts: Tensor) -> dist.Categorical:

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from torchcal.arrays import as_numpy, as_tensor
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.execution import takes
 from torchcal.likelihoods.base import Compared, Linked
@@ -269,7 +270,7 @@ class Pointwise(Independent):
 
     def _distribution(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Distribution:
         errors = {"sd": sd} if self.uses_errors else {}
-        return self.fn(mean, *values, **{name: self.table(name) for name in self.tables}, **errors)
+        return on_copies(self.fn, mean, *values, **{name: self.table(name) for name in self.tables}, **errors)
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         distribution = self._distribution(mean, sd, *values)

@@ -25,7 +25,7 @@ def as_linked(family: str | Likelihood) -> Linked:
         )
     # A subclass may have changed the density, and not its derivatives.
     if not isinstance(family, Linked) or type(family) not in (Gaussian, Binomial, Poisson):
-        raise InputError(f"A regression takes tc.Gaussian(), tc.Binomial(trials) or tc.Poisson(), not {family}.")
+        raise InputError(f"{family} is no regression's family. Give a family's name, or a distribution's class.")
     return family
 
 

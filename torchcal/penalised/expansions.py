@@ -21,6 +21,15 @@ class Expansion(NamedTuple):
     information: Arrow  # observed, and so perhaps indefinite
     positive: Callable[[], Arrow]  # a stand-in that is not
     drift: Callable[[Arrow], Tensor] | None = None  # from H⁻¹ to ∂ log|H|/∂β
+    is_kinked: bool = False  # so that the gradient need not vanish at the maximum
+
+
+class _Counted(Family):
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def observed_rows(self, eta: Tensor) -> int:
+        return self.rows
 
 
 class Expandable:
@@ -29,11 +38,10 @@ class Expandable:
     `counted` is 1 on the rows that have weight, and 0 on the others.
     """
 
-    family = Family()  # its scale, its complaints and what it reports as fitted
-
     def __init__(self, design: Layout, offset: Tensor, counted: Tensor) -> None:
         self.design = design
         self.counted = counted
+        self.family: Family = _Counted(int(counted.sum()))  # its scale, its complaints and what it reports as fitted
         self.offset = offset
 
     def value(self, eta: Tensor, coef: Tensor) -> float:
@@ -65,12 +73,19 @@ class OfFamily(Expandable):
 class ByAutograd(Expandable):
     """`log_prob(values)` gives each row's log likelihood from a list: each predictor, (rows,), and then each of the
     last `constants` coefficients, as a number. Rows are independent, so one backward pass serves them all.
+    `weights` are the factors that it has put on the rows.
     """
 
     def __init__(
-        self, design: Layout, offset: Tensor, counted: Tensor, log_prob: Callable[[list[Tensor]], Tensor], constants: int
+        self,
+        design: Layout,
+        offset: Tensor,
+        weights: Tensor,
+        log_prob: Callable[[list[Tensor]], Tensor],
+        constants: int,
     ) -> None:
-        super().__init__(design, offset, counted)
+        super().__init__(design, offset, (weights > 0).double())
+        self.weights = weights.where(weights > 0, 1)[:, None]
         self.log_prob = log_prob
         self.constants = slice(design.size - constants, design.size)
 
@@ -83,15 +98,21 @@ class ByAutograd(Expandable):
         inputs = [values.clone().requires_grad_() for values in (*eta.mT.contiguous(), *coef[self.constants])]
         total = self.log_prob(inputs).sum()
         first = gradients(total, inputs, again=True)
-        of_rows = torch.stack([torch.stack(gradients(slope, inputs[:count], again=True), 1) for slope in first[:count]], 1)
+        of_rows = torch.stack(
+            [torch.stack(gradients(slope, inputs[:count], again=True), 1) for slope in first[:count]], 1
+        )
         # Without a graph, since only the predictors' own curvature is differentiated again.
         of_constants = [self._in_coefficients(gradients(slope, inputs), count) for slope in first[count:]]
+
+        curvature = -of_rows.detach().diagonal(dim1=1, dim2=2)
+        # A density of straight pieces, such as Laplace's, has all its curvature at the kinks. Its mean is the slope².
+        is_straight = ~curvature.any(0)
+        curvature = torch.where(is_straight, torch.stack(first[:count], 1).detach().square() / self.weights, curvature)
 
         def positive() -> Arrow:
             diagonal = torch.zeros_like(coef)
             for place, column in enumerate(of_constants, self.constants.start):
                 diagonal[place] = column[place].abs()
-            curvature = -of_rows.detach().diagonal(dim1=1, dim2=2)
             weights = curvature.where(curvature > 0, -_CONVEX_SHARE * curvature)
             return self.design.gram(weights.diag_embed()).plus_diagonal(diagonal)
 
@@ -100,8 +121,11 @@ class ByAutograd(Expandable):
             with torch.enable_grad():
                 return -self._in_coefficients(gradients(leverages * of_rows, inputs), count)
 
+        gradient = self._in_coefficients(first, count)
+        if is_straight.any():
+            return Expansion(total.item(), gradient, positive(), positive, is_kinked=True)
         information = _with_last_columns(self.design.gram(-of_rows.detach()), [-column for column in of_constants])
-        return Expansion(total.item(), self._in_coefficients(first, count), information, positive, drift)
+        return Expansion(total.item(), gradient, information, positive, drift)
 
     def _in_coefficients(self, derivatives: list[Tensor], count: int) -> Tensor:
         vector = self.design.transposed(torch.stack(derivatives[:count], 1).detach())
@@ -114,7 +138,9 @@ def gradients(values: Tensor, inputs: list[Tensor], again: bool = False) -> list
     """Of the sum of the `values`. With `again` they can be differentiated in turn."""
     if not values.requires_grad:
         return [torch.zeros_like(each) for each in inputs]
-    return list(torch.autograd.grad(values.sum(), inputs, retain_graph=True, create_graph=again, materialize_grads=True))
+    return list(
+        torch.autograd.grad(values.sum(), inputs, retain_graph=True, create_graph=again, materialize_grads=True)
+    )
 
 
 def _with_last_columns(matrix: Arrow, columns: list[Tensor]) -> Arrow:

@@ -1,8 +1,8 @@
 """Chooses λ on a quadratic expansion of the likelihood, steps to its maximum, and expands again.
 
 The search for λ then never touches the rows, and needs no derivative of the likelihood above the third. That one
-enters as the drift a = ∂ log|H|/∂β, by which the expansion's score gains ½ a·(β − β₀). So where the passes come to rest,
-the gradient in log λ is that of the true Laplace score.
+enters as the drift a = ∂ log|H|/∂β, by which the expansion's score gains ½ a·(β − β₀). So where the passes come to
+rest, the gradient in log λ is that of the true Laplace score.
 
 A dispersion that is chosen along with β is too small, as RSS/n is. Such coefficients are `restricted`: they too
 minimise the Laplace score, which for a normal distribution gives RSS/(n − edf).
@@ -31,6 +31,7 @@ from torchcal.penalised.penalties import Penalties, Penalty, entries_of, pools_o
 # Distances are squared, and in standard errors.
 _ARRIVED = 1e-5
 _NEAR = 1.0
+_STALLED = 0.01
 _FAR_PER_ROW = 0.1  # beyond this the expansion is too poor to choose λ on
 _MOST_PASSES = 200
 _MOST_CHOICES = 60  # then λ is held, in case it cycles between near ties
@@ -218,7 +219,12 @@ class _Search:
                 chosen.point.eta = self.eta + move
                 messages = chosen.messages + self.likelihood.family.complaints(chosen.point.eta)
                 break
-            if not self._advance(point, criterion.value, tilt, move, distances[-1]):
+            length = self._advance(point, criterion.value, tilt, move, distances[-1])
+            if expansion.is_kinked and not holds and length * distances[-1] < _STALLED:
+                point.coef = self.coef
+                messages = [] if distances[-1] < len(self.design.slot) else ["The search stalled at a kink."]
+                break
+            if not length:
                 messages = ["No step raised the likelihood."]
                 break
         return reported(chosen._replace(iterations=iterations, messages=messages))
@@ -256,23 +262,27 @@ class _Search:
         criterion.drift = drift + 2 * tilt
         return tilt
 
-    def _advance(self, point: Point, value: float, tilt: Tensor, move: Tensor, distance: float) -> bool:
-        """Along the step to this `point`, as far as the true likelihood gains. `value` is the present one."""
+    def _advance(self, point: Point, value: float, tilt: Tensor, move: Tensor, distance: float) -> float:
+        """Along the step to this `point`, as far as the true likelihood gains on its present `value`.
+
+        It returns the share of the step that it took.
+        """
         step = point.coef - self.coef
 
         def penalty(coef: Tensor) -> float:
             return float(coef @ self.penalties.times(point.lam, coef) / 2 - tilt @ (coef - self.coef))
 
-        def attempt(length: float) -> tuple[float, tuple[Tensor, Tensor]]:
+        def attempt(length: float) -> tuple[float, tuple[Tensor, Tensor, float]]:
             coef = self.coef + length * step
             eta = self.eta + length * move
-            return penalty(coef) - self.likelihood.value(eta, coef) - self.log_prior(coef), (coef, eta)
+            return penalty(coef) - self.likelihood.value(eta, coef) - self.log_prior(coef), (coef, eta, length)
 
         before = penalty(self.coef) - value
         found = halved(attempt, before, tries=_MOST_HALVINGS, gain=0.1 * distance * point.scale, size=len(move))
-        if found is not None:
-            self.coef, self.eta = found
-        return found is not None
+        if found is None:
+            return 0.0
+        self.coef, self.eta, length = found
+        return length
 
     def _as_observed(self, chosen: selection.Selection, expansion: Expansion) -> selection.Selection:
         """With the observed information, for the covariance, even if the search has used its stand-in."""
@@ -281,4 +291,6 @@ class _Search:
         factor = observed.factor_at(point.rho)
         if math.isfinite(factor.logdet):
             return chosen._replace(point=_Drifting(observed, point.rho, point.coef, point.eta, factor))
-        return chosen._replace(messages=["The likelihood has no clear maximum: the data cannot tell its parameters apart."])
+        return chosen._replace(
+            messages=["The likelihood has no clear maximum: the data cannot tell its parameters apart."]
+        )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.inference.approximate.newton import newton
+from torchcal.io import SavedFields
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, as_parameters, unique
 from torchcal.parameters.results import BestFit
@@ -29,8 +30,10 @@ _DISTANCE = 1e-3  # of the other parameters from their mode, in standard deviati
 
 
 @dataclass(frozen=True, eq=False)
-class Scales(BestFit, Judged):
+class Scales(BestFit, Judged, SavedFields):
     """`theta` has the chosen parameters, and the others at their mode given those. `scales` has each chosen c."""
+
+    KIND = "Scales"
 
     theta: np.ndarray
     names: list[str]

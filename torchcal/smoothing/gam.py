@@ -1,10 +1,13 @@
 """Generalised additive models, from a formula and a data frame."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+import pandas as pd
+import pyro
 import pyro.distributions as dist
 import torch
 from scipy import sparse, stats
@@ -12,39 +15,52 @@ from torch import Tensor
 
 from torchcal.arrays import Numbers, as_numpy, as_tensor, is_constant, refer
 from torchcal.distributions import is_predicting
-from torchcal.errors import InputError
-from torchcal.formula.coding import model_matrix
+from torchcal.errors import ConvergenceWarning, InputError
 from torchcal.formula.coefficients import Coefficients
 from torchcal.formula.matrix import ModelMatrix
-from torchcal.formula.parsing import parse
-from torchcal.formula.regression import Regression, require_level, standard_error
-from torchcal.formula.sites import batch_factor, row_site, shared_site
+from torchcal.formula.sites import batch_factor, for_a_shared_site, row_site, shared_site
+from torchcal.formula.surface import Kernels
 from torchcal.formula.table import Column, Frame, Table
+from torchcal.io import PathLike, Savable
 from torchcal.io.savable import Record
-from torchcal.likelihoods import Binomial, Likelihood
-from torchcal.likelihoods.base import Linked
-from torchcal.likelihoods.families import INVERSE_LINKS
-from torchcal.likelihoods.named import as_linked, link_of
-from torchcal.penalised.fit import Fit, reml
+from torchcal.penalised.fit import Fit
+from torchcal.seeds import Seed
+from torchcal.smoothing import monotone, summary
+from torchcal.smoothing.assessment import Assessment, assess
 from torchcal.smoothing.effect import Effect
+from torchcal.smoothing.estimation import estimate
+from torchcal.smoothing.families.base import Observations, Response, Search
+from torchcal.smoothing.families.classical import Autoregressive
+from torchcal.smoothing.families.cox import Cox
+from torchcal.smoothing.families.named import FamilyLike, Formulas, response_of
+from torchcal.smoothing.families.parametric import Parametric
+from torchcal.smoothing.posterior import Predicting, generator
+from torchcal.smoothing.residuals import quantile_residuals
+from torchcal.smoothing.significance import term_test
+from torchcal.verdict import warn_unless_converged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LINES = 50
 _LOG_NOISE_SD = 3.0  # of the prior on the log of a Gaussian's noise, about its fitted value
 
 
-class GAM(Regression):
+class GAM(Predicting):
     """link(E y) = the sum of the formula's terms, with every smoothing parameter chosen by REML.
 
     Calling it gives `predict`. A frame with a tensor column gives tensors, differentiable in that column and in the
     coefficients `beta`. Any other frame gives NumPy.
 
     Args:
-        formula: Such as "y ~ s(x) + te(u, v) + re(g) + z + offset(o)".
-        family: "gaussian", "poisson" or "binomial"; or `tc.Gaussian()`, `tc.Poisson()` or `tc.Binomial(trials)`.
+        formula: Such as "y ~ s(x) + te(u, v) + re(g) + log(z) + offset(o)". Or a dict that gives some of the family's
+            parameters a formula, a number or a column's name each, as {"loc": "y ~ s(x)", "scale": "~ s(z)"} does.
+            The others are estimated, as one number each.
+        family: "gaussian", "poisson", "binomial", "negative_binomial", "gamma", "tweedie", "beta", "student_t",
+            "ordered", "multinomial", "zero_inflated_poisson", "zero_inflated_negative_binomial",
+            "gaussian_location_scale" or "cox". Or the class of any torch or Pyro distribution. Or a likelihood, such as
+            `tc.Binomial(trials)` or `tc.NegativeBinomial(theta)`.
         link: For a binomial, "logit" or "probit".
+        kernels: gpytorch kernels, under the names by which terms such as gp(x, kernel=name) know them.
 
     Example:
         gam = GAM("y ~ s(x)", family="poisson").fit(frame)
@@ -53,72 +69,77 @@ class GAM(Regression):
 
     KIND = "GAM"
 
-    def __init__(self, formula: str, family: str | Likelihood = "gaussian", link: str | None = None) -> None:
+    def __init__(
+        self,
+        formula: Formulas,
+        family: FamilyLike = "gaussian",
+        link: str | None = None,
+        *,
+        kernels: "Kernels | None" = None,
+    ) -> None:
         super().__init__()
+        refer(self, kernels=dict(kernels or {}), _declared=None)
+        self.kernels: Kernels
+        self._declared: Response
         self._configure(formula=formula, family=family, link=link)
 
-    def _configure(self, *, formula: str, family: str | Likelihood, link: str | None) -> None:  # type: ignore[override]
-        refer(self, likelihood=as_linked(family))
-        self.likelihood: Linked
+    def _configure(self, *, formula: Formulas, family: FamilyLike, link: str | None) -> None:  # type: ignore[override]
+        if isinstance(self._declared, Parametric) and family == self._declared.name:  # a state dict has only the name
+            family = self._declared.definition.as_given()
+        self.response = self._declared = response_of(formula, family, link)
         self.formula = formula
-        self.family = self.likelihood.NAME
-        self.link = link_of(self.likelihood, link)
-        self._parsed = parse(formula)
+        self.family = self.response.name
+        self.link = self.response.link
 
     def fit(
-        self, frame: Frame, weights: Column | None = None, *, max_iterations: int = 1000, progress: bool = True
+        self,
+        frame: Frame,
+        weights: Column | None = None,
+        *,
+        ar1: str | bool = False,
+        max_iterations: int = 1000,
+        progress: bool = True,
     ) -> Self:
         """Places the knots, and chooses the smoothing parameters and the coefficients. It returns the model.
 
         Args:
-            frame: A data frame, or a dict of columns.
-            weights: An array or a column's name: inverse variances up to a factor, exposures, or numbers of trials.
+            frame: A data frame, a dict of columns, or a file's name.
+            weights: An array or a column's name: inverse variances up to a factor for a Gaussian, gamma or Tweedie
+                response, exposures for a Poisson one, numbers of trials for a binomial one, and otherwise how many
+                times each row counts.
+            ar1: For Gaussian errors that are correlated from each row to the next of its series: the column that labels
+                the series, or True if there is one series. The rows of each must be in their order in time.
             max_iterations: Of the search for the smoothing parameters.
             progress: Whether a long search shows a bar.
         """
         table = Table(frame).detached()
         if not table.rows:
             raise InputError("The data have no rows.")
-        y = table.constant(self._parsed.response)
-        w = table.weights(weights)
-        if not w.any():
+        response = (self._declared if ar1 is False else Autoregressive(self._declared, ar1)).placed(table)
+        data = response.observations(table, weights)
+        if not data.weights.any():
             raise InputError("All the weights are zero.")
-        matrix = model_matrix(self._parsed.terms, table, np.flatnonzero(w))
-        if self.family == "gaussian" and weights is None:
-            _require_replicates(matrix, table)
-
-        def name(column: int) -> str:
-            return "the straight part of " * (matrix.owner(column)[0].kind == "smooth") + matrix.describe(column)
-
-        result = reml(
-            matrix.sparse(table),
-            as_numpy(y),
-            matrix.penalties(),
-            self.likelihood,
-            self.link,
-            None if weights is None else w,
-            table.total(self._parsed.offsets),
-            max_iterations=max_iterations,
-            progress=progress,
-            name=name,
-        )
+        response.require_valid(data)
+        with torch.no_grad():
+            found = estimate(response, table, data, self.kernels, Search(max_iterations, progress))
+        assessment = assess(found, data)
         with self._refitting():
-            self._adopt(matrix, result)
+            self.response = found.response
+            self._adopt(found.predictors.matrix, list(found.predictors.owners), found.fit, assessment)
+        warn_unless_converged(found.fit.verdict, "The smoothing fit")
+        if assessment.misfits:
+            warnings.warn(" ".join(["The model does not fit the data.", *assessment.misfits]), ConvergenceWarning, 2)
         return self
 
-    def _adopt(self, matrix: ModelMatrix, result: Fit) -> None:
+    def _adopt(self, matrix: ModelMatrix, owners: list[int], result: Fit, assessment: Assessment) -> None:
         variance = result.covariance_diagonal(unconditional=True)
         self.matrix = matrix
+        self.owners = owners
         self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale)
         self._result = result
-        self._messages = result.messages
+        self._assessment = assessment
+        self._messages = result.messages + assessment.misfits
         self._copies: tuple[Tensor, dict[str, Effect]] | None = None
-
-    @property
-    def result(self) -> Fit:
-        """The `Fit` as it was found: coefficients, smoothing parameters and their covariance."""
-        self._require_fitted()
-        return self._result
 
     @property
     def terms(self) -> dict[str, Effect]:
@@ -136,71 +157,18 @@ class GAM(Regression):
         variance = result.covariance_diagonal()
         log_lambdas = np.split(result.log_lambda, np.cumsum([np.prod(basis.axes) for basis in self.matrix.bases])[:-1])
         for (basis, span), log_lambda in zip(self.matrix.placed(), log_lambdas, strict=True):
-            effect = Effect.from_record(basis.record())
+            effect = Effect.from_record(basis.record(), self.kernels)
             effect.adopt(as_numpy(result.coef)[span], variance[span], log_lambda, result.scale)
             yield effect
 
     def _held_fit(self) -> Fit:
-        return replace(self.result, coef=as_numpy(self.beta.value).astype(float))
-
-    def _known(self, labels: str | Collection[str]) -> Collection[str]:
-        self._require_fitted()
-        return self.matrix.labels(labels)
-
-    def _eta(self, table: Table, coef: Tensor, exclude: Collection[str] = ()) -> Tensor:
-        return self.matrix.times(table, coef, self._known(exclude)) + table.total(self._parsed.offsets, coef)
-
-    def _estimate(self, table: Table, exclude: Collection[str]) -> tuple[Tensor, Tensor]:
-        """The sum of the terms, and its variance."""
-        coef = self._coef(table)
-        values, columns = self.matrix.rows(table, self._known(exclude))
-        between = self.matrix.new_level_variance(table, self.beta.mean_squares(), self._known(exclude))
-        return (values * coef[columns]).sum(-1), self.result.unconditional.of_rows(values, columns) + between
-
-    def predict(self, frame: Frame, exclude: Collection[str] = (), *, link: bool = False) -> Numbers:
-        """(..., rows): the mean of y at each row of the `frame`, or its `link`.
-
-        The terms in `exclude` count as zero, and need no columns.
-        """
-        table = Table(frame)
-        eta = self._eta(table, self._coef(table), exclude)
-        return table.in_kind(eta if link else INVERSE_LINKS[self.link](eta))
-
-    forward = predict
-
-    def interval(
-        self, frame: Frame, level: float = 0.95, exclude: Collection[str] = (), *, observation: bool = False
-    ) -> tuple[Numbers, Numbers]:
-        """The lower and upper credible limits of `predict`.
-
-        Args:
-            frame: The covariates.
-            level: The probability between the limits.
-            exclude: The labels of terms that count as zero.
-            observation: For a Gaussian, the limits of a new observation of weight 1, in place of the mean's.
-        """
-        require_level(level)
-        if observation and self.family != "gaussian":
-            raise InputError("observation=True is for the gaussian family. Other intervals are for the mean.")
-        table = Table(frame)
-        value, variance = self._estimate(table, exclude)
-        eta = value + table.total(self._parsed.offsets, value)
-        freedom = self.result.freedom if self.family == "gaussian" else np.inf
-        half = float(stats.t.ppf((1 + level) / 2, freedom)) * standard_error(variance + observation * self.result.scale)
-        mean = INVERSE_LINKS[self.link]
-        return table.in_kind(mean(eta - half)), table.in_kind(mean(eta + half))
-
-    def effect(self, term: str, frame: Frame) -> tuple[Numbers, Numbers]:
-        """The value on the link scale of the `term` with that label, at each row of the `frame`, and its error."""
-        (term,) = self._known(term)
-        table = Table(frame)
-        value, variance = self._estimate(table, [basis.label for basis in self.matrix.bases if basis.label != term])
-        return table.in_kind(value), table.in_kind(standard_error(variance))
+        return replace(self.result, coef=as_numpy(self._held()).astype(float), unconditional=self._covariance())
 
     def loss(self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None) -> Tensor:
-        """−log likelihood + ½ βᵀSβ/φ at the held coefficients, for any torch optimiser. `fit` ends at its minimum.
+        """−log likelihood + ½ βᵀSβ/φ at the held coefficients, for any torch optimiser.
 
-        The knots, the smoothing parameters and a Gaussian's noise φ stay as they were fitted.
+        The knots, the smoothing parameters and a Gaussian's noise φ stay as they were fitted. `fit` ends at its
+        minimum, except that it corrects a family's other parameters for the degrees of freedom that the terms use.
 
         Args:
             frame: The covariates and the response.
@@ -209,9 +177,15 @@ class GAM(Regression):
         """
         self._require_fitted()
         table = Table(frame)
-        rows = self._rows(table, weights, self.beta.value, self.placement.new_tensor(self.result.scale))
-        log_likelihood = rows.log_prob(self._observed(table, weights)).sum(-1)
-        return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
+        noise = self.placement.new_tensor(self.result.scale)
+        rows = self.response.log_likelihood(self._etas(table, self._held()), self._data(table, weights), noise)
+        return self.beta.penalty() - batch_factor(table.rows, total_rows) * rows.sum(-1)
+
+    def _data(self, table: Table, weights: Column | None, with_response: bool = True) -> Observations:
+        data = self.response.observations(table, weights, with_response)
+        if data.y is not None and data.y.ndim == 1 and is_constant(data.y):  # it refuses what the fit would
+            self.response.require_valid(data)
+        return data.to(self.placement)
 
     def pyro_model(
         self, frame: Frame, weights: Column | None = None, *, total_rows: int | None = None
@@ -219,7 +193,8 @@ class GAM(Regression):
         """The fully Bayesian model, on the fitted knots, for Pyro's samplers and guides. It returns its sites' values.
 
         The sites are "log_lambda", "beta", a Gaussian's "log_noise", and "y". The last is drawn under `Predictive`,
-        or if the frame has no response. With weights that are exposures or trials it holds counts.
+        or if the frame has no response. With weights that are exposures or trials it holds counts. Cox's model
+        has its partial likelihood as the factor "y".
 
         Args:
             frame: The covariates, which may be other sites' values, and the response.
@@ -230,67 +205,129 @@ class GAM(Regression):
         table = Table(frame)
         values = {}
         scale = self.placement.new_tensor(self.result.scale)
-        if self.family == "gaussian":
+        if self.response.has_noise:
             fitted = scale.log() / 2
             error = scale.new_tensor(2 * max(self.result.freedom, 1)).rsqrt()
             values["log_noise"] = shared_site("log_noise", dist.Normal(fitted, _LOG_NOISE_SD), fitted, error)
             scale = (2 * values["log_noise"]).exp()
         values |= self.beta.sites(scale)
-        is_observed = self._parsed.response in table.names and not is_predicting()
-        rows = self._rows(table, weights, values["beta"], scale)
-        y = self._observed(table, weights) if is_observed else None
-        return values | {"y": row_site("y", rows, y, total_rows=total_rows)}
+        is_observed = table.has(self.response.formula.response) and not is_predicting()
+        data = self._data(table, weights, is_observed)
+        eta = self._etas(table, monotone.clamped(self.matrix, values["beta"]))
+        if is_observed and isinstance(self.response, Cox):
+            total = self.response.log_likelihood(eta, data, scale).sum(-1)
+            pyro.factor("y", batch_factor(table.rows, total_rows) * for_a_shared_site(total, 0))
+            return values
+        rows = self.response.distribution(eta, data, scale)
+        counts = self.response.multiplicities(data) if data.is_weighted else None
+        if counts is not None and ((counts == 0) | (counts == 1)).all():
+            rows = rows.mask(counts > 0)
+            counts = None
+        y = self.response.observed(data) if is_observed else None
+        return values | {"y": row_site("y", rows, y, counts, total_rows)}
 
-    def _rows(self, table: Table, weights: Column | None, coef: Tensor, scale: Tensor) -> dist.TorchDistribution:
-        """The distribution of each row's response."""
-        w = table.weights(weights).to(coef)
-        rows = self.likelihood.at_predictor(self._eta(table, coef), self.link, w.where(w > 0, 1), scale[..., None])
-        return rows if weights is None else rows.mask(w > 0)
+    def residuals(self, frame: Frame, weights: Column | None = None, *, seed: Seed = 0) -> Numbers:
+        """(rows,): quantile residuals, which are standard normal if the model is right, whatever its family.
 
-    def _observed(self, table: Table, weights: Column | None) -> Tensor:
-        y = table.numbers(self._parsed.response)
-        w = table.weights(weights)
-        if y.ndim == 1 and is_constant(y):  # it refuses what the fit would
-            self.likelihood.of_rows(as_tensor(y).cpu(), None if weights is None else w, self.link)
-        return self.likelihood.observed(y.to(self.placement), w.where(w > 0, 1).to(self.placement))
+        Args:
+            frame: The covariates and the response.
+            weights: As for `fit`. A row of weight 0 gives NaN.
+            seed: For counts, categories and censored times, whose residuals are drawn within their intervals.
+        """
+        table = Table(frame)
+        eta = self._etas(table, self._coef(table))
+        data = self._data(table, weights)
+        rows = self.response.distribution(eta, data, self.placement.new_tensor(self.result.scale))
+        values = quantile_residuals(rows, self.response.observed(data), data, generator(seed))
+        return table.in_kind(as_tensor(values, self.placement).where(data.weights > 0, torch.nan))
 
     def coefficients(self) -> dict[str, tuple[float, float]]:
         """The estimate and standard error of each linear coefficient, in the columns' own units and origin."""
         result = self._held_fit()
-        linear = [(basis, span) for basis, span in self.matrix.placed() if basis.kind == "linear"]
-        names = [basis.describe(i) for basis, _ in linear for i in range(basis.size)]
+        count = len(self.response.formulas)
+        placed = [(*pair, owner) for pair, owner in zip(self.matrix.placed(), self.owners, strict=True)]
+        linear = [(basis, span, owner) for basis, span, owner in placed if basis.kind == "linear" and owner < count]
+        names = [basis.describe(i) for basis, _, _ in linear for i in range(basis.size)]
         if not names:
             return {}
-        rows = sparse.eye_array(len(names), len(result.coef), format="lil")
-        for basis, span in linear:
-            if basis.centre.any():  # only with an intercept, which comes first
-                rows[0, span.start] = -float(basis.centre)
+        intercepts = {owner: span.start for basis, span, owner in linear if basis.is_intercept}
+        rows = sparse.eye_array(len(result.coef), format="lil")
+        for basis, span, owner in linear:
+            if basis.centre.any() and owner in intercepts:
+                rows[intercepts[owner], span.start] = -float(basis.centre)
+        rows = rows.tocsr()[np.r_[tuple(span for _, span, _ in linear)]]
         errors = np.sqrt(as_numpy(result.variance(rows, unconditional=True)))
         return {name: (float(b), float(se)) for name, b, se in zip(names, rows @ result.coef, errors, strict=True)}
 
-    def summary(self) -> str:
-        """The verdict, the linear coefficients, and each penalised term's degrees of freedom."""
+    def family_parameters(self) -> dict[str, float]:
+        """The family's parameters that have no formula, such as "theta"; a Gaussian's variance "scale"; and "rho"."""
+        self._require_fitted()
+        response = self.response
+        owners = range(len(response.formulas), len(response.parameters))
+        values = self.beta.value.detach()[self.matrix.size - len(owners) :]
+        constants = {response.parameters[i]: float(response.value(i, v)) for i, v in zip(owners, values, strict=True)}
+        return response.estimates({"scale": self.result.scale} if response.has_noise else constants)
+
+    def term_tests(self) -> pd.DataFrame:
+        """Each term's `edf`, and a test that it is zero, with `rank`, `statistic` and `p_value`.
+
+        A smooth also has `basis_p_value`, which is small if the residuals still follow its columns.
+        """
         result = self.result
-        linear = [f"{b:12.5g} {se:12.5g}  {name}" for name, (b, se) in self.coefficients().items()]
-        if len(linear) > _MOST_LINES:
-            linear[_MOST_LINES:] = [f"and {len(linear) - _MOST_LINES} more: see coefficients()"]
-        penalised = [
-            f"{result.edf[span].sum():12.2f} {effect.size:12d} {effect.log_lambda.numel():12d}  {effect.label}"
-            + (f", sd {float(effect.prior_sd[0]):.4g}" if effect.kind == "random" else "")
-            for effect, (_, span) in zip(self._effects(), self.matrix.placed(), strict=True)
-            if effect.kind != "linear"
-        ]
-        noise = f", noise sd {result.scale**0.5:.5g}" if self.family == "gaussian" else ""
+        precision = as_numpy(self.beta.precision()).astype(float) / result.scale
+        basis_p_values = self._assessment.basis_p_values or [np.nan] * len(self.owners)
+        rows = {
+            basis.label: (*term_test(result, basis, span, precision, self._assessment.dispersion, self._freedom), p)
+            for (basis, span), p in zip(self.matrix.placed(), basis_p_values, strict=True)
+            if not basis.is_intercept
+        }
+        columns = ["edf", "rank", "statistic", "p_value", "basis_p_value"]
+        return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="term"), columns)
+
+    @property
+    def aic(self) -> float:
+        """−2 log likelihood + 2 degrees of freedom, which count the family's parameters and the choice of λ."""
+        result = self.result
+        others = len(self.family_parameters()) if self.response.has_noise else 0
+        return float(2 * (result.edf.sum() + result.selection_edf + others - self._assessment.log_likelihood))
+
+    @property
+    def deviance_explained(self) -> float:
+        """The share of the deviance about an intercept and the offsets that the main formula's terms remove."""
+        self._require_fitted()
+        return self._assessment.deviance_explained
+
+    def summary(self) -> str:
+        """The verdict, the measures of fit, the linear coefficients, and each term's degrees of freedom and tests."""
+        result = self.result
+        state = (
+            "NOT CONVERGED" if not result.converged else "Converged" if self.converged else "MISFIT, though converged"
+        )
+        numbers = self.family_parameters()
+        if self.response.has_noise:
+            numbers = {"noise sd": numbers.pop("scale") ** 0.5} | numbers
         lines = [
             f"{self.formula}  ({self.family}, {self.link} link, {len(result.fitted)} rows)",
-            f"{'Converged' if result.converged else 'NOT CONVERGED'} after {result.iterations} iterations: "
-            f"score {result.score:.4f}, edf {result.edf.sum():.2f}{noise}",
-            *self.verdict.messages,
-            *(f"Note: {note}" for note in self.verdict.notes),
+            f"{state} after {result.iterations} iterations: score {result.score:.4f}, edf {result.edf.sum():.2f}"
+            + "".join(f", {name} {value:.5g}" for name, value in numbers.items()),
         ]
-        for header, body in ((("estimate", "std. error"), linear), (("edf", "coefficients", "lambdas"), penalised)):
-            lines += ["", " ".join(f"{name:>12}" for name in header) + "  term", *body] if body else []
-        return "\n".join(lines)
+        if np.isfinite(self.aic):
+            lines.append(f"AIC {self.aic:.2f}, deviance explained {self.deviance_explained:.1%}")
+        lines += [*self.verdict.messages, *(f"Note: {note}" for note in self.verdict.notes)]
+        linear = (
+            ((b, se, 2 * stats.t.sf(abs(b) / se, self._freedom)), name) for name, (b, se) in self.coefficients().items()
+        )
+        lines += summary.table(("estimate", "std. error", "p-value"), linear)
+        tests = self.term_tests()
+        terms = (
+            (
+                (round(tests.edf[e.label], 2), e.size, e.log_lambda.numel(), *tests.loc[e.label, "p_value":]),
+                e.label + (f", sd {float(e.prior_sd[0]):.4g}" if e.kind == "random" else ""),
+            )
+            for e in self._effects()
+            if e.kind != "linear" or e.size > 1
+        )
+        return "\n".join(lines + summary.table(("edf", "coefficients", "lambdas", "p-value", "basis check"), terms))
 
     def __repr__(self) -> str:
         return self.summary() if self.is_fitted else f"GAM({self.formula!r}, {self.family!r}), not fitted"
@@ -301,32 +338,64 @@ class GAM(Regression):
 
         return figure(self._held_fit(), self.matrix)
 
+    def plot_check(self, frame: Frame, weights: Column | None = None) -> "Figure":
+        """A matplotlib Figure of the quantile residuals on a `frame`, with its `weights` as for `fit`.
+
+        They are drawn against normal quantiles, the linear predictor and each smooth's columns.
+        """
+        from torchcal.smoothing.panels import check_figure
+
+        table = Table(frame)
+        residuals = as_numpy(self.residuals(frame, weights))
+        against = {"linear predictor": as_numpy(self.predict(frame, link=True))}
+        against |= {name: as_numpy(table.constant(name)) for basis in self.matrix.bases for name in basis.extents}
+        return check_figure(residuals, against)
+
     def record(self) -> Record:
-        record = {
-            "settings": {"formula": self.formula, "family": self.family, "link": self.link},
+        formula = self.formula
+        if isinstance(self.response, Parametric) and self.response.fixed:
+            given = formula if isinstance(formula, Mapping) else {self.response.parameters[0]: formula}
+            formula = {**given, **self.response.fixed}
+        return {
+            "settings": {"formula": formula, "family": self.family, "link": self.link},
             "fit": self.result.record(),
             "effects": self.matrix.record(),
+            "owners": self.owners,
+            "assessment": asdict(self._assessment),
             "held": self.beta.value,
+            **self.response.record(),
         }
-        if isinstance(self.likelihood, Binomial):
-            record["trials"] = self.likelihood.tables["trials"]
-        return record
 
     def _restore(self, record: Record) -> None:
-        if "trials" in record:
-            refer(self, likelihood=Binomial(record["trials"]))
-        self._adopt(ModelMatrix.from_record(record["effects"]), Fit.from_record(record["fit"]))
+        self._declared = self._declared.restored(record)
+        self.response = Autoregressive(self._declared, **record["ar1"]) if "ar1" in record else self._declared
+        matrix = ModelMatrix.from_record(record["effects"], self.kernels)
+        owners = record.get("owners", [0] * len(matrix.bases))
+        self._adopt(matrix, owners, Fit.from_record(record["fit"]), Assessment(**record.get("assessment", {})))
         self._restore_held(record)
+
+    @classmethod
+    def load(cls, path: PathLike, *, family: FamilyLike | None = None, kernels: "Kernels | None" = None) -> Self:
+        """What `save` wrote to `path`. Files hold no code, so give a `family` or `kernels` of your own again."""
+        record = _Contents.load(path).contents
+        model = cls(**record["settings"] | ({"family": family} if family else {}), kernels=kernels)
+        if model.family != record["settings"]["family"]:
+            raise InputError(f"{path} has the family {record['settings']['family']}, not {model.family}.")
+        with model._refitting():
+            model._restore(record)
+        return model
+
+
+@dataclass
+class _Contents(Savable):
+    KIND = GAM.KIND
+
+    contents: Record
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls(record)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
     return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
-
-
-def _require_replicates(matrix: ModelMatrix, table: Table) -> None:
-    for basis in matrix.bases:
-        if basis.kind == "random" and not basis.multipliers and len(basis.rows(table)[1].unique()) == table.rows:
-            raise InputError(
-                f"The model is not identifiable: {basis.label} has one row for each level, so it cannot be told "
-                "from the noise. Remove it."
-            )

@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy import stats
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
@@ -19,11 +20,12 @@ _Z = 1.96
 _MOST_CURVES = 6
 _MOST_LABELS = 20
 _MOST_POINTS = 300
+_MOST_RESIDUALS = 5000
 Estimate = Callable[[dict[str, np.ndarray], int], tuple[np.ndarray, np.ndarray]]
 
 
 def figure(fit: Fit, matrix: ModelMatrix) -> Figure:
-    shown = [(b, span.start) for b, span in matrix.placed() if b.margins or b.multipliers or b.groupings]
+    shown = [(b, span.start) for b, span in matrix.placed() if not b.is_intercept]
     if not shown:
         raise InputError("The model has only an intercept, so there is nothing to plot.")
     columns = min(len(shown), 3)
@@ -32,10 +34,33 @@ def figure(fit: Fit, matrix: ModelMatrix) -> Figure:
         result = Figure(figsize=(4.5 * columns, 3.6 * rows), layout="constrained")
         for i, (effect, start) in enumerate(shown):
             axes = result.add_subplot(rows, columns, i + 1, title=effect.label)
-            if effect.margins:
-                (_curves if len(effect.margins) == 1 else _surface)(axes, effect, _estimate(effect, start, fit))
+            if effect.extents:
+                (_curves if len(effect.extents) == 1 else _surface)(axes, effect, _estimate(effect, start, fit))
             else:
                 _coefficients(axes, effect, fit, start)
+    return result
+
+
+def check_figure(residuals: np.ndarray, against: dict[str, np.ndarray]) -> Figure:
+    kept = np.flatnonzero(np.isfinite(residuals))
+    shown = kept[:: 1 + len(kept) // _MOST_RESIDUALS]
+    columns = min(1 + len(against), 3)
+    rows = ceil((1 + len(against)) / columns)
+    with matplotlib.rc_context({"text.parse_math": False}):
+        result = Figure(figsize=(4.5 * columns, 3.6 * rows), layout="constrained")
+        axes = result.add_subplot(rows, columns, 1, xlabel="normal quantile", ylabel="quantile residual")
+        ranks = np.arange(1, len(shown) + 1)
+        expected, low, high = (
+            stats.norm.ppf(stats.beta.ppf(p, ranks, ranks[::-1])) for p in (0.5, 0.025, 0.975)
+        )  # of each order statistic
+        axes.fill_between(expected, low, high, color="grey", alpha=0.3, lw=0)
+        axes.plot(expected, np.sort(residuals[shown]), ".", ms=3)
+        for i, (name, x) in enumerate(against.items(), 2):
+            axes = result.add_subplot(rows, columns, i, xlabel=name, ylabel="quantile residual")
+            axes.plot(x[shown], residuals[shown], ".", ms=3, alpha=0.5)
+            runs = np.array_split(kept[np.argsort(x[kept])], np.clip(len(kept) // 20, 1, 30))
+            axes.plot([x[run].mean() for run in runs], [residuals[run].mean() for run in runs], color="black")
+            axes.axhline(0, color="grey", lw=0.7)
     return result
 
 
@@ -43,8 +68,8 @@ def _estimate(effect: Basis, start: int, fit: Fit) -> Estimate:
     """The effect and its standard error on a grid, at one level, with other columns at their middle or at 1."""
 
     def estimate(grid: dict[str, np.ndarray], level: int) -> tuple[np.ndarray, np.ndarray]:
-        fixed: dict[str, float | str] = {margin.column: margin.low + margin.span / 2 for margin in effect.margins}
-        fixed |= dict.fromkeys(effect.multipliers, 1.0) | {g.column: g.levels[level] for g in effect.groupings}
+        fixed: dict[str, float | str] = {column: sum(ends) / 2 for column, ends in effect.extents.items()}
+        fixed |= dict.fromkeys(effect.multipliers, 1.0) | effect.levels_at(level)
         rows = len(next(iter(grid.values())))
         table = Table({column: np.full(rows, value) for column, value in fixed.items()} | grid)
         values, columns = effect.rows(table)
@@ -55,28 +80,28 @@ def _estimate(effect: Basis, start: int, fit: Fit) -> Estimate:
 
 
 def _curves(axes: Axes, effect: Basis, estimate: Estimate) -> None:
-    (margin,) = effect.margins
-    x = margin.low + margin.span * np.linspace(0, 1, 200)
+    ((column, ends),) = effect.extents.items()
+    x = np.linspace(*ends, 200)
     lines = []
     for level in range(min(effect.levels, _MOST_CURVES)):
-        value, error = estimate({margin.column: x}, level)
+        value, error = estimate({column: x}, level)
         lines += axes.plot(x, value)
         axes.fill_between(x, value - _Z * error, value + _Z * error, color=lines[-1].get_color(), alpha=0.2, lw=0)
-    axes.set(xlabel=margin.column, ylabel="effect, with 95% band")
+    axes.set(xlabel=column, ylabel="effect, with 95% band")
     if effect.groupings:
         title = f"first {len(lines)} of {effect.levels}" if effect.levels > len(lines) else None
         axes.legend(lines, map(effect.level_name, range(len(lines))), title=title, fontsize="small")
 
 
 def _surface(axes: Axes, effect: Basis, estimate: Estimate) -> None:
-    first, second, *others = effect.margins
-    x, y = np.meshgrid(*(margin.low + margin.span * np.linspace(0, 1, 50) for margin in (first, second)))
-    value, _ = estimate({first.column: x.ravel(), second.column: y.ravel()}, 0)
-    held = [f"{m.column} = {m.low + m.span / 2:.3g}" for m in others]
-    held += [f"{g.column} = {g.levels[0]}" for g in effect.groupings]
+    first, second, *others = effect.extents
+    x, y = np.meshgrid(*(np.linspace(*effect.extents[column], 50) for column in (first, second)))
+    value, _ = estimate({first: x.ravel(), second: y.ravel()}, 0)
+    held = [f"{column} = {sum(effect.extents[column]) / 2:.3g}" for column in others]
+    held += [f"{column} = {level}" for column, level in effect.levels_at(0).items()]
     filled = axes.contourf(x, y, value.reshape(x.shape), levels=12)
     axes.figure.colorbar(filled, ax=axes, label=", ".join(["effect", *held]))
-    axes.set(xlabel=first.column, ylabel=second.column)
+    axes.set(xlabel=first, ylabel=second)
 
 
 def _coefficients(axes: Axes, effect: Basis, fit: Fit, start: int) -> None:

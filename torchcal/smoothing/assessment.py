@@ -1,0 +1,166 @@
+"""How well a fit describes its data: its likelihood, its deviance, and the checks for misfit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.formula.basis import Basis
+from torchcal.formula.table import Table
+from torchcal.smoothing.estimation import Estimate
+from torchcal.smoothing.families.base import Observations, Response
+from torchcal.smoothing.families.parametric import unwrapped
+
+_FALSE_ALARM = 1e-4  # of each check
+_MATERIAL_DISPERSION = 1.2  # at which a 95% interval covers 92.6%
+_SUSPECT_ALARM = 0.02  # for a smooth that uses nearly all its freedom
+_NEARLY_ALL = 0.92
+_FINE_WAVES = 60
+_ROWS_PER_WAVE = 3
+_BINS_PER_WAVE = 4
+_MOST_ENTRIES = 2**21  # of the waves on the bins of all levels that are checked
+_ROWS_FOR_EDGES = 20_000
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """`dispersion` is 1 unless counts vary more than their family allows. Format 1 stored none of this."""
+
+    log_likelihood: float = np.nan
+    deviance_explained: float = np.nan
+    dispersion: float = 1.0
+    basis_p_values: list[float] = field(default_factory=list)  # for each term; NaN unless it is a smooth
+    misfits: list[str] = field(default_factory=list)
+
+
+@torch.no_grad()
+def assess(found: Estimate, data: Observations) -> Assessment:
+    response, predictors, fit = found
+    eta = predictors.at(fit.coef)
+    noise = as_tensor(fit.scale)
+    log_likelihood = float(response.log_likelihood(eta, data, noise).sum())
+    explained = response.deviance_explained(eta, predictors.offsets[:, 0], data, noise, log_likelihood)
+
+    misfits = []
+    dispersion = _dispersion(response, eta, data, fit.freedom)
+    if dispersion > 1:
+        remedy = 'family="negative_binomial"' if "oisson" in response.name else "re() of a column that labels the rows"
+        misfits.append(
+            f"The counts are overdispersed: their variance is {dispersion:.3g} times that of the {response.name} "
+            f"family. Intervals and tests are widened to match, but smooths will be too rough. Use {remedy}."
+        )
+
+    scores = response.scores(eta, data, noise)
+    p_values = []
+    for (basis, span), owner in zip(predictors.matrix.placed(), predictors.owners, strict=True):
+        if basis.kind != "smooth":
+            p_values.append(np.nan)
+            continue
+        slope, variance = scores[owner]
+        edfs = as_numpy(fit.edf[span]).reshape(basis.levels, -1).sum(1).clip(0)
+        rows = _Rows(basis, predictors.table, slope, dispersion * variance, data.weights > 0)
+        # Waves twice as fine as the smooth, and then much finer ones along each column.
+        tests = [rows.pattern(list(basis.extents), 2 * basis.width + 2, edfs)]
+        tests += [rows.pattern([column], _FINE_WAVES, edfs ** (1 / len(basis.extents))) for column in basis.extents]
+        p_value, is_material = min(tests)
+        p_values.append(min(len(tests) * p_value, 1.0))
+        alarm = _SUSPECT_ALARM if edfs.sum() > _NEARLY_ALL * basis.size else _FALSE_ALARM
+        if p_values[-1] < alarm and is_material:
+            cause = "is not monotone, or its basis" if basis.monotone else "has a basis that"
+            misfits.append(
+                f"{basis.label} {cause} is too small: the residuals still follow {', '.join(basis.extents)} "
+                f"(p = {p_values[-1]:.1g}), so its intervals are too narrow. Double its k. If that does not help, the "
+                "rows are not independent: see re() and ar1=."
+            )
+    return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
+
+
+def _dispersion(response: Response, eta: Sequence[Tensor], data: Observations, freedom: float) -> float:
+    """The counts' variance over that of a Poisson or binomial family, if it is surely and materially above 1.
+
+    Each row gives r² − V − κ r, with κ the ratio of its third cumulant to its variance V. That has mean zero, and is
+    not upset by rare events. Whole numbers with weights are taken for repeated rows.
+    """
+    if response.has_noise or response.has_dispersion:
+        return 1.0
+    y = data.response
+    is_repeated = data.is_weighted and not response.formula.pair and bool((y == y.round()).all())
+    single = data._replace(weights=(data.weights > 0).double()) if is_repeated else data
+    rows = unwrapped(response.distribution(eta, single, y.new_ones(())))
+    if isinstance(rows, torch.distributions.Poisson):
+        skew = share = torch.ones_like(y)
+    elif isinstance(rows, torch.distributions.Binomial) and (rows.total_count > 1).any():
+        skew = 1 - 2 * rows.probs
+        share = (1 - 1 / rows.total_count).clamp(min=0)  # one trial cannot be overdispersed
+    else:
+        return 1.0
+    variance = rows.variance
+    residual = response.observed(single) - rows.mean
+    counts = data.weights if is_repeated else response.multiplicities(data)
+    weights = counts / (1 + variance)
+    kept = 1 - float((counts > 0).sum() - freedom) / float(counts.sum())  # by the residuals, of the variance
+    excess = float(weights @ (residual.square() - skew * residual - variance + (1 - kept) * share * variance))
+    error = float(2 * (weights / (1 + variance)) @ (variance.square() * share)) ** 0.5
+    effective = 2 * (float(weights @ (variance * share)) / error) ** 2 if error > 0 else 0
+    dispersion = 1 + excess / float(kept * weights @ variance)
+    # As a χ² of the same mean and variance, whose tail is longer than a normal's.
+    is_sure = (
+        effective > 0 and stats.chi2.sf(effective + excess / error * (2 * effective) ** 0.5, effective) < _FALSE_ALARM
+    )
+    return dispersion if is_sure and dispersion > _MATERIAL_DISPERSION else 1.0
+
+
+class _Rows:
+    """The likelihood's `slope` on each row in a smooth's own value, with the `variance` that the model gives it."""
+
+    def __init__(self, basis: Basis, table: Table, slope: Tensor, variance: Tensor, counted: Tensor) -> None:
+        for column in basis.multipliers:
+            values = table.constant(column)
+            slope = slope * values
+            variance = variance * values.square()
+        self.summands = slope, slope.square(), variance
+        self.levels = basis.levels
+        self.count = int(counted.sum())
+        self.sampled = counted.nonzero()[:: 1 + self.count // _ROWS_FOR_EDGES, 0]
+        self.level = torch.zeros(table.rows, dtype=torch.long)
+        for grouping in basis.groupings:
+            self.level = self.level * len(grouping.levels) + torch.from_numpy(grouping.codes(table, basis.label))
+        self.columns = {column: table.constant(column) for column in basis.extents}
+        for margin in basis.margins:
+            if margin.basis.cyclic:
+                self.columns[margin.column] = (self.columns[margin.column] - margin.low) % margin.span
+
+    def pattern(self, columns: list[str], wanted: int, edfs: np.ndarray) -> tuple[float, bool]:
+        """The score test for adding about this many waves to each level, of which the fit has taken out `edfs`.
+
+        It gives the p-value, and whether the squared bias exceeds the fit's variance. The waves are cosines in the
+        columns' ranks, on bins. The statistic is the smaller of those under the model's variances and under the rows'
+        own, so that neither outliers, nor noise that varies, nor rare events look like a pattern.
+        """
+        count = max(2, round(min(wanted, self.count / self.levels / _ROWS_PER_WAVE) ** (1 / len(columns))))
+        bins = count * (_BINS_PER_WAVE if len(columns) < 3 else 2)
+        along_one = as_tensor(np.cos(np.pi * np.outer(np.arange(bins) + 0.5, np.arange(count)) / bins))
+        waves = reduce(torch.kron, [along_one] * len(columns))
+        levels = min(self.levels, max(1, _MOST_ENTRIES // waves.numel()))
+
+        cell = self.level
+        for x in map(self.columns.__getitem__, columns):
+            edges = np.quantile(as_numpy(x[self.sampled]), np.arange(1, bins) / bins, method="lower")
+            cell = cell * bins + torch.bucketize(x, torch.from_numpy(edges))
+        size = levels * len(waves)
+        sums, own, expected = (cell.bincount(values, size)[:size].view(levels, -1) for values in self.summands)
+
+        def test(spread: Tensor) -> tuple[float, int]:
+            values, vectors = torch.linalg.eigh(waves.mT * spread[:, None] @ waves)
+            kept = values > 1e-10 * values[:, -1:]
+            return float((((sums @ waves)[:, None] @ vectors)[:, 0].square() / values)[kept].sum()), int(kept.sum())
+
+        statistic, rank = min(test(own), test(expected))
+        edf = float(edfs[:levels].sum())
+        freedom = max(rank - edf, 1)
+        return float(stats.chi2.sf(statistic, freedom)), statistic - freedom > edf

@@ -1,0 +1,92 @@
+"""From a family and a table to a fit: the terms, the kernels' length scales and the monotone constraints."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import optimize
+
+from torchcal.arrays import as_numpy
+from torchcal.errors import InputError
+from torchcal.formula.basis import Basis
+from torchcal.formula.coding import model_matrix
+from torchcal.formula.matrix import ModelMatrix
+from torchcal.formula.parsing import Declared
+from torchcal.formula.surface import Kernels, Process
+from torchcal.formula.table import Table
+from torchcal.penalised.fit import Fit
+from torchcal.smoothing.families.base import Observations, Response, Search
+from torchcal.smoothing.monotone import Projection
+from torchcal.smoothing.predictors import Predictors
+from torchcal.verdict import without_convergence_warnings
+
+_INTERCEPT = Declared("Intercept", "linear", ())
+_STRETCHES_TRIED = 6
+_STRETCH_TOLERANCE = 0.1  # of its logarithm
+
+
+class Estimate(NamedTuple):
+    response: Response
+    predictors: Predictors
+    fit: Fit
+
+
+def estimate(response: Response, table: Table, data: Observations, kernels: Kernels, search: Search) -> Estimate:
+    def at(stretches: Mapping[str, float]) -> Estimate:
+        predictors = _predictors(response, table, np.flatnonzero(data.weights), kernels, stretches)
+        fitted, fit = response.estimate(predictors, data, search)
+        return Estimate(fitted, predictors, fit)
+
+    with without_convergence_warnings():
+        best = at({})
+        stretches: dict[str, float] = {}
+        for basis in best.predictors.matrix.bases:
+            if isinstance(basis.surface, Process) and (span := basis.surface.log_stretches(kernels)):
+                tried = {0.0: best}
+
+                def score(log_stretch: float, label: str = basis.label, tried: dict[float, Estimate] = tried) -> float:
+                    found = at(stretches | {label: float(np.exp(log_stretch))})
+                    if found.fit.score < next(iter(tried.values())).fit.score:
+                        tried.clear()
+                        tried[log_stretch] = found
+                    return found.fit.score
+
+                grid = np.linspace(*span, _STRETCHES_TRIED)
+                middle = grid[np.argmin([score(point) for point in grid])]
+                bounds = np.clip(middle + (grid[1] - grid[0]) * np.array([-1, 1]), *span)
+                optimize.minimize_scalar(score, bounds=bounds, method="bounded", options={"xatol": _STRETCH_TOLERANCE})
+                ((log_stretch, best),) = tried.items()
+                stretches[basis.label] = float(np.exp(log_stretch))
+    return _made_monotone(best)
+
+
+def _predictors(
+    response: Response, table: Table, seen: np.ndarray, kernels: Kernels, stretches: Mapping[str, float]
+) -> Predictors:
+    """The terms of any parameter but the main one are labelled with its name, as in "scale: s(z)"."""
+    bases: list[Basis] = []
+    owners = []
+    for owner, parameter in enumerate(response.parameters):
+        terms = response.formulas[owner].terms if owner < len(response.formulas) else [_INTERCEPT]
+        if not response.has_intercept:  # the other terms are still coded beside one
+            terms = [_INTERCEPT, *(term for term in terms if term.variables)]
+        if owner:
+            terms = [replace(term, label=f"{parameter}: {term.label}") for term in terms]
+        own = list(model_matrix(terms, table, seen, monotone=True, kernels=kernels, stretches=stretches).bases)
+        if not response.has_intercept and not (own := own[1:]):
+            raise InputError(f"The {response.name} family has no intercept, so the formula needs another term.")
+        bases += own
+        owners += [owner] * len(own)
+    offsets = torch.stack([table.total(formula.offsets) for formula in response.formulas], 1)
+    return Predictors(ModelMatrix(bases), owners, table, offsets)
+
+
+def _made_monotone(found: Estimate) -> Estimate:
+    response, predictors, fit = found
+    if not any(basis.monotone for basis in predictors.matrix.bases):
+        return found
+    coef = Projection(predictors.matrix, fit.covariance())(as_numpy(fit.coef))
+    fitted = as_numpy(response.mean(predictors.at(coef), predictors.table))
+    return found._replace(fit=replace(fit, coef=coef, fitted=fitted))

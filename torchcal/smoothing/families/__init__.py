@@ -1,0 +1,1 @@
+"""How a GAM's response depends on its linear predictors."""
