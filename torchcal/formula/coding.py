@@ -73,7 +73,9 @@ def model_matrix(
         else:
             basis = _product(term, data, terms, sampled)
         is_line = term.kind == "linear" and basis.multipliers and not (basis.groupings or basis.margins)
-        if (basis.centred and term.kind == "smooth") or (has_intercept and is_line):
+        # An interaction's margins are centred, and their products are left as they are.
+        is_interaction = term.form == "interaction" and len(term.variables) > 1
+        if (basis.centred and term.kind == "smooth" and not is_interaction) or (has_intercept and is_line):
             basis.centre += basis.mean(table, seen)
         bases.append(basis)
     return ModelMatrix(bases)

@@ -112,7 +112,10 @@ def _dispersion(response: Response, eta: Sequence[Tensor], data: Observations, f
     is_sure = (
         effective > 0 and stats.chi2.sf(effective + excess / error * (2 * effective) ** 0.5, effective) < _FALSE_ALARM
     )
-    return dispersion if is_sure and dispersion > _MATERIAL_DISPERSION else 1.0
+    if not (is_sure and dispersion > _MATERIAL_DISPERSION):
+        return 1.0
+    # It often grows with the count, and then the intervals at large counts need more than its average.
+    return max(dispersion, float(counts @ residual.square() / (kept * counts @ variance)))
 
 
 class _Rows:
