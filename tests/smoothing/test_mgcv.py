@@ -103,8 +103,8 @@ def test_the_errors_with_the_uncertainty_of_the_smoothing_parameters():
 
 def test_an_interaction_is_the_same_part_of_the_surface():
     gam, theirs, rows, _ = fitted("ti")
-    effect, error = gam.effect("ti(x,z)", rows)
-    assert rms((effect - theirs["terms"]["ti(x,z)"]["fit"]) / error) < 0.3
+    effect, _ = gam.effect("ti(x,z)", rows)
+    assert rms((effect - theirs["terms"]["ti(x,z)"]["fit"]) / errors(gam, rows)) < 0.3
 
 
 @pytest.mark.parametrize("name", ["adaptive", "monotone"])

@@ -107,7 +107,7 @@ class Basis(nn.Module):
         hold(self, strengths=as_numpy(strengths).astype(float).reshape(-1, self.width))
 
     def functions(self, table: Table) -> Tensor:
-        """(..., rows, width): their values, whatever each row's level."""
+        """(..., rows, width): their values at a `table`, whatever each row's level."""
         factors = [margin(table.numbers(margin.column)) for margin in self.margins]
         values, *others = factors or [self.surface(table) if self.surface else self.centre.new_ones(table.rows, 1)]
         for other in others:

@@ -39,6 +39,9 @@ _MOST_HALVINGS = 50
 _ITERATIONS_WHILE_FAR = 4
 _HIGHEST_WHILE_FAR = 4.0  # above the balance; a λ that ran to infinity far from the maximum would stay there
 _REACHES = (math.inf, 3.0, 0.5)  # how far log λ may fall in a pass, if the information is indefinite
+_OPENING = 2  # passes
+_LEAST_SWING = 0.2
+_LEAST_SHARE = 0.25
 _DEEPEST = 12.0
 
 
@@ -47,6 +50,16 @@ class Anchor(NamedTuple):
 
     centre: np.ndarray
     precision: np.ndarray
+
+
+class _Step(NamedTuple):
+    change: Tensor
+    distance: float
+    reach: float  # the largest change in the main predictor
+
+    def runs_away_from(self, last: "_Step") -> bool:
+        """Whether the steps gain ever less, and get no shorter."""
+        return self.reach > max(0.9 * last.reach, 0.1) and self.distance < 0.6 * last.distance
 
 
 class _Quadratic(Family):
@@ -181,48 +194,56 @@ class _Search:
         self.eta = offset + design.times(self.coef)
 
     def run(self, max_iterations: int) -> Fit:
+        is_exact = self.likelihood.family.quadratic
         rho: Tensor | None = None
-        distances = [math.inf]
-        moves = [math.inf]
+        last = _Step(torch.zeros_like(self.coef), math.inf, math.inf)
+        length = 1.0
+        has_been_near = False
         iterations = 0
         messages = [f"The coefficients or λ were still moving after {_MOST_PASSES} passes over the data."]
         for number in range(_MOST_PASSES):
             expansion = self.likelihood.expansion(self.eta, self.coef)
             if not (math.isfinite(expansion.value) and expansion.gradient.isfinite().all()):
                 raise NoMode("The likelihood or its gradient is not finite. Check the response and the family.")
-            is_far = not self.likelihood.family.quadratic and distances[-1] > _FAR_PER_ROW * len(self.eta)
-            holds = rho is None and is_far
-            is_near = distances[-1] < _NEAR or self.likelihood.family.quadratic
+            is_near = is_exact or last.distance < _NEAR
+            holds = rho is None and not is_near and last.distance > _FAR_PER_ROW * len(self.eta)
             criterion, first, floor = self._approximated(expansion, rho, is_near)
             tilt = torch.zeros_like(self.coef) if holds else self._add_drift(criterion, expansion, first)
-            budget = max_iterations - iterations if is_near else min(_ITERATIONS_WHILE_FAR, max_iterations - iterations)
+            budget = min(max_iterations - iterations, max_iterations if is_near else _ITERATIONS_WHILE_FAR)
             chosen = selection.choose(
                 criterion.at(first),
                 0 if holds or number > _MOST_CHOICES else budget,
                 polish=False,
-                pooling=not holds and min(distances[:-1], default=math.inf) > _NEAR,
+                pooling=not (holds or has_been_near),
                 floor=floor,
             )
             point = chosen.point
             iterations += chosen.iterations
+            has_been_near |= is_near
             self.pools = list(point.criterion.pools)
-            rho = None if holds else point.rho
 
-            step = point.coef - self.coef
-            move = self.design.times(step)
-            distances.append(float(step @ point.factor.matrix.times(step)) / point.scale)
-            moves.append(float(move[:, 0].abs().max()))
-            if distances[-1] < _ARRIVED and is_near and not holds:
-                if moves[-1] > max(0.9 * moves[-2], 0.1) and distances[-1] < 0.6 * distances[-2]:
-                    raise criterion.unbounded(step)  # the steps gain ever less, and get no shorter
+            change = point.coef - self.coef
+            move = self.design.times(change)
+            pull = point.factor.matrix.times(change) / point.scale
+            step = _Step(change, float(change @ pull), float(move[:, 0].abs().max()))
+            if step.distance < _ARRIVED and is_near:
+                if step.runs_away_from(last):
+                    raise criterion.unbounded(change)
                 chosen = self._as_observed(chosen, expansion)
                 chosen.point.eta = self.eta + move
                 messages = chosen.messages + self.likelihood.family.complaints(chosen.point.eta)
                 break
-            length = self._advance(point, criterion.value, tilt, move, distances[-1])
-            if expansion.is_kinked and not holds and length * distances[-1] < _STALLED:
+
+            # With few rows to a group, λ and a dispersion each overshoot in answer to the other. A secant finds the
+            # share of a step that ends the swing.
+            swing = min(float(last.change @ pull) / last.distance, 0) if rho is not None and number > _OPENING else 0
+            share = max(length / (1 - swing), _LEAST_SHARE) if swing < -_LEAST_SWING else 1.0
+            length = self._advance(point, criterion.value, tilt, move, step.distance, share)
+            rho = None if holds else torch.lerp(first, point.rho, share)
+            last = step
+            if expansion.is_kinked and not holds and length * step.distance < _STALLED:
                 point.coef = self.coef
-                messages = [] if distances[-1] < len(self.design.slot) else ["The search stalled at a kink."]
+                messages = [] if step.distance < len(self.design.slot) else ["The search stalled at a kink."]
                 break
             if not length:
                 messages = ["No step raised the likelihood."]
@@ -262,8 +283,8 @@ class _Search:
         criterion.drift = drift + 2 * tilt
         return tilt
 
-    def _advance(self, point: Point, value: float, tilt: Tensor, move: Tensor, distance: float) -> float:
-        """Along the step to this `point`, as far as the true likelihood gains on its present `value`.
+    def _advance(self, point: Point, value: float, tilt: Tensor, move: Tensor, distance: float, share: float) -> float:
+        """Along the step to this `point`, up to a `share` of it, while the true likelihood gains on its `value`.
 
         It returns the share of the step that it took.
         """
@@ -272,13 +293,14 @@ class _Search:
         def penalty(coef: Tensor) -> float:
             return float(coef @ self.penalties.times(point.lam, coef) / 2 - tilt @ (coef - self.coef))
 
-        def attempt(length: float) -> tuple[float, tuple[Tensor, Tensor, float]]:
+        def attempt(part: float) -> tuple[float, tuple[Tensor, Tensor, float]]:
+            length = share * part
             coef = self.coef + length * step
             eta = self.eta + length * move
             return penalty(coef) - self.likelihood.value(eta, coef) - self.log_prior(coef), (coef, eta, length)
 
         before = penalty(self.coef) - value
-        found = halved(attempt, before, tries=_MOST_HALVINGS, gain=0.1 * distance * point.scale, size=len(move))
+        found = halved(attempt, before, tries=_MOST_HALVINGS, gain=0.1 * share * distance * point.scale, size=len(move))
         if found is None:
             return 0.0
         self.coef, self.eta, length = found
