@@ -166,6 +166,13 @@ def test_factors_offsets_quoted_names_and_tensors():
     assert isinstance(model.predict(columns, marginal=True), torch.Tensor)
 
 
+def test_the_scores_are_calibrated_on_computed_terms_as_they_were_written():
+    frame = cohort(300, skewed=False)
+    assert MarginalSlope("y ~ poly(a, 2) + exp(a)", "z1", chart=False).fit(frame).given == "poly(`a`, 2) + exp(a)"
+    with pytest.raises(tc.InputError, match="'z1' can be only one"):
+        MarginalSlope("y ~ exp(z1)", "z1")
+
+
 def test_save_and_load(charted, survival, tmp_path):
     for frame, model in (charted, survival):
         model.save(tmp_path / "slope.nc")

@@ -274,6 +274,15 @@ def test_a_single_value_stands_for_every_row(model):
     assert_array_equal(model.quantile({"x": torch.tensor(0.5)}, 0.9), model.quantile({"x": [0.5]}, 0.9))
 
 
+@pytest.mark.parametrize(
+    "terms", ["poly(x, 3) + log(x + 1):g", "s(x, k=5) + s(w, k=4) + ti(x, w, k=3)", "s(x, w, k=10)"]
+)
+def test_other_terms_and_a_computed_response(terms):
+    fit = TransformationModel(f"log(y + 1) ~ {terms}", knots=3, support=None).fit(FRAME)
+    assert_allclose(np.diag(fit.quantile(NEW, fit.cdf(NEW))), np.log(NEW.y + 1))
+    assert fit.score(simulated(2000, 3)).std() == pytest.approx(1, abs=4 / np.sqrt(2 * len(FRAME)))
+
+
 def test_rows_of_zero_weight_are_absent():
     padded = pd.concat([FRAME.assign(n=1), FRAME.assign(n=0, x=FRAME.x - 99, y=1e3)])
     fits = TransformationModel("y ~ s(x)").fit(FRAME), TransformationModel("y ~ s(x)").fit(padded, "n")

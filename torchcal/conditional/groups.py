@@ -18,6 +18,7 @@ def between_groups(matrix: ModelMatrix, table: Table, mean_squares: Tensor, excl
     excluded = [basis for basis in matrix.bases if basis.label in exclude]
     if not (unknown := {grouping.column for basis in excluded for grouping in basis.groupings if grouping.random}):
         return variance
-    columns = {name: table.frame[name] for name in table.names} | dict.fromkeys(unknown, np.full(table.rows, None))
+    for column in unknown:
+        table = table.replaced(column, np.full(table.rows, None))
     others = [basis.label for basis in matrix.bases if basis.label not in exclude]
-    return variance + matrix.new_level_variance(Table(columns), mean_squares, others)
+    return variance + matrix.new_level_variance(table, mean_squares, others)

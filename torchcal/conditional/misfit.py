@@ -24,13 +24,13 @@ def small_bases(
     seen = weights > 0
     messages = []
     for basis in matrix.bases:
-        if basis.kind != "smooth" or not basis.has_hull:
+        if basis.kind != "smooth":
             continue
         cell = as_numpy(basis.rows(table)[1])[seen, 0] // basis.width  # each row's level
-        most = (seen.sum() / _ROWS_A_BIN / basis.levels) ** (1 / len(basis.margins))
-        for margin in basis.margins:
-            x = as_numpy(table.constant(margin.column))[seen]
-            bins = max(1, int(min(_BINS_A_FUNCTION * len(margin.roughness), most)))
+        most = (seen.sum() / _ROWS_A_BIN / basis.levels) ** (1 / len(basis.extents))
+        bins = max(1, int(min(_BINS_A_FUNCTION * (basis.width + 1) ** (1 / len(basis.extents)), most)))
+        for column in basis.extents:
+            x = as_numpy(table.constant(column))[seen]
             cell = cell * bins + np.searchsorted(np.quantile(x, np.arange(1, bins) / bins), x)
         multiplier = math.prod(as_numpy(table.constant(name)) for name in basis.multipliers)
         if (share := _share_between(cell, (pulls * multiplier)[seen])) > harmless:

@@ -368,7 +368,7 @@ class MarginalSlope(Regression):
             row_site("y", rows, rows.sample(), counts, total_rows)
             return values
         eta = risk.eta(risk.index(self._index_rows(self.design, table)))
-        is_observed = self._formulas.outcome[-1] in table.names and not is_predicting()
+        is_observed = table.has(self._formulas.outcome[-1]) and not is_predicting()
         rows = dist.Bernoulli(logits=log_normal_cdf(eta) - log_normal_cdf(-eta), validate_args=False)
         y = self._events(table).to(eta) if is_observed else None
         return values | {"y": row_site("y", rows, y, counts, total_rows)}

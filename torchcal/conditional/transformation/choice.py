@@ -20,7 +20,7 @@ from torchcal.formula.coding import model_matrix
 from torchcal.formula.parsing import Formula
 from torchcal.formula.table import Table
 from torchcal.penalised.fit import Fit, reml
-from torchcal.penalised.reduced import Maximum, maximise
+from torchcal.penalised.reduced import Maximum
 from torchcal.verdict import without_convergence_warnings
 
 FEWEST_VALUES = 8
@@ -30,7 +30,6 @@ _MOST_LEAK = 1e-3  # the share of the responses that an unbounded fit may put be
 _LEAST_PILE = 0.02  # of the rows, on a bound or in the cell next to it
 _FEWEST_TO_CHOOSE = 60  # rows. With fewer, a choice between actions is mostly noise
 _MOST_TO_CHOOSE = 20_000  # rows, on which the candidates are fitted
-_PASSES_ON_TRIAL = 18  # after which another action goes on only if it is ahead
 _MARGIN = 2.0  # of log likelihood less edf, by which an action must beat that on the score
 _HEAVY_TAILS = 2.0  # the residuals' sd, over the one that their median size implies
 _MEDIAN_DEVIATION = 0.6745  # of a standard normal
@@ -87,7 +86,7 @@ class Choice:
         response, sample, likelihood, maximum = best
         if len(self.seen) > _MOST_TO_CHOOSE:
             likelihood = ChartLikelihood(likelihood.design, sample)
-            maximum = maximise(likelihood, maximum.coef, starts_near=True)
+            maximum = likelihood.finished(likelihood.searched(maximum.coef))
         return response, likelihood.design, sample, likelihood.solution(maximum)
 
     def _lattice(self) -> Lattice | None:
@@ -148,10 +147,7 @@ class Choice:
         merit = first.merit + _MARGIN
         for acts_on in self._alternatives():
             try:
-                other = self._candidate(first.response, rough, acts_on, _PASSES_ON_TRIAL)
-                if other.maximum.messages and other.merit > merit:
-                    likelihood = ChartLikelihood(other.likelihood.design, other.likelihood.sample)
-                    other = other._replace(maximum=maximise(likelihood, other.maximum.coef, starts_near=True))
+                other = self._candidate(first.response, rough, acts_on, merit)
             except InputError:  # the data cannot tell its coefficients apart, or are too far from it
                 continue
             if not other.maximum.messages and (other.merit > merit or best.maximum.messages):
@@ -200,16 +196,16 @@ class Choice:
             fit = self._additive(standard, self.counts / (1 + (residuals / (2 * typical)) ** 2))
         return rough._replace(fit=fit)
 
-    def _candidate(self, response: Response, rough: Rough, acts_on: str, passes: int | None = None) -> Candidate:
+    def _candidate(self, response: Response, rough: Rough, acts_on: str, to_beat: float = -np.inf) -> Candidate:
+        """One that is slow to converge is given up, unless its merit is above that `to_beat`."""
         if acts_on == "response":
             design, coef = self._sliding(self._resistant(rough))
         else:
             design, coef = self._fixed(response, rough, acts_on)
         sample = Sample.of(response, self.recorded, design.covariates(self.table), self.offset, self.counts)
         likelihood = ChartLikelihood(design, self._subset(sample))
-        likelihood.most_passes = passes or likelihood.most_passes
-        maximum = maximise(likelihood, likelihood.cone.with_even_slack(coef), starts_near=True)
-        return Candidate(response, sample, likelihood, maximum)
+        found = Candidate(response, sample, likelihood, likelihood.searched(likelihood.cone.with_even_slack(coef)))
+        return found._replace(maximum=likelihood.finished(found.maximum)) if found.merit > to_beat else found
 
     def _subset(self, sample: Sample) -> Sample:
         """Some rows at random, and enough of each level of a factor to estimate its effect."""

@@ -16,6 +16,7 @@ a few more observations of h′. The discount c makes up for those and for the f
 quadratic approximation, and steps to its maximum. Here `coef` is always β followed by the slack.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Kind, Observed, Response
 from torchcal.errors import InputError
 from torchcal.formula.basis import Basis
-from torchcal.penalised.reduced import Barrier, Maximum, Reducible
+from torchcal.penalised.reduced import Barrier, Maximum, Reducible, maximise
 
 _BARRIER_ROWS = 2.0  # the observations that the whole barrier is worth
 _LEAST_BARRIER_SHARE = 1e-5  # of the rows; with less, the maximum can be too near a face to resolve
@@ -40,6 +41,7 @@ _MOST_BARRIER_SHARE = 0.1
 # set that measure, and changes the barrier by a constant only.
 _FACE_SCALE = 1e-3
 _MOST_PASSES = 60
+_SLIDING_PASSES = 22  # in which λ is chosen
 _NEWTON_TOLERANCE = 1e-8
 _SCORING_TOLERANCE = 1e-4
 _ENTRIES_PER_CHUNK = 2**17  # of a Jacobian, which then stays in the cache
@@ -181,6 +183,18 @@ class ChartLikelihood(Reducible):
                 gradient += pull @ jacobian
         slack = self.cone.slack_size  # of which the data say nothing
         return nn.functional.pad(information, (0, slack, 0, slack)), nn.functional.pad(gradient, (0, slack))
+
+    def searched(self, start: Tensor) -> Maximum:
+        """With λ chosen. A `start` from a rough fit is near enough to the maximum to choose the first λ there."""
+        brief = copy.copy(self)
+        brief.most_passes = min(self.most_passes, _SLIDING_PASSES) if self.design.slides else self.most_passes
+        return maximise(brief, start, starts_near=True)
+
+    def finished(self, found: Maximum) -> Maximum:
+        """Beside a sharp edge, a sliding chart's quadratic holds only nearby, and λ can cycle. It is then held."""
+        if not (found.messages and self.design.slides):
+            return found
+        return maximise(self, found.coef, as_numpy(found.last.fit.log_lambda), select=False)
 
     def edf(self, maximum: Maximum) -> float:
         return float(maximum.last.fit.edf[: self.design.size].sum())

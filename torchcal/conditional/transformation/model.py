@@ -232,7 +232,7 @@ class TransformationModel(Predictions):
         pyro.factor("increasing", for_a_shared_site(nn.functional.logsigmoid(heights).sum(-1), 0))
         if is_predicting() and not any(site.get("is_observed") for site in own.trace.nodes.values()):
             coef = coef.where(heights.amin(-1, keepdim=True) > 0, torch.nan)
-        is_observed = self._parsed.response in table.names and not is_predicting()
+        is_observed = table.has(self._parsed.response) and not is_predicting()
         counts = None if weights is None else table.weights(weights).to(self.placement)
         if is_observed and len(self._outcome) > 1:
             rows = dist.Unit(self._log_prob(self._law(table, coef), table), validate_args=False)

@@ -31,11 +31,11 @@ class Recorded(NamedTuple):
         *entry, leave, event = columns
         y = as_tensor(table.numbers(leave), like)
         found = cls(y)
-        if is_whole or event in table.names:
+        if is_whole or table.has(event):
             events = table.constant(event)
             _require((events == 0) | (events == 1), f"The column {event!r} must hold 0 or 1")
             found = found._replace(censored=(events == 0).to(y.device))
-        if entry and (is_whole or entry[0] in table.names):
+        if entry and (is_whole or table.has(entry[0])):
             found = found._replace(entry=as_tensor(table.numbers(entry[0]), y))
         return found
 

@@ -11,6 +11,7 @@ from torchcal.arrays import as_numpy
 from torchcal.conditional.transformation.design import ACTS_ON, VARYING
 from torchcal.conditional.transformation.response import Support, limits
 from torchcal.errors import InputError
+from torchcal.formula.expressions import columns_in
 from torchcal.formula.parsing import Formula
 from torchcal.io.savable import Record
 
@@ -43,7 +44,8 @@ class Settings:
         if formula.terms[0].variables:
             raise InputError("A transformation model needs its intercept. Remove the 0 or -1 from the formula.")
         covariates = [v.column for term in formula.terms for v in (*term.variables, term.by) if v]
-        if formula.response in (*covariates, *formula.offsets):
+        read = {column for name in (*covariates, *formula.offsets) for column in columns_in(name)}
+        if read.issuperset(columns_in(formula.response)):
             raise InputError(f"The response {formula.response!r} cannot also be a covariate.")
 
     def record(self) -> Record:
