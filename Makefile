@@ -9,6 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist works
 FROM ?= wheel
 
 .PHONY: install demo tutorials lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
+.PHONY: calibration
 
 install: $(INSTALLED)
 
@@ -55,6 +56,9 @@ test-devices: $(INSTALLED)
 test-sanitizers: $(INSTALLED)
 	$(PYTEST) tests/ops -m sanitizers
 
+calibration: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m calibration $(ARGS)
+
 install-check: $(INSTALLED)
 	scripts/install_check.sh $(BIN)/python $(FROM)
 
@@ -63,7 +67,7 @@ ci: lint test test-devices test-sanitizers install-check
 gpu-check: $(INSTALLED)
 	$(BIN)/python scripts/gpu_check.py
 
-BENCHMARKS := $(addprefix bench-,conditional covariance cryoem global_potential optical_model overhead samplers smoothing transformation)
+BENCHMARKS := $(addprefix bench-,conditional covariance cryoem families global_potential optical_model overhead samplers smoothing transformation)
 JITR := .venv-jitr/bin/python
 ENTRIES ?= $(or $(TORCHCAL_REFERENCE),$(error Set TORCHCAL_REFERENCE, or ENTRIES to EXFOR entries))/reactions/exfor_nucleon_elastic.tar.xz
 

@@ -54,19 +54,19 @@ def test_a_smoothing_fit(opened):
 
 def test_a_transformation_model(opened, version):
     model = opened(tc.conditional.TransformationModel, "transformation")
-    expected = {1: [-0.1881733008, -9.5708584799], 2: [-0.1882071921, -9.5708100531]}
+    expected = {1: [-0.1881733008, -9.5708584799], 2: [0.0829166261, -8.0496029114]}
     assert_allclose(model.log_prob({"x": [0.3, 2], "g": ["a", "ü"], "y": [0.5, 1]}), expected[version])
 
 
-def test_a_conditional_covariance(opened):
+def test_a_conditional_covariance(opened, version):
     model = opened(tc.conditional.ConditionalCovariance, "covariance")
     assert model.is_conditional and model.columns == ["x"]
-    assert_allclose(model.log_prob([1, 2], 0.9), -2.9198288025)
+    assert_allclose(model.log_prob([1, 2], 0.9), {1: -2.9198288025, 2: -2.9577063626}[version])
 
 
 def test_a_marginal_slope_with_late_entry(opened, version):
     model = opened(tc.conditional.MarginalSlope, "marginal_slope")
-    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.1168768487], [0.2437253112]]}
+    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.11558947], [0.2439067459]]}
     assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), expected[version])
 
 

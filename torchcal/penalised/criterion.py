@@ -4,9 +4,11 @@ With H the penalised information and β the penalised mode, ∂V/∂ρⱼ = (q�
 qⱼ = λⱼ βᵀSⱼβ/φ, tⱼ = tr(H⁻¹ dH/dρⱼ) and dⱼ = λⱼ tr(S⁺Sⱼ).
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import isfinite
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,9 +18,10 @@ from torch import Tensor
 from torchcal.errors import InputError
 from torchcal.likelihoods.families import Family
 from torchcal.penalised.arrow import Arrow, Factor
-from torchcal.penalised.design import Design, find_atoms
+from torchcal.penalised.design import Design, Layout, find_atoms
 from torchcal.penalised.halving import halved
 from torchcal.penalised.penalties import Entries, Penalties, PseudoDeterminant, rotated
+from torchcal.penalised.pooling import Pool
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 50
@@ -32,7 +35,13 @@ class NoMode(InputError):
 
 
 class Criterion:
-    """`name` describes a column for messages. `prior` is a log density of ρ, in torch, which V then includes."""
+    """`name` describes a column for messages. `prior` is a log density of ρ, in torch, which V then includes.
+
+    V also includes the priors of the `pools`.
+    """
+
+    design: Layout
+    pools: Sequence[Pool] = ()
 
     def __init__(
         self,
@@ -64,13 +73,25 @@ class Criterion:
         self.gram = design.gram(weights).plus_diagonal(design.padding)
         self.working = design.transposed(slope + (weights * (eta - self.base)[:, None]).sum(-1))
         self.balance = self.penalties.balance(self.gram.diagonal())
-        self._require_identified()
+        self.require_identified()
+
+    def pooled(self, pools: Sequence[Pool]) -> Self:
+        """The same criterion under these pools. A pool's axes are balanced alike, whatever each group's size."""
+        if not pools:
+            return self
+        other = copy.copy(self)
+        other.pools = pools
+        other.prior = lambda rho: torch.stack([pool.log_prior(rho) for pool in pools]).sum()
+        other.balance = self.balance.clone()
+        for pool in pools:
+            other.balance[pool.axes] = self.balance[pool.axes].median()
+        return other
 
     def _describe(self, size: Tensor) -> str:
         """The column in which a vector of the solver's coefficients is largest."""
         return self.name(int(np.argmax(abs(self.rotation) @ size.numpy()[self.design.slot])))
 
-    def _require_identified(self) -> None:
+    def require_identified(self) -> None:
         # Penalties as strong as this leave only their null spaces to the data, and are still far from rounding.
         matrix = self.penalties.added_to(self.gram, self.balance.exp())
         share = Factor(matrix).pivots.square() / matrix.diagonal()
@@ -100,6 +121,10 @@ class Criterion:
         gram = self.gram if self.family.quadratic else self.design.gram(weights).plus_diagonal(self.design.padding)
         return Factor(self.penalties.added_to(gram, lam))
 
+    def reporting_factor(self, point: "Point") -> Factor:
+        """Of the information behind the covariance and the degrees of freedom."""
+        return self.factor(point.lam, self.family.information(point.eta))
+
     def _mode(self, lam: Tensor, coef: Tensor, eta: Tensor) -> tuple[Tensor, Tensor, Factor]:
         """Newton's method. η is updated by differences, so that a large mean does not add noise to each score."""
         arrived = False
@@ -111,7 +136,7 @@ class Criterion:
             if not isfinite(factor.logdet):
                 factor = self.factor(lam, _positive(-curvature))
             if not isfinite(factor.logdet):
-                raise self._unbounded(coef)
+                raise self.unbounded(coef)
             gradient = self.design.transposed(slope) - self.penalties.times(lam, coef)
             step = factor.solve(gradient)
             move = self.design.times(step)
@@ -120,11 +145,11 @@ class Criterion:
             decrement = float(gradient @ step)
             arrived = decrement < _DECREMENT
             if arrived and (move.abs() > 1e-3 * (1 + eta.abs())).any():
-                raise self._unbounded(step)
+                raise self.unbounded(step)
             length = 1.0 if arrived else self._step_length(lam, coef, eta, step, move, decrement)
             coef = coef + length * step
             eta = eta + length * move
-        raise self._unbounded(step)
+        raise self.unbounded(step)
 
     def _step_length(
         self, lam: Tensor, coef: Tensor, eta: Tensor, step: Tensor, move: Tensor, decrement: float
@@ -139,7 +164,7 @@ class Criterion:
             )
         return length
 
-    def _unbounded(self, direction: Tensor) -> NoMode:
+    def unbounded(self, direction: Tensor) -> NoMode:
         return NoMode(
             f"The likelihood keeps rising as {self._describe(direction.abs() * self.gram.diagonal().sqrt())} goes to "
             "infinity. This is perfect separation: it picks out rows whose outcomes are all alike, or all zero. "
@@ -212,6 +237,19 @@ class Point:
     @cached_property
     def gradient(self) -> Tensor:
         return (self.q + self.t - self.pseudo.d) / 2 + self.prior_gradient
+
+    def information(self, axes: Tensor) -> Tensor:
+        """The expected ∂²V/∂ρⱼ² = ½ tr[(S⁺ − H⁻¹) λⱼSⱼ]², on the axes of a mask that lie in different atoms."""
+        prior = self.pseudo.inverse(self.factor.matrix)
+        blocks = prior.blocks - self.factor.inverse.blocks
+        corner = prior.corner - self.factor.inverse.corner
+        S = self.penalties.added_to(prior.zeros(), self.lam * axes)
+        product = Arrow(blocks @ S.blocks @ blocks, S.links, corner @ S.corner @ corner)
+        return (self.lam * self.penalties.traces(product) / 2).clamp(min=0)
+
+    def under(self, criterion: Criterion) -> "Point":
+        """The same mode, under a criterion that differs only in its prior."""
+        return type(self)(criterion, self.rho, self.coef, self.eta, self.factor)
 
     @cached_property
     def _fourth(self) -> Tensor:
