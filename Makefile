@@ -50,7 +50,7 @@ ci: lint test test-devices test-sanitizers install-check
 gpu-check: $(INSTALLED)
 	$(BIN)/python scripts/gpu_check.py
 
-BENCHMARKS := $(addprefix bench-,conditional covariance cryoem global_potential optical_model overhead samplers smoothing transformation)
+BENCHMARKS := $(addprefix bench-,conditional covariance cryoem global_potential optical_model overhead reactions samplers smoothing transformation)
 JITR := .venv-jitr/bin/python
 ENTRIES ?= $(or $(TORCHCAL_REFERENCE),$(error Set TORCHCAL_REFERENCE, or ENTRIES to EXFOR entries))/reactions/exfor_nucleon_elastic.tar.xz
 

@@ -23,7 +23,7 @@ if(NOT Python_FOUND)
         "torchcal needs Python's C headers (Debian and Ubuntu: apt install python3-dev; "
         "Fedora: dnf install python3-devel).")
 endif()
-Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI module.cpp radial/cpu.cpp factors/cpu.cpp voxel/cpu.cpp)
+Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI module.cpp radial/cpu.cpp coupled/cpu.cpp factors/cpu.cpp voxel/cpu.cpp)
 target_include_directories(_cpu PRIVATE .)
 # Wide vectors cross function boundaries only before inlining, so the ABI note does not apply.
 target_compile_options(_cpu PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast)

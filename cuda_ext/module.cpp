@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "coupled/job.h"
 #include "dispatch.h"
 #include "factors/rows.h"
 #include "radial/numerov.h"
@@ -41,6 +42,7 @@ PyMethodDef methods[] = {
     {"limit_vector_bytes", limit_vector_bytes, METH_O, "Use vectors of at most this size; returns the size in use."},
     {"radial_forward", call<radial::Job, radial::forward>, METH_O, nullptr},
     {"radial_adjoint", call<radial::Job, radial::adjoint>, METH_O, nullptr},
+    {"coupled_solve", call<coupled::Job, coupled::solve>, METH_O, nullptr},
     {"voxel_insert", call<voxel::Job, voxel::insert>, METH_O, nullptr},
     {"voxel_gather", call<voxel::Job, voxel::gather>, METH_O, nullptr},
     {"voxel_solve", call<voxel::SolveJob, voxel::solve>, METH_O, nullptr},

@@ -77,3 +77,18 @@ def lead():
     )
     constraint = tc.Constraint([tc.Comparison(data, model)], [tc.terms.noise_fraction(log_eps)])
     return tc.Problem([constraint]), answer
+
+
+def beyond(name, projectile=None, Elab=None):
+    """A case of reactions/beyond: the file, its `meta` and its angles."""
+    case = load(f"reactions/beyond/{name}.json")
+    light, heavy = projectile or case["projectile"], case["target"]
+    masses = (931.49432 * light["mass_u"], 931.49432 * heavy["mass_u"])
+    reaction = tc.reactions.Reaction((heavy["A"], heavy["Z"]), (light["A"], light["Z"]), False, masses)
+    return case, {"reaction": reaction, "Elab": Elab or case.get("Elab_MeV")}, np.deg2rad(case.get("theta_deg", []))
+
+
+def fixed_potential(potential):
+    """(central, spin_orbit, args_from_params) from the numbers of a case."""
+    arguments = tuple(potential[name] for name in CENTRAL), tuple(potential[name] for name in SPIN_ORBIT[:3])
+    return potentials.central, potentials.spin_orbit, lambda workspace, *values: arguments

@@ -150,6 +150,9 @@ ELSEWHERE = {
     "ODEModel": "models/test_ode.py",
     "ElasticXS": "reactions/test_elastic.py",
     "KoningDelaroche": "reactions/test_koning_delaroche.py",
+    "InelasticXS": "reactions/test_direct_reactions.py",
+    "TransferXS": "reactions/test_direct_reactions.py",
+    "CoupledXS": "reactions/test_direct_reactions.py",
     "IsobaricAnalogPN": "reactions/test_charge_exchange.py",
 }
 every_module = pytest.mark.parametrize("name", CASES)

@@ -189,7 +189,7 @@ BAD = {
     "mass number first": lambda: Reaction((20, 40), (1, 0)),
     "No mass is tabulated": lambda: Reaction((400, 20), (1, 0)),
     "projectile, target": lambda: Reaction((40, 20), (1, 0), masses=(1.008, 39.96)),
-    "spins 0 and ½": lambda: bound(meta=PROTON | {"reaction": Reaction((40, 20), (2, 1))}),
+    "spins 0, ½ and 1": lambda: bound(meta=PROTON | {"reaction": Reaction((40, 20), (7, 3))}),
     "one tuple of arguments": lambda: ElasticXS("dXS/dA", potentials.woods_saxon, None, lambda w: (4.0, 0.6), []).bind(
         ANGLES, PROTON
     ),

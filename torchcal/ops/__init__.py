@@ -1,10 +1,14 @@
 """Native operators, each with a plain-torch twin."""
 
 from torchcal.ops.backend import cpu_kernels, cuda_status
+from torchcal.ops.coupled import Blocks, coupled_wave, coupled_wave_twin
 from torchcal.ops.factors import factor_log_prob, factor_quadratic, factor_stack
 from torchcal.ops.radial import radial_ratio, radial_ratio_twin, radial_wave, radial_wave_twin, wave_table
 
 __all__ = [
+    "Blocks",
+    "coupled_wave",
+    "coupled_wave_twin",
     "cpu_kernels",
     "cuda_status",
     "factor_log_prob",

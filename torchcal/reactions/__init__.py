@@ -4,19 +4,31 @@ from torchcal.reactions import koning_delaroche, potentials
 from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
 from torchcal.reactions.kinematics import Kinematics, Reaction, Workspace, momentum_transfer, rutherford
 from torchcal.reactions.koning_delaroche import KoningDelaroche
+from torchcal.reactions.levels import Level, Orbital
 from torchcal.reactions.measurement import Measurement, from_measurement
 from torchcal.reactions.observables.charge_exchange import IsobaricAnalogPN
 from torchcal.reactions.observables.elastic import ElasticXS
+from torchcal.reactions.observables.inelastic import InelasticXS
+from torchcal.reactions.observables.partial_waves import PartialWaves
+from torchcal.reactions.observables.rotational import CoupledXS
+from torchcal.reactions.observables.transfer import BoundState, TransferXS
 from torchcal.reactions.solvers.coulomb import coulomb_phase, coulomb_waves
 
 __all__ = [
+    "BoundState",
+    "CoupledXS",
     "DuplicateDataWarning",
     "ElasticXS",
+    "InelasticXS",
     "IsobaricAnalogPN",
     "Kinematics",
     "KoningDelaroche",
+    "Level",
     "Measurement",
+    "Orbital",
+    "PartialWaves",
     "Reaction",
+    "TransferXS",
     "Workspace",
     "coulomb_phase",
     "coulomb_waves",

@@ -18,6 +18,7 @@ ALPHA = 1 / 137.0359991
 AMU = 931.49410242  # MeV
 BARN = 100.0  # fm²
 SPIN_HALF = {(1, 0), (1, 1), (3, 1), (3, 2)}
+SPIN_ONE = {(2, 1), (6, 3)}
 
 
 class Nucleus(NamedTuple):
@@ -27,6 +28,13 @@ class Nucleus(NamedTuple):
     @property
     def N(self) -> int:
         return self.A - self.Z
+
+    @property
+    def spin(self) -> float | None:
+        """Of the ground state, if it is even-even or one of the light ions that we know."""
+        if self.Z % 2 == self.N % 2 == 0:
+            return 0.0
+        return 0.5 if self in SPIN_HALF else 1.0 if self in SPIN_ONE else None
 
     @property
     def mass(self) -> float:
@@ -104,6 +112,11 @@ class Reaction:
         return f"{self.projectile} + {self.target}"
 
 
+NEUTRON = Nucleus(1, 0)
+PROTON = Nucleus(1, 1)
+DEUTERON = Nucleus(2, 1)
+
+
 class Workspace(NamedTuple):
     """What `args_from_params` may depend on, besides the parameters: the `reaction` and its `kinematics`."""
 
@@ -112,6 +125,26 @@ class Workspace(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.reaction} at {self.kinematics.Elab:g} MeV"
+
+
+def beam_with(reaction: Reaction, Ecm: float) -> Workspace:
+    """The products of a reaction, as if the light one were a beam that gave them the energy `Ecm`."""
+    m, M = reaction.masses
+    return Workspace(reaction, reaction.kinematics(Ecm * (m + M) / M))
+
+
+def after_exciting(workspace: Workspace, energy: float) -> Kinematics:
+    """The motion once the target has taken `energy`, at the same reduced mass.
+
+    In a closed channel Ecm is negative, and k is the rate of decay.
+    """
+    reaction, before = workspace
+    if not energy:
+        return before
+    Ecm = before.Ecm - energy
+    decay = math.sqrt(2 * before.mu * max(-Ecm, 1e-12)) / HBARC
+    k = beam_with(reaction, Ecm).kinematics.k if Ecm > 0 else decay
+    return Kinematics(before.Elab * Ecm / before.Ecm, Ecm, before.mu, k, before.eta * before.k / k)
 
 
 def _nucleus(role: str, given: Sequence[int]) -> Nucleus:
@@ -171,15 +204,29 @@ def analog_channel(reaction: Reaction, Elab: float, ExIAS: float) -> Workspace:
         raise InputError(f"(p,n) to the analog state needs a proton on a target with N > Z, not {reaction}.")
     if not isinstance(ExIAS, Real) or not 0 <= (excitation := float(ExIAS)) < math.inf:
         raise InputError(f"ExIAS is the analog state's excitation energy in MeV, 0 or more; got {ExIAS!r}.")
-    neutron = Nucleus(1, 0)
     residual = Nucleus(target.A, target.Z + 1)
     # Only differences come from the table, so that a user's rounded masses leave Q alone.
     m, M = (
         mass + after.mass - before.mass
-        for mass, before, after in zip(reaction.masses, (reaction.projectile, target), (neutron, residual), strict=True)
+        for mass, before, after in zip(reaction.masses, (reaction.projectile, target), (NEUTRON, residual), strict=True)
     )
     Ecm = reaction.kinematics(Elab).Ecm + sum(reaction.masses) - m - M - excitation
     if Ecm <= 0:
         raise InputError(f"{reaction} at {Elab:g} MeV is {-Ecm:.3g} MeV below the threshold of the analog state.")
-    outgoing = Reaction(residual, neutron, reaction.relativistic, (m, M))
-    return Workspace(outgoing, outgoing.kinematics(Ecm * (m + M) / M))
+    return beam_with(Reaction(residual, NEUTRON, reaction.relativistic, (m, M)), Ecm)
+
+
+def stripping_channel(workspace: Workspace, binding: float) -> Workspace:
+    """The proton and the residual nucleus after (d,p) to a state with this `binding`, as if the proton were the beam.
+
+    Mass is conserved, as the Schrödinger equation needs: the target gains what the deuteron loses.
+    """
+    reaction, kinematics = workspace
+    if reaction.projectile != DEUTERON:
+        raise InputError(f"(d,p) needs a deuteron, projectile=(2, 1), not {reaction}.")
+    Ecm = kinematics.Ecm + binding - (NEUTRON.mass + PROTON.mass - DEUTERON.mass)
+    if Ecm <= 0:
+        raise InputError(f"{workspace} is {-Ecm:.3g} MeV below the threshold of (d,p) to this state.")
+    residual = Nucleus(reaction.target.A + 1, reaction.target.Z)
+    masses = (PROTON.mass, sum(reaction.masses) - PROTON.mass)
+    return beam_with(Reaction(residual, PROTON, reaction.relativistic, masses), Ecm)

@@ -11,7 +11,7 @@ from torchcal.declarations import Dataset
 from torchcal.errors import InputError
 from torchcal.io.frames import real_tensor
 from torchcal.reactions.kinematics import Nucleus, Reaction, analog_channel, rutherford, to_centre_of_mass
-from torchcal.reactions.solvers.amplitudes import ANGULAR, INTEGRAL
+from torchcal.reactions.quantities import ANGULAR, INTEGRAL
 
 _ATTRIBUTES = ("x", "x_units", "y", "y_units", "quantity", "statistical_err")
 _BARNS = {"b": 1.0, "barn": 1.0, "barns": 1.0, "mb": 1e-3, "mu-b": 1e-6, "ub": 1e-6, "nb": 1e-9, "fm^2": 1e-2}

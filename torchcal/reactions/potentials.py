@@ -78,7 +78,7 @@ def spin_orbit(
     return torch.complex(Vso * shape, Wso * thomas(r, Rso if Rwso is None else Rwso, aso if awso is None else awso))
 
 
-def charged_sphere(r: Tensor, charge_product: float, Rc: float) -> Tensor:
+def charged_sphere(r: Tensor, charge_product: float, Rc: Value) -> Tensor:
     """The Coulomb potential of a uniform sphere. `ElasticXS` adds it itself.
 
     Args:

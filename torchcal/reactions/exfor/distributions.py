@@ -13,7 +13,7 @@ from torchcal.reactions.exfor.records import Item, Subentry
 from torchcal.reactions.exfor.table import BARNS, DEGREES, MEV, PER_STERADIAN, PURE, Table, Unusable
 from torchcal.reactions.kinematics import AMU, Nucleus, to_centre_of_mass
 from torchcal.reactions.measurement import Measurement, Reported
-from torchcal.reactions.solvers.amplitudes import INTEGRAL
+from torchcal.reactions.quantities import INTEGRAL
 
 _UNITS = {"dXS/dA": (PER_STERADIAN, "b/sr"), "dXS/dRuth": (PURE, "no-dim"), "Ay": (PURE, "no-dim")}
 _ENERGIES = ("EN", "EN-CM", "EN-MEAN", "EN-APRX", "MOM")

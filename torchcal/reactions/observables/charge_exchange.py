@@ -1,7 +1,7 @@
 """(p,n) to the isobaric analog state, in the distorted-wave Born approximation."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.arrays import Scalar, UserData
+from torchcal.arrays import UserData
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import BARN, HBARC, Kinematics, Reaction, Workspace, analog_channel
-from torchcal.reactions.observables.elastic import OpticalModel, checked_angles, checked_grid
+from torchcal.reactions.observables.model import CoulombRadius, OpticalModel, checked_angles, checked_grid
 from torchcal.reactions.observables.predictor import ScatteringPredictor
-from torchcal.reactions.solvers.amplitudes import Angular
+from torchcal.reactions.solvers.amplitudes import Angular, Observable
 from torchcal.reactions.solvers.coulomb import coulomb_phase
-from torchcal.reactions.solvers.radial import Grid, Interaction, PartialWaves, Tables
-from torchcal.reactions.solvers.tuning import Tuner
-
-Potential = Callable[..., Tensor]
+from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential, no_potential
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables
+from torchcal.reactions.solvers.tuning import Settings, Tuner
 
 
 class ExchangeWorkspace(NamedTuple):
@@ -45,22 +44,26 @@ class IsobaricAnalogPN(OpticalModel):
         params, coulomb_radius, rtol, lmax, matching_radius, step: As for `ElasticXS`.
     """
 
+    quantities = ("dXS/dA",)
+
     def __init__(
         self,
         p_central: Potential,
         p_spin_orbit: Potential | None,
         n_central: Potential,
         n_spin_orbit: Potential | None,
-        args_from_params: Callable[..., Sequence[Sequence[Scalar]]],
+        args_from_params: Arguments,
         params: Iterable[Parameter],
-        coulomb_radius: float | Callable[[Workspace], float] | None = None,
+        coulomb_radius: CoulombRadius = None,
         rtol: float = 1e-3,
         *,
         lmax: int | None = None,
         matching_radius: float | None = None,
         step: float | None = None,
     ) -> None:
-        super().__init__("dXS/dA", args_from_params, params, coulomb_radius, rtol, lmax, matching_radius, step)
+        super().__init__(
+            "dXS/dA", args_from_params, params, coulomb_radius, Settings(rtol, step, matching_radius, lmax)
+        )
         self.p_central = p_central
         self.p_spin_orbit = p_spin_orbit
         self.n_central = n_central
@@ -83,8 +86,8 @@ class IsobaricAnalogPN(OpticalModel):
             Interaction(
                 channel,
                 potentials[first],  # type: ignore[arg-type]
-                _nothing if has_spin and potentials[first + 1] is None else potentials[first + 1],
-                _Half(self.args_from_params, workspace, potentials, first),
+                no_potential if has_spin and potentials[first + 1] is None else potentials[first + 1],
+                _Half(self.arguments, workspace, potentials, first),
                 self.radius_of_charge(channel),
             )
             for channel, first in ((entrance, 0), (workspace.exit, 2))
@@ -96,15 +99,11 @@ class IsobaricAnalogPN(OpticalModel):
         return f"IsobaricAnalogPN({', '.join(p.name for p in self.params)})"
 
 
-def _nothing(r: Tensor) -> Tensor:
-    return torch.zeros_like(r)
-
-
 @dataclass(frozen=True, eq=False)
 class _Half:
     """One nucleon's share of the arguments."""
 
-    args_from_params: Callable[..., Sequence[Sequence[Scalar]]]
+    args_from_params: Arguments
     workspace: ExchangeWorkspace
     potentials: Sequence[Potential | None]
     first: int
@@ -121,21 +120,21 @@ class _Half:
         return [by_place[i] if i in present else () for i in (self.first, self.first + 1)]
 
 
-class _Overlaps(PartialWaves):
+class _Overlaps(SphericalWaves):
     """∫ u_n (U_p − U_n) u_p dr in each channel, in place of S − 1."""
 
     def __init__(self, proton: Interaction, neutron: Interaction, grid: Grid) -> None:
         super().__init__(proton, grid)
-        self.neutron = PartialWaves(neutron, grid)
-        # The last radius holds ρ and not the wave.
-        self.quadrature = Tables(np.r_[np.full(grid.points - 1, grid.step), 0.0], 1.0 * self.l_dot_sigma)
+        self.neutron = SphericalWaves(neutron, grid)
+        self.work = 12 * grid.lmax * grid.points
+        self.coupling = Tables(self.l_dot_sigma)
 
     def __call__(self, values: Sequence[Tensor]) -> Tensor:
-        u_p, size_p, proton = self.distorted(values)
-        u_n, size_n, neutron = self.neutron.distorted(values)
+        u_p, size_p, _, proton = self.distorted(values)
+        u_n, size_n, _, neutron = self.neutron.distorted(values)
         differences = torch.stack([(p - n).to(u_p.dtype) for p, n in zip(proton, neutron, strict=True)], 1)
-        weights, l_dot_sigma = self.quadrature.like(u_p.real)
-        central, *spin_orbit = (differences * weights @ (u_p * u_n)).unbind(1)
+        (l_dot_sigma,) = self.coupling.like(u_p.real)
+        central, *spin_orbit = (self.grid.step * differences[..., :-1] @ (u_p * u_n)).unbind(1)
         return size_p * size_n * (central + spin_orbit[0] * l_dot_sigma if spin_orbit else central)
 
 
@@ -143,8 +142,7 @@ class _Exchange(Angular):
     """dσ/dΩ = 4 μ_p μ_n (|A|² + |B|²) / ((ħc)⁴ k_p³ k_n), with each overlap carrying the proton's Coulomb phase."""
 
     def __init__(self, angles: np.ndarray, proton: Interaction, neutron: Interaction, grid: Grid) -> None:
-        self.quantity = "dXS/dA"
-        self.waves = _Overlaps(proton, neutron, grid)
+        Observable.__init__(self, "dXS/dA", _Overlaps(proton, neutron, grid))
         reaction, p = proton.workspace
         n = neutron.workspace.kinematics
         excess = reaction.target.N - reaction.target.Z

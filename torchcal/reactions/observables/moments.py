@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal.arrays import Numbers
 from torchcal.models import Predictor
 from torchcal.parameters import Parameter
-from torchcal.reactions.solvers.radial import Interaction
+from torchcal.reactions.solvers.interaction import Interaction
 
 _STEP = 0.04  # fm
 _END = 40.0  # fm

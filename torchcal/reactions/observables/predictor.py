@@ -17,9 +17,9 @@ from torchcal.linalg import Select
 from torchcal.models import Member, Predictor
 from torchcal.modes import default_dtype, making_constants
 from torchcal.parameters import Gather, Layout, Parameter, Prior
-from torchcal.reactions.observables.stacking import Stack, plan
+from torchcal.reactions.observables.stacking import Shared, Solve, Stack, plan
 from torchcal.reactions.solvers.amplitudes import Observable
-from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.tuning import Tuner
 
 _NEIGHBOURHOOD = 0.03
@@ -53,15 +53,20 @@ class Tuned:
 
 
 class ScatteringPredictor(Predictor):
-    """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own."""
+    """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own.
 
-    def __init__(self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module]) -> None:
+    One that serves a single call is not `over_priors`, and is tuned for that call's values alone.
+    """
+
+    def __init__(
+        self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module], over_priors: bool = True
+    ) -> None:
         super().__init__(params)
         self.tuners = tuners
         self.networks = networks
         self.for_priors: Tuned | None = None
         self.for_last_call: Tuned | None = None
-        if all(p.block is not None for p in params):
+        if all(over_priors and p.block is not None for p in params):
             self.for_priors = Tuned(tuners, params, _probes(tuple(params)), strict=False)
 
     @property
@@ -93,10 +98,11 @@ class ScatteringPredictor(Predictor):
 
     def s_matrix(self, *values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """S for j = l + ½ and j = l − ½, without the Coulomb phase, at one parameter point and the first energy."""
-        if not self.tuners[0].stacks:
-            raise InputError("Only an elastic model has an S matrix.")
+        interaction = self.tuners[0].interaction
+        if not self.tuners[0].stacks or interaction.spin > 0.5:
+            raise InputError("s_matrix is for spins 0 and ½ in a spherical potential. Use model.partial_waves.")
         rows = [as_tensor(value)[None] for value in self.or_held(values)]
-        waves = self._tuned_for(rows, mapped=False).observables[0].waves
+        waves = SphericalWaves(interaction, self._tuned_for(rows, mapped=False).observables[0].waves.grid)
         plus, minus = np.split(1 + as_numpy(waves(rows)[0]), [waves.grid.lmax + 1])
         return plus, np.r_[plus[0], minus] if minus.size else plus
 
@@ -126,36 +132,42 @@ class _Solves(Compiled):
             self.labels += [label] * len(tuned.tuners)
             self.owners += [owner] * len(tuned.tuners)
 
-        self.parts: list[tuple[int, Stack | Observable]] = []
+        self.parts: list[tuple[int, Stack | Shared | Observable]] = []
         where: dict[int, np.ndarray] = {}
         width = 0
         for solves in plan(self.tuners, [o.waves.grid for o in observables], self.owners):
             first, *others = (i for solve in solves for i in solve.members)
-            part: Stack | Observable = observables[first]
-            if others:
-                with torch.no_grad(), default_dtype(torch.float64):
-                    part = stack = Stack(solves, self.tuners, self.gathers[self.owners[first]](setup.probes[:3]))
-                if stack.potentials.obstacle:
-                    reason = (
-                        f"the potential of {self.labels[first]} is called for each solve: {stack.potentials.obstacle}"
-                    )
-                    self.fallbacks = [*self.fallbacks, reason]
-                for i, observable in stack.observables.items():
-                    observables[i] = observable
-                    where[i] = width + stack.columns[i]
+            part: Stack | Shared | Observable = observables[first]
+            if others and self.tuners[first].stacks:
+                part = self._stack(solves, self.gathers[self.owners[first]](setup.probes[:3]))
             else:
+                part = Shared(solves[0], self.tuners) if others else part
+                self.call_count += 1
+                self.work_per_row += observables[first].waves.work
+            if isinstance(part, Observable):
                 where[first] = width + np.arange(part.size)
+            else:
+                for i, observable in part.observables.items():
+                    observables[i] = observable
+                    where[i] = width + part.columns[i]
             self.parts.append((self.owners[first], part))
             width += part.size
-            self.call_count += stack.potentials.call_count if others else 1
-            # A stack's overhead is large, so it asks for larger chunks. (p,n) keeps whole wave functions.
-            grid = solves[0].grid
-            entries = 10 if others else 30 if self.tuners[first].stacks else 12 * grid.lmax
-            self.work_per_row += len(solves) * grid.points * entries
         self.observables = observables
         self.restore = Select(np.concatenate([where[i] for i in range(len(observables))]), width)
         # A network used as a potential trains, and moves, with the problem.
         self.networks = nn.ModuleList({network: None for m in members for network in m.predictor.networks})
+
+    def _stack(self, solves: Sequence[Solve], probes: Sequence[Tensor]) -> Stack:
+        with torch.no_grad(), default_dtype(torch.float64):
+            stack = Stack(solves, self.tuners, probes)
+        if obstacle := stack.potentials.obstacle:
+            label = self.labels[solves[0].members[0]]
+            self.fallbacks = [*self.fallbacks, f"the potential of {label} is called for each solve: {obstacle}"]
+        self.call_count += stack.potentials.call_count
+        self.work_per_row += (
+            len(solves) * solves[0].grid.points * 10
+        )  # its overhead is large, so it asks for long chunks
+        return stack
 
     def forward(self, theta: Tensor) -> Tensor:
         values = [gather(theta) for gather in self.gathers]

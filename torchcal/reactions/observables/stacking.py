@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from torch import Tensor
 from torchcal.errors import brief
 from torchcal.ops import radial_ratio
 from torchcal.reactions.kinematics import Kinematics, Nucleus, Workspace
-from torchcal.reactions.solvers.amplitudes import INTEGRAL, Observable, of_amplitudes, removed_flux
-from torchcal.reactions.solvers.radial import DOUBLE, Grid, Interaction, PartialWaves, Tables, matched
+from torchcal.reactions.solvers.amplitudes import Angular, Integral, Observable, of_amplitudes, of_balance
+from torchcal.reactions.solvers.interaction import Interaction, first_of
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, flux_balance, matched
 from torchcal.reactions.solvers.tuning import Tuner
 
 # Costs for a batch of a dozen rows, in units of one channel's step: a radius of the potentials, and a call's overhead.
@@ -41,11 +42,17 @@ def plan(tuners: Sequence[Tuner], grids: Sequence[Grid], owners: Sequence[Hashab
     for i, (tuner, grid, owner) in enumerate(zip(tuners, grids, owners, strict=True)):
         interaction = tuner.interaction
         reaction, kinematics = interaction.workspace
-        functions = tuple(map(_key, (interaction.central, interaction.spin_orbit, interaction.args_from_params)))
+        functions = tuple(map(key_of, (interaction.central, interaction.spin_orbit, interaction.args_from_params)))
+        radius = key_of(interaction.coulomb_radius)
         is_given = any(setting is not None for setting in tuner.settings[1:])  # and so must not be padded
-        family = (owner, functions, reaction.projectile, reaction.relativistic, is_given and grid[1:])
-        system = (reaction.target, reaction.masses, kinematics, interaction.coulomb_radius, is_given and grid.step)
-        families[family if tuner.stacks else i][system].append(i)
+        family: Hashable = (
+            (owner, functions, callable(interaction.coulomb_radius) and radius),
+            (reaction.projectile, reaction.relativistic, is_given and grid[1:]),
+        )
+        system = (reaction.target, reaction.masses, kinematics, radius, is_given and grid.step)
+        if not tuner.stacks:
+            family = i if tuner.coupling is None else (family, system, key_of(tuner.coupling))
+        families[family][system].append(i)
     return [
         group
         for systems in families.values()
@@ -55,7 +62,7 @@ def plan(tuners: Sequence[Tuner], grids: Sequence[Grid], owners: Sequence[Hashab
     ]
 
 
-def _key(function: object) -> Hashable:
+def key_of(function: object) -> Hashable:
     try:
         hash(function)
     except TypeError:
@@ -66,13 +73,13 @@ def _key(function: object) -> Hashable:
 def _finest(grids: Sequence[Grid]) -> Grid:
     step = min(grid.step for grid in grids)
     points = math.ceil(max(grid.matching_radius for grid in grids) / step - 1e-9)
-    return Grid(step, points, max(grid.lmax for grid in grids))
+    return Grid(step, points, max(grid.lmax for grid in grids), max(grid.reach for grid in grids))
 
 
 def _by_size(solves: list[Solve]) -> list[list[Solve]]:
     """The split that best trades padding against calls. Padding adds radii and partial waves, and keeps the step."""
     solves = sorted(solves, key=lambda solve: solve.grid.points * (_RADIUS_COST + 2 * solve.grid.lmax))
-    sizes = np.array([solve.grid[1:] for solve in solves])
+    sizes = np.array([(solve.grid.points, solve.grid.lmax) for solve in solves])
     best = np.zeros(len(solves) + 1)
     starts = [0]
     for end in range(1, len(solves) + 1):
@@ -84,7 +91,7 @@ def _by_size(solves: list[Solve]) -> list[list[Solve]]:
     end = len(solves)
     while end:
         points, lmax = sizes[starts[end] : end].max(0).tolist()
-        groups.append([s._replace(grid=Grid(s.grid.step, points, lmax)) for s in solves[starts[end] : end]])
+        groups.append([s._replace(grid=s.grid._replace(points=points, lmax=lmax)) for s in solves[starts[end] : end]])
         end = starts[end]
     return groups
 
@@ -94,7 +101,7 @@ class Stack:
 
     def __init__(self, solves: Sequence[Solve], tuners: Sequence[Tuner], probes: Sequence[Tensor]) -> None:
         self.observables = {i: tuners[i].build(solve.grid) for solve in solves for i in solve.members}
-        waves: list[PartialWaves] = [self.observables[solve.members[0]].waves for solve in solves]
+        waves = [cast(SphericalWaves, self.observables[solve.members[0]].waves) for solve in solves]
         r, free, table, *matching = (np.stack(arrays) for arrays in zip(*(w.tables.arrays for w in waves), strict=True))
         scale = np.array([w.scale for w in waves])[:, None, None]
         self.tables = Tables(r, scale, free[:, None], table[0], *(array[:, None] for array in matching))
@@ -104,22 +111,52 @@ class Stack:
         for row, solve in enumerate(solves):
             for i in solve.members:
                 kinds[self.observables[i].quantity.replace("dRuth", "dA")][i] = row
-        self.readouts: list[_Tiles | _Sums] = []
+        self.readouts: list[_Tiles | _Sums | _Each] = []
         self.columns: dict[int, np.ndarray] = {}
         self.size = 0
-        for quantity, rows in kinds.items():
-            readout = (_Sums if quantity in INTEGRAL else _Tiles)([self.observables[i] for i in rows], [*rows.values()])
+        for rows in kinds.values():
+            observables: list[Any] = [self.observables[i] for i in rows]
+            kind = {Angular: _Tiles, Integral: _Sums}.get(type(observables[0]), _Each)
+            readout = cast(_Tiles | _Sums | _Each, kind(observables, [*rows.values()]))
             self.readouts.append(readout)
             self.columns |= {i: self.size + columns for i, columns in zip(rows, readout.columns, strict=True)}
             self.size += readout.size
 
     def __call__(self, values: Sequence[Tensor]) -> Tensor:
-        r, scale, free, waves, *matching = self.tables.like(values[0] if values else DOUBLE)
+        r, scale, free, waves, *matching = self.tables.like(first_of(values))
         central, *spin_orbit = self.potentials(r, values)
         central = torch.addcmul(free, central, scale).to(free.dtype)
         coupling = (scale * spin_orbit[0]).to(free.dtype) if spin_orbit else torch.zeros_like(central)
-        scattered = matched(radial_ratio(central, coupling, waves), *matching)
-        return torch.cat([readout(scattered) for readout in self.readouts], 1)
+        ratio = radial_ratio(central, coupling, waves)
+        solved = _Solved(ratio, matching, matched(ratio, *matching))
+        return torch.cat([readout(solved) for readout in self.readouts], 1)
+
+
+class Shared:
+    """Observables of one solve that is not spherical, such as the levels of a rotor. It serves as a `Stack` does."""
+
+    def __init__(self, solve: Solve, tuners: Sequence[Tuner]) -> None:
+        self.observables = {i: tuners[i].build(solve.grid) for i in solve.members}
+        self.waves = self.observables[solve.members[0]].waves
+        sizes = [observable.size for observable in self.observables.values()]
+        self.size = sum(sizes)
+        self.columns = dict(zip(solve.members, _consecutive(sizes), strict=True))
+
+    def __call__(self, values: Sequence[Tensor]) -> Tensor:
+        solution = self.waves(values)
+        return torch.cat([observable.of(solution) for observable in self.observables.values()], 1)
+
+
+def _consecutive(sizes: Sequence[int]) -> list[np.ndarray]:
+    return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+
+
+class _Solved(NamedTuple):
+    """Each tensor is (solves, rows, channels)."""
+
+    ratio: Tensor
+    matching: Sequence[Tensor]
+    scattered: Tensor
 
 
 class _Potentials:
@@ -144,7 +181,7 @@ class _Potentials:
         return (self._looped if self.obstacle else self._mapped)(r, values)
 
     def _looped(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = [interaction(radii, values) for interaction, radii in zip(self.interactions, r, strict=True)]
+        results = [_terms(interaction, radii, values) for interaction, radii in zip(self.interactions, r, strict=True)]
         return [torch.stack(potentials) for potentials in zip(*results, strict=True)]
 
     def _mapped(self, r: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -154,15 +191,22 @@ class _Potentials:
             reaction = copy.copy(self.interactions[0].workspace.reaction)
             reaction.target = Nucleus(A, Z)
             reaction.masses = (m, M)
-            return replace(self.interactions[0], workspace=Workspace(reaction, Kinematics(*kinematics)))(radii, values)
+            workspace = Workspace(reaction, Kinematics(*kinematics))
+            return _terms(replace(self.interactions[0], workspace=workspace), radii, values)
 
         return torch.func.vmap(one)(r, self.tables.like(r)[0])
+
+
+def _terms(interaction: Interaction, r: Tensor, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """All that depends on the parameters."""
+    central, *spin_orbit = interaction(r, values)
+    return interaction.with_varying_coulomb(central, r, values), *spin_orbit
 
 
 class _Tiles:
     """Angular observables of any lengths, cut into tiles of equal width for one batched product."""
 
-    def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
+    def __init__(self, observables: Sequence[Angular], solves: Sequence[int]) -> None:
         self.quantity = observables[0].quantity
         self.amplitudes = observables[0].amplitudes
         sizes = np.array([observable.size for observable in observables])
@@ -181,7 +225,8 @@ class _Tiles:
         ]
         self.size = width * len(tiles)
 
-    def __call__(self, scattered: Tensor) -> Tensor:
+    def __call__(self, solved: _Solved) -> Tensor:
+        scattered = solved.scattered
         solves, phase, basis, coulomb = self.tables.like(scattered.real)
         sides = torch.view_as_real(scattered.index_select(0, solves) * phase).permute(0, 3, 1, 2).flatten(1, 2)
         parts = (sides @ basis).view(len(basis), 2, scattered.shape[1], *coulomb.shape[3:]) + coulomb
@@ -195,6 +240,19 @@ class _Sums:
         self.tables = Tables(solves, [observable.tables.arrays[0] for observable in observables])
         self.columns = list(np.arange(self.size)[:, None])
 
-    def __call__(self, scattered: Tensor) -> Tensor:
-        solves, weights = self.tables.like(scattered.real)
-        return (removed_flux(self.quantity, scattered.index_select(0, solves)) @ weights)[..., 0].mT
+    def __call__(self, solved: _Solved) -> Tensor:
+        solves, weights = self.tables.like(solved.ratio.real)
+        balance = flux_balance(*(tensor.index_select(0, solves) for tensor in (solved.ratio, *solved.matching)))
+        return of_balance(self.quantity, balance, weights[:, None]).mT
+
+
+class _Each:
+    """Observables that read their own S matrices."""
+
+    def __init__(self, observables: Sequence[Observable], solves: Sequence[int]) -> None:
+        self.pairs = list(zip(observables, solves, strict=True))
+        self.size = sum(observable.size for observable in observables)
+        self.columns = _consecutive([observable.size for observable in observables])
+
+    def __call__(self, solved: _Solved) -> Tensor:
+        return torch.cat([observable.of(solved.scattered[solve]) for observable, solve in self.pairs], 1)

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import loggamma
+from scipy.special import loggamma, logsumexp
 
 from torchcal.errors import InputError
 
@@ -40,12 +40,7 @@ def coulomb_waves(lmax: int, eta: float, rho: float) -> CoulombWaves:
     # Steed's second fraction loses precision under the barrier, whereas G grows, and so is stable, inwards.
     outside = max(rho, 2 * eta + 2)
     slopes, sign = _regular_slopes(lmax, eta, outside)
-    outgoing = _outgoing_slope(eta, outside)
-    p = outgoing.real
-    q = outgoing.imag
-    F = sign / math.sqrt((slopes[0] - p) ** 2 / q + q)
-    G = F * (slopes[0] - p) / q
-    dG = p * G - q * F
+    G, dG = _steed(eta, outside, slopes[0], sign)
     if rho < outside:
         G, dG = _continued_inwards(G, dG, eta, outside, rho)
         slopes, _ = _regular_slopes(lmax, eta, rho)
@@ -65,9 +60,82 @@ def coulomb_waves(lmax: int, eta: float, rho: float) -> CoulombWaves:
     return CoulombWaves(Fs, np.where(overflowed, np.inf, Gs), Fs * slopes, np.where(overflowed, -np.inf, dGs))
 
 
+def coulomb_table(lmax: int, eta: float, rho: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """F and G, each (l, points), for many ascending `rho` at once. Where G overflows, both are zero."""
+    top = _forgetting_l(lmax, eta, rho[-1])
+    slopes = np.empty((lmax + 1, len(rho)))
+    slope = (top + 1) / rho + eta / (top + 1)
+    sign = np.ones(len(rho))
+    for l in range(top, 0, -1):
+        S = l / rho + eta / l
+        growth = S + slope
+        slope = S - (1 + (eta / l) ** 2) / growth
+        sign *= np.sign(growth)
+        slopes[min(l - 1, lmax)] = slope
+
+    G = np.empty_like(slopes)
+    F = np.empty_like(slopes)
+    G[0], dG = _irregular_s_wave(eta, rho, slopes[0], sign)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for l in range(lmax + 1):
+            if l:
+                S = l / rho + eta / l
+                R = math.hypot(1, eta / l)
+                G[l] = (S * G[l - 1] - dG) / R
+                dG = R * G[l - 1] - S * G[l]
+            F[l] = 1 / (slopes[l] * G[l] - dG)
+        is_finite = np.abs(G) < 1e280
+    return np.where(is_finite, F, 0.0), np.where(is_finite, G, 0.0)
+
+
+def decaying_wave(l: int, eta: float, rho: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """log W and W′/W at each `rho` = κr, for the wave of a closed channel, W → e^(−ρ) (2ρ)^(−η).
+
+    Whittaker's W is (2ρ)^(−η) e^(−ρ) ∫ t^(l + η) (1 + t/2ρ)^(l − η) e^(−t) dt / Γ(l + η + 1). In log t the integrand
+    is a smooth peak, for which a plain sum is exact to rounding.
+    """
+    power = l + eta + 1
+    log_t, step = np.linspace(min(math.log(rho.min()), 0) - 40 / power, math.log(60 + 4 * power), 1500, retstep=True)
+    t = np.exp(log_t)[:, None]
+    log_terms = power * log_t[:, None] - t + (l - eta) * np.log1p(t / (2 * rho))
+    log_integral = logsumexp(log_terms, 0)
+    slope = -1 - (eta + (l - eta) * (np.exp(log_terms - log_integral) * t / (t + 2 * rho)).sum(0)) / rho
+    return log_integral + math.log(step) - math.lgamma(power) - rho - eta * np.log(2 * rho), slope
+
+
+def _irregular_s_wave(eta: float, rho: np.ndarray, slopes: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """G₀ and G₀′ at ascending `rho`, from F₀′/F₀ and the sign of F₀."""
+    result = np.empty((2, len(rho)))
+    at = 2 * eta + 2
+    barrier = coulomb_waves(0, eta, at)
+    carried = (float(barrier.G[0]), float(barrier.dG[0]))
+    for i, x in reversed(list(enumerate(rho.tolist()))):
+        if x >= at:
+            result[:, i] = _steed(eta, x, slopes[i], signs[i])
+        else:
+            result[:, i] = carried = _continued_inwards(*carried, eta, at, x)
+            at = x
+    return result
+
+
+def _steed(eta: float, rho: float, slope: float, sign: float) -> tuple[float, float]:
+    """G₀ and G₀′ outside the barrier, from F₀′/F₀ and the sign of F₀."""
+    outgoing = _outgoing_slope(eta, rho)
+    p = outgoing.real
+    q = outgoing.imag
+    F = sign / math.sqrt((slope - p) ** 2 / q + q)
+    G = F * (slope - p) / q
+    return G, p * G - q * F
+
+
+def _forgetting_l(lmax: int, eta: float, rho: float) -> int:
+    """One so high that a downward recurrence from it forgets how it started."""
+    return int(max(lmax, rho) + 20 + 8 * rho ** (1 / 3) + 6 * (eta * rho) ** 0.25)
+
+
 def _regular_slopes(lmax: int, eta: float, rho: float) -> tuple[list[float], float]:
-    """F′/F for each l, and the sign of F₀, by recurrence down from an l whose start is forgotten."""
-    top = int(max(lmax, rho) + 20 + 8 * rho ** (1 / 3) + 6 * (eta * rho) ** 0.25)
+    """F′/F for each l, and the sign of F₀."""
+    top = _forgetting_l(lmax, eta, rho)
     slope = (top + 1) / rho + eta / (top + 1)
     sign = 1.0
     slopes = []

@@ -1,7 +1,7 @@
-"""From a potential to its S matrix, on one radial grid."""
+"""From a spherical potential to its S matrix, on one radial grid."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,63 +9,33 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import Scalar
-from torchcal.errors import InputError
 from torchcal.modes import making_constants
 from torchcal.ops import radial_ratio, radial_wave, wave_table
-from torchcal.reactions.kinematics import HBARC, Workspace
-from torchcal.reactions.potentials import charged_sphere
-from torchcal.reactions.solvers.coulomb import coulomb_waves
+from torchcal.reactions.kinematics import Kinematics
+from torchcal.reactions.solvers.angular_momentum import is_triangle, projections
+from torchcal.reactions.solvers.coulomb import coulomb_waves, decaying_wave
+from torchcal.reactions.solvers.interaction import Interaction, first_of
 
 
 class Grid(NamedTuple):
+    """`reach` is the radius out to which Coulomb excitation is followed, or 0 if it ends with the grid."""
+
     step: float
     points: int
     lmax: int
+    reach: float = 0.0
 
     @property
     def matching_radius(self) -> float:
         return self.step * self.points
 
-    def __str__(self) -> str:
-        return f"step={self.step:.3g}, matching_radius={self.matching_radius:.3g}, lmax={self.lmax}"
-
-
-@dataclass(frozen=True)
-class Interaction:
-    """A user's potentials for one reaction at one energy."""
-
-    workspace: Workspace
-    central: Callable[..., Tensor]
-    spin_orbit: Callable[..., Tensor] | None
-    args_from_params: Callable[..., Sequence[Sequence[Scalar]]]
-    coulomb_radius: float
-
     @property
-    def strength(self) -> float:
-        """2μ/(ħc)², which turns MeV into 1/fm²."""
-        return 2 * self.workspace.kinematics.mu / HBARC**2
+    def radii(self) -> np.ndarray:
+        return self.step * np.arange(1, self.points + 1)
 
-    def __call__(self, r: Tensor, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The central potential, and any spin-orbit one, each (rows, radii), from values of shape (rows, *shape)."""
-        if not values or len(values[0]) == 1:
-            return tuple(u[None] for u in self._one(r, *(value[0] for value in values)))
-        return torch.func.vmap(lambda *point: self._one(r, *point))(*values)
-
-    def _one(self, r: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        potentials = [self.central] if self.spin_orbit is None else [self.central, self.spin_orbit]
-        arguments = self.args_from_params(self.workspace, *values)
-        if not isinstance(arguments, tuple | list) or not (
-            len(potentials) <= len(arguments) <= 2 and isinstance(arguments[0], tuple | list)
-        ):
-            raise InputError(
-                "args_from_params must return one tuple of arguments for each potential: "
-                "(central_args, spin_orbit_args), or (central_args,) when spin_orbit is None."
-            )
-        results = tuple(potential(r, *args) for potential, args in zip(potentials, arguments, strict=False))
-        if not all(isinstance(u, Tensor) and u.shape == r.shape for u in results):
-            raise InputError("A potential must return a torch tensor with one value, in MeV, for each radius in r.")
-        return results
+    def __str__(self) -> str:
+        reach = f", reach={self.reach:.0f}" if self.reach else ""
+        return f"step={self.step:.3g}, matching_radius={self.matching_radius:.3g}, lmax={self.lmax}{reach}"
 
 
 class Tables:
@@ -80,39 +50,96 @@ class Tables:
             with making_constants():
                 dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64}
                 self.copies[key] = [
-                    torch.tensor(a, dtype=dtypes[a.dtype.kind], device=real.device) for a in self.arrays
+                    torch.tensor(np.ascontiguousarray(a), dtype=dtypes[a.dtype.kind], device=real.device)
+                    for a in self.arrays
                 ]
         return self.copies[key]
 
 
-class PartialWaves:
-    """S − 1 in each channel: j = l + ½ for all l, then j = l − ½ for l ≥ 1 if there is a spin-orbit force."""
+def channels(lmax: int, spin: float) -> tuple[np.ndarray, np.ndarray]:
+    """l and j of each partial wave: j = l + s for all l, then j = l + s − 1, and so on."""
+    l, j = np.broadcast_arrays(np.arange(lmax + 1), np.arange(lmax + 1) + projections(spin)[::-1, None])
+    exists = is_triangle(l, spin, j)
+    return l[exists], j[exists]
 
-    def __init__(self, interaction: Interaction, grid: Grid) -> None:
+
+def spin_orbit_factor(l: ArrayLike, j: ArrayLike, spin: float) -> np.ndarray:
+    """2 l·s = j(j + 1) − l(l + 1) − s(s + 1), which for spin ½ is l·σ."""
+    return np.multiply(j, np.add(j, 1)) - np.multiply(l, np.add(l, 1)) - spin * (spin + 1)
+
+
+def _to_recurrence(
+    l: ArrayLike, kinematics: Kinematics, step: float, i: int, u: np.ndarray, du: np.ndarray
+) -> np.ndarray:
+    """A free wave `u` at radius i, whose derivative in kr is `du`, in the recurrence's variable w."""
+    kh = kinematics.k * step
+    barrier = np.multiply(l, np.add(l, 1)) / i**2
+    coulomb = 2 * kinematics.eta * kh / i
+    t = barrier + coulomb - math.copysign(kh**2, kinematics.Ecm)
+    slope = -(2 * barrier + coulomb) / i
+    curvature = (6 * barrier + 2 * coulomb) / i**2
+    return (1 - t / 12 + t**2 / 160 + curvature / 240) * u + slope * kh / 120 * du
+
+
+def outgoing_wave(lmax: int, kinematics: Kinematics, step: float, i: int) -> np.ndarray:
+    """G + iF at radius i for each l, as w. It is not finite where it overflows."""
+    F, G, dF, dG = coulomb_waves(lmax, kinematics.eta, kinematics.k * step * i)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return _to_recurrence(np.arange(lmax + 1), kinematics, step, i, G + 1j * F, dG + 1j * dF)
+
+
+def decay_ratio(l: int, kinematics: Kinematics, step: float, i: int) -> float:
+    """wᵢ₊₁/wᵢ in a closed channel."""
+    log_wave, slope = decaying_wave(l, kinematics.eta, kinematics.k * step * np.array([i, i + 1]))
+    inner, outer = (_to_recurrence(l, kinematics, step, i + n, np.ones(()), slope[n]) for n in (0, 1))
+    return float(np.exp(log_wave[1] - log_wave[0]) * outer / inner)
+
+
+class Waves:
+    """A solver on one grid. It gives a row of complex numbers for each parameter point, from which observables follow.
+
+    `l` is the partial wave to which each number belongs, and `work` about how many are held in memory for a row.
+    """
+
+    interaction: Interaction
+    grid: Grid
+    l: np.ndarray
+    work: int
+
+    def __call__(self, values: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+
+class Distorted(NamedTuple):
+    """The waves F + (S − 1)(G + iF)/2i are `shape` times `size`, at all radii but the last."""
+
+    shape: Tensor  # (rows, radii, channels)
+    size: Tensor  # (rows, channels)
+    scattered: Tensor  # S − 1
+    potentials: tuple[Tensor, ...]
+
+
+class SphericalWaves(Waves):
+    """S − 1 in each of `channels`. `kinematics` is the motion in the potential, if not the interaction's own."""
+
+    def __init__(self, interaction: Interaction, grid: Grid, kinematics: Kinematics | None = None) -> None:
         self.interaction = interaction
         self.grid = grid
-        l = np.arange(grid.lmax + 1)
-        if interaction.spin_orbit is None:
-            self.l = l
-            self.l_dot_sigma = 0 * l
-            self.weight = 2 * l + 1
-        else:
-            self.l = np.r_[l, l[1:]]
-            self.l_dot_sigma = np.r_[l, -l[1:] - 1]
-            self.weight = np.r_[l + 1, l[1:]]
+        self.kinematics = kinematics = kinematics or interaction.workspace.kinematics
+        self.work = 30 * grid.points
+        self.l, self.j = channels(grid.lmax, interaction.spin)
+        self.l_dot_sigma = spin_orbit_factor(self.l, self.j, interaction.spin)
+        self.weight = (2 * self.j + 1) / (2 * interaction.spin + 1)
         self.scale = interaction.strength * grid.step**2
-        r = grid.step * torch.arange(1, grid.points + 1, dtype=torch.float64)
-        reaction, kinematics = interaction.workspace
-        coulomb = charged_sphere(r, reaction.charge_product, interaction.coulomb_radius)
-        inner = self._outgoing(grid.points - 1)[self.l]
-        outer = self._outgoing(grid.points)[self.l]
+        coulomb = interaction.fixed_coulomb(torch.from_numpy(grid.radii))
+        inner, outer = (outgoing_wave(grid.lmax, kinematics, grid.step, grid.points - n)[self.l] for n in (1, 0))
         # A wave that overflows under the barrier never reaches the potential.
         reaches = np.isfinite(inner) & np.isfinite(outer)
         norm = np.where(reaches, np.abs(inner), 1.0)
         inner = np.where(reaches, inner, 0.0) / norm
         outer = np.where(reaches, outer, 1.0) / norm
         self.tables = Tables(
-            r,
+            grid.radii,
             (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j,
             wave_table(*torch.tensor(np.array([self.l, self.l_dot_sigma]), dtype=torch.float64)),
             inner,
@@ -122,24 +149,11 @@ class PartialWaves:
         )
         self.wronskian = Tables((inner * outer.conj()).imag * norm)
 
-    def _outgoing(self, i: int) -> np.ndarray:
-        """G + iF at radius i, in the recurrence's variable w."""
-        kinematics = self.interaction.workspace.kinematics
-        l = np.arange(self.grid.lmax + 1)
-        kh = kinematics.k * self.grid.step
-        F, G, dF, dG = coulomb_waves(self.grid.lmax, kinematics.eta, kh * i)
-        barrier = l * (l + 1) / i**2
-        coulomb = 2 * kinematics.eta * kh / i
-        t = barrier + coulomb - kh**2
-        slope = -(2 * barrier + coulomb) / i
-        curvature = (6 * barrier + 2 * coulomb) / i**2
-        with np.errstate(invalid="ignore", over="ignore"):
-            return (1 - t / 12 + t**2 / 160 + curvature / 240) * (G + 1j * F) + slope * kh / 120 * (dG + 1j * dF)
-
     def _equation(self, values: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], list[Tensor]]:
-        """The potentials, the radial operator's arguments, and the free waves at the last two radii."""
-        r, free, waves, *matching = self.tables.like(values[0] if values else DOUBLE)
+        """The nuclear potentials, the radial operator's arguments, and the free waves at the last two radii."""
+        r, free, waves, *matching = self.tables.like(first_of(values))
         central, *spin_orbit = potentials = self.interaction(r, values)
+        central = self.interaction.with_varying_coulomb(central, r, values)
         central = torch.add(free, central, alpha=self.scale).to(free.dtype)
         coupling = (self.scale * spin_orbit[0]).to(free.dtype) if spin_orbit else torch.zeros_like(central)
         return potentials, (central, coupling, waves), matching
@@ -148,11 +162,21 @@ class PartialWaves:
         _, equation, matching = self._equation(values)
         return matched(radial_ratio(*equation), *matching)
 
-    def distorted(self, values: Sequence[Tensor]) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        """`radial_wave`, the factor that makes it (i/2)(H⁻ − S H⁺) in each channel, and the potentials."""
-        potentials, equation, (inner, outer, *_) = self._equation(values)
-        u = radial_wave(*equation)
-        return u, self.wronskian.like(outer.real)[0] / (outer - u[:, -1] * inner), potentials
+    def distorted(self, values: Sequence[Tensor]) -> Distorted:
+        potentials, equation, matching = self._equation(values)
+        inner, outer, *_ = matching
+        u, last = radial_wave(*equation).split([self.grid.points - 1, 1], 1)
+        ratio = last[:, 0]
+        size = self.wronskian.like(outer.real)[0] / (outer - ratio * inner)
+        return Distorted(u, size, matched(ratio, *matching), potentials)
+
+
+class SphericalFlux(SphericalWaves):
+    """`flux_balance` in place of S − 1."""
+
+    def __call__(self, values: Sequence[Tensor]) -> Tensor:
+        _, equation, matching = self._equation(values)
+        return flux_balance(radial_ratio(*equation), *matching)
 
 
 def matched(ratio: Tensor, inner: Tensor, outer: Tensor, regular_inner: Tensor, regular_outer: Tensor) -> Tensor:
@@ -160,4 +184,12 @@ def matched(ratio: Tensor, inner: Tensor, outer: Tensor, regular_inner: Tensor, 
     return torch.addcmul(regular_outer, ratio, regular_inner, value=-1) / torch.addcmul(outer, ratio, inner, value=-1)
 
 
-DOUBLE = torch.zeros((), dtype=torch.float64)
+def flux_balance(ratio: Tensor, inner: Tensor, outer: Tensor, *regular: Tensor) -> Tensor:
+    """(..., 3, channels): Re(S − 1), Im(S − 1) and the transmission coefficient 1 − |S|².
+
+    The last comes from the flux at the matching radius, so it keeps its digits however far below the barrier.
+    """
+    scattered = matched(ratio, inner, outer, *regular)
+    mismatch = torch.addcmul(outer, ratio, inner, value=-1)
+    transmission = 4 * ratio.imag * (inner * outer.conj()).imag / (mismatch.real**2 + mismatch.imag**2)
+    return torch.stack([scattered.real, scattered.imag, transmission], -2)

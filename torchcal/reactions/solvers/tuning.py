@@ -1,8 +1,8 @@
-"""Chooses the step, the matching radius and lmax, by comparison with a finer and longer grid."""
+"""Chooses the step, the matching radius, lmax and the reach, by comparison with a finer and longer grid."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,13 +12,17 @@ from torch import Tensor
 
 from torchcal.errors import AccuracyWarning, InputError
 from torchcal.reactions.solvers.amplitudes import Observable
-from torchcal.reactions.solvers.radial import Grid, Interaction
+from torchcal.reactions.solvers.interaction import Interaction
+from torchcal.reactions.solvers.long_range import MOST_FAR_WAVES
+from torchcal.reactions.solvers.radial import Grid
 
 LONGEST_RADIUS = 200.0  # fm
 MOST_POINTS = 20_000
 MOST_WAVES = 2_000
 _SURVEY_RADIUS = 100.0
 _SURVEY_STEP = 0.25
+_FARTHER = 1.3  # a step in the reach
+_PATIENCE = 4  # refinements without progress, after which rounding or a kink must be what is left
 _OUTLIERS = 0.12  # the share of probes that may be given up, if they would more than double the cost
 
 
@@ -37,6 +41,9 @@ class Tuner:
     build: Callable[[Grid], Observable]
     settings: Settings
     stacks: bool = True  # whether the observable follows from the S matrix of `interaction` alone
+    coupling: Hashable = None  # if not: observables of one interaction and coupling have the same waves
+    reach: float = 0.0  # a first guess of the grid's, if there is Coulomb excitation
+    least_lmax: int = 0
 
     @torch.no_grad()
     def tune(self, probes: Sequence[Tensor], strict: bool) -> tuple[Observable, Tensor]:
@@ -48,28 +55,41 @@ class Tuner:
         grid, usable = self._first_guess(probes, strict)
         values = [p[usable] for p in probes]
         fallback = None
+        worst: list[float] = []
         for _ in range(16):
             observable = self.build(grid)
             finer = self._refined(grid)
             scattered = observable.waves(values)
             reference = self.build(finer)(values)
-            error = observable.error(observable.of(scattered), reference)
+            value = observable.of(scattered)
+            if not (value[0].isfinite().all() or reference[0].isfinite().all()):
+                raise InputError(
+                    f"{observable.quantity} for {self.interaction.workspace} is NaN or infinite. Check the arguments "
+                    "of the potentials, and any deformation or bound state."
+                )
+            error = observable.error(value, reference)
             attempt = (observable, scattered, reference, error)
             failed = error > target
             if not failed.any():
                 fallback = None
                 break
+            worst.append(float(error.max()))
+            if len(worst) > _PATIENCE and min(worst[-_PATIENCE:]) > 0.7 * worst[-_PATIENCE - 1] and worst[-1] < 0.3:
+                break
             if fallback is None and not strict and not failed[0] and failed.double().mean() <= _OUTLIERS:
                 fallback = attempt
-            longer = self.build(self._grid(grid.step, finer.matching_radius, finer.lmax, obey=False))(values)
+            longer = self.build(self._grid(grid.step, finer.matching_radius, finer.lmax, finer.reach, obey=False))(
+                values
+            )
+            farther = self.build(grid._replace(reach=finer.reach))(values) if grid.reach else value
             # No radius makes up for a given lmax that is too low.
             wider = longer
             if self.settings.lmax is not None:
-                wider = self.build(self._grid(grid.step, finer.matching_radius, grid.lmax, obey=False))(values)
-            cut_error, step_error = (
-                observable.error(a, b)[failed] for a, b in ((observable.of(scattered), wider), (longer, reference))
-            )
-            better = self._improved(grid, float(step_error.max()) / target, float(cut_error.max()) / target)
+                wider = self.build(self._grid(grid.step, finer.matching_radius, grid.lmax, finer.reach, obey=False))(
+                    values
+                )
+            pairs = ((longer, reference), (farther, wider), (value, farther))
+            better = self._improved(grid, *(float(observable.error(a, b)[failed].max()) / target for a, b in pairs))
             if better == grid or (fallback and better.points > 2 * fallback[0].waves.grid.points):
                 break
             grid = better
@@ -118,16 +138,21 @@ class Tuner:
                 "It must be the nuclear part alone, since the Coulomb potential is added for you."
             )
         usable[0] = True
-        radius = max(float(radii[usable].max()), self.interaction.coulomb_radius + 1, 4.0)
+        radius = max(
+            float(radii[usable].max()), float(self.interaction.charge_radius(probes).nan_to_num().max()) + 1, 4.0
+        )
         wave_number = math.sqrt(k**2 + strength * float(central[usable, 1:].max()))
         step = min(0.35, 0.62 / wave_number) * min(1.5, rtol / 1e-3) ** (1 / 6)
-        return self._grid(step, radius, math.ceil(k * (fixed_radius or radius)) + 3), usable
+        return self._grid(step, radius, math.ceil(k * (fixed_radius or radius)) + 3, self.reach), usable
 
-    def _grid(self, step: float, radius: float, lmax: int, obey: bool = True) -> Grid:
+    def _grid(self, step: float, radius: float, lmax: int, reach: float, obey: bool = True) -> Grid:
+        reach = reach and max(reach, 2 * radius)
         if obey:
+            reach = 0.0 if self.settings.matching_radius else reach
             step = self.settings.step or step
             radius = self.settings.matching_radius or radius
             lmax = lmax if self.settings.lmax is None else self.settings.lmax
+        lmax = max(lmax, self.least_lmax)
         points = max(4, math.ceil(radius / step - 1e-9))
         if obey and (points > MOST_POINTS or lmax > MOST_WAVES):
             raise InputError(
@@ -135,33 +160,44 @@ class Tuner:
                 f"{MOST_POINTS} and {MOST_WAVES}. Check that energies and depths are in MeV and lengths in fm."
             )
         is_exact = obey and self.settings.matching_radius and not self.settings.step
-        return Grid(radius / points if is_exact else step, points, lmax)
+        return Grid(radius / points if is_exact else step, points, lmax, reach)
 
     def _refined(self, grid: Grid) -> Grid:
         radius = max(grid.matching_radius + 3, 1.2 * grid.matching_radius)
         k = self.interaction.workspace.kinematics.k
-        return self._grid(grid.step / 2, radius, max(grid.lmax + 3, math.ceil(k * radius) + 4), obey=False)
+        lmax = max(grid.lmax + 3, math.ceil(k * radius) + 4)
+        return self._grid(grid.step / 2, radius, lmax, _FARTHER * (grid.reach or self.reach), obey=False)
 
-    def _improved(self, grid: Grid, step_excess: float, cut_excess: float) -> Grid:
+    def _improved(self, grid: Grid, step_excess: float, cut_excess: float, reach_excess: float) -> Grid:
         """Each excess is an error in units of the target."""
         step = grid.step
         radius = grid.matching_radius
         lmax = grid.lmax
-        if step_excess > 0.5:
+        # Two grids end a little apart, so a large error from their ends passes for one of the step.
+        is_cut_first = (
+            cut_excess > 30 * step_excess and not self.settings.matching_radius and self.settings.lmax is None
+        )
+        if step_excess > 0.5 and not is_cut_first:
             step *= np.clip((0.5 / step_excess) ** (1 / 5), 0.5, 0.9)
         if cut_excess > 0.5 and not self.settings.matching_radius:
-            growth = np.clip(0.06 * radius * math.log(2 * cut_excess), 0.7, 0.5 * radius)
+            # A nuclear tail falls exponentially, and what Coulomb excitation leaves out only as a power.
+            rate = 0.15 if grid.reach else 0.06
+            growth = np.clip(rate * radius * math.log(2 * cut_excess), 0.7, 0.5 * radius)
             radius = radius + growth
             lmax = lmax + math.ceil(self.interaction.workspace.kinematics.k * growth)
+        reach = grid.reach
+        if reach_excess > 0.5:
+            reach = min(_FARTHER * reach, MOST_FAR_WAVES / self.interaction.workspace.kinematics.k)
         if radius > LONGEST_RADIUS or radius / step > MOST_POINTS or lmax > MOST_WAVES:
             return grid
-        return self._grid(float(step), float(radius), lmax)
+        return self._grid(float(step), float(radius), lmax, reach)
 
     def _trimmed(self, observable: Observable, scattered: Tensor, reference: Tensor, error: Tensor) -> Observable:
         """Drops the highest partial waves for as long as they do not matter."""
         grid = observable.waves.grid
         l = torch.from_numpy(observable.waves.l)
-        if self.settings.lmax is not None:
+        # Within a reach, a wave past lmax is not dropped but left to the Coulomb force.
+        if self.settings.lmax is not None or grid.reach or self.least_lmax:
             return observable
         allowed = (1.1 * error).clamp(min=self.settings.rtol / 2)
         too_few = 0

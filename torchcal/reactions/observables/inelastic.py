@@ -1,0 +1,121 @@
+"""One-step inelastic scattering, as a Model."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+
+from torchcal.arrays import Scalar, UserData
+from torchcal.errors import InputError
+from torchcal.parameters import Parameter
+from torchcal.reactions.kinematics import Workspace
+from torchcal.reactions.levels import Level
+from torchcal.reactions.observables.functions import Number
+from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state
+from torchcal.reactions.observables.predictor import ScatteringPredictor
+from torchcal.reactions.quantities import ANALYSING_POWERS
+from torchcal.reactions.solvers.amplitudes import Observable
+from torchcal.reactions.solvers.inelastic import Excitation, InelasticWaves
+from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
+from torchcal.reactions.solvers.long_range import first_reach
+from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.transitions import to_one_level
+from torchcal.reactions.solvers.tuning import Settings, Tuner
+
+_HIGHEST_MULTIPOLE = 12
+
+
+class InelasticXS(OpticalModel):
+    """Excitation of a collective level of an even-even target, in the distorted-wave Born approximation.
+
+    The transition potential is −δ dU/dr Y_λ, from the central potential U, plus the Coulomb multipole. Both distorted
+    waves are of the entrance channel's potential.
+
+        model = InelasticXS("dXS/dA", central, spin_orbit, arguments, params, level=Level(1.454, 2, 1), deformation=0.9)
+
+    Args:
+        quantity: "dXS/dA" (b/sr) or an analysing power, for which x is the angle; or "sigma" (b), for which x is Elab.
+        central, spin_orbit, args_from_params, params, coulomb_radius, rtol, lmax, step: As for `ElasticXS`.
+        level: The level that is excited. Its spin is the multipole λ, from 2 up, and its parity (−1)^λ.
+        deformation: The length δ = βR in fm: a number, a parameter or `f(workspace, *values)`.
+        coulomb_moment: √B(Eλ; 0 → λ) in e fm^λ, with the sign of δ, in the same ways. By default it is that of a
+            uniform charge with the deformation δ, and 0 leaves Coulomb excitation out.
+        matching_radius: If it is given, Coulomb excitation ends there too.
+    """
+
+    quantities = ("dXS/dA", *ANALYSING_POWERS, "sigma")
+
+    def __init__(
+        self,
+        quantity: str,
+        central: Potential,
+        spin_orbit: Potential | None,
+        args_from_params: Arguments,
+        params: Iterable[Parameter],
+        coulomb_radius: CoulombRadius = None,
+        rtol: float = 1e-3,
+        *,
+        level: Level,
+        deformation: Number | Callable[..., Scalar],
+        coulomb_moment: Number | Callable[..., Scalar] | None = None,
+        lmax: int | None = None,
+        matching_radius: float | None = None,
+        step: float | None = None,
+    ) -> None:
+        settings = Settings(rtol, step, matching_radius, lmax)
+        super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [deformation, coulomb_moment])
+        if not isinstance(level, Level):
+            raise InputError(f"level is a tc.reactions.Level(energy, spin, parity), not {level!r}.")
+        if level.spin not in range(2, _HIGHEST_MULTIPOLE + 1) or level.parity != (-1) ** level.spin or not level.energy:
+            raise InputError(
+                f"A change of shape excites levels above 0 MeV with spins from 2 to {_HIGHEST_MULTIPOLE} and natural "
+                f"parity, such as 2+ and 3-, not {level}."
+            )
+        for role, given in (("deformation", deformation), ("coulomb_moment", coulomb_moment)):
+            if isinstance(given, dict | tuple | list):
+                raise InputError(f"{role} is one number here, since the level's spin is the multipole; got {given!r}.")
+        self.central = central
+        self.spin_orbit = spin_orbit
+        self.excitation = Excitation(
+            level,
+            self.function(deformation, "deformation"),
+            None if coulomb_moment is None else self.function(coulomb_moment, "coulomb_moment"),
+            excites_by_charge=coulomb_moment != 0,
+        )
+
+    def bind(self, x: UserData, meta: Meta | None = None) -> ScatteringPredictor:
+        reaction, energies, angles = self.points(x, meta)
+        level = self.excitation.level
+        check_final_state(meta, level.energy)
+        if reaction.target.spin != 0:
+            raise InputError(f"InelasticXS needs an even-even target, whose spin is 0, not {reaction.target}.")
+        is_charged = self.excitation.excites_by_charge and reaction.charge_product > 0
+        excitation = self.excitation._replace(excites_by_charge=is_charged)
+        tuners = []
+        for energy in energies:
+            workspace = Workspace(reaction, reaction.kinematics(energy))
+            require_open(workspace, level)
+            interaction = self.interaction(workspace, self.central, self.spin_orbit)
+            rtol = self.settings.rtol
+            reach = (
+                first_reach(workspace, level.energy, None if angles is None else angles.min(), rtol)
+                if is_charged
+                else 0
+            )
+            build = partial(_observable, self.quantity, interaction, excitation, angles, rtol)
+            tuners.append(
+                Tuner(interaction, build, self.settings, stacks=False, coupling=(excitation, rtol), reach=reach)
+            )
+        return ScatteringPredictor(self.params, tuners, self.networks())
+
+
+def require_open(workspace: Workspace, level: Level) -> None:
+    if (shortfall := level.energy - workspace.kinematics.Ecm) >= 0:
+        raise InputError(f"{workspace} is {shortfall:.3g} MeV below the threshold of the level {level}.")
+
+
+def _observable(
+    quantity: str, interaction: Interaction, excitation: Excitation, angles: np.ndarray | None, rtol: float, grid: Grid
+) -> Observable:
+    waves = InelasticWaves(interaction, excitation, rtol, grid)
+    return to_one_level(quantity, angles, waves, waves.transitions)
