@@ -37,7 +37,7 @@ def main(ess=400):
     posterior = tc.sample(tc.Problem([tc.Constraint(comparisons)]), seed=0, ess=ess)
     print(posterior.summary())
 
-    spherical = tc.Comparison(comparisons[0].data, ElasticXS("dXS/dA", *FORMS, arguments, depths))
+    spherical = tc.Comparison(comparisons[0].data, ElasticXS("dXS/dA", *FORMS, arguments, depths, compound=False))
     miss = tc.terms.model_error(tc.Parameter("miss", stats.halfnorm(scale=0.3)), log=False)
     distorted = tc.sample(tc.Problem([tc.Constraint([spherical], [miss])]), seed=0, ess=ess)["Wd"]
     print(f"A sphere needs Wd = {distorted.mean():.1f} ± {distorted.std():.1f} MeV, for a true {TRUTH['Wd']}.")

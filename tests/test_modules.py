@@ -153,6 +153,8 @@ ELSEWHERE = {
     "InelasticXS": "reactions/test_direct_reactions.py",
     "TransferXS": "reactions/test_direct_reactions.py",
     "CoupledXS": "reactions/test_direct_reactions.py",
+    "ChapelHill89": "reactions/test_global_forms.py",
+    "WhiteheadLimHolt": "reactions/test_global_forms.py",
     "IsobaricAnalogPN": "reactions/test_charge_exchange.py",
 }
 every_module = pytest.mark.parametrize("name", CASES)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.declarations.uncertain_x import uncertain_x
     from torchcal.emulator import design, simulate
     from torchcal.emulator.emulator import Emulator
-    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
+    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, RangeWarning, TorchcalWarning
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
@@ -75,6 +75,7 @@ __all__ = [
     "Poisson",
     "Posterior",
     "Problem",
+    "RangeWarning",
     "StudentT",
     "Term",
     "TermContext",
@@ -110,7 +111,7 @@ _NAMES_OF = {
     "execution": "BlackBox batched",
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
-    "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
+    "errors": "AccuracyWarning ConvergenceWarning InputError RangeWarning TorchcalWarning",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
     "likelihoods": "Binomial Censored Chi2 Gaussian Likelihood Mixture Pointwise PointwiseStudentT Poisson StudentT",
     "models": "Model ODEModel",

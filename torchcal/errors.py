@@ -17,6 +17,10 @@ class AccuracyWarning(TorchcalWarning):
     """A numerical solver misses the tolerance that was asked of it."""
 
 
+class RangeWarning(TorchcalWarning):
+    """A published formula is used outside the range for which it was published."""
+
+
 def brief(error: BaseException) -> str:
     """Its type and the first line of its message."""
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

@@ -86,8 +86,7 @@ def test_cross_sections_against_energy_and_other_energy_headings(read):
     assert (list(data.x), list(data.y), data.meta["quantity"]) == ([10, 20], [2.5, 2], "sigma_total")
     assert (reaction.quantity, reaction.y[0], reaction.x[0]) == ("sigma_reaction", 0.9, pytest.approx(11, rel=1e-3))
     assert (natural.Einc, momentum.Einc) == (40, pytest.approx(124.76, abs=0.01))
-    with pytest.raises(tc.InputError, match="natural element"):
-        tc.from_measurement(natural)
+    assert len(tc.from_measurement(natural).meta["reaction"].isotopes) == 4
     assert tc.from_measurement(natural, Reaction((56, 26), (4, 2))).y == pytest.approx([1, 0.1])
 
 
@@ -134,8 +133,9 @@ def test_each_error_counts_once(read, errors, descriptions, percent, norm, offse
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,LEG/RS)"}, "Legendre"),
-        ({"reaction": "(20-CA-40(N,INL)20-CA-40,PAR,DA)"}, "another quantity"),
+        ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,LEG/RSD)"}, "Legendre"),
+        ({"reaction": "(20-CA-40(N,INL)20-CA-40,PAR,DA)"}, "no single level"),
+        ({"reaction": "(20-CA-40(N,INL)20-CA-40,,DA)"}, "another quantity"),
         ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,,CALC)"}, "not measured"),
         ({"reaction": "((1-H-1(N,EL),,DA)/(6-C-12(N,EL),,DA))"}, "combination"),
         ({"reaction": "(20-CA-CMP(N,EL),,DA)"}, "not a nucleus"),

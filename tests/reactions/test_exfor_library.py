@@ -28,7 +28,7 @@ def test_the_sixteen_tables():
     tables = reference.load("reactions/measurements/index.json")
     assert len(tables) == 16
     for table in tables:
-        (m,) = (m for m in found if (m.subentry, m.Einc) == (table["subentry"], table["Elab_MeV"]))
+        (m,) = (m for m in found if (m.subentry, m.Einc) == (table["subentry"], table["Elab_MeV"]) and not m.Ex)
         expected = np.genfromtxt(reference.path("reactions/measurements") / table["file"], delimiter=",")[1:]
         unit = 1000 if table["y_units"] == "mb/sr" else 1
         x, y, y_err = m.reported[:3] if table["angle_frame"] == "LAB" else (m.x, m.y, m.statistical_err)
@@ -56,15 +56,16 @@ def test_the_archive_is_accounted_for(library):
     assert dict(library.skipped)["22847003"] == "superseded by 22987004"
 
 
+@pytest.mark.filterwarnings("ignore::torchcal.RangeWarning")
 def test_units_and_frames_against_koning_delaroche(library):
     """One distribution of each subentry here; benchmarks/global_potential.py --survey compares them all."""
     chosen = {
         (m.subentry, m.quantity): m
         for m in library.measurements
-        if m.projectile.A == 1 and m.target.A > 4 and m.ExIAS is None and 10 <= (m.Einc or 0) <= 200 and len(m.y) >= 5
+        if m.projectile.A == 1 and m.target.A > 4 and m.is_elastic and 10 <= (m.Einc or 0) <= 200 and len(m.y) >= 5
     }
     ratios, off = [], set()
-    for m in (m for m in chosen.values() if m.quantity != "Ay"):
+    for m in (m for m in chosen.values() if m.quantity.startswith("dXS")):
         data = tc.from_measurement(m, Reaction(m.target, m.projectile))
         ratios.append(np.median(data.y / KoningDelaroche(m.quantity, [], rtol=0.1).bind(data.x, data.meta)()))
         off |= set() if 1 / 3 < ratios[-1] < 3 else {m.subentry}

@@ -19,6 +19,7 @@ from torchcal.execution.calls import Varying
 from torchcal.execution.repeatable import require_repeated
 from torchcal.internals import Movable
 from torchcal.io.frames import in_order, is_pandas
+from torchcal.models import inner_solvers
 from torchcal.models.predictor import Stacked
 from torchcal.modes import default_dtype
 from torchcal.parameters import Layout, Parameter, Parametric, Prior, as_parameters, unique
@@ -295,7 +296,8 @@ class Problem(Movable):
         """What is wrong, if anything, with the accuracy of the problem's numerical solvers at the rows of `theta`."""
         rows = as_tensor(theta, self.probes).reshape(-1, self.ndim)
         solvers = [module for module in self.density.modules() if isinstance(module, Stacked)]
-        return [complaint for solver in solvers for complaint in solver.verify(rows)]
+        inner = inner_solvers.complaints_during(lambda: self._log_likelihood(rows.detach()))
+        return [complaint for solver in solvers for complaint in solver.verify(rows)] + inner
 
     # The spellings that the black-box-bayes command line expects.
     NDIM = ndim

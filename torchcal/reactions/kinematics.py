@@ -1,6 +1,7 @@
 """Projectile, target, and their motion in the centre of mass."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
@@ -8,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import periodictable
 from numpy.typing import ArrayLike
-from periodictable import constants
 
 from torchcal.arrays import Numbers, Scalar, as_tensor, in_kind_of
-from torchcal.errors import InputError
+from torchcal.errors import AccuracyWarning, InputError
+from torchcal.reactions.masses import AMU, abundances, is_tabulated, mass
 
 HBARC = 197.3269804  # MeV fm
 ALPHA = 1 / 137.0359991
-AMU = 931.49410242  # MeV
 BARN = 100.0  # fm²
 SPIN_HALF = {(1, 0), (1, 1), (3, 1), (3, 2)}
 SPIN_ONE = {(2, 1), (6, 3)}
@@ -32,18 +32,14 @@ class Nucleus(NamedTuple):
     @property
     def spin(self) -> float | None:
         """Of the ground state, if it is even-even or one of the light ions that we know."""
-        if self.Z % 2 == self.N % 2 == 0:
+        if self.A and self.Z % 2 == self.N % 2 == 0:
             return 0.0
         return 0.5 if self in SPIN_HALF else 1.0 if self in SPIN_ONE else None
 
     @property
     def mass(self) -> float:
-        """In MeV: the atomic mass less that of the electrons."""
-        try:
-            atom = periodictable.n if self == (1, 0) else periodictable.elements[self.Z][self.A]
-        except KeyError:
-            raise InputError(f"No mass is tabulated for (A, Z) = {tuple(self)}. Give masses=(m, M) in MeV.") from None
-        return (atom.mass - self.Z * constants.electron_mass) * AMU
+        """In MeV: the atomic mass less that of the electrons, or an estimate if none is tabulated."""
+        return mass(*self)
 
     def __str__(self) -> str:
         return {(1, 0): "n", (1, 1): "p"}.get(self) or f"{self.A or 'nat'}{periodictable.elements[self.Z].symbol}"
@@ -69,7 +65,8 @@ class Kinematics(NamedTuple):
 class Reaction:
     """A `projectile` on a `target`, each given as (A, Z). `masses` is (projectile, target) in MeV.
 
-    `relativistic` keeps the Schrödinger equation, with the relativistic momentum and reduced energy.
+    A target with A = 0 is the natural element. `relativistic` keeps the Schrödinger equation, with the relativistic
+    momentum and reduced energy. `notes` says if a mass had to be estimated.
     """
 
     def __init__(
@@ -79,11 +76,18 @@ class Reaction:
         relativistic: bool = True,
         masses: tuple[float, float] | None = None,
     ) -> None:
-        self.target = _nucleus("target", target)
+        self.target = _nucleus("target", target, may_be_natural=True)
         self.projectile = _nucleus("projectile", projectile)
         self.relativistic = relativistic
         self.masses = (self.projectile.mass, self.target.mass) if masses is None else tuple(map(float, masses))
-        expected = (self.projectile.A * AMU, self.target.A * AMU)
+        self.notes = tuple(
+            f"The mass of {nucleus} is a liquid-drop estimate, from the nearest isotope that is tabulated."
+            for nucleus in (self.projectile, self.target)
+            if masses is None and not is_tabulated(*nucleus)
+        )
+        if not self.target.A and masses is not None:
+            raise InputError(f"Each isotope of {self.target} has its own mass. Leave out masses=.")
+        expected = (self.projectile.A * AMU, self.target.A * AMU or self.target.mass)
         if len(self.masses) != 2 or not all(0.9 < m / e < 1.1 for m, e in zip(self.masses, expected, strict=True)):
             raise InputError(
                 f"masses= is (projectile, target) in MeV, near ({expected[0]:.0f}, {expected[1]:.0f}); got {masses}."
@@ -93,6 +97,14 @@ class Reaction:
     def charge_product(self) -> int:
         """The projectile's Z times the target's."""
         return self.projectile.Z * self.target.Z
+
+    @property
+    def isotopes(self) -> "list[tuple[float, Reaction]]":
+        """Each isotope's abundance and reaction: for a target that is not natural, 1 and itself."""
+        if self.target.A:
+            return [(1.0, self)]
+        Z = self.target.Z
+        return [(share, Reaction((A, Z), self.projectile, self.relativistic)) for A, share in abundances(Z).items()]
 
     def kinematics(self, Elab: float) -> Kinematics:
         """At the laboratory energy `Elab`, in MeV."""
@@ -109,7 +121,7 @@ class Reaction:
         return Kinematics(energy, Ecm, mu, momentum / HBARC, self.charge_product * ALPHA * mu / momentum)
 
     def __repr__(self) -> str:
-        return f"{self.projectile} + {self.target}"
+        return f"{self.projectile} + {self.target}" + " (estimated mass)" * bool(self.notes)
 
 
 NEUTRON = Nucleus(1, 0)
@@ -147,10 +159,11 @@ def after_exciting(workspace: Workspace, energy: float) -> Kinematics:
     return Kinematics(before.Elab * Ecm / before.Ecm, Ecm, before.mu, k, before.eta * before.k / k)
 
 
-def _nucleus(role: str, given: Sequence[int]) -> Nucleus:
+def _nucleus(role: str, given: Sequence[int], may_be_natural: bool = False) -> Nucleus:
     try:
         A, Z = given
-        if int(A) == A and int(Z) == Z and 0 <= Z <= min(A, 118) and A >= 1:
+        is_nucleus = max(Z, 1) <= A or (may_be_natural and A == 0 and Z > 0)
+        if int(A) == A and int(Z) == Z and 0 <= Z <= 118 and is_nucleus:
             return Nucleus(int(A), int(Z))
     except (TypeError, ValueError):
         pass
@@ -197,6 +210,13 @@ def to_centre_of_mass(
     return theta, gamma * (1 + g * cos) / (np.sin(theta) ** 2 + (gamma * (cos + g)) ** 2) ** 1.5
 
 
+def warn_of_estimates(*nuclei: Nucleus) -> None:
+    """An estimated mass hardly changes elastic scattering, but a Q value may be off by MeV."""
+    if estimated := [str(nucleus) for nucleus in nuclei if not is_tabulated(*nucleus)]:
+        message = f"The Q value rests on an estimated mass of {' and '.join(estimated)}, and may be off by a few MeV."
+        warnings.warn(message, AccuracyWarning, stacklevel=2)
+
+
 def analog_channel(reaction: Reaction, Elab: float, ExIAS: float) -> Workspace:
     """The neutron and the residual nucleus after (p,n) to a state at `ExIAS`, as if the neutron were the beam."""
     target = reaction.target
@@ -205,10 +225,13 @@ def analog_channel(reaction: Reaction, Elab: float, ExIAS: float) -> Workspace:
     if not isinstance(ExIAS, Real) or not 0 <= (excitation := float(ExIAS)) < math.inf:
         raise InputError(f"ExIAS is the analog state's excitation energy in MeV, 0 or more; got {ExIAS!r}.")
     residual = Nucleus(target.A, target.Z + 1)
+    warn_of_estimates(target, residual)
     # Only differences come from the table, so that a user's rounded masses leave Q alone.
     m, M = (
-        mass + after.mass - before.mass
-        for mass, before, after in zip(reaction.masses, (reaction.projectile, target), (NEUTRON, residual), strict=True)
+        given + after.mass - before.mass
+        for given, before, after in zip(
+            reaction.masses, (reaction.projectile, target), (NEUTRON, residual), strict=True
+        )
     )
     Ecm = reaction.kinematics(Elab).Ecm + sum(reaction.masses) - m - M - excitation
     if Ecm <= 0:

@@ -1,103 +1,89 @@
 """The global nucleon potential of A. J. Koning and J. P. Delaroche, Nucl. Phys. A 713, 231 (2003)."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Unpack
 
 import torch
-from scipy import stats
-from torch import Tensor
 
 from torchcal.arrays import Scalar
-from torchcal.errors import InputError
 from torchcal.parameters import Parameter
-from torchcal.reactions import potentials
-from torchcal.reactions.kinematics import Workspace, coulomb_radius_of
-from torchcal.reactions.observables.elastic import ElasticXS, SolverOptions
+from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments, logistic
+from torchcal.reactions.kinematics import Workspace
 
-# The published value, and the fractional width of our default prior. A name ending in _n or _p serves that nucleon.
 _COEFFICIENTS = {
-    "v1_0": (59.30, 0.05),
-    "v1_asym": (21.0, 0.25),
-    "v1_A": (0.024, 0.4),
-    "v2_0_n": (7.228e-3, 0.1),
-    "v2_A_n": (1.48e-6, 1.0),
-    "v2_0_p": (7.067e-3, 0.1),
-    "v2_A_p": (4.23e-6, 0.5),
-    "v3_0_n": (1.994e-5, 0.2),
-    "v3_A_n": (2.0e-8, 0.5),
-    "v3_0_p": (1.729e-5, 0.2),
-    "v3_A_p": (1.136e-8, 0.5),
-    "v4": (7e-9, 0.5),
-    "rv_0": (1.3039, 0.03),
-    "rv_A": (0.4054, 0.2),
-    "av_0": (0.6778, 0.06),
-    "av_A": (1.487e-4, 1.0),
-    "w1_0_n": (12.195, 0.25),
-    "w1_A_n": (0.0167, 0.5),
-    "w1_0_p": (14.667, 0.25),
-    "w1_A_p": (0.009629, 1.0),
-    "w2_0": (73.55, 0.2),
-    "w2_A": (0.0795, 0.5),
-    "d1_0": (16.0, 0.2),
-    "d1_asym": (16.0, 0.3),
-    "d2_0": (0.0180, 0.2),
-    "d2_step": (0.003802, 0.5),
-    "d2_centre": (156.0, 0.05),
-    "d2_width": (8.0, 0.1),
-    "d3": (11.5, 0.2),
-    "rd_0": (1.3424, 0.03),
-    "rd_A": (0.01585, 0.5),
-    "ad_0_n": (0.5446, 0.08),
-    "ad_A_n": (1.656e-4, 1.0),
-    "ad_0_p": (0.5187, 0.08),
-    "ad_A_p": (5.205e-4, 0.4),
-    "vso1_0": (5.922, 0.15),
-    "vso1_A": (0.0030, 1.0),
-    "vso2": (0.0040, 0.3),
-    "rso_0": (1.1854, 0.05),
-    "rso_A": (0.647, 0.25),
-    "aso": (0.59, 0.08),
-    "wso1": (-3.1, 0.3),
-    "wso2": (160.0, 0.2),
+    "v1_0": Coefficient(59.3, 3.0, "KDHartreeFock_V1_0", 3.0),
+    "v1_asym": Coefficient(21.0, 6.8, "KDHartreeFock_V1_asymm", 5.2),
+    "v1_A": Coefficient(0.024, 0.015, "KDHartreeFock_V1_A", 0.0096),
+    "v2_0_n": Coefficient(0.007228, 0.0013, "KDHartreeFock_V2_0_n", 0.00072),
+    "v2_A_n": Coefficient(1.48e-06, 7.1e-06, "KDHartreeFock_V2_A_n", 1.5e-06),
+    "v2_0_p": Coefficient(0.007067, 0.0016, "KDHartreeFock_V2_0_p", 0.00071),
+    "v2_A_p": Coefficient(4.23e-06, 9.6e-06, "KDHartreeFock_V2_A_p", 2.1e-06),
+    "v3_0_n": Coefficient(1.994e-05, 1.3e-05, "KDHartreeFock_V3_0_n", 4e-06),
+    "v3_A_n": Coefficient(2e-08, 3.7e-08, "KDHartreeFock_V3_A_n", 1e-08),
+    "v3_0_p": Coefficient(1.729e-05, 1.4e-05, "KDHartreeFock_V3_0_p", 3.5e-06),
+    "v3_A_p": Coefficient(1.136e-08, 6.2e-08, "KDHartreeFock_V3_A_p", 5.7e-09),
+    "v4": Coefficient(7e-09, 3.2e-08, "KDHartreeFock_V4_0", 3.5e-09),
+    "rv_0": Coefficient(1.3039, 0.044, "KDHartreeFock_r_0", 0.039),
+    "rv_A": Coefficient(0.4054, 0.19, "KDHartreeFock_r_A", 0.081),
+    "av_0": Coefficient(0.6778, 0.041, "KDHartreeFock_a_0", 0.041),
+    "av_A": Coefficient(0.0001487, 0.00034, "KDHartreeFock_a_A", 0.00015),
+    "w1_0_n": Coefficient(12.195, 4.4, "KDImagVolume_W1_0_n", 3.0),
+    "w1_A_n": Coefficient(0.0167, 0.042, "KDImagVolume_W1_A_n", 0.0083),
+    "w1_0_p": Coefficient(14.667, 5.7, "KDImagVolume_W1_0_p", 3.7),
+    "w1_A_p": Coefficient(0.009629, 0.045, "KDImagVolume_W1_A_p", 0.0096),
+    "w2_0": Coefficient(73.55, 31.0, "KDImagVolume_W2_0", 15.0),
+    "w2_A": Coefficient(0.0795, 0.28, "KDImagVolume_W2_A", 0.04),
+    "d1_0": Coefficient(16.0, 7.6, "KDImagSurface_D1_0", 3.2),
+    "d1_asym": Coefficient(16.0, 12.0, "KDImagSurface_D1_asymm", 4.8),
+    "d2_0": Coefficient(0.018, 0.032, "KDImagSurface_D2_0", 0.0036),
+    "d2_step": Coefficient(0.003802, 0.032, "KDImagSurface_D2_A", 0.0019),
+    "d2_centre": Coefficient(156.0, 180.0, "KDImagSurface_D2_A3", 7.8),
+    "d2_width": Coefficient(8.0, 7.8, "KDImagSurface_D2_A2", 0.8),
+    "d3": Coefficient(11.5, 5.1, "KDImagSurface_D3_0", 2.3),
+    "rd_0": Coefficient(1.3424, 0.089, "KDImagSurface_r_0", 0.04),
+    "rd_A": Coefficient(0.01585, 0.019, "KDImagSurface_r_A", 0.0079),
+    "ad_0_n": Coefficient(0.5446, 0.045, "KDImagSurface_a_0_n", 0.044),
+    "ad_A_n": Coefficient(0.0001656, 0.00064, "KDImagSurface_a_A_n", 0.00017),
+    "ad_0_p": Coefficient(0.5187, 0.042, "KDImagSurface_a_0_p", 0.041),
+    "ad_A_p": Coefficient(0.0005205, 0.00072, "KDImagSurface_a_A_p", 0.00021),
+    "vso1_0": Coefficient(5.922, 1.7, "KDRealSpinOrbit_V1_0", 0.89),
+    "vso1_A": Coefficient(0.003, 0.016, "KDRealSpinOrbit_V1_A", 0.003),
+    "vso2": Coefficient(0.004, 0.0052, "KDRealSpinOrbit_V2_0", 0.0012),
+    "rso_0": Coefficient(1.1854, 0.064, "KDRealSpinOrbit_r_0", 0.059),
+    "rso_A": Coefficient(0.647, 0.28, "KDRealSpinOrbit_r_A", 0.16),
+    "aso": Coefficient(0.59, 0.048, "KDRealSpinOrbit_a_0", 0.047),
+    "wso1": Coefficient(-3.1, 2.3, "KDImagSpinOrbit_W1_0", 0.93),
+    "wso2": Coefficient(160.0, 110.0, "KDImagSpinOrbit_W2_0", 32.0),
+    "rc_0": Coefficient(1.198, 0.13, "KDCoulomb_r_C_0", 0.036),
+    "rc_A": Coefficient(0.697, 0.73, "KDCoulomb_r_C_A", 0.21),
+    "rc_A2": Coefficient(12.994, 14.0, "KDCoulomb_r_C_A2", 3.9),
 }
-PUBLISHED = {name: value for name, (value, _) in _COEFFICIENTS.items()}
+_OF_RADIUS = ("rc_0", "rc_A", "rc_A2")
+PUBLISHED = {name: c.value for name, c in _COEFFICIENTS.items() if name not in _OF_RADIUS}
 
 
-def parameters() -> list[Parameter]:
-    """The 43 coefficients, each held at its published value, with a normal prior about it."""
-    return [Parameter(name, stats.norm(value, abs(value) * width)) for name, (value, width) in _COEFFICIENTS.items()]
+def _radius(workspace: Workspace, c: SimpleNamespace) -> Scalar:
+    A = workspace.reaction.target.A
+    return (c.rc_0 + c.rc_A * A ** (-2 / 3) + c.rc_A2 * A ** (-5 / 3)) * A ** (1 / 3)
 
 
-def arguments(workspace: Workspace, **coefficients: Scalar) -> tuple[tuple[Scalar, ...], tuple[Scalar, ...]]:
-    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
-
-    `coefficients` are given by name, and the others have their published values.
-    """
-    reaction = workspace.reaction
-    if reaction.projectile.A != 1:
-        raise InputError(f"The Koning-Delaroche potential is for neutrons and protons, not {reaction.projectile}.")
-    if unknown := coefficients.keys() - PUBLISHED.keys():
-        raise InputError(f"{min(unknown)!r} is not a Koning-Delaroche coefficient. They are {', '.join(PUBLISHED)}.")
-    A, Z = reaction.target
-    is_proton = reaction.projectile.Z == 1
-    suffix, sign = ("_p", 1) if is_proton else ("_n", -1)
-    c = SimpleNamespace(**{name.removesuffix(suffix): value for name, value in (PUBLISHED | coefficients).items()})
+def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
+    A, Z = workspace.reaction.target
+    is_proton = workspace.reaction.projectile.Z == 1
+    sign = 1 if is_proton else -1
     size = A ** (1 / 3)
     signed_A = sign * A
     asymmetry = sign * (A - 2 * Z) / A
     E = workspace.kinematics.Elab - (-8.4075 + 0.01378 * A if is_proton else -11.2814 + 0.02646 * A)  # above Fermi's
 
     # For protons each power of E is shifted, to first order, by the mean Coulomb potential.
-    shift = 1.73 * Z / coulomb_radius_of(A) if is_proton else 0.0
+    shift = 1.73 * Z / _radius(workspace, c) if is_proton else 0.0
     v2 = c.v2_0 + c.v2_A * signed_A
     v3 = c.v3_0 + c.v3_A * signed_A
     Vv = (c.v1_0 + c.v1_asym * asymmetry - c.v1_A * A) * (
         1 - v2 * (E - shift) + v3 * (E * (E - 2 * shift)) - c.v4 * (E * E * (E - 3 * shift))
     )
     Wv = (c.w1_0 + c.w1_A * A) * _rise(E, c.w2_0 + c.w2_A * A)
-    d2 = c.d2_0 + c.d2_step / (1 + _exp((A - c.d2_centre) / c.d2_width))
+    d2 = c.d2_0 + c.d2_step * logistic((c.d2_centre - A) / c.d2_width)
     Wd = (c.d1_0 + c.d1_asym * asymmetry) * _rise(E, c.d3) * _exp(d2 * -E)
     Vso = (c.vso1_0 + c.vso1_A * A) * _exp(c.vso2 * -E)
     Wso = c.wso1 * _rise(E, c.wso2)
@@ -116,17 +102,28 @@ def _exp(x: Scalar) -> Scalar:
     return x.exp() if isinstance(x, torch.Tensor) else torch.e**x
 
 
-@dataclass(frozen=True)
-class _ByName:
-    """Equal for equal names, so that models of different quantities share their solves."""
-
-    names: tuple[str, ...]
-
-    def __call__(self, workspace: Workspace, *values: Tensor) -> tuple[tuple[Scalar, ...], tuple[Scalar, ...]]:
-        return arguments(workspace, **dict(zip(self.names, values, strict=True)))
+_FORM = Form("Koning-Delaroche", _COEFFICIENTS, _formula, _radius, _OF_RADIUS, masses=(24, 209), energies=(0.001, 200))
 
 
-class KoningDelaroche(ElasticXS):
+def parameters() -> list[Parameter]:
+    """The 43 coefficients, each held at its published value, with a normal prior about it."""
+    return _FORM.parameters(PUBLISHED)
+
+
+def arguments(workspace: Workspace, **coefficients: Scalar) -> PotentialArguments:
+    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
+
+    `coefficients` are given by name, and the others have their published values.
+    """
+    return _FORM.arguments(workspace, coefficients)
+
+
+def coulomb_radius(workspace: Workspace, **coefficients: Scalar) -> Scalar:
+    """In fm, for the same `workspace` and `coefficients` as `arguments`."""
+    return _FORM.coulomb_radius(workspace, coefficients)
+
+
+class KoningDelaroche(GlobalPotential):
     """`ElasticXS` with the global form. It was published for 24 ≤ A ≤ 209, from 1 keV to 200 MeV.
 
     `params` are matched to coefficients by name, and the rest keep their published values. By default all 43 are
@@ -134,14 +131,8 @@ class KoningDelaroche(ElasticXS):
 
     Args:
         quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
+        fixed: Other values for coefficients that are not parameters, by name.
     """
 
-    def __init__(
-        self, quantity: str = "dXS/dA", params: Iterable[Parameter] | None = None, **settings: Unpack[SolverOptions]
-    ) -> None:
-        params = parameters() if params is None else list(params)
-        by_name = _ByName(tuple(p.name for p in params))
-        super().__init__(quantity, potentials.central, potentials.spin_orbit, by_name, params, **settings)
-
-    def __repr__(self) -> str:
-        return f"KoningDelaroche[{self.quantity}]({len(self.params)} parameters)"
+    form = _FORM
+    free_by_default = tuple(PUBLISHED)

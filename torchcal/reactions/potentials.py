@@ -37,20 +37,23 @@ def central(
     Wd: Value = 0.0,
     Rd: Value = 1.0,
     ad: Value = 1.0,
+    Vd: Value = 0.0,
 ) -> Tensor:
-    """−Vv f(Rv, av) − i Wv f(Rw, aw) − i Wd surface(Rd, ad)
+    """−Vv f(Rv, av) − i Wv f(Rw, aw) − (Vd + i Wd) surface(Rd, ad)
 
     Args:
         r: The radius, in fm.
         Vv, Wv, Wd: The real volume, imaginary volume and imaginary surface depths, in MeV.
         Rv, Rw, Rd: Their radii, in fm.
         av, aw, ad: Their diffusenesses, in fm.
+        Vd: The real surface depth, which a dispersive potential has.
     """
     volume = woods_saxon(r, Rv, av)
     absorption = -Wv * (volume if Rw is Rv and aw is av else woods_saxon(r, Rw, aw))
     if not _is_zero(Wd):
         absorption = torch.sub(absorption, Wd * _peak(r, Rd, ad), alpha=4)
-    return torch.complex(-Vv * volume, absorption)
+    real = -Vv * volume if _is_zero(Vd) else -Vv * volume - Vd * surface(r, Rd, ad)
+    return torch.complex(real, absorption)
 
 
 def spin_orbit(

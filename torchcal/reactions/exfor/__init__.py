@@ -47,7 +47,7 @@ class Exfor:
 
 
 def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exfor:
-    """Elastic and analog-state data from `path`: an EXFOR file, a folder, or a tar or zip archive.
+    """Scattering, (p,n) and (d,p) data from `path`: an EXFOR file, a folder, or a tar or zip archive.
 
     Sets that cannot be interpreted are listed in `skipped`, as are superseded ones unless `superseded` is true.
     A damaged entry is an error that names the file and the line.

@@ -5,22 +5,25 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
-import periodictable
 
 from torchcal.reactions.exfor import uncertainties
+from torchcal.reactions.exfor.final_states import LEVELS, final_state
 from torchcal.reactions.exfor.reaction_code import Measured, measured
 from torchcal.reactions.exfor.records import Item, Subentry
 from torchcal.reactions.exfor.table import BARNS, DEGREES, MEV, PER_STERADIAN, PURE, Table, Unusable
-from torchcal.reactions.kinematics import AMU, Nucleus, to_centre_of_mass
+from torchcal.reactions.kinematics import to_centre_of_mass
 from torchcal.reactions.measurement import Measurement, Reported
-from torchcal.reactions.quantities import INTEGRAL
+from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, LEGENDRE
 
-_UNITS = {"dXS/dA": (PER_STERADIAN, "b/sr"), "dXS/dRuth": (PURE, "no-dim"), "Ay": (PURE, "no-dim")}
+_UNITS = dict.fromkeys(("dXS/dA", "legendre"), (PER_STERADIAN, "b/sr"))
+_UNITS |= dict.fromkeys(("dXS/dRuth", "legendre_ratio", *ANALYSING_POWERS), (PURE, "no-dim"))
+# These series are ½ Σ (2L + 1) a_L P_L and Σ (2L + 1) a_L P_L.
+_LEGENDRE_WEIGHTS = {"LEG/2L2": 0.5, "LEG/RSL": 1.0}
+# The middle stands for a range of energies that is no wider than this, in MeV or as a fraction.
+_WIDEST_AVERAGE = (1.0, 0.4)
 _ENERGIES = ("EN", "EN-CM", "EN-MEAN", "EN-APRX", "MOM")
-_LEVELS = ("E-LVL", "E-EXC", "Q-VAL")
 # Headings that describe the points, and do not tell one data set from another.
 _DESCRIPTIVE = re.compile(r".*(ERR|RSL|NRM).*|(DATA|MONIT|ASSUM|MISC|FLAG|POL-|EN|ANG|COS).*|MOM|MOM-TR|q|THICKNESS")
-_ANALOG = re.compile(r"\bIAS\b|analog", re.IGNORECASE)
 
 
 def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterator[Measurement]:
@@ -31,56 +34,92 @@ def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterat
         raise Unusable("no DATA column" if table.size else "no data table")
     units, y_units = _UNITS.get(what.quantity, (BARNS, "b"))
     y = table.read(y_heading, units)
-    masses = (_mass(what.projectile), _mass(what.target))
+    masses = (what.projectile.mass, what.target.mass)
     _check_variables(table, what)
     if (limit := table.first_of("DATA-MAX", "DATA-MIN")) and not np.isnan(y + table.read(limit, units)).all():
         raise Unusable(f"ambiguous: a row has both {y_heading} and {limit}")
     energy = _energies(table, what, masses, notes)
-    is_angular = what.quantity not in INTEGRAL
-    x_heading, x = _angles(table, y_heading) if is_angular else ("EN", energy)
-    ExIAS, exit = _analog_state(table, what, masses) if what.is_exchange else (None, None)
-
-    usable = np.flatnonzero(~np.isnan(x + y + energy))
-    if not usable.size:
-        raise Unusable("no row has an energy, an angle and a value")
-    if what.quantity == "Ay" and np.abs(y[usable]).max() > 1.5:
-        raise Unusable(f"an analysing power of {np.abs(y[usable]).max():g}")
-    if len(usable) < table.size:
-        notes.append(f"{table.size - len(usable)} of the table's {table.size} rows lack a value, and are left out.")
-    notes += _remarks(table, what, x_heading, y_heading)
+    x_heading, x, x_units = _abscissa(table, what, y_heading, energy)
+    final = final_state(table, what)
     errors, error_notes = uncertainties.sources(table, y, units)
+    usable = _usable_rows(what, y, ~np.isnan(x + y + energy + final.levels), errors, notes)
+    notes += _remarks(table, what, x_heading, y_heading)
     authors, reference = (" ".join(next((i.code for i in table.under(k)), "").split()) for k in ("AUTHOR", "REFERENCE"))
 
-    order = usable[np.lexsort((x[usable], energy[usable]))]
-    for rows in np.split(order, np.flatnonzero(np.diff(energy[order])) + 1) if is_angular else [order]:
+    is_distribution = what.quantity not in INTEGRAL
+    order = usable[np.lexsort((x[usable], energy[usable], final.levels[usable]))]
+    is_new = (np.diff(final.levels[order]) != 0) | (is_distribution & (np.diff(energy[order]) != 0))
+    for rows in np.split(order, np.flatnonzero(is_new) + 1):
         Einc = float(energy[rows[0]])
+        level = float(final.levels[rows[0]])
         error = uncertainties.sorted_out(errors, rows)
         centred = x[rows]
         factor = cast(Any, 1.0)
-        if is_angular and not x_heading.endswith("-CM"):
-            angles, solid_angle = to_centre_of_mass(np.deg2rad(x[rows]), Einc, masses, exit)
+        if x_heading in ("ANG", "COS"):
+            angles, solid_angle = to_centre_of_mass(np.deg2rad(x[rows]), Einc, masses, final.masses(level))
             centred = np.rad2deg(angles)
             factor = solid_angle if what.quantity == "dXS/dA" and y_heading == "DATA" else factor
+        elif what.modifier in _LEGENDRE_WEIGHTS:
+            factor = _LEGENDRE_WEIGHTS[what.modifier] * (2 * x[rows] + 1)
         yield Measurement(
             subentry.number,
             what.projectile,
             what.target,
             what.quantity,
-            Einc if is_angular else None,
+            Einc if is_distribution else None,
             centred,
-            "CM-degrees" if is_angular else "MeV",
+            x_units,
             y[rows] * factor,
             y_units,
             error.independent * factor,
             error.norm,
             error.offset * factor if np.any(error.offset) else 0.0,
             Reported(x[rows], y[rows], error.independent, x_heading, y_heading),
-            ExIAS,
+            level if what.process == "N" else None,
             reaction.pointer,
             authors,
             reference,
             (*notes, *error_notes, *error.notes),
+            Ex=level if what.process in ("INL", "P") else None,
+            ejectile=final.ejectile if what.process == "P" else None,
         )
+
+
+def _usable_rows(
+    what: Measured, y: np.ndarray, is_complete: np.ndarray, errors: list[uncertainties.Source], notes: list[str]
+) -> np.ndarray:
+    if (lacking := np.count_nonzero(~is_complete)) == len(y):
+        raise Unusable("no row has an energy, an angle and a value")
+    if lacking:
+        notes.append(f"{lacking} of the table's {len(y)} rows lack a value, and are left out.")
+    # An elastic or total cross section is never 0. Anything else may be, but then it has an error like its neighbours.
+    has_error = np.any([error.size > 0 for error in errors if error.kind != "digitising"], 0)
+    is_signed = what.quantity in (*ANALYSING_POWERS, *LEGENDRE)
+    is_plausible = (has_error | ~has_error.any()) if is_signed else has_error & what.is_to_a_level
+    is_placeholder = is_complete & (y == 0) & ~is_plausible
+    if is_placeholder.any():
+        notes.append(f"{is_placeholder.sum()} zero(s) stand for points that were not measured, and are left out.")
+    if not (usable := np.flatnonzero(is_complete & ~is_placeholder)).size:
+        raise Unusable("every value is a placeholder zero")
+    if what.quantity in ANALYSING_POWERS and np.abs(y[usable]).max() > (1.5 if what.quantity == "Ay" else 2.2):
+        raise Unusable(f"an analysing power of {np.abs(y[usable]).max():g}")
+    return usable
+
+
+def _abscissa(table: Table, what: Measured, y_heading: str, energy: np.ndarray) -> tuple[str, np.ndarray, str]:
+    """The heading and the values of x, and the units that it will have."""
+    if what.quantity in INTEGRAL:
+        return "EN", energy, "MeV"
+    if what.quantity not in LEGENDRE:
+        return *_angles(table, y_heading), "CM-degrees"
+    heading = table.first_of("NUMBER-CM", "NUMBER")
+    if heading is None or (heading, y_heading) == ("NUMBER", "DATA"):
+        raise Unusable("a Legendre fit that is not marked as in the centre of mass")
+    orders = table.read(heading, PURE)
+    if ((orders % 1 > 0) | (orders < 0)).any():
+        raise Unusable(f"a Legendre fit whose {heading} is not an order")
+    # The first of relative coefficients is 1 by definition.
+    return heading, np.where((orders == 0) & (what.quantity == "legendre_ratio"), np.nan, orders), "order"
 
 
 def _status(table: Table, superseded: bool) -> list[str]:
@@ -102,6 +141,9 @@ def _remarks(table: Table, what: Measured, x_heading: str, y_heading: str) -> li
             what.quantity == "dXS/dA" and x_heading.endswith("-CM") and y_heading == "DATA"
         ),
         "Converted from the laboratory frame.": x_heading in ("ANG", "COS"),
+        "A fit to an angular distribution: its coefficients are correlated, which the errors do not say.": (
+            what.quantity in LEGENDRE
+        ),
         "A polarisation, read as the analysing power.": what.is_polarisation,
         "Nonelastic, which lacks the compound-elastic part of the reaction cross section.": (
             what.quantity == "sigma_reaction" and not what.projectile.Z
@@ -112,22 +154,19 @@ def _remarks(table: Table, what: Measured, x_heading: str, y_heading: str) -> li
     return [remark for remark, applies in remarks.items() if applies]
 
 
-def _mass(nucleus: Nucleus) -> float:
-    return nucleus.mass if nucleus.A else periodictable.elements[nucleus.Z].mass * AMU
-
-
 def _check_variables(table: Table, what: Measured) -> None:
     for heading, columns in table.columns.items():
-        if _DESCRIPTIVE.fullmatch(heading) or (what.is_exchange and heading in (*_LEVELS, "IAS-NUMB")):
+        is_level = what.is_to_a_level and heading in (*LEVELS, "IAS-NUMB", "LVL-NUMB", "SPIN J", "PARITY", "MOMENTUM L")
+        if _DESCRIPTIVE.fullmatch(heading) or is_level or (what.quantity in LEGENDRE and heading.startswith("NUMBER")):
             continue
-        if heading not in _LEVELS or any(np.nan_to_num(column.values).any() for column in columns):
+        if heading not in LEVELS or any(np.nan_to_num(column.values).any() for column in columns):
             raise Unusable(f"ambiguous: the data also depend on {heading}")
 
 
 def _energies(table: Table, what: Measured, masses: tuple[float, float], notes: list[str]) -> np.ndarray:
     """In the laboratory."""
     if not (heading := table.first_of(*_ENERGIES)):
-        raise Unusable("no single incident energy")
+        return _middles(table, notes)
     m, M = masses
     if heading == "MOM":
         energy = np.hypot(table.read(heading, {f"{unit}/C": size for unit, size in MEV.items()}), m) - m
@@ -141,6 +180,18 @@ def _energies(table: Table, what: Measured, masses: tuple[float, float], notes: 
     return energy
 
 
+def _middles(table: Table, notes: list[str]) -> np.ndarray:
+    if not {"EN-MIN", "EN-MAX"} <= table.columns.keys():
+        raise Unusable("no single incident energy")
+    low, high = (table.read(heading, MEV) for heading in ("EN-MIN", "EN-MAX"))
+    middle = (low + high) / 2
+    absolute, relative = _WIDEST_AVERAGE
+    if ((low <= 0) | (high < low) | (high - low > np.maximum(np.minimum(absolute, middle), relative * middle))).any():
+        raise Unusable("no single incident energy, but a wide range")
+    notes.append("An average from EN-MIN to EN-MAX, placed at their middle.")
+    return middle
+
+
 def _angles(table: Table, y_heading: str) -> tuple[str, np.ndarray]:
     if not (heading := table.first_of("ANG-CM", "COS-CM", "ANG", "COS")):
         raise Unusable("no single angle")
@@ -151,22 +202,3 @@ def _angles(table: Table, y_heading: str) -> tuple[str, np.ndarray]:
     if ((values < low) | (values > high)).any():
         raise Unusable(f"{heading} runs from {np.nanmin(values):g} to {np.nanmax(values):g}")
     return heading, np.rad2deg(np.arccos(values)) if heading.startswith("COS") else values
-
-
-def _analog_state(table: Table, what: Measured, masses: tuple[float, float]) -> tuple[float, tuple[float, float]]:
-    """Its excitation energy, and the masses in the exit channel."""
-    A, Z = what.target
-    heading = table.first_of(*_LEVELS)
-    texts = (item.text for item in table.under("REACTION", "EN-SEC", "LEVEL-PROP", "TITLE"))
-    if not A or not heading or not ("IAS-NUMB" in table.columns or any(map(_ANALOG.search, texts))):
-        raise Unusable("(p,n) to a level that is not marked as the analog state")
-    if len(levels := np.unique(table.read(heading, MEV))) > 1:
-        raise Unusable("ambiguous: (p,n) to several levels")
-    neutron = Nucleus(1, 0).mass
-    residual = Nucleus(A, Z + 1).mass
-    ground_Q = sum(masses) - neutron - residual
-    ExIAS = float(ground_Q - levels[0] if heading == "Q-VAL" else levels[0])
-    # −Q is the Coulomb displacement energy, which follows the charge and the radius closely.
-    if ExIAS < -0.05 or abs(ExIAS - ground_Q - (1.444 * (Z + 0.5) / A ** (1 / 3) - 1.13)) > 0.7:
-        raise Unusable(f"(p,n) to a level at {ExIAS:.2f} MeV, which is not the analog of the ground state")
-    return max(ExIAS, 0.0), (neutron, residual + ExIAS)

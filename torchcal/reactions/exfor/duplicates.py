@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from torchcal.reactions.measurement import Measurement
+from torchcal.reactions.quantities import LEGENDRE
 
 _FEWEST_POINTS = 5
 _SHARE = 0.7
@@ -11,11 +12,11 @@ _REMEMBERED = 4  # owners of one point, which keeps the search linear
 
 
 def duplicated(measurements: Sequence[Measurement]) -> Iterator[tuple[Measurement, Measurement]]:
-    """(earlier, later) with most points in common at whatever energy, or one experiment's dσ/dΩ and ratio."""
+    """(earlier, later) with most points in common at whatever energy, or one experiment's dσ/dΩ in two forms."""
     owners: dict[Hashable, list[Measurement]] = defaultdict(list)
     experiments: dict[Hashable, Measurement] = {}
     for m in (m for m in measurements if len(m.y) >= _FEWEST_POINTS):
-        system = (m.projectile, m.target, m.ExIAS is None)
+        system = (m.projectile, m.target, m.ExIAS is None, m.ejectile, m.Ex)
         points = {
             (system, m.quantity, round(x) if m.Einc else f"{x:.3g}", f"{y:.3g}")
             for x, y in zip(m.reported.x.tolist(), m.reported.y.tolist(), strict=True)
@@ -29,3 +30,7 @@ def duplicated(measurements: Sequence[Measurement]) -> Iterator[tuple[Measuremen
             alike += [first] * (first.quantity != m.quantity)
         if alike:
             yield alike[0], m
+    for m in measurements:
+        key = ((m.projectile, m.target, m.ExIAS is None, m.ejectile, m.Ex), m.subentry[:5], m.Einc)
+        if m.quantity in LEGENDRE and key in experiments:
+            yield experiments[key], m

@@ -6,29 +6,58 @@ from typing import NamedTuple
 import periodictable
 
 from torchcal.reactions.exfor.table import Unusable
-from torchcal.reactions.kinematics import SPIN_HALF, Nucleus
+from torchcal.reactions.kinematics import Nucleus
+from torchcal.reactions.quantities import ANALYSING_POWERS, LEGENDRE
 
 _CODE = re.compile(r"([^()]+)\(([^(),]+),([^(),]+)\)([^,]*),(.*)")
 _PARTICLES = {"N": (1, 0), "P": (1, 1), "D": (2, 1), "T": (3, 1), "HE3": (3, 2), "A": (4, 2)}
-# By process, branch, parameter and modifier.
+# By branch, parameter and modifier, for scattering or a transfer to one level.
 _QUANTITIES = {
-    ("EL", "", "DA", ""): "dXS/dA",
-    ("EL", "", "DA", "RTH"): "dXS/dRuth",
-    ("EL", "", "POL/DA", "ANA"): "Ay",
-    ("EL", "", "POL/DA", ""): "Ay",  # in elastic scattering the polarisation equals it, by time reversal
-    ("TOT", "", "SIG", ""): "sigma_total",
-    ("NON", "", "SIG", ""): "sigma_reaction",
-    ("N", "PAR", "DA", ""): "dXS/dA",
+    ("", "DA", ""): "dXS/dA",
+    ("", "SIG", ""): "sigma",
+    ("", "POL/DA", "ANA"): "Ay",
+    ("", "POL/DA", "VAP"): "iT11",
+    ("20", "POL/DA", "TAP"): "T20",
+    ("21", "POL/DA", "TAP"): "T21",
+    ("22", "POL/DA", "TAP"): "T22",
+    ("", "DA", "LEG"): "legendre",
+    ("", "DA", "LEG/2L2"): "legendre",
+    ("", "DA", "LEG/RS"): "legendre_ratio",
+    ("", "DA", "LEG/RSL"): "legendre_ratio",
 }
-_MODIFIERS = {"REL": "relative data", "LEG": "a Legendre fit", "COS": "a cosine fit", "SPA": "a spectrum average"}
+_ELASTIC = _QUANTITIES | {
+    ("", "DA", "RTH"): "dXS/dRuth",
+    ("", "SIG", ""): "sigma_elastic",
+    ("", "POL/DA", ""): "Ay",  # the polarisation equals it, by time reversal
+}
+_BY_PROCESS = {
+    "EL": _ELASTIC,
+    "INL": _QUANTITIES,
+    "P": _QUANTITIES,
+    "N": {("", "DA", ""): "dXS/dA"},
+    "TOT": {("", "SIG", ""): "sigma_total"},
+    "NON": {("", "SIG", ""): "sigma_reaction"},
+}
+_TO_A_LEVEL = ("INL", "P", "N")
+_BEAMS = {"N": "P", "P": "D"}  # of (p,n) and (d,p)
+_OF_NEUTRAL_BEAMS = ("sigma_total", "sigma_elastic", *LEGENDRE)
+_MODIFIERS = {"REL": "relative data", "LEG": "another Legendre fit", "COS": "a cosine fit", "SPA": "a spectrum average"}
 
 
 class Measured(NamedTuple):
     projectile: Nucleus
     target: Nucleus
     quantity: str
-    is_exchange: bool
-    is_polarisation: bool
+    process: str
+    modifier: str
+
+    @property
+    def is_to_a_level(self) -> bool:
+        return self.process in _TO_A_LEVEL
+
+    @property
+    def is_polarisation(self) -> bool:
+        return self.quantity == "Ay" and not self.modifier
 
 
 def measured(code: str) -> Measured:
@@ -38,21 +67,34 @@ def measured(code: str) -> Measured:
         raise Unusable(f"{kind}: {code[:120]}")
     target, projectile, process, product, fields = match.groups()
     branch, parameter, particle, modifier, origin = [*fields.split(","), "", "", "", ""][:5]
-    quantity = _QUANTITIES.get((process, branch, parameter, modifier))
-    if quantity is None or particle or (process == "N" and projectile != "P"):
+    is_partial = "PAR" in branch.split("/")
+    # AV marks an average over energy, which is what an optical model gives.
+    branch, modifier = (
+        "/".join(p for p in field.split("/") if p != left) for field, left in ((branch, "PAR"), (modifier, "AV"))
+    )
+    quantity = _BY_PROCESS.get(process, {}).get((branch, parameter, modifier))
+    if (
+        quantity is None
+        or particle
+        or is_partial != (process in _TO_A_LEVEL)
+        or _BEAMS.get(process, projectile) != projectile
+    ):
         reason = next((_MODIFIERS[part] for part in modifier.split("/") if part in _MODIFIERS), "another quantity")
         raise Unusable(f"{reason}: {code}")
     if origin not in ("", "EXP"):
         raise Unusable(f"derived, calculated or evaluated, not measured: {code}")
     beam = Nucleus(*_PARTICLES[projectile]) if projectile in _PARTICLES else _nucleus(projectile)
-    nucleus = _nucleus(target)
-    if process == "EL" and product not in ("", target):
-        raise Unusable(f"elastic, but with another product: {code}")
-    if not beam.A or (quantity == "Ay" and beam not in SPIN_HALF):
+    what = Measured(beam, _nucleus(target), quantity, process, modifier)
+    if process in ("EL", "INL") and product not in ("", target):
+        raise Unusable(f"scattering, but with another product: {code}")
+    if process in ("INL", "P") and not what.target.A:
+        raise Unusable(f"ambiguous: a level of a natural element: {code}")
+    spins = (0.5,) if what.is_polarisation else (0.5, 1) if quantity == "Ay" else (1,)
+    if not beam.A or (quantity in ANALYSING_POWERS and beam.spin not in spins):
         raise Unusable(f"not defined for this projectile: {code}")
-    if (quantity == "dXS/dRuth" and not beam.Z) or (quantity == "sigma_total" and beam.Z):
+    if (quantity == "dXS/dRuth" and not beam.Z) or (quantity in _OF_NEUTRAL_BEAMS and beam.Z):
         raise Unusable(f"not defined for this projectile's charge: {code}")
-    return Measured(beam, nucleus, quantity, process == "N", quantity == "Ay" and not modifier)
+    return what
 
 
 def _nucleus(code: str) -> Nucleus:

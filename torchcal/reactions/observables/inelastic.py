@@ -5,15 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from torchcal.arrays import Scalar, UserData
+from torchcal.arrays import Scalar
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import Workspace
+from torchcal.reactions.kinematics import Reaction, Workspace
 from torchcal.reactions.levels import Level
+from torchcal.reactions.observables.compound import Compound
 from torchcal.reactions.observables.functions import Number
-from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state
-from torchcal.reactions.observables.predictor import ScatteringPredictor
-from torchcal.reactions.quantities import ANALYSING_POWERS
+from torchcal.reactions.observables.measured import Measured
+from torchcal.reactions.observables.model import CoulombRadius
+from torchcal.reactions.quantities import ANALYSING_POWERS, LEGENDRE
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.inelastic import Excitation, InelasticWaves
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
@@ -25,7 +26,7 @@ from torchcal.reactions.solvers.tuning import Settings, Tuner
 _HIGHEST_MULTIPOLE = 12
 
 
-class InelasticXS(OpticalModel):
+class InelasticXS(Measured):
     """Excitation of a collective level of an even-even target, in the distorted-wave Born approximation.
 
     The transition potential is −δ dU/dr Y_λ, from the central potential U, plus the Coulomb multipole. Both distorted
@@ -40,10 +41,11 @@ class InelasticXS(OpticalModel):
         deformation: The length δ = βR in fm: a number, a parameter or `f(workspace, *values)`.
         coulomb_moment: √B(Eλ; 0 → λ) in e fm^λ, with the sign of δ, in the same ways. By default it is that of a
             uniform charge with the deformation δ, and 0 leaves Coulomb excitation out.
+        compound: "fitted" or False, as for `ElasticXS`.
         matching_radius: If it is given, Coulomb excitation ends there too.
     """
 
-    quantities = ("dXS/dA", *ANALYSING_POWERS, "sigma")
+    quantities = ("dXS/dA", *ANALYSING_POWERS, *LEGENDRE, "sigma")
 
     def __init__(
         self,
@@ -58,12 +60,15 @@ class InelasticXS(OpticalModel):
         level: Level,
         deformation: Number | Callable[..., Scalar],
         coulomb_moment: Number | Callable[..., Scalar] | None = None,
+        compound: Compound = None,
         lmax: int | None = None,
         matching_radius: float | None = None,
         step: float | None = None,
     ) -> None:
         settings = Settings(rtol, step, matching_radius, lmax)
-        super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [deformation, coulomb_moment])
+        super().__init__(
+            quantity, args_from_params, params, coulomb_radius, settings, compound, [deformation, coulomb_moment]
+        )
         if not isinstance(level, Level):
             raise InputError(f"level is a tc.reactions.Level(energy, spin, parity), not {level!r}.")
         if level.spin not in range(2, _HIGHEST_MULTIPOLE + 1) or level.parity != (-1) ** level.spin or not level.energy:
@@ -83,30 +88,25 @@ class InelasticXS(OpticalModel):
             excites_by_charge=coulomb_moment != 0,
         )
 
-    def bind(self, x: UserData, meta: Meta | None = None) -> ScatteringPredictor:
-        reaction, energies, angles = self.points(x, meta)
-        level = self.excitation.level
-        check_final_state(meta, level.energy)
+    @property
+    def level_energy(self) -> float:
+        """That of the level which is measured, in MeV."""
+        return self.excitation.level.energy
+
+    def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:
         if reaction.target.spin != 0:
             raise InputError(f"InelasticXS needs an even-even target, whose spin is 0, not {reaction.target}.")
-        is_charged = self.excitation.excites_by_charge and reaction.charge_product > 0
+
+    def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
+        workspace = interaction.workspace
+        require_open(workspace, self.excitation.level)
+        is_charged = self.excitation.excites_by_charge and workspace.reaction.charge_product > 0
         excitation = self.excitation._replace(excites_by_charge=is_charged)
-        tuners = []
-        for energy in energies:
-            workspace = Workspace(reaction, reaction.kinematics(energy))
-            require_open(workspace, level)
-            interaction = self.interaction(workspace, self.central, self.spin_orbit)
-            rtol = self.settings.rtol
-            reach = (
-                first_reach(workspace, level.energy, None if angles is None else angles.min(), rtol)
-                if is_charged
-                else 0
-            )
-            build = partial(_observable, self.quantity, interaction, excitation, angles, rtol)
-            tuners.append(
-                Tuner(interaction, build, self.settings, stacks=False, coupling=(excitation, rtol), reach=reach)
-            )
-        return ScatteringPredictor(self.params, tuners, self.networks())
+        rtol = self.settings.rtol
+        least_angle = None if angles is None else angles.min()
+        reach = first_reach(workspace, self.level_energy, least_angle, rtol) if is_charged else 0.0
+        build = partial(_observable, quantity, interaction, excitation, angles, rtol)
+        return Tuner(interaction, build, self.settings, stacks=False, coupling=(excitation, rtol), reach=reach)
 
 
 def require_open(workspace: Workspace, level: Level) -> None:

@@ -15,7 +15,7 @@ from torchcal.models import Model, Predictor
 from torchcal.parameters import Parameter, as_parameters, unique
 from torchcal.reactions.kinematics import Reaction, Workspace, coulomb_radius_of
 from torchcal.reactions.observables.functions import Function, as_function, parameters_in
-from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, TENSOR_POWERS, axes_of
+from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, LEGENDRE, TENSOR_POWERS, axes_of
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential, no_potential
 from torchcal.reactions.solvers.tuning import LONGEST_RADIUS, Settings
 
@@ -88,6 +88,7 @@ class OpticalModel(Model):
         self, workspace: Workspace, central: Potential, spin_orbit: Potential | None, keeps_spin: bool = False
     ) -> Interaction:
         """With `keeps_spin`, waves of different j are told apart even if there is no spin-orbit force."""
+        require_isotope(workspace.reaction)
         projectile = workspace.reaction.projectile
         if projectile.spin is None and (spin_orbit is not None or self.quantity in ANALYSING_POWERS):
             raise InputError(
@@ -132,10 +133,15 @@ class OpticalModel(Model):
         grid = checked_grid(x)
         if self.quantity in INTEGRAL:
             return reaction, grid.tolist(), None
-        return reaction, [meta["Elab"]], checked_angles(grid)
+        return reaction, [meta["Elab"]], None if self.quantity in LEGENDRE else checked_angles(grid)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.quantity}]({', '.join(p.name for p in self.params)})"
+
+
+def require_isotope(reaction: Reaction) -> None:
+    if not reaction.target.A:
+        raise InputError(f"{reaction.target} is a natural element, and this needs one isotope. Name it as (A, Z).")
 
 
 def check_final_state(meta: Meta | None, excitation: float | None, is_transfer: bool = False) -> None:

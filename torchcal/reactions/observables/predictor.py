@@ -14,7 +14,7 @@ from torchcal.execution import Setup, failure
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import plain_values
 from torchcal.linalg import Select
-from torchcal.models import Member, Predictor
+from torchcal.models import Member, Predictor, inner_solvers
 from torchcal.modes import default_dtype, making_constants
 from torchcal.parameters import Gather, Layout, Parameter, Prior
 from torchcal.reactions.observables.stacking import Shared, Solve, Stack, plan
@@ -55,19 +55,33 @@ class Tuned:
 class ScatteringPredictor(Predictor):
     """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own.
 
-    One that serves a single call is not `over_priors`, and is tuned for that call's values alone.
+    One that serves a single call is not `over_priors`, and is tuned for that call's values alone. An `objection`
+    says why it must not be compared with data.
     """
 
     def __init__(
-        self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module], over_priors: bool = True
+        self,
+        params: list[Parameter],
+        tuners: Sequence[Tuner],
+        networks: list[nn.Module],
+        over_priors: bool = True,
+        objection: str = "",
     ) -> None:
         super().__init__(params)
         self.tuners = tuners
         self.networks = networks
+        self.objection = objection
         self.for_priors: Tuned | None = None
         self.for_last_call: Tuned | None = None
         if all(over_priors and p.block is not None for p in params):
-            self.for_priors = Tuned(tuners, params, _probes(tuple(params)), strict=False)
+            self.for_priors = self.tuned_over(_probes(tuple(params)))
+
+    def tuned_over(self, probes: np.ndarray) -> Tuned:
+        """For `probes` of the priors, the first of which is their median."""
+        if widths := self.tuners[0].plausible_widths:
+            reach = np.abs(probes - probes[0]).max(0)
+            probes = probes[0] + (probes - probes[0]) * np.minimum(1, 3 * np.array(widths) / np.maximum(reach, 1e-300))
+        return Tuned(self.tuners, self.params, probes, strict=False)
 
     @property
     def grids(self) -> list[Grid]:
@@ -76,7 +90,13 @@ class ScatteringPredictor(Predictor):
         return [observable.waves.grid for observable in tuned.observables] if tuned else []
 
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
-        return self._tuned_for(values, mapped)(values)
+        tuned = self._tuned_for(values, mapped)
+        if (complaints := inner_solvers.complaints_wanted()) is not None:
+            complaints += [self.objection] if self.objection else []
+            for tuner, observable in zip(tuned.tuners, tuned.observables, strict=True):
+                label = f"{tuner.interaction.workspace}, inside another function"
+                complaints += _complaints(tuner, observable, values, label)
+        return tuned(values)
 
     def _tuned_for(self, values: Sequence[Tensor], mapped: bool) -> Tuned:
         known = [tuned for tuned in (self.for_priors, self.for_last_call) if tuned]
@@ -121,10 +141,12 @@ class _Solves(Compiled):
         self.gathers = nn.ModuleList()
         places = dict[tuple[int, ...], int]()
         for predictor, _, label in members:
+            if predictor.objection:
+                raise InputError(predictor.objection)
             tuned = predictor.for_priors
             columns = setup.layout.columns(predictor.params)
             if tuned is None or any(p.prior is None for p in predictor.params):  # a joint prior may set the range
-                tuned = Tuned(predictor.tuners, predictor.params, as_numpy(setup.probes)[:, columns], strict=False)
+                tuned = predictor.tuned_over(as_numpy(setup.probes)[:, columns])
             if (owner := places.setdefault(tuple(columns), len(places))) == len(self.gathers):
                 self.gathers.append(Gather(setup.layout, [predictor.params]))
             observables += tuned.observables
@@ -176,15 +198,20 @@ class _Solves(Compiled):
 
     def verify(self, theta: Tensor) -> list[str]:
         values = [gather(theta) for gather in self.gathers]
-        complaints = []
-        for tuner, observable, owner, label in zip(
-            self.tuners, self.observables, self.owners, self.labels, strict=True
-        ):
-            # Now and then a point falls in a deep minimum, where a relative error means little.
-            error = float(tuner.errors(observable, values[owner]).clamp(max=1e30).quantile(0.9))
-            if error > 3 * tuner.settings.rtol:
-                complaints.append(
-                    f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "
-                    "Leave out any lmax, step or matching_radius, or move the priors to where the fit ended."
-                )
-        return complaints
+        solves = zip(self.tuners, self.observables, self.owners, self.labels, strict=True)
+        return [
+            c
+            for tuner, observable, owner, label in solves
+            for c in _complaints(tuner, observable, values[owner], label)
+        ]
+
+
+def _complaints(tuner: Tuner, observable: Observable, values: Sequence[Tensor], label: str) -> list[str]:
+    # Now and then a point falls in a deep minimum, where a relative error means little.
+    error = float(tuner.errors(observable, values).clamp(max=1e30).quantile(0.9))
+    if error <= 3 * tuner.settings.rtol:
+        return []
+    return [
+        f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "
+        "Leave out any lmax, step or matching_radius, or move the priors to where the fit ended."
+    ]

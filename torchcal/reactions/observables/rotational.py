@@ -7,18 +7,18 @@ from functools import partial
 import numpy as np
 import torch
 
-from torchcal.arrays import Scalar, UserData
+from torchcal.arrays import Scalar
 from torchcal.errors import InputError
 from torchcal.execution import failure
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import Workspace
+from torchcal.reactions.kinematics import Reaction, Workspace
 from torchcal.reactions.levels import Level, level_scheme
+from torchcal.reactions.observables.compound import Compound
 from torchcal.reactions.observables.functions import Function, Number
 from torchcal.reactions.observables.inelastic import require_open
-from torchcal.reactions.observables.model import CoulombRadius, Meta, check_final_state
-from torchcal.reactions.observables.predictor import ScatteringPredictor
+from torchcal.reactions.observables.model import CoulombRadius, require_isotope
 from torchcal.reactions.observables.scattering import Scattering
-from torchcal.reactions.quantities import ANALYSING_POWERS, ANGULAR, INTEGRAL
+from torchcal.reactions.quantities import ANALYSING_POWERS, ANGULAR, INTEGRAL, LEGENDRE
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.coupled import CoupledIntegral, CoupledWaves
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
@@ -31,7 +31,10 @@ from torchcal.reactions.solvers.tuning import Settings, Tuner
 ByMultipole = Mapping[int, Number] | Callable[..., Mapping[int, Scalar]]
 
 _HIGHEST_SPIN = 12
-_OF_ONE_LEVEL = ("dXS/dA", *ANALYSING_POWERS, "sigma")
+# The rare earths and actinides have thousands of levels by this energy in MeV, which ends compound scattering.
+_HEAVY = 150
+_HEAVY_COMPOUND_LIMIT = 3.0
+_OF_ONE_LEVEL = ("dXS/dA", *LEGENDRE, *ANALYSING_POWERS, "sigma")
 # Coulomb excitation reaches elastic scattering at second order, where it is lost beside Rutherford's at smaller angles.
 _LEAST_ELASTIC_ANGLE = np.deg2rad(15)
 
@@ -54,10 +57,11 @@ class CoupledXS(Scattering):
         max_multipole: The last that is kept in the expansion of the potential.
         coulomb_moments: √B(Eλ; 0 → λ) in e fm^λ, with its sign, in the same ways. By default they are those of a
             uniform charge of the same shape, and {} leaves Coulomb excitation out.
+        compound: "fitted" or False, as for `ElasticXS`. From A = 150 on it is needed only below 3 MeV.
         matching_radius: If it is given, Coulomb excitation ends there too.
     """
 
-    quantities = ANGULAR + INTEGRAL
+    quantities = ANGULAR + LEGENDRE + INTEGRAL
 
     def __init__(
         self,
@@ -74,12 +78,15 @@ class CoupledXS(Scattering):
         level: int = 0,
         max_multipole: int = 8,
         coulomb_moments: ByMultipole | None = None,
+        compound: Compound = None,
         lmax: int | None = None,
         matching_radius: float | None = None,
         step: float | None = None,
     ) -> None:
         settings = Settings(rtol, step, matching_radius, lmax)
-        super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [deformation, coulomb_moments])
+        super().__init__(
+            quantity, args_from_params, params, coulomb_radius, settings, compound, [deformation, coulomb_moments]
+        )
         band = level_scheme(levels, "levels")
         if [(member.spin, member.parity) for member in band] != [(2 * i, 1) for i in range(len(band))]:
             raise InputError(f"levels is a ground-state band, 0+, 2+, 4+ and so on; got {', '.join(map(str, band))}.")
@@ -97,12 +104,18 @@ class CoupledXS(Scattering):
         moments = None if coulomb_moments is None else self.function(coulomb_moments, "coulomb_moments")
         self.rotor = Rotor(band, int(max_multipole), self.function(deformation, "deformation"), (), moments, ())
 
-    def bind(self, x: UserData, meta: Meta | None = None) -> ScatteringPredictor:
-        reaction, energies, angles = self.points(x, meta)
-        check_final_state(meta, self.rotor.levels[self.level].energy)
+    @property
+    def level_energy(self) -> float:
+        """That of the level which is measured, in MeV."""
+        return self.rotor.levels[self.level].energy
+
+    def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:
+        require_isotope(reaction)
         if not self.level:
-            self.check_elastic(reaction, angles)
-        return self.predictor(self.quantity, reaction, energies, angles)
+            super().check(reaction, angles)
+
+    def compound_limit(self, reaction: Reaction) -> float:
+        return _HEAVY_COMPOUND_LIMIT if reaction.target.A >= _HEAVY else super().compound_limit(reaction)
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         workspace = interaction.workspace

@@ -12,14 +12,15 @@ from numpy.typing import ArrayLike
 
 from torchcal.arrays import Numbers, as_numpy
 from torchcal.errors import InputError
-from torchcal.reactions.kinematics import NEUTRON, Reaction, Workspace
-from torchcal.reactions.observables.model import Meta, OpticalModel, checked_grid
+from torchcal.reactions.kinematics import NEUTRON, Reaction
+from torchcal.reactions.observables.measured import Measured
+from torchcal.reactions.observables.model import Meta, checked_grid
 from torchcal.reactions.observables.moments import MomentPredictor, Moments
 from torchcal.reactions.observables.partial_waves import PartialWaves, WaveTable, listed_waves
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import RESONANCE_AVERAGES
 from torchcal.reactions.solvers.amplitudes import Integral, Observable
-from torchcal.reactions.solvers.interaction import Interaction, Potential
+from torchcal.reactions.solvers.interaction import Interaction
 from torchcal.reactions.solvers.radial import Grid
 from torchcal.reactions.solvers.tuning import MOST_WAVES, Tuner
 
@@ -28,28 +29,10 @@ _MARGIN = 9.0
 _SPARE_WAVES = 5
 
 
-class Scattering(OpticalModel):
-    """A subclass sets `central` and `spin_orbit`, and gives `tuner`."""
+class Scattering(Measured):
+    """A model with an elastic channel."""
 
-    central: Potential
-    spin_orbit: Potential | None
-
-    def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
-        """For one quantity at one energy."""
-        raise NotImplementedError
-
-    def interaction_at(self, reaction: Reaction, Elab: float, keeps_spin: bool = False) -> Interaction:
-        return self.interaction(
-            Workspace(reaction, reaction.kinematics(Elab)), self.central, self.spin_orbit, keeps_spin
-        )
-
-    def predictor(
-        self, quantity: str, reaction: Reaction, energies: Sequence[float], angles: np.ndarray | None
-    ) -> ScatteringPredictor:
-        tuners = [self.tuner(quantity, self.interaction_at(reaction, energy), angles) for energy in energies]
-        return ScatteringPredictor(self.params, tuners, self.networks())
-
-    def check_elastic(self, reaction: Reaction, angles: np.ndarray | None) -> None:
+    def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:
         is_charged = reaction.charge_product
         if self.quantity == "dXS/dRuth" and not is_charged:
             raise InputError(f'{reaction} has no Rutherford cross section. Use "dXS/dA".')

@@ -14,10 +14,18 @@ from torch import Tensor
 from torchcal.arrays import Numbers, Scalar, UserData
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import NEUTRON, PROTON, Nucleus, Reaction, Workspace, stripping_channel
+from torchcal.reactions.kinematics import (
+    NEUTRON,
+    PROTON,
+    Nucleus,
+    Reaction,
+    Workspace,
+    stripping_channel,
+    warn_of_estimates,
+)
 from torchcal.reactions.levels import Orbital, is_spin
 from torchcal.reactions.observables.functions import Number
-from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state
+from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state, require_isotope
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS
 from torchcal.reactions.solvers.amplitudes import Observable
@@ -144,6 +152,7 @@ class TransferXS(OpticalModel):
         return BoundState(*(result[..., i][()] for i in range(len(BoundState._fields))))
 
     def _channels(self, workspace: Workspace) -> tuple[Interaction, Interaction, Neutron]:
+        require_isotope(workspace.reaction)
         binding = self._binding(workspace.reaction.target)
         exit = stripping_channel(workspace, binding)
         proton = Interaction(exit, self.central, self.spin_orbit, self.arguments, self.radius_of_charge(exit))
@@ -161,7 +170,9 @@ class TransferXS(OpticalModel):
     def _binding(self, target: Nucleus) -> float:
         binding = self.binding
         if binding is None:
-            binding = target.mass + NEUTRON.mass - Nucleus(target.A + 1, target.Z).mass - self.excitation
+            residual = Nucleus(target.A + 1, target.Z)
+            warn_of_estimates(target, residual)
+            binding = target.mass + NEUTRON.mass - residual.mass - self.excitation
         if binding <= 0:
             raise InputError(f"The neutron is not bound to {target}: its binding energy is {binding:.3g} MeV.")
         return binding

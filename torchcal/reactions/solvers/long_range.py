@@ -109,7 +109,8 @@ class OuterIntegrals:
         """For `kinds` such as "GF", and flat arrays (level, l) of the waves on either side."""
         nodes = slice(None) if whole else self.outside
         kernel = (self.weights / self.r ** (order + 1))[nodes]
-        (level_out, l_out), (level, l) = after, before
+        level_out, l_out = after
+        level, l = before
         result = np.zeros(len(l))
         # A band has one pair of levels and one change of l.
         bands = np.ravel_multi_index((level_out, level, l_out - l + order), (*2 * [len(self.levels)], 2 * order + 1))

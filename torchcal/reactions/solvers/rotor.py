@@ -110,7 +110,8 @@ def coupled_channels(lmax: int, spin: float, level_spins: Sequence[float]) -> Ch
     """With J up to lmax + s."""
     l_in, J = channels(lmax + int(2 * spin), spin)
     order = np.argsort(J, kind="stable")[: np.count_nonzero(lmax + spin >= J)]
-    l_in, J = l_in[order, None], J[order, None]
+    l_in = l_in[order, None]
+    J = J[order, None]
     level, j_shift, l_shift = np.array(
         [(i, dj, dl) for i, I in enumerate(level_spins) for dj in projections(I) for dl in projections(spin)]
     ).T

@@ -68,7 +68,7 @@ class SpinAngular(Observable):
         harmonics = spherical_harmonics(exit.l.max(), mu.ravel(), angles) / unit
         coulomb = coulomb_amplitude(angles, entrance.kinematics) if is_elastic else np.zeros(len(angles))
         offset = (mu == 0).reshape(-1, 1) * coulomb / unit / np.sqrt(self.states)
-        members, is_member = _grouped(exit.l)
+        members, is_member = grouped(exit.l)
         self.tables = Tables(
             places[members].ravel(),
             phase[members].ravel(),
@@ -113,7 +113,7 @@ def to_one_level(quantity: str, angles: np.ndarray | None, waves: Waves, transit
     return SpinAngular(quantity, angles, waves, transitions)
 
 
-def _grouped(l: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def grouped(l: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the elements with each l, padded to one width, and which of them are not padding."""
     counts = np.bincount(l)
     is_member = np.arange(counts.max()) < counts[:, None]

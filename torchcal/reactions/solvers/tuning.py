@@ -44,6 +44,8 @@ class Tuner:
     coupling: Hashable = None  # if not: observables of one interaction and coupling have the same waves
     reach: float = 0.0  # a first guess of the grid's, if there is Coulomb excitation
     least_lmax: int = 0
+    # For each parameter, a width beyond which no fit will end, however wide its prior. Grids are not made for more.
+    plausible_widths: tuple[float, ...] = ()
 
     @torch.no_grad()
     def tune(self, probes: Sequence[Tensor], strict: bool) -> tuple[Observable, Tensor]:
