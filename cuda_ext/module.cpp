@@ -5,6 +5,7 @@
 
 #include "dispatch.h"
 #include "factors/rows.h"
+#include "machine/interpreter.h"
 #include "radial/numerov.h"
 #include "voxel/moments.h"
 
@@ -46,6 +47,7 @@ PyMethodDef methods[] = {
     {"voxel_solve", call<voxel::SolveJob, voxel::solve>, METH_O, nullptr},
     {"factors_forward", call<factors::Job, factors::forward>, METH_O, nullptr},
     {"factors_adjoint", call<factors::Job, factors::adjoint>, METH_O, nullptr},
+    {"machine_run", call<machine::Job, machine::run>, METH_O, nullptr},
     {},
 };
 

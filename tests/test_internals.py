@@ -3,7 +3,6 @@
 import math
 
 import gpytorch
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -74,11 +73,17 @@ def test_a_transformed_gpytorch_prior_is_recognised():
     assert not internals.has_transform(gpytorch.priors.NormalPrior(0.0, 1.0))
 
 
-def test_a_dormand_prince_step_and_its_interpolant_follow_an_exponential():
-    start = torch.ones(1, dtype=torch.float64)
-    method = internals.DormandPrince(start)
-    end, slope, error, stages = method.unit_step(lambda _, y: y / 10, start, start / 10)
-    np.testing.assert_allclose([end.item(), 10 * slope.item()], math.exp(0.1), atol=1e-9)  # of order 0.1⁶ / 3600
-    assert 0 < error.abs() < 1e-7
-    middle = sum(c * 0.5**power for power, c in enumerate(method.interpolant(start, end, stages)))
-    np.testing.assert_allclose(middle, math.exp(0.05), atol=1e-7)
+def test_a_mode_sees_operators_unless_it_is_left():
+    class Listing(internals.OperatorMode):
+        def handle(self, operator, args, kwargs):
+            seen.append(operator)
+            return operator(*args, **kwargs)
+
+    seen, x = [], torch.ones(2)
+    with Listing():
+        torch.nn.functional.silu(x)
+        with internals.outside_modes():
+            x.exp()
+    assert seen == [torch.ops.aten.silu.default]
+    assert internals.argument_names(seen[0]) == ["self"]
+    torch.testing.assert_close(internals.decomposition(seen[0])(x), x.sigmoid())

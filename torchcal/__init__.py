@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.declarations.uncertain_x import uncertain_x
     from torchcal.emulator import design, simulate
     from torchcal.emulator.emulator import Emulator
-    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
+    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, SpeedWarning, TorchcalWarning
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
@@ -39,10 +39,11 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
         Poisson,
         StudentT,
     )
-    from torchcal.models import Model, ODEModel
+    from torchcal.models import Dose, Model, ODEModel, SteadyState
     from torchcal.parameters import Parameter
     from torchcal.problem import Problem, projected
     from torchcal.reactions import from_measurement
+    from torchcal.sequential import interpolate, scan
     from torchcal.smoothing.empirical_bayes import empirical_bayes
     from torchcal.terms import Term
     from torchcal.training import LightningFit
@@ -61,6 +62,7 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Dose",
     "Emulator",
     "Gaussian",
     "InputError",
@@ -75,6 +77,8 @@ __all__ = [
     "Poisson",
     "Posterior",
     "Problem",
+    "SpeedWarning",
+    "SteadyState",
     "StudentT",
     "Term",
     "TermContext",
@@ -87,6 +91,7 @@ __all__ = [
     "empirical_bayes",
     "find_map",
     "from_measurement",
+    "interpolate",
     "plot",
     "predictive",
     "preimage",
@@ -94,6 +99,7 @@ __all__ = [
     "reactions",
     "sample",
     "sample_together",
+    "scan",
     "simulate",
     "smoothing",
     "terms",
@@ -110,10 +116,11 @@ _NAMES_OF = {
     "execution": "BlackBox batched",
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
-    "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
+    "errors": "AccuracyWarning ConvergenceWarning InputError SpeedWarning TorchcalWarning",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
     "likelihoods": "Binomial Censored Chi2 Gaussian Likelihood Mixture Pointwise PointwiseStudentT Poisson StudentT",
-    "models": "Model ODEModel",
+    "models": "Dose Model ODEModel SteadyState",
+    "sequential": "interpolate scan",
     "parameters": "Parameter",
     "problem": "Problem projected",
     "reactions": "from_measurement",

@@ -17,6 +17,10 @@ class AccuracyWarning(TorchcalWarning):
     """A numerical solver misses the tolerance that was asked of it."""
 
 
+class SpeedWarning(TorchcalWarning):
+    """The result is right, but comes by a much slower way than it could. The message says what is in the way."""
+
+
 def brief(error: BaseException) -> str:
     """Its type and the first line of its message."""
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

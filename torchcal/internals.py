@@ -1,19 +1,25 @@
 """Every private name of a dependency that the library needs, behind a public one.
 
-A new release of torch, gpytorch or torchdiffeq may change these without notice, so each has a test.
+A new release of torch or gpytorch may change these without notice, so each has a test.
 """
 
 import copy
 import ctypes
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._decomp import decomposition_table
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload
 from torch.distributions import Distribution
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
+from torch.utils._pytree import tree_map as tree_map
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -86,25 +92,37 @@ def has_transform(prior: nn.Module) -> bool:
     return prior._transform is not None
 
 
-class DormandPrince:
-    """torchdiffeq's 5(4) step and interpolant, with the dtype and device of `like`."""
+class OperatorMode(TorchDispatchMode):
+    """While it is entered, each of ATen's operators that would run is passed to `handle` instead."""
 
-    def __init__(self, like: Tensor) -> None:
-        from torchdiffeq._impl import dopri5, interp, rk_common
+    def handle(self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        raise NotImplementedError
 
-        tableau = dopri5.Dopri5Solver.tableau
-        parts = ([row.to(like) for row in part] if isinstance(part, list) else part.to(like) for part in tableau)
-        self.tableau = type(tableau)(*parts)
-        self.middle = dopri5.Dopri5Solver.mid.to(like)
-        self.zero = like.new_zeros(())
-        self.one = like.new_ones(())
-        self._step = rk_common._runge_kutta_step
-        self._fit = interp._interp_fit
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports the compiler, which takes seconds
 
-    def unit_step(self, rhs: Callable[[Tensor, Tensor], Tensor], y: Tensor, slope: Tensor) -> tuple[Tensor, ...]:
-        """From time 0 to 1: the new y, its slope, its error, and the slopes of all stages along a last axis."""
-        return self._step(lambda s, y, perturb=None: rhs(s, y), y, slope, self.zero, self.one, self.one, self.tableau)
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        return self.handle(func, args, kwargs or {})
 
-    def interpolant(self, start: Tensor, end: Tensor, stages: Tensor) -> list[Tensor]:
-        """The coefficients of a unit step's polynomial, the constant first."""
-        return self._fit(start, end, start + stages @ self.middle, stages[..., 0], stages[..., -1], 1.0)
+
+def argument_names(operator: OpOverload) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def decomposition(operator: OpOverload) -> Callable[..., object] | None:
+    """The operator in terms of simpler ones, if torch has that."""
+    return operator.impl_aten if operator.namespace == "prims" else decomposition_table.get(operator)
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """No enclosing mode, such as that of make_fx, sees what runs in this block."""
+    with ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        yield

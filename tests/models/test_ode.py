@@ -2,12 +2,15 @@ import copy
 
 import dill
 import numpy as np
+import odes
 import pytest
 import reference
 import torch
+from odes import predation
 from scipy import stats
 from scipy.integrate import solve_ivp
 from simple import normal
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchcal as tc
 
@@ -15,21 +18,16 @@ T = np.array([3.0, 0.0, 0.5, 1.0, 1.0, 2.0])
 
 
 def fit(model, t=T, **options):
-    return tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(t, np.ones(len(t)), 0.1, **options), model)])])
+    return odes.fit(model, t, **options)
 
 
-def predation(t, y, alpha, beta, gamma, delta, *_):
-    hare, lynx = y
-    return (alpha - beta * lynx) * hare, (delta * hare - gamma) * lynx
-
-
-def lotka_volterra(t, hare, lynx, rhs=predation, **options):
+def lotka_volterra(t, hare, lynx, **options):
     rates = [
         tc.Parameter(name, stats.norm(*prior), bounds=(0, None))
         for name, prior in {"alpha": (1, 0.5), "beta": (0.05, 0.05), "gamma": (1, 0.5), "delta": (0.05, 0.05)}.items()
     ]
     starts = [tc.Parameter(name, stats.lognorm(1, scale=10)) for name in ("u0", "v0")]
-    ode = tc.ODEModel(rhs, lambda *values: values[4:], rates + starts, **options)
+    ode = tc.ODEModel(predation, lambda *values: values[4:], rates + starts, **options)
     comparisons = [
         tc.Comparison(tc.Dataset(t, y), ode.output(i), tc.transforms.log) for i, y in enumerate([hare, lynx])
     ]
@@ -60,41 +58,72 @@ def test_first_and_second_derivatives_match_the_closed_form():
 
 
 def test_two_outputs_share_one_solve_and_match_scipy():
-    calls = []
-
-    def counted(*arguments):
-        calls.append(1)
-        return predation(*arguments)
-
     t, values = np.arange(21.0), [0.55, 0.028, 0.8, 0.024, 34.0, 5.9]
-    problem = lotka_volterra(t, np.ones(21), np.ones(21), counted)
-    calls.clear()
-    both = problem.predict([*values, 1, 1], physical=True)[0]
-    shared = len(calls)
-    problem.constraints[0].comparisons[0].predictor(*values)
-    assert len(calls) == 2 * shared
+    problem = lotka_volterra(t, np.ones(21), np.ones(21))
+    assert "solved natively, in 1 call" in str(problem)
     exact = solve_ivp(predation, (0, 20), values[4:], "DOP853", t, args=values, rtol=1e-11, atol=1e-11).y
-    np.testing.assert_allclose(both, exact.ravel(), rtol=1e-4)
+    np.testing.assert_allclose(problem.predict([*values, 1, 1], physical=True)[0], exact.ravel(), rtol=1e-4)
 
 
-def test_failed_rows_neither_change_nor_stall_the_others():
-    calls = []
-
-    def rhs(t, y, a, k):
-        calls.append(1)
-        return a * y**2 - k * (y - torch.cos(t)) + 0 * (a + 1).sqrt()
-
-    problem = fit(tc.ODEModel(rhs, 1.0, [normal("a"), normal("k", sd=1e6)]))
-    good = torch.tensor([[0.1, 1.0], [-0.5, 0.0]], dtype=torch.float64)
+def test_rows_with_no_solution_do_not_change_the_others():
+    model = tc.ODEModel(lambda t, y, a, k: a * y**2 - k * (y - torch.cos(t)) * (a + 1).sqrt(), 1.0, odes.unknowns(2))
+    problem = fit(model)
+    good = torch.tensor([[0.1, 1.0], [-0.5, 0.0], [0.0, 1e6]], dtype=torch.float64)
     blow_up = [[a, 0.0] for a in np.linspace(1, 5, 50)]
-    theta = torch.cat([good, good.new_tensor([[0.0, 1e6], [-2.0, 0.0], *blow_up])]).requires_grad_()
-    calls.clear()
+    theta = torch.cat([good, good.new_tensor([[-2.0, 1.0], *blow_up])]).requires_grad_()
+    assert model(T, *theta.detach().T)[3:].isinf().all()
     density = problem.log_likelihood(theta.detach())
-    assert len(calls) < 6 * 300  # one blow-up's worth of steps; the stiff row alone would take a million
-    assert density[2:].isneginf().all()
-    np.testing.assert_allclose(density[:2], [problem.log_likelihood(row) for row in good], rtol=1e-12)
-    (gradient,) = torch.autograd.grad(problem.log_likelihood(theta)[:2].sum(), theta)
-    assert gradient[:2].isfinite().all() and gradient[:2].all() and not gradient[2:].any()
+    assert density[3:].isneginf().all()
+    np.testing.assert_allclose(density[:3], [problem.log_likelihood(row) for row in good], rtol=1e-12)
+    (gradient,) = torch.autograd.grad(problem.log_likelihood(theta)[:3].sum(), theta)
+    assert gradient[:3].isfinite().all() and gradient[:3].all() and not gradient[3:].any()
+
+
+def test_what_the_function_reads_from_outside_is_never_out_of_date():
+    settings = {"rate": 1.0, "from": np.array([0.0]), "factor": torch.tensor(1.0), "on": True}
+
+    def rhs(t, y, k):
+        return k * settings["rate"] * settings["factor"] * (t > float(settings["from"][0])) if settings["on"] else 0
+
+    problem = fit(tc.ODEModel(rhs, 0.0, [normal("k")]), [4.0])
+    for change, expected in [
+        (lambda: None, 4),
+        (lambda: settings.update(rate=2.0), 8),
+        (lambda: settings["from"].fill(1), 6),
+        (lambda: settings["factor"].mul_(3), 18),
+        (lambda: settings.update(on=False), 0),
+    ]:
+        change()
+        assert problem.predict([1.0])[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("solver", ["auto", "torchdiffeq"])
+def test_a_function_may_write_to_its_arguments(solver):
+    def rhs(t, y, k):
+        t -= 1
+        k *= 2
+        y *= -k
+        return y
+
+    odes.assert_matches(
+        tc.ODEModel(rhs, [1.0], [normal("k")], solver=solver), [1.0], lambda t, k: torch.exp(-2 * k * t), [0.4]
+    )
+
+
+def test_transforms_and_a_recorded_graph_see_the_solve():
+    t = torch.tensor([0.5, 2.0], dtype=torch.float64)
+    solve = odes.of_vector(tc.ODEModel(lambda t, y, k, a: -k * y, lambda k, a: a, odes.unknowns(2)), t)
+    theta = torch.tensor([0.7, 1.3], dtype=torch.float64)
+    for transform in (torch.func.jacrev, torch.func.jacfwd, torch.func.hessian):
+        np.testing.assert_allclose(
+            transform(solve)(theta), transform(lambda x: x[1] * (-x[0] * t).exp())(theta), atol=1e-5
+        )
+
+    def gradient(rows):
+        return torch.autograd.grad(solve(rows).sum(), rows)[0]
+
+    rows = theta.repeat(3, 1).requires_grad_()
+    assert torch.equal(make_fx(gradient)(rows)(2 * rows), gradient(2 * rows))
 
 
 def test_a_rejected_nan_step_leaves_the_gradient_finite():
@@ -131,6 +160,9 @@ def test_a_loose_tolerance_or_a_tight_budget_joins_the_verdict():
         (lambda t, y, k: -k * y, {"t0": 1}, "before the initial state"),
         (lambda t, y, k: -k * y, {"rtol": 0}, "0 < rtol"),
         (lambda t, y, k: -k * y[0], {"output": 0}, "rhs gives shape"),
+        (lambda t, y, k: -k * y, {"solver": "rk4"}, "solver is one of"),
+        (lambda t, y, k: torch.randn(2), {"output": 0}, "random numbers"),
+        (lambda t, y, k: float(k) * y, {"output": 0}, "torch.exp for np.exp"),
         (lambda t, y, k: np.exp(k) * y, {"output": 0}, "torch.exp for np.exp"),
     ],
 )

@@ -1,0 +1,214 @@
+// Runs a flat list of scalar instructions on several rows in lockstep. torchcal/ops/machine.py describes them.
+// A register holds one number for each lane, and no instruction mixes lanes. A jump is taken by all lanes or by none.
+#pragma once
+#include "elementary.h"
+
+namespace torchcal::machine {
+
+// In the order of OPERATIONS in torchcal/ops/machine.py.
+enum class Operation : int32_t {
+    copy, add, sub, mul, div, mul_add, mul_sub, product, product_add, neg, abs, min, max,
+    less, less_equal, equal, where, floor, sqrt, exp, log, log1p, expm1, pow, sin, cos, tanh, erf, erfc, atan2,
+    lookup, search, read, write, accumulate, push, pop, jump_if_any, jump_if_none, halt,
+};
+
+// `target` is a register, but for a write, where it is a stream, and a jump, where it is an instruction.
+struct Instruction {
+    Operation operation;
+    int32_t target, a, b, c;
+};
+
+// An array with `length` numbers for each row. `repeat` rows in succession share theirs.
+struct Stream {
+    double* data;
+    int64_t stride, length, repeat;
+};
+
+constexpr int stream_count = 9;
+
+struct Job {
+    const Instruction* code;
+    const double* constants;  // the values of the first registers
+    const double* tables;
+    const int64_t* chosen;  // the rows to run, or null for all
+    double* scratch;        // CUDA alone: the registers and the tape of every thread
+    double* overflowed;     // CUDA alone: counts the rows whose tape was too short
+    int64_t rows, constant_count, register_count, table_length, threads, tape_length;
+    Stream streams[stream_count];
+};
+
+bool run(const Job& job);
+
+// `stride` numbers lie between the starts of two registers.
+template <class Stride>
+struct Registers {
+    double* first;
+    Stride stride;
+    TC_INLINE double* at(int64_t number) const { return first + number * stride; }
+};
+
+// `count` values of type V, a double or a vector of them, make one register.
+// Memory gives its `registers()`, and the tape by `push()` and `pop()`. A full tape gives null.
+template <class V, int count, class Memory>
+class Interpreter {
+  public:
+    static constexpr int lanes = count * sizeof(V) / sizeof(double);
+
+    // Lanes from `live` on repeat the last row, and write nothing.
+    TC_INLINE Interpreter(const Job& job, Memory& memory, int64_t first, int live) : job(job), memory(memory), live(live) {
+        for (int lane = 0; lane < lanes; ++lane) {
+            const int64_t place = first + (lane < live ? lane : live - 1);
+            const int64_t row = job.chosen ? job.chosen[place] : place;
+            for (int i = 0; i < stream_count; ++i)
+                rows[i][lane] = job.streams[i].data + row / job.streams[i].repeat * job.streams[i].stride;
+        }
+        for (int64_t i = 0; i < job.register_count; ++i) {
+            const V value = filled<V>(i < job.constant_count ? job.constants[i] : 0);
+            for (int part = 0; part < count; ++part) store(memory.registers().at(i), part, value);
+        }
+    }
+
+    // False if the tape is too short.
+    TC_INLINE bool run() {
+        const Instruction* const code = job.code;
+        const auto registers = memory.registers();
+        const V zero = filled<V>(0), one = filled<V>(1);
+        for (const Instruction* next = code;;) {
+            const Instruction& now = *next++;
+            // The arithmetic of one instruction, on whole vectors or on one lane at a time.
+#define TC_VECTORS(formula)                                                                                   \
+    {                                                                                                         \
+        double* const target = registers.at(now.target);                                                      \
+        const double *pa = registers.at(now.a), *pb = registers.at(now.b), *pc = registers.at(now.c);         \
+        for (int part = 0; part < count; ++part) {                                                            \
+            [[maybe_unused]] const V a = load(pa, part), b = load(pb, part), c = load(pc, part);              \
+            store(target, part, formula);                                                                     \
+        }                                                                                                     \
+        break;                                                                                                \
+    }
+#define TC_LANES(formula)                                                                                     \
+    {                                                                                                         \
+        double* const target = registers.at(now.target);                                                      \
+        const double *pa = registers.at(now.a), *pb = registers.at(now.b), *pc = registers.at(now.c);         \
+        for (int lane = 0; lane < live; ++lane) {                                                             \
+            [[maybe_unused]] const double a = pa[lane], b = pb[lane], c = pc[lane];                           \
+            target[lane] = formula;                                                                           \
+        }                                                                                                     \
+        break;                                                                                                \
+    }
+            switch (now.operation) {
+                case Operation::copy: TC_VECTORS(a)
+                case Operation::add: TC_VECTORS(a + b)
+                case Operation::sub: TC_VECTORS(a - b)
+                case Operation::mul: TC_VECTORS(a * b)
+                case Operation::div: TC_VECTORS(a / b)
+                case Operation::mul_add: TC_VECTORS(a * b + c)
+                case Operation::mul_sub: TC_VECTORS(c - a * b)
+                case Operation::product: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b))
+                case Operation::product_add: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b) + c)
+                case Operation::neg: TC_VECTORS(-a)
+                case Operation::abs: TC_VECTORS(a < zero ? -a : a)
+                case Operation::min: TC_VECTORS(keeping_nan(a, a < b ? a : b))
+                case Operation::max: TC_VECTORS(keeping_nan(a, a > b ? a : b))
+                case Operation::less: TC_VECTORS(a < b ? one : zero)
+                case Operation::less_equal: TC_VECTORS(a <= b ? one : zero)
+                case Operation::equal: TC_VECTORS(a == b ? one : zero)
+                case Operation::where: TC_VECTORS(a == zero ? c : b)
+                case Operation::exp: TC_VECTORS(exponential(a))
+                case Operation::log: TC_VECTORS(logarithm(a))
+                case Operation::floor: TC_LANES(::floor(a))
+                case Operation::sqrt: TC_LANES(::sqrt(a))
+                case Operation::log1p: TC_LANES(::log1p(a))
+                case Operation::expm1: TC_LANES(::expm1(a))
+                case Operation::pow: TC_LANES(::pow(a, b))
+                case Operation::sin: TC_LANES(::sin(a))
+                case Operation::cos: TC_LANES(::cos(a))
+                case Operation::tanh: TC_LANES(::tanh(a))
+                case Operation::erf: TC_LANES(::erf(a))
+                case Operation::erfc: TC_LANES(::erfc(a))
+                case Operation::atan2: TC_LANES(::atan2(a, b))
+                case Operation::lookup: TC_LANES(entry(job.tables, job.table_length, a))
+                case Operation::search: TC_LANES(search(a, b, c))
+                case Operation::read: TC_LANES(entry(rows[now.b][lane], job.streams[now.b].length, a))
+                case Operation::write:
+                    write<false>(now.target, registers.at(now.a), registers.at(now.b), registers.at(now.c));
+                    break;
+                case Operation::accumulate:
+                    write<true>(now.target, registers.at(now.a), registers.at(now.b), registers.at(now.c));
+                    break;
+                case Operation::push: {
+                    double* const top = memory.push();
+                    if (!top) return false;
+                    copy(top, registers.at(now.a));
+                    break;
+                }
+                case Operation::pop: copy(registers.at(now.target), memory.pop()); break;
+                case Operation::jump_if_any:
+                    if (any(registers.at(now.a))) next = code + now.target;
+                    break;
+                case Operation::jump_if_none:
+                    if (!any(registers.at(now.a))) next = code + now.target;
+                    break;
+                case Operation::halt: return true;
+            }
+#undef TC_VECTORS
+#undef TC_LANES
+        }
+    }
+
+  private:
+    static constexpr int width = lanes / count;
+    const Job& job;
+    Memory& memory;
+    const int live;
+    double* rows[stream_count][lanes];
+
+    static TC_INLINE V load(const double* from, int part) {
+        V value;
+        memcpy(&value, from + part * width, sizeof value);
+        return value;
+    }
+    static TC_INLINE void store(double* to, int part, V value) { memcpy(to + part * width, &value, sizeof value); }
+    static TC_INLINE void copy(double* to, const double* from) {
+        for (int part = 0; part < count; ++part) store(to, part, load(from, part));
+    }
+
+    static TC_INLINE V unless_zero(V test, V value) { return test == 0.0 ? test : value; }
+    static TC_INLINE V keeping_nan(V test, V value) { return test == test ? value : test; }
+
+    TC_INLINE bool any(const double* flags) const {
+        for (int lane = 0; lane < live; ++lane)
+            if (flags[lane] != 0) return true;
+        return false;
+    }
+
+    // Places are computed by the program, so none is trusted.
+    static TC_INLINE bool is_within(double place, int64_t length) { return place >= 0 && place < double(length); }
+    static TC_INLINE double entry(const double* data, int64_t length, double place) {
+        return is_within(place, length) ? data[int64_t(place)] : NAN;
+    }
+
+    // How many of the `length` increasing entries from `start` are at most x.
+    TC_INLINE double search(double x, double start, double length) const {
+        if (x != x || !is_within(length, job.table_length + 1)) return NAN;
+        int64_t low = 0;
+        for (int64_t high = int64_t(length); low < high;) {
+            const int64_t middle = (low + high) / 2;
+            if (entry(job.tables, job.table_length, start + middle) <= x) low = middle + 1;
+            else high = middle;
+        }
+        return low;
+    }
+
+    template <bool adding>
+    TC_INLINE void write(int stream, const double* places, const double* values, const double* wanted) const {
+        const int64_t length = job.streams[stream].length;
+        for (int lane = 0; lane < live; ++lane) {
+            if (wanted[lane] == 0 || !is_within(places[lane], length)) continue;
+            double& to = rows[stream][lane][int64_t(places[lane])];
+            to = adding ? to + values[lane] : values[lane];
+        }
+    }
+};
+
+}  // namespace torchcal::machine

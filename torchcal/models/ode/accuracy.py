@@ -1,0 +1,160 @@
+"""Whether a step was accurate enough, and whether it passed a watched switch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchcal.models.ode.methods import Step, Vector
+from torchcal.sequential.expressions import (
+    INFINITY,
+    ONE,
+    Expr,
+    clamp,
+    equal,
+    is_finite,
+    maximum,
+    minimum,
+    node,
+    sqrt,
+    total,
+    variables,
+    where,
+)
+
+_UNDERFLOW = 1e-300
+# Of the span. Growth from exactly zero, as t^0.5, looks the same at every scale, so no step would be short enough.
+_ALWAYS_SHORT = 1e-9
+# The derivative is held to rtol of its own size, and of these shares of its peak and of the state.
+_SHARE_OF_PEAK = 0.1
+_SHARE_OF_STATE = 1e-3
+# During a pulse or a fast transition the derivative in its timing is huge, and then nearly cancels. So it is held to
+# rtol of what may be left, this multiple of the state's scale, though to no less than a share of its own size.
+_LASTING = 3.0
+_TIGHTEST = 1e-4
+# h λ of an explicit step that stability limits, and not accuracy. The method is stable up to 3.3.
+_STIFF_PRODUCT = 2.0
+
+
+def _tangents(vector: Vector) -> list[Expr]:
+    return [node("tangent", (x,)) for x in vector]
+
+
+class Judgement(NamedTuple):
+    error: Expr  # in units of the tolerance; NaN if the step left the function's domain
+    is_stiff: Expr
+    scales: dict[Expr, Expr]  # the assignments that go with accepting the step
+
+
+class Accuracy:
+    """Each state has a scale, the largest size that it has had, so that no choice of units matters.
+
+    A state that has always been zero borrows the smallest of the others' scales.
+    """
+
+    def __init__(self, state: Vector, rtol: Expr, atol: Expr, floor: Expr, span: Expr) -> None:
+        self.state = state
+        self.rtol = rtol
+        self.atol = atol
+        self.floor = floor
+        self.span = span
+        self.scales = variables("scale", len(state))
+        self.tangent_scales = variables("tangent scale", len(state))
+
+    def first_scales(self, slope: Vector) -> dict[Expr, Expr]:
+        """A state that rises from zero may turn out smaller than any other."""
+        smallest = _smallest([abs(y) for y in self.state])
+        scales = {}
+        for scale, y, rate in zip(self.scales, self.state, slope, strict=True):
+            reach = self.span * abs(rate)
+            borrowed = where(is_finite(smallest), minimum(smallest, maximum(reach, 1e-12 * smallest)), reach)
+            scales[scale] = where(equal(y, 0), where(reach > 0, borrowed, 0), abs(y))
+        return scales
+
+    def judge(self, step: Step, h: Expr, with_tangent: bool) -> Judgement:
+        """`with_tangent` also controls the derivative in one generic direction.
+
+        The gradient is that of the steps, and those that suit a state at rest would not resolve its response.
+        """
+        known = [maximum(scale, abs(y)) for scale, y in zip(self.scales, self.state, strict=True)]
+        smallest = _smallest(known)
+        is_born = is_finite(smallest)
+        borrowed = where(is_born, smallest, maximum(*map(abs, step.end)))
+        scales = [where(scale > 0, scale, borrowed) for scale in known]
+        floors = [self.floor * scale + (self.atol + _UNDERFLOW) for scale in scales]
+        sizes = [maximum(abs(y), abs(end)) for y, end in zip(self.state, step.end, strict=True)]
+        error = _worst(step.error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)])
+        is_short = h < _ALWAYS_SHORT * self.span
+        error = where(is_short & ~is_born, minimum(error, 0.01), error)
+        error = where(is_finite(maximum(*sizes)), error, INFINITY)
+        assignments = dict(zip(self.scales, scales, strict=True))
+        is_stiff = _is_stiff(h, *step.stiffness) if step.stiffness else ~ONE
+        if not with_tangent:
+            return Judgement(error, is_stiff, assignments)
+
+        ends = [abs(x) for x in _tangents(step.end)]
+        peaks = [maximum(scale, end) for scale, end in zip(self.tangent_scales, ends, strict=True)]
+        unborn_floor = where(is_born, 0, self.floor * maximum(*peaks))
+        allowed = []
+        for floor, end, peak, size, scale in zip(floors, ends, peaks, sizes, scales, strict=True):
+            own = end + _SHARE_OF_PEAK * peak
+            lasting = where(is_born, clamp(_LASTING * scale, _TIGHTEST * own, own), own)
+            allowed.append(floor + unborn_floor + self.rtol * (lasting + _SHARE_OF_STATE * size))
+        tangent_error = _worst(_tangents(step.error), allowed)
+        error = where(is_finite(tangent_error) & ~is_short, maximum(error, tangent_error), error)
+        if step.stiffness:
+            is_stiff |= _is_stiff(h, *map(_tangents, step.stiffness))
+        return Judgement(error, is_stiff, assignments | dict(zip(self.tangent_scales, peaks, strict=True)))
+
+
+def _smallest(sizes: Vector) -> Expr:
+    """Of those that are not zero."""
+    return minimum(*(where(size > 0, size, INFINITY) for size in sizes))
+
+
+def _worst(errors: Vector, allowed: Vector) -> Expr:
+    return maximum(*(abs(error) / bound for error, bound in zip(errors, allowed, strict=True)))
+
+
+def _is_stiff(h: Expr, slopes: Vector, states: Vector) -> Expr:
+    return h * h * total(x * x for x in slopes) > _STIFF_PRODUCT**2 * total(x * x for x in states)
+
+
+class Guard(NamedTuple):
+    """Its values at the two ends of a step, and its slopes there in units of the step."""
+
+    start: Expr
+    end: Expr
+    start_slope: Expr
+    end_slope: Expr
+
+    def root(self) -> Expr:
+        """The share of the step at which it falls through zero, by a parabola, given that it ends below."""
+        start = maximum(self.start, 0)
+        slope = where(is_finite(self.start_slope), self.start_slope, self.end - start)
+        bend = self.end - start - slope
+        spread = sqrt(slope * slope - 4 * bend * start)
+        share = where(slope < 0, 2 * start / (spread - slope), (slope + spread) / (-2 * bend))
+        return where(share <= 1, share, 0.5)
+
+    def lowest(self) -> tuple[Expr, Expr]:
+        """About the share of the step at which it turns to rise again, and whether it is negative there."""
+        s = self.start_slope / (self.start_slope - self.end_slope)
+        change = self.end - self.start
+        cubic = (
+            self.start
+            + s * change
+            + s * (1 - s) * ((1 - s) * (self.start_slope - change) - s * (self.end_slope - change))
+        )
+        return s, (self.start_slope < 0) & (self.end_slope > 0) & (cubic < 0)
+
+
+def first_crossing(guards: Sequence[Guard]) -> tuple[Expr, Expr]:
+    """The share of a step within which all guards hold, which is infinite if they do throughout.
+
+    Also whether that is only a dip, which the end of the step does not show.
+    """
+    crossing = dip = INFINITY
+    for guard in guards:
+        crossing = minimum(crossing, where(guard.end < 0, guard.root(), INFINITY))
+        share, dips = guard.lowest()
+        dip = minimum(dip, where(dips & (guard.end >= 0), share, INFINITY))
+    return minimum(crossing, dip), dip < crossing

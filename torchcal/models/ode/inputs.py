@@ -1,0 +1,191 @@
+"""What a user declares about an ODE, and its functions as one data set calls them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from torchcal.arrays import ArrayLike, UserData
+from torchcal.errors import InputError
+from torchcal.execution import require_arguments, takes
+from torchcal.parameters import Parameter, unique
+
+Function = Callable[..., Any]
+# Numbers, a parameter, a key of the data set's meta, a function of the values, or a list of any of these.
+Quantity: TypeAlias = ArrayLike | Parameter | str | Function | Sequence[Any]
+Output: TypeAlias = int | Function | None
+Solver = Literal["auto", "stiff", "nonstiff", "torchdiffeq"]
+
+# A steady state is what the system reaches in this many times the span of the data.
+STEADY_HORIZON = 1e6
+# Of its time: an infusion that is shorter cannot be resolved, and is given at once.
+SHORTEST_INFUSION = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Dose:
+    """Adds `amount` to one state of an `ODEModel`, at once or at a constant rate over `duration`.
+
+    Each of `time`, `amount` and `duration` is a number, a `Parameter`, the name of an entry in the data set's `meta`,
+    or a function of the model's values, with `meta` if it has an argument of that name. Arrays and lists make several
+    doses, and broadcast. A reading at the very time of a dose is taken after it.
+
+    Args:
+        time: When it starts, in the units of x.
+        state: The number of the state that receives it.
+        amount: In the units of that state.
+        duration: In the units of x.
+
+    Example:
+        tc.Dose([0, 12, 24], state=0, amount="mg")
+    """
+
+    time: Quantity
+    state: int
+    amount: Quantity
+    duration: Quantity = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.state, Integral):
+            raise InputError(f"A Dose is (time, state, amount), and its state is a state's number, not {self.state!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class SteadyState:
+    """As the `initial` of an `ODEModel`: the state at which it comes to rest, with its inputs as they are just before t0.
+
+    Args:
+        start: Where it sets out from: numbers, or start(*values). That fixes any conserved total, and picks among
+            several steady states.
+
+    Example:
+        tc.ODEModel(rhs, tc.SteadyState([1.0, 0.0]), params)
+    """
+
+    start: ArrayLike | Function
+
+
+class Tolerances(NamedTuple):
+    """A step's error in a state is within atol + floor × the state's scale + rtol × its size."""
+
+    rtol: float
+    atol: float
+    floor: float
+    max_steps: int | None
+
+
+class Equations:
+    """An initial value problem, which the models of its outputs share."""
+
+    def __init__(
+        self,
+        rhs: Function,
+        initial: Quantity | SteadyState,
+        params: Sequence[Parameter],
+        t0: float,
+        doses: Sequence[Dose] | Dose | Function,
+        breakpoints: Quantity,
+        solver: Solver,
+        tolerances: Tolerances,
+    ) -> None:
+        self.rhs = rhs
+        self.is_steady = isinstance(initial, SteadyState)
+        self.initial = initial.start if isinstance(initial, SteadyState) else initial
+        self.t0 = float(t0)
+        self.doses = doses if callable(doses) else [doses] if isinstance(doses, Dose) else list(doses)
+        self.breakpoints = breakpoints
+        self.solver = solver
+        self.tolerances = tolerances
+        listed = [] if callable(self.doses) else _checked(self.doses)
+        quantities = [self.initial, breakpoints, *((dose.time, dose.amount, dose.duration) for dose in listed)]
+        self.parts = [*_parts(quantities), *([self.doses] if callable(self.doses) else [])]
+        self.taken = len(params)  # functions take these; one that only stands for a quantity comes after them
+        self.params = unique(params, [part for part in self.parts if isinstance(part, Parameter)])
+        require_arguments(rhs, ["t", "y"], params, "The ODE's right-hand side")
+        for part in self.parts:
+            if not isinstance(part, Parameter):
+                label = "initial state" if part is self.initial else "function for a dose or a breakpoint"
+                require_arguments(part, [], params, f"The ODE's {label}")
+
+
+def _checked(doses: Sequence[Dose]) -> Sequence[Dose]:
+    if wrong := [dose for dose in doses if not isinstance(dose, Dose)]:
+        raise InputError(f"Each of an ODE's doses is a tc.Dose(time, state, amount), not {wrong[0]!r}.")
+    return doses
+
+
+def _parts(quantity: object) -> list[object]:
+    """The parameters, keys and functions in it."""
+    if isinstance(quantity, list | tuple):
+        return [part for entry in quantity for part in _parts(entry)]
+    return [quantity] if callable(quantity) or isinstance(quantity, str) else []
+
+
+class Experiment:
+    """The equations under one data set's conditions. Each method returns a list, as tracing needs."""
+
+    def __init__(self, equations: Equations, meta: Mapping[str, UserData]) -> None:
+        self.equations = equations
+        self.meta = meta
+        self.dosed: list[int] = []  # the state of each dose, once `start` has run
+        self.rhs = self.bound(equations.rhs)
+
+    def bound(self, fn: Function) -> Function:
+        return partial(fn, meta=self.meta) if takes(fn, "meta") else fn
+
+    def slope(self, t: Tensor, y: Tensor, *values: Tensor) -> list[object]:
+        return [self.rhs(t, y, *values[: self.equations.taken])]
+
+    def start(self, *values: Tensor) -> list[object]:
+        """The initial state, the breakpoints, and then the time, amount and duration of each dose."""
+        equations = self.equations
+        doses = self.value(equations.doses, values) if callable(equations.doses) else equations.doses
+        doses = _checked([doses] if isinstance(doses, Dose) else doses)
+        self.dosed = [int(dose.state) for dose in doses]
+        given = [quantity for dose in doses for quantity in (dose.time, dose.amount, dose.duration)]
+        return [self.value(quantity, values) for quantity in (equations.initial, equations.breakpoints, *given)]
+
+    def value(self, quantity: object, values: Sequence[Tensor]) -> Any:  # noqa: ANN401
+        if isinstance(quantity, Parameter):
+            if quantity not in self.equations.params:
+                raise InputError(f"A dose uses the parameter {quantity.name!r}. List it in the ODEModel's params.")
+            return values[self.equations.params.index(quantity)]
+        if isinstance(quantity, str):
+            if quantity not in self.meta:
+                raise InputError(f"The ODE needs {quantity!r} in the data set's meta, which has {list(self.meta)}.")
+            return self.value(self.meta[quantity], values)
+        if isinstance(quantity, list | tuple):
+            return [self.value(entry, values) for entry in quantity]
+        if callable(quantity):
+            return self.bound(quantity)(*values[: self.equations.taken])
+        return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
+
+    def observer(self, output: Function) -> Function:
+        bound = self.bound(output)
+        return lambda y, *values: [bound(y, *values[: self.equations.taken])]
+
+
+class Readings(NamedTuple):
+    """What one data set wants of a solve."""
+
+    experiment: Experiment
+    output: Output
+    elapsed: np.ndarray  # since t0
+    columns: list[np.ndarray]  # where each parameter's value lies in θ, in its shape
+
+
+def state_number(number: int | None, count: int, owner: str) -> int:
+    if number is None and count > 1:
+        raise InputError(f"The ODE has {count} states. Pick one with model.output(i), for i from 0 to {count - 1}.")
+    if not -count <= (number or 0) < count:
+        raise InputError(f"The ODE has {count} states, from 0 to {count - 1}, but {owner} is state {number}.")
+    return (number or 0) % count
+
+
+def require_shape(slope: tuple[int, ...], state: tuple[int, ...]) -> None:
+    if slope != state and not np.prod(slope) == np.prod(state) == 1:
+        raise InputError(f"rhs gives shape {slope} for a state of shape {state}.")

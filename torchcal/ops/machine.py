@@ -1,0 +1,137 @@
+"""An interpreter of flat lists of scalar instructions, which runs one program on each of many rows.
+
+An instruction is five integers: an operation, a target and the registers a, b and c. Every number is a float64, and a
+condition is 0 or 1. Most operations put the function of their name into the target register. The others:
+
+    mul_add, mul_sub         c + a b and c − a b
+    product, product_add     a b and c + a b, where 0 times anything is 0, even times NaN
+    where                    b if a, else c
+    lookup                   entry a of the tables
+    search                   how many of the c increasing entries from b of the tables are at most a
+    read                     entry a of the row's part of the stream with the number b
+    write, accumulate        if c, stores b at, or adds it to, entry a of the stream with the number `target`
+    push, pop                move a onto the row's tape, and its last entry into the target
+    jump_if_any, _if_none    go on at the instruction `target`, by the condition a in all the rows that run together
+
+Which rows run together is not defined. So a program's loops and branches must do nothing to a row whose own condition
+is false; its answer then depends on neither the other rows nor the number of threads.
+"""
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from torchcal.ops import backend
+
+OPERATIONS = (
+    *("copy", "add", "sub", "mul", "div", "mul_add", "mul_sub", "product", "product_add", "neg", "abs", "min", "max"),
+    *("less", "less_equal", "equal", "where", "floor", "sqrt", "exp", "log", "log1p", "expm1", "pow", "sin", "cos"),
+    *("tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate", "push", "pop"),
+    *("jump_if_any", "jump_if_none", "halt"),
+)
+_STREAM_COUNT = 9
+_SCRATCH_NUMBERS = 2**26
+_FIRST_TAPE_LENGTH = 4096
+
+
+@dataclass
+class Code:
+    """An assembled program. Native code trusts its registers, jumps and use of the tape."""
+
+    instructions: Tensor  # (count, 5), int32
+    constants: Tensor  # the values of the first registers. The rest start at zero
+    tables: Tensor
+    register_count: int
+    has_tape: bool
+    tape_length: int = 0  # on CUDA, where a tape cannot grow: the longest that was needed so far
+    copies: dict[torch.device, list[Tensor]] = field(default_factory=dict)
+
+    def on(self, device: torch.device) -> list[Tensor]:
+        if device not in self.copies:
+            self.copies[device] = [array.to(device) for array in (self.instructions, self.constants, self.tables)]
+        return self.copies[device]
+
+
+class _Stream(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p)] + [(name, ctypes.c_int64) for name in ("stride", "length", "repeat")]  # type: ignore[misc]
+
+
+class _Job(ctypes.Structure):
+    """Mirrors Job in cuda_ext/machine/interpreter.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("code", "constants", "tables", "chosen", "scratch", "overflowed")),
+        *((name, ctypes.c_int64) for name in ("rows", "constant_count", "register_count", "table_length")),
+        *((name, ctypes.c_int64) for name in ("threads", "tape_length")),
+        ("streams", _Stream * _STREAM_COUNT),
+    )
+
+
+_NO_STREAMS = (_Stream * _STREAM_COUNT)(*[_Stream(repeat=1)] * _STREAM_COUNT)
+
+
+def run(code: Code, sources: Mapping[int, Tensor], targets: Mapping[int, Tensor], chosen: Tensor | None = None) -> None:
+    """Runs `code` on every row of the `targets`, or on those with the numbers `chosen`.
+
+    Streams are given by their numbers, as float64 of shape (rows, length). A source may have fewer rows, each of
+    which then serves several in succession.
+    """
+    rows, device = next((len(target), target.device) for target in targets.values())
+    if not rows:
+        return
+    instructions, constants, tables = code.on(device)
+    job = _Job(
+        code=instructions.data_ptr(),
+        constants=constants.data_ptr(),
+        tables=tables.data_ptr(),
+        chosen=None if chosen is None else chosen.data_ptr(),
+        rows=rows if chosen is None else len(chosen),
+        constant_count=len(constants),
+        register_count=code.register_count,
+        table_length=len(tables),
+        streams=_NO_STREAMS,
+    )
+    streams = {number: _with_adjacent_entries(source) for number, source in sources.items()} | dict(targets)
+    for number, stream in streams.items():
+        count, length = stream.shape
+        fits = count == rows and stream.is_contiguous() if number in targets else rows % count == 0
+        if not fits or stream.dtype != torch.float64 or stream.device != device:
+            raise ValueError(f"Stream {number} is {stream.dtype} {count, length} on {stream.device}, for {rows} rows.")
+        job.streams[number] = _Stream(stream.data_ptr(), stream.stride(0), length, rows // count)
+    if needs_scratch(device):
+        _run_with_scratch(code, job, list(targets.values()))
+    else:
+        backend.run("machine_run", job, device)
+
+
+def needs_scratch(device: torch.device) -> bool:
+    """The CPU's driver allocates its own memory."""
+    return device.type == "cuda"
+
+
+def _with_adjacent_entries(source: Tensor) -> Tensor:
+    source = source.resolve_neg()
+    return source if source.stride(1) == 1 else source.contiguous()
+
+
+def _run_with_scratch(code: Code, job: _Job, targets: list[Tensor]) -> None:
+    """Runs again with a longer tape until every row's fits."""
+    originals = [target.clone() for target in targets] if code.has_tape else []
+    code.tape_length = max(code.tape_length, code.has_tape * _FIRST_TAPE_LENGTH)
+    while True:
+        each = code.register_count + code.tape_length
+        job.threads = max(1, min(job.rows, _SCRATCH_NUMBERS // each))
+        job.tape_length = code.tape_length
+        scratch = targets[0].new_empty(job.threads * each)
+        overflowed = scratch.new_zeros(())
+        job.scratch = scratch.data_ptr()
+        job.overflowed = overflowed.data_ptr()
+        backend.run("machine_run", job, scratch.device)
+        if not code.has_tape or not overflowed:
+            return
+        code.tape_length *= 4
+        for target, original in zip(targets, originals, strict=True):
+            target.copy_(original)

@@ -1,0 +1,214 @@
+"""`scan`: a recurrence, run natively."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_tensor
+from torchcal.errors import InputError, SpeedWarning
+from torchcal.internals import tree_flatten, tree_flatten_with_path
+from torchcal.ops import backend
+from torchcal.sequential.expressions import ONE, Expr, as_expr, hoist, read, variable, variables
+from torchcal.sequential.lowering import lower
+from torchcal.sequential.program import Block, Program, Stream, Write, loop
+from torchcal.sequential.routine import Routine
+from torchcal.sequential.tracing import Outline, Trace, Unlowerable, trace
+
+Tree: TypeAlias = Any  # a tensor, a number or None, or tuples, lists and dicts of them
+Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
+
+def scan(step: Step, carry: Tree, inputs: Tree = None, length: int | None = None) -> tuple[Tree, Tree]:
+    """Runs `carry, output = step(carry, input)` for each input in turn, natively and with a native gradient.
+
+    Returns the last carry, and the outputs stacked along a new first dimension. It works inside any model, term or
+    Pyro program, and under `torch.vmap`.
+
+    Args:
+        step: Written in torch. It may use parameters and other tensors from around it, and must return a carry of
+            the shape that it was given. Its output may be None.
+        carry: The first one: a tensor or a number, or tuples, lists and dicts of them.
+        inputs: The same, with a first dimension that runs along the sequence.
+        length: The number of steps, if there are no inputs.
+
+    Example:
+        def garch(variance, r):
+            return omega + alpha * r**2 + beta * variance, variance
+
+        _, variances = tc.scan(garch, returns.var(), returns)
+    """
+    carried = _Leaves(carry)
+    given = _Leaves(inputs)
+    length = _length(given.tensors, length)
+    outputs: list[_Leaves] = []
+
+    def flat_step(*leaves: Tensor) -> list[object]:
+        count = len(carried.tensors)
+        returned = step(carried.tree(leaves[:count]), given.tree(leaves[count:]))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError("The step of a scan must return a pair, (carry, output). The output may be None.")
+        new, output = (_Leaves(part, converts=False) for part in returned)
+        outputs[:] = [output]
+        return [*carried.in_own_order(new), *output.tensors]
+
+    outlines = tuple(map(Outline.of, carried.tensors)), tuple(Outline.of(x[0]) for x in given.tensors)
+    try:
+        traced = trace(flat_step, [*outlines[0], *outlines[1]], keeps_constants=False)
+        recurrence = _recurrence(traced, *outlines, tuple(map(Outline.of, traced.captured)), length)
+    except Unlowerable as obstacle:
+        warnings.warn(f"A scan runs as a slow Python loop, as {obstacle}.", SpeedWarning, stacklevel=2)
+        results = _loop(flat_step, carried.tensors, given.tensors, length)
+    else:
+        results = recurrence.run([*carried.tensors, *traced.captured], given.tensors, flat_step)
+    count = len(carried.tensors)
+    return carried.tree(results[:count]), outputs[0].tree(results[count:])
+
+
+class _Leaves:
+    """The entries of a tree that are not None."""
+
+    def __init__(self, tree: Tree, converts: bool = True) -> None:
+        # A list of plain numbers is an array, and not many scalars.
+        self.all, self.structure = tree_flatten(tree, is_leaf=_is_array if converts else None)
+        self.tensors = [_as_array(leaf) if converts else leaf for leaf in self.all if leaf is not None]
+
+    def tree(self, tensors: Sequence[Tensor]) -> Tree:
+        remaining = iter(tensors)
+        return self.structure.unflatten([None if leaf is None else next(remaining) for leaf in self.all])
+
+    def in_own_order(self, other: "_Leaves") -> list[Tensor]:
+        """The entries of a tree like this one, whose dicts may list their keys in another order."""
+        if other.structure == self.structure:
+            return other.tensors
+        own, others = (dict(tree_flatten_with_path(x.structure.unflatten(x.all), _is_array)[0]) for x in (self, other))
+        if own.keys() != others.keys():
+            raise InputError("The step of a scan must return a carry like the one that it takes, part for part.")
+        return [others[path] for path, leaf in own.items() if leaf is not None]
+
+
+def _is_array(tree: Tree) -> bool:
+    return isinstance(tree, list) and bool(tree) and all(isinstance(x, int | float) or _is_array(x) for x in tree)
+
+
+def _as_array(leaf: object) -> Tensor:
+    """Arrays of integers or of conditions keep their type, for use as indices and masks."""
+    if isinstance(leaf, Tensor):
+        return leaf
+    array = np.array(leaf)
+    return (
+        torch.from_numpy(array)
+        if array.dtype.kind == "b" or (array.ndim and array.dtype == np.int64)
+        else as_tensor(array)
+    )
+
+
+def _length(inputs: Sequence[Tensor], length: int | None) -> int:
+    lengths = {len(x) if x.ndim else None for x in inputs} | ({length} - {None})
+    if len(lengths) != 1 or not (found := lengths.pop()) or found < 0:
+        shapes = [tuple(x.shape) for x in inputs]
+        raise InputError(f"A scan needs one length of at least 1, but has inputs of shapes {shapes} and {length=}.")
+    return found
+
+
+def _loop(
+    step: Callable[..., list[object]], carry: Sequence[Tensor], inputs: Sequence[Tensor], length: int
+) -> list[Tensor]:
+    """The twin, in plain torch."""
+    outputs = []
+    for i in range(length):
+        results = [_as_array(x) for x in step(*(x.clone() for x in (*carry, *(x[i] for x in inputs))))]
+        outputs.append(results[len(carry) :])
+        carry = results[: len(carry)]
+    return [*carry, *map(torch.stack, zip(*outputs, strict=True))]
+
+
+class _Recurrence(NamedTuple):
+    routine: Routine
+    results: list[Outline]  # the last carry, and then the stacked outputs
+    length: int
+    carry_count: int
+
+    def run(self, fixed: Sequence[Tensor], inputs: Sequence[Tensor], step: Callable[..., list[object]]) -> list[Tensor]:
+        everything = [*fixed, *inputs]
+        device = next((x.device for x in everything if not x.is_cpu), torch.device("cpu"))
+        if not backend.has_kernels(device.type):
+            return _loop(step, fixed[: self.carry_count], inputs, self.length)
+        # Numbers became float64 scalars, which do not decide the precision.
+        floats = [x for x in everything if x.is_floating_point()]
+        types = {x.dtype for x in floats if x.ndim or x.requires_grad} or {x.dtype for x in floats}
+        dtype = torch.float32 if types == {torch.float32} else torch.float64
+        flat = self.routine(_one_row(fixed, device), _one_row(inputs, device))[0][0]
+        parts = flat.split([math.prod(result.shape) for result in self.results])
+        return [
+            part.reshape(result.shape).to(dtype if result.dtype == torch.float64 else result.dtype)
+            for part, result in zip(parts, self.results, strict=True)
+        ]
+
+
+def _one_row(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    rows = [x.reshape(1, -1).to(device, torch.float64) for x in tensors]
+    return rows[0] if len(rows) == 1 else torch.cat(rows or [torch.zeros(1, 0, dtype=torch.float64, device=device)], 1)
+
+
+@lru_cache(maxsize=64)
+def _recurrence(
+    traced: Trace, carry: tuple[Outline, ...], inputs: tuple[Outline, ...], captured: tuple[Outline, ...], length: int
+) -> _Recurrence:
+    position = variable("position")
+    state = [np.array(variables("carry", math.prod(x.shape))).reshape(x.shape) for x in carry]
+    fixed = [_reads(Stream.FIXED, places) for places in _places([*carry, *captured])]
+    series = [_reads(Stream.SERIES, places) for places in _places(inputs, position, length)]
+    lowered = lower(traced, [*state, *series, *fixed[len(carry) :]])
+    if lowered.obstacle:
+        raise Unlowerable(lowered.obstacle)
+    results = [Outline(x.shape, dtype) for x, dtype in zip(lowered.results, lowered.dtypes, strict=True)]
+    for old, new in zip(carry, results, strict=False):
+        if old.shape != new.shape:
+            raise InputError(f"The step of a scan takes a carry of shape {old.shape}, but returns one of {new.shape}.")
+        if not torch.can_cast(new.dtype, old.dtype):
+            raise InputError(
+                f"The step of a scan takes a carry of {old.dtype}, but returns {new.dtype}. Start with that."
+            )
+
+    last, outputs = results[: len(carry)], results[len(carry) :]
+    names = _flat(state)
+    values, invariants = hoist(_flat(lowered.results), [position, *names])
+    places = _flat(_places(outputs, position, length, start=len(names)))
+    running = variable("running")
+    step = Block(
+        dict(zip(names, values, strict=False)) | {position: position + 1, running: position + 1 < length},
+        [Write(Stream.RESULT, place, value) for place, value in zip(places, values[len(names) :], strict=True)],
+    )
+    program: Program = [
+        Block(dict(zip(names, _flat(fixed), strict=False)) | invariants | {running: ONE}),
+        loop(running, [step]),
+        Block({}, [Write(Stream.RESULT, as_expr(place), name) for place, name in enumerate(names)]),
+    ]
+    routine = Routine([lambda order: program], len(names) + length * len(places), is_adaptive=False)
+    stacked = [Outline((length, *x.shape), x.dtype) for x in outputs]
+    return _Recurrence(routine, [*last, *stacked], length, len(carry))
+
+
+def _places(outlines: Sequence[Outline], position: Expr | int = 0, length: int = 1, start: int = 0) -> list[np.ndarray]:
+    """Those of one step's numbers, in arrays for the whole sequence that lie end to end."""
+    sizes = [math.prod(x.shape) for x in outlines]
+    starts = accumulate((size * length for size in sizes), initial=start)
+    return [
+        np.array([as_expr(position * size + (first + i)) for i in range(size)]).reshape(outline.shape)
+        for outline, size, first in zip(outlines, sizes, starts, strict=False)
+    ]
+
+
+def _reads(stream: Stream, places: np.ndarray) -> np.ndarray:
+    return np.array([read(stream, place) for place in places.flat]).reshape(places.shape)
+
+
+def _flat(arrays: Sequence[np.ndarray]) -> list[Expr]:
+    return [x for array in arrays for x in array.flat]
