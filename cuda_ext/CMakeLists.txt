@@ -27,6 +27,8 @@ Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI module.cpp radial/cpu.cp
 target_include_directories(_cpu PRIVATE .)
 # Wide vectors cross function boundaries only before inlining, so the ABI note does not apply.
 target_compile_options(_cpu PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast)
+# Or loops with a choice or a square root in them stay scalar. Neither flag changes a result.
+set_source_files_properties(machine/cpu.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 install(TARGETS _cpu DESTINATION torchcal/ops)
 
 include(find_nvcc.cmake)

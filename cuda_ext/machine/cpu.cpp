@@ -58,26 +58,25 @@ class Memory {
 };
 
 // Runs as many of the rows from `begin` as fit into the lanes, and returns that number.
-template <class V, int count>
+template <int width, int count>
 TC_INLINE int run_pack(const Job& job, int64_t begin, int64_t end) {
-    constexpr int lanes = count * sizeof(V) / sizeof(double);
+    constexpr int lanes = count * width;
     const int live = std::min<int64_t>(lanes, end - begin);
     Memory<lanes> memory(job);
-    Interpreter<V, count, Memory<lanes>>(job, memory, begin, live).run();
+    Interpreter<lanes, width, Memory<lanes>>(job, memory, begin, live).run();
     return live;
 }
 
 struct Kernel {
     template <int bytes>
     static TC_INLINE void run(const Job& job, int64_t begin, int64_t end) {
-        using V = typename Vector<double, bytes>::type;
         constexpr int width = bytes / sizeof(double);
         // Several vectors share the cost of decoding an instruction.
         while (begin < end) {
-            if (end - begin > 2 * width) begin += run_pack<V, 4>(job, begin, end);
-            else if (end - begin > width) begin += run_pack<V, 2>(job, begin, end);
-            else if (end - begin > 1) begin += run_pack<V, 1>(job, begin, end);
-            else begin += run_pack<double, 1>(job, begin, end);
+            if (end - begin > 2 * width) begin += run_pack<width, 4>(job, begin, end);
+            else if (end - begin > width) begin += run_pack<width, 2>(job, begin, end);
+            else if (end - begin > 1) begin += run_pack<width, 1>(job, begin, end);
+            else begin += run_pack<1, 1>(job, begin, end);
         }
         register_buffer.trim();
         tape_buffer.trim();

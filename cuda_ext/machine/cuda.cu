@@ -24,7 +24,7 @@ __global__ void run_kernel(Job job) {
     if (thread >= job.threads) return;
     for (int64_t row = thread; row < job.rows; row += job.threads) {
         Memory memory(job, thread);
-        if (!Interpreter<double, 1, Memory>(job, memory, row, 1).run()) atomicAdd(job.overflowed, 1.0);
+        if (!Interpreter<1, 1, Memory>(job, memory, row, 1).run()) atomicAdd(job.overflowed, 1.0);
     }
 }
 

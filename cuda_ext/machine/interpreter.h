@@ -47,24 +47,22 @@ struct Registers {
     TC_INLINE double* at(int64_t number) const { return first + number * stride; }
 };
 
-// `count` values of type V, a double or a vector of them, make one register.
+// A register is `lanes` numbers, in vectors of `width`.
 // Memory gives its `registers()`, and the tape by `push()` and `pop()`. A full tape gives null.
-template <class V, int count, class Memory>
+template <int lanes, int width, class Memory>
 class Interpreter {
   public:
-    static constexpr int lanes = count * sizeof(V) / sizeof(double);
-
-    // Lanes from `live` on repeat the last row, and write nothing.
-    TC_INLINE Interpreter(const Job& job, Memory& memory, int64_t first, int live) : job(job), memory(memory), live(live) {
-        for (int lane = 0; lane < lanes; ++lane) {
-            const int64_t place = first + (lane < live ? lane : live - 1);
-            const int64_t row = job.chosen ? job.chosen[place] : place;
+    // Lanes from `live` on are spare: they compute something, but read and write nothing.
+    TC_INLINE Interpreter(const Job& job, Memory& memory, int64_t first, int live)
+        : job(job), memory(memory), live(lanes == 1 ? 1 : live) {
+        for (int lane = 0; lane < live; ++lane) {
+            const int64_t row = job.chosen ? job.chosen[first + lane] : first + lane;
             for (int i = 0; i < stream_count; ++i)
                 rows[i][lane] = job.streams[i].data + row / job.streams[i].repeat * job.streams[i].stride;
         }
         for (int64_t i = 0; i < job.register_count; ++i) {
-            const V value = filled<V>(i < job.constant_count ? job.constants[i] : 0);
-            for (int part = 0; part < count; ++part) store(memory.registers().at(i), part, value);
+            const double value = i < job.constant_count ? job.constants[i] : 0;
+            for (int lane = 0; lane < lanes; ++lane) memory.registers().at(i)[lane] = value;
         }
     }
 
@@ -72,30 +70,16 @@ class Interpreter {
     TC_INLINE bool run() {
         const Instruction* const code = job.code;
         const auto registers = memory.registers();
-        const V zero = filled<V>(0), one = filled<V>(1);
         for (const Instruction* next = code;;) {
             const Instruction& now = *next++;
-            // The arithmetic of one instruction, on whole vectors or on one lane at a time.
-#define TC_VECTORS(formula)                                                                                   \
-    {                                                                                                         \
-        double* const target = registers.at(now.target);                                                      \
-        const double *pa = registers.at(now.a), *pb = registers.at(now.b), *pc = registers.at(now.c);         \
-        for (int part = 0; part < count; ++part) {                                                            \
-            [[maybe_unused]] const V a = load(pa, part), b = load(pb, part), c = load(pc, part);              \
-            store(target, part, formula);                                                                     \
-        }                                                                                                     \
-        break;                                                                                                \
-    }
-#define TC_LANES(formula)                                                                                     \
-    {                                                                                                         \
-        double* const target = registers.at(now.target);                                                      \
-        const double *pa = registers.at(now.a), *pb = registers.at(now.b), *pc = registers.at(now.c);         \
-        for (int lane = 0; lane < live; ++lane) {                                                             \
-            [[maybe_unused]] const double a = pa[lane], b = pb[lane], c = pc[lane];                           \
-            target[lane] = formula;                                                                           \
-        }                                                                                                     \
-        break;                                                                                                \
-    }
+// The formula, of the operands a, b and c, in all lanes at once or in one live lane at a time.
+#define TC_APPLY(loop, formula)                                                                              \
+    loop(registers.at(now.target), registers.at(now.a), registers.at(now.b), registers.at(now.c),            \
+         [&]([[maybe_unused]] double a, [[maybe_unused]] double b, [[maybe_unused]] double c,                \
+             [[maybe_unused]] int lane) -> double { return formula; });                                      \
+    break;
+#define TC_VECTORS(formula) TC_APPLY(in_vectors, formula)
+#define TC_LANES(formula) TC_APPLY(by_lane, formula)
             switch (now.operation) {
                 case Operation::copy: TC_VECTORS(a)
                 case Operation::add: TC_VECTORS(a + b)
@@ -107,17 +91,17 @@ class Interpreter {
                 case Operation::product: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b))
                 case Operation::product_add: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b) + c)
                 case Operation::neg: TC_VECTORS(-a)
-                case Operation::abs: TC_VECTORS(a < zero ? -a : a)
+                case Operation::abs: TC_VECTORS(::fabs(a))
                 case Operation::min: TC_VECTORS(keeping_nan(a, a < b ? a : b))
                 case Operation::max: TC_VECTORS(keeping_nan(a, a > b ? a : b))
-                case Operation::less: TC_VECTORS(a < b ? one : zero)
-                case Operation::less_equal: TC_VECTORS(a <= b ? one : zero)
-                case Operation::equal: TC_VECTORS(a == b ? one : zero)
-                case Operation::where: TC_VECTORS(a == zero ? c : b)
+                case Operation::less: TC_VECTORS(a < b ? 1.0 : 0.0)
+                case Operation::less_equal: TC_VECTORS(a <= b ? 1.0 : 0.0)
+                case Operation::equal: TC_VECTORS(a == b ? 1.0 : 0.0)
+                case Operation::where: TC_VECTORS(a == 0 ? c : b)
                 case Operation::exp: TC_VECTORS(exponential(a))
                 case Operation::log: TC_VECTORS(logarithm(a))
-                case Operation::floor: TC_LANES(::floor(a))
-                case Operation::sqrt: TC_LANES(::sqrt(a))
+                case Operation::floor: TC_VECTORS(::floor(a))
+                case Operation::sqrt: TC_VECTORS(::sqrt(a))
                 case Operation::log1p: TC_LANES(::log1p(a))
                 case Operation::expm1: TC_LANES(::expm1(a))
                 case Operation::pow: TC_LANES(::pow(a, b))
@@ -151,30 +135,41 @@ class Interpreter {
                     break;
                 case Operation::halt: return true;
             }
+#undef TC_APPLY
 #undef TC_VECTORS
 #undef TC_LANES
         }
     }
 
   private:
-    static constexpr int width = lanes / count;
     const Job& job;
     Memory& memory;
     const int live;
     double* rows[stream_count][lanes];
 
-    static TC_INLINE V load(const double* from, int part) {
-        V value;
-        memcpy(&value, from + part * width, sizeof value);
-        return value;
-    }
-    static TC_INLINE void store(double* to, int part, V value) { memcpy(to + part * width, &value, sizeof value); }
-    static TC_INLINE void copy(double* to, const double* from) {
-        for (int part = 0; part < count; ++part) store(to, part, load(from, part));
+    // The target may be an operand, but never overlaps one in part. GCC's own vector types will not do: outside a
+    // function that is compiled for their width, it takes their comparisons apart.
+    template <class Formula>
+    static TC_INLINE void in_vectors(double* target, const double* a, const double* b, const double* c, Formula formula) {
+#pragma GCC unroll 4
+        for (int first = 0; first < lanes; first += width) {
+#pragma GCC ivdep
+#pragma GCC unroll 1
+            for (int i = 0; i < width; ++i) target[first + i] = formula(a[first + i], b[first + i], c[first + i], 0);
+        }
     }
 
-    static TC_INLINE V unless_zero(V test, V value) { return test == 0.0 ? test : value; }
-    static TC_INLINE V keeping_nan(V test, V value) { return test == test ? value : test; }
+    template <class Formula>
+    TC_INLINE void by_lane(double* target, const double* a, const double* b, const double* c, Formula formula) const {
+        for (int lane = 0; lane < live; ++lane) target[lane] = formula(a[lane], b[lane], c[lane], lane);
+    }
+
+    static TC_INLINE void copy(double* to, const double* from) {
+        in_vectors(to, from, from, from, [](double a, double, double, int) { return a; });
+    }
+
+    static TC_INLINE double unless_zero(double test, double value) { return test == 0 ? 0 : value; }
+    static TC_INLINE double keeping_nan(double test, double value) { return test == test ? value : test; }
 
     TC_INLINE bool any(const double* flags) const {
         for (int lane = 0; lane < live; ++lane)

@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import dill
@@ -79,8 +80,9 @@ def test_rows_with_no_solution_do_not_change_the_others():
     assert gradient[:3].isfinite().all() and gradient[:3].all() and not gradient[3:].any()
 
 
-def test_what_the_function_reads_from_outside_is_never_out_of_date():
-    settings = {"rate": 1.0, "from": np.array([0.0]), "factor": torch.tensor(1.0), "on": True}
+@pytest.mark.parametrize("kind", [dict, collections.UserDict], ids=["listed", "traced again"])
+def test_what_the_function_reads_from_outside_is_never_out_of_date(kind):
+    settings = kind({"rate": 1.0, "from": np.array([0.0]), "factor": torch.tensor(1.0), "on": True})
 
     def rhs(t, y, k):
         return k * settings["rate"] * settings["factor"] * (t > float(settings["from"][0])) if settings["on"] else 0

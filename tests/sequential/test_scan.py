@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -32,6 +34,27 @@ def test_values_from_outside_the_step_are_never_kept():
     for beta in (0.7, 0.3):
         np.testing.assert_allclose(garch(0.1, 0.2, beta), filtered(0.1, 0.2, beta))
         np.testing.assert_allclose(garch(0.1, 0.2, torch.tensor(beta, dtype=torch.float64)), filtered(0.1, 0.2, beta))
+
+
+def test_a_step_that_is_used_again_sees_what_has_changed_around_it(monkeypatch):
+    box = types.SimpleNamespace(gain=1.0)
+    pair = [torch.tensor(2.0), torch.tensor(3.0)]
+
+    def helper(x):
+        return x * RETURNS[0] * pair[0] + pair[1]
+
+    def results():
+        steps = (lambda s, _: (helper(s), None)), (lambda s, _: (helper(s) * box.gain, None))
+        return [tc.scan(step, 1.0, length=1)[0].item() for step in steps]
+
+    monkeypatch.setitem(globals(), "RETURNS", [1])
+    assert results() == results() == [5, 5]
+    pair[1] = pair[0]
+    box.gain = 10.0
+    assert results() == [4, 40]
+    pair[0] = torch.tensor(7.0)
+    RETURNS[0] = 2
+    assert results() == [16, 160]
 
 
 def test_it_can_be_mapped_over_parameters_and_series_in_either_order():

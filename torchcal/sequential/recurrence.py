@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
@@ -19,10 +19,13 @@ from torchcal.sequential.expressions import ONE, Expr, as_expr, hoist, read, var
 from torchcal.sequential.lowering import lower
 from torchcal.sequential.program import Block, Program, Stream, Write, loop
 from torchcal.sequential.routine import Routine
+from torchcal.sequential.surroundings import surroundings
 from torchcal.sequential.tracing import Outline, Trace, Unlowerable, trace
 
 Tree: TypeAlias = Any  # a tensor, a number or None, or tuples, lists and dicts of them
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
+_MOST_REMEMBERED = 64
 
 
 def scan(step: Step, carry: Tree, inputs: Tree = None, length: int | None = None) -> tuple[Tree, Tree]:
@@ -44,31 +47,14 @@ def scan(step: Step, carry: Tree, inputs: Tree = None, length: int | None = None
 
         _, variances = tc.scan(garch, returns.var(), returns)
     """
-    carried = _Leaves(carry)
-    given = _Leaves(inputs)
-    length = _length(given.tensors, length)
-    outputs: list[_Leaves] = []
-
-    def flat_step(*leaves: Tensor) -> list[object]:
-        count = len(carried.tensors)
-        returned = step(carried.tree(leaves[:count]), given.tree(leaves[count:]))
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise InputError("The step of a scan must return a pair, (carry, output). The output may be None.")
-        new, output = (_Leaves(part, converts=False) for part in returned)
-        outputs[:] = [output]
-        return [*carried.in_own_order(new), *output.tensors]
-
-    outlines = tuple(map(Outline.of, carried.tensors)), tuple(Outline.of(x[0]) for x in given.tensors)
+    call = _Call(step, _Leaves(carry), _Leaves(inputs), length)
     try:
-        traced = trace(flat_step, [*outlines[0], *outlines[1]], keeps_constants=False)
-        recurrence = _recurrence(traced, *outlines, tuple(map(Outline.of, traced.captured)), length)
+        results = call.natively()
     except Unlowerable as obstacle:
         warnings.warn(f"A scan runs as a slow Python loop, as {obstacle}.", SpeedWarning, stacklevel=2)
-        results = _loop(flat_step, carried.tensors, given.tensors, length)
-    else:
-        results = recurrence.run([*carried.tensors, *traced.captured], given.tensors, flat_step)
-    count = len(carried.tensors)
-    return carried.tree(results[:count]), outputs[0].tree(results[count:])
+        results = call.in_a_loop()
+    count = len(call.carry.tensors)
+    return call.carry.tree(results[:count]), call.output.tree(results[count:])
 
 
 class _Leaves:
@@ -78,6 +64,9 @@ class _Leaves:
         # A list of plain numbers is an array, and not many scalars.
         self.all, self.structure = tree_flatten(tree, is_leaf=_is_array if converts else None)
         self.tensors = [_as_array(leaf) if converts else leaf for leaf in self.all if leaf is not None]
+
+    def form(self) -> Hashable:
+        return str(self.structure), *(leaf is None for leaf in self.all)
 
     def tree(self, tensors: Sequence[Tensor]) -> Tree:
         remaining = iter(tensors)
@@ -117,38 +106,83 @@ def _length(inputs: Sequence[Tensor], length: int | None) -> int:
     return found
 
 
-def _loop(
-    step: Callable[..., list[object]], carry: Sequence[Tensor], inputs: Sequence[Tensor], length: int
-) -> list[Tensor]:
-    """The twin, in plain torch."""
-    outputs = []
-    for i in range(length):
-        results = [_as_array(x) for x in step(*(x.clone() for x in (*carry, *(x[i] for x in inputs))))]
-        outputs.append(results[len(carry) :])
-        carry = results[: len(carry)]
-    return [*carry, *map(torch.stack, zip(*outputs, strict=True))]
-
-
 class _Recurrence(NamedTuple):
     routine: Routine
     results: list[Outline]  # the last carry, and then the stacked outputs
-    length: int
-    carry_count: int
 
-    def run(self, fixed: Sequence[Tensor], inputs: Sequence[Tensor], step: Callable[..., list[object]]) -> list[Tensor]:
-        everything = [*fixed, *inputs]
+
+class _Remembered(NamedTuple):
+    recurrence: _Recurrence
+    captured: list[int]  # places among the inputs of the step's surroundings
+    output: _Leaves
+
+
+_REMEMBERED: dict[Hashable, _Remembered] = {}
+
+
+class _Call:
+    """One call of `scan`. Each way of running it gives the last carry and the stacked outputs, as one list."""
+
+    def __init__(self, step: Step, carry: _Leaves, inputs: _Leaves, length: int | None) -> None:
+        self.step = step
+        self.carry = carry
+        self.inputs = inputs
+        self.length = _length(inputs.tensors, length)
+        self.output = _Leaves(None)  # once the step has run
+
+    def flat_step(self, *leaves: Tensor) -> list[object]:
+        count = len(self.carry.tensors)
+        returned = self.step(self.carry.tree(leaves[:count]), self.inputs.tree(leaves[count:]))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError("The step of a scan must return a pair, (carry, output). The output may be None.")
+        new, self.output = (_Leaves(part, converts=False) for part in returned)
+        return [*self.carry.in_own_order(new), *self.output.tensors]
+
+    def in_a_loop(self) -> list[Tensor]:
+        """The twin, in plain torch."""
+        carry = self.carry.tensors
+        outputs = []
+        for i in range(self.length):
+            arguments = [x.clone() for x in (*carry, *(series[i] for series in self.inputs.tensors))]
+            results = [_as_array(x) for x in self.flat_step(*arguments)]
+            outputs.append(results[len(carry) :])
+            carry = results[: len(carry)]
+        return [*carry, *map(torch.stack, zip(*outputs, strict=True))]
+
+    def recorded(self) -> tuple[_Recurrence, list[Tensor]]:
+        """Also the tensors that the step takes from around it."""
+        carry = tuple(map(Outline.of, self.carry.tensors))
+        inputs = tuple(Outline(whole.shape[1:], whole.dtype) for whole in map(Outline.of, self.inputs.tensors))
+        around = surroundings(self.step, keeps_constants=False)
+        key = around and (around.description, carry, inputs, self.length, self.carry.form(), self.inputs.form())
+        if around and (known := _REMEMBERED.get(key)):
+            self.output = known.output
+            return known.recurrence, [around.inputs[place] for place in known.captured]
+        traced = trace(self.flat_step, [*carry, *inputs], keeps_constants=False)
+        recurrence = _recurrence(traced, carry, inputs, tuple(map(Outline.of, traced.captured)), self.length)
+        places = {id(tensor): place for place, tensor in enumerate(around.inputs if around else [])}
+        if around and all(id(tensor) in places for tensor in traced.captured):
+            if len(_REMEMBERED) == _MOST_REMEMBERED:
+                _REMEMBERED.clear()
+            _REMEMBERED[key] = _Remembered(recurrence, [places[id(tensor)] for tensor in traced.captured], self.output)
+        return recurrence, traced.captured
+
+    def natively(self) -> list[Tensor]:
+        (routine, results), captured = self.recorded()
+        fixed = [*self.carry.tensors, *captured]
+        everything = [*fixed, *self.inputs.tensors]
         device = next((x.device for x in everything if not x.is_cpu), torch.device("cpu"))
         if not backend.has_kernels(device.type):
-            return _loop(step, fixed[: self.carry_count], inputs, self.length)
+            return self.in_a_loop()
         # Numbers became float64 scalars, which do not decide the precision.
         floats = [x for x in everything if x.is_floating_point()]
         types = {x.dtype for x in floats if x.ndim or x.requires_grad} or {x.dtype for x in floats}
         dtype = torch.float32 if types == {torch.float32} else torch.float64
-        flat = self.routine(_one_row(fixed, device), _one_row(inputs, device))[0][0]
-        parts = flat.split([math.prod(result.shape) for result in self.results])
+        row, _ = routine(_one_row(fixed, device), _one_row(self.inputs.tensors, device))
+        parts = row.split([math.prod(result.shape) for result in results], 1)
         return [
             part.reshape(result.shape).to(dtype if result.dtype == torch.float64 else result.dtype)
-            for part, result in zip(parts, self.results, strict=True)
+            for part, result in zip(parts, results, strict=True)
         ]
 
 
@@ -157,7 +191,7 @@ def _one_row(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return rows[0] if len(rows) == 1 else torch.cat(rows or [torch.zeros(1, 0, dtype=torch.float64, device=device)], 1)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=_MOST_REMEMBERED)
 def _recurrence(
     traced: Trace, carry: tuple[Outline, ...], inputs: tuple[Outline, ...], captured: tuple[Outline, ...], length: int
 ) -> _Recurrence:
@@ -193,7 +227,7 @@ def _recurrence(
     ]
     routine = Routine([lambda order: program], len(names) + length * len(places), is_adaptive=False)
     stacked = [Outline((length, *x.shape), x.dtype) for x in outputs]
-    return _Recurrence(routine, [*last, *stacked], length, len(carry))
+    return _Recurrence(routine, [*last, *stacked])
 
 
 def _places(outlines: Sequence[Outline], position: Expr | int = 0, length: int = 1, start: int = 0) -> list[np.ndarray]:

@@ -49,11 +49,11 @@ class Routine:
         _ROUTINES[self.number] = self
 
     def __call__(self, fixed: Tensor, series: Tensor) -> tuple[Tensor, Tensor]:
-        """The result and each row's status. Each row of `series` may serve several of `fixed` in succession."""
+        """The result, and the status as (rows, 1). Each row of `series` may serve several of `fixed` in succession."""
         is_plain = not is_transforming() and not (fixed.requires_grad or series.requires_grad)
         is_plain = is_plain and torch.is_inference_mode_enabled()
         result, status = (_Value.forward if is_plain else _Value.apply)(self, fixed, series)
-        return result, status[:, 0]
+        return result, status
 
     def code(self, method: Method, order: int, in_series: bool) -> machine.Code:
         if (key := (method, order, in_series)) not in self.assembled:

@@ -106,6 +106,11 @@ def trace(fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], kee
     return Trace(tuple(paths), tracer.obstacle, tracer.is_blind, tracer.captured)
 
 
+def is_input(captured: Tensor, keeps_constants: bool) -> bool:
+    """Whether a trace leaves its values open."""
+    return captured.requires_grad or is_mapped(captured) or (captured.is_floating_point() and not keeps_constants)
+
+
 def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
@@ -183,8 +188,7 @@ class _Tracer(TorchFunctionMode):
         return tensor
 
     def capture(self, tensor: Tensor) -> Tensor:
-        is_fixed = self.keeps_constants or not tensor.is_floating_point()
-        if is_fixed and not tensor.requires_grad and not is_mapped(tensor):
+        if not is_input(tensor, self.keeps_constants):
             return self.constant(plain_values(tensor))
         if not any(tensor is known for known in self.captured):
             self.captured.append(tensor)

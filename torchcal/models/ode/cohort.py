@@ -184,9 +184,9 @@ class Cohort:
         else:
             path, settled = self.settling(fixed, self.series_for(tolerances, True, inputs.device))
             path = path.unflatten(1, (3, -1))
-            settled = settled.where((settled != DONE) | is_at_rest(path, tolerances), Failure.UNSETTLED)
+            settled = settled.where((settled != DONE) | is_at_rest(path, tolerances)[:, None], Failure.UNSETTLED)
             result, status = self.routine(torch.cat([fixed, path[:, -1]], 1), series)
-            result = result.where((settled <= NO_SOLUTION)[:, None], torch.nan)
+            result = result.where(settled <= NO_SOLUTION, torch.nan)
             status = status.where(settled == DONE, settled)
         return (
             result.reshape(subjects, rows, self.width).transpose(0, 1).flatten(1) if subjects > 1 else result

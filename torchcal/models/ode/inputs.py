@@ -125,6 +125,14 @@ def _parts(quantity: object) -> list[object]:
     return [quantity] if callable(quantity) or isinstance(quantity, str) else []
 
 
+def _without_parameters(quantities: Sequence[object]) -> list[object]:
+    return [
+        _without_parameters(entry) if isinstance(entry, list | tuple) else entry
+        for entry in quantities
+        if not isinstance(entry, Parameter)
+    ]
+
+
 class Experiment:
     """The equations under one data set's conditions. Each method returns a list, as tracing needs."""
 
@@ -163,6 +171,12 @@ class Experiment:
         if callable(quantity):
             return self.bound(quantity)(*values[: self.equations.taken])
         return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
+
+    def sources(self) -> list[object]:
+        """The functions and data that its methods read."""
+        equations = self.equations
+        doses = [equations.doses] if callable(equations.doses) else [list(vars(d).values()) for d in equations.doses]
+        return [equations.rhs, self.meta, *_without_parameters([equations.initial, equations.breakpoints, doses])]
 
     def observer(self, output: Function) -> Function:
         bound = self.bound(output)

@@ -14,10 +14,11 @@ from torchcal.models.ode import cohort, twin
 from torchcal.models.ode.cohort import Cohort, Subject
 from torchcal.models.ode.inputs import Readings, Solver, Tolerances
 from torchcal.models.ode.stepping import Failure
-from torchcal.models.ode.system import Recorder, System, Traced
+from torchcal.models.ode.system import Recorder, Recording, System
 from torchcal.models.ode.twin import Twin
 from torchcal.modes import default_dtype, making_constants
 from torchcal.ops import backend
+from torchcal.sequential.surroundings import surroundings
 
 _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
 _CHECKED_BLIND_CUTS = 2048
@@ -29,6 +30,35 @@ _CAUSES = {
 }
 
 
+class _Watch:
+    """Notices when a function has come to do something else than was recorded, as by a change to a global."""
+
+    def __init__(self, readings: Sequence[Readings], recordings: Sequence[Recording]) -> None:
+        self.traced = [traced for recording in recordings for traced in recording.traced]
+        # Before each solve, one data set stands for all that use the same code.
+        standing = {_code(r): (r, recording) for r, recording in zip(readings, recordings, strict=True)}.values()
+        self.readings = [r for r, _ in standing]
+        self.sample = list({traced.trace: traced for _, recording in standing for traced in recording.traced}.values())
+        self.around = self.described()
+
+    def described(self) -> Hashable:
+        around = surroundings([(r.experiment.sources(), r.output) for r in self.readings], keeps_constants=True)
+        return around and (around.description, *map(id, around.inputs))
+
+    def is_current(self, checks_all: bool) -> bool:
+        around = self.described()
+        if around is not None and around == self.around and not checks_all:
+            return True
+        self.around = around
+        return all(traced.is_current() for traced in (self.traced if checks_all or around else self.sample))
+
+
+def _code(readings: Readings) -> Hashable:
+    equations = readings.experiment.equations
+    functions = [fn for fn in (equations.rhs, readings.output, *equations.parts) if callable(fn)]
+    return tuple(getattr(fn, "__code__", type(fn)) for fn in functions)
+
+
 class _Plan:
     """The functions as they were recorded, and the cohorts and twins that solve them."""
 
@@ -36,12 +66,7 @@ class _Plan:
         recorder = Recorder(width)
         recordings = [recorder.record(r) for r in readings]
         self.captured = recorder.captured
-        self.traced = [traced for recording in recordings for traced in recording.traced]
-        # Before each solve, one data set stands for all that use the same code.
-        by_code = {_code(r): recording for r, recording in zip(readings, recordings, strict=True)}
-        self.watched: list[Traced] = list(
-            {traced.trace: traced for r in by_code.values() for traced in r.traced}.values()
-        )
+        self.watch = _Watch(readings, recordings)
         self.obstacles = list(dict.fromkeys(r.obstacle for r in recordings if r.obstacle))
 
         native: dict[tuple[System, bool], list[int]] = defaultdict(list)
@@ -83,12 +108,6 @@ class _Plan:
             self.places = torch.from_numpy(np.concatenate([places[i] for i in range(len(readings))]))
 
 
-def _code(readings: Readings) -> Hashable:
-    equations = readings.experiment.equations
-    functions = [fn for fn in (equations.rhs, readings.output, *equations.parts) if callable(fn)]
-    return tuple(getattr(fn, "__code__", type(fn)) for fn in functions)
-
-
 class Solve(Compiled):
     """From rows of θ to the readings end to end. A row is infinite if it has no solution, and NaN if it was given up."""
 
@@ -118,7 +137,8 @@ class Solve(Compiled):
     def plan(self, device: torch.device, checks_all: bool = False) -> _Plan:
         solver = self.solver if backend.has_kernels(device.type) else "torchdiffeq"
         plan = self.plans.get(solver)
-        if plan is None or not all(traced.is_current() for traced in (plan.traced if checks_all else plan.watched)):
+        if plan is None or not plan.watch.is_current(checks_all):
+            self.plans.pop(solver, None)  # in case the new function is refused
             plan = self.plans[solver] = _Plan(self.readings, self.width, solver)
         return plan
 
@@ -143,7 +163,7 @@ class Solve(Compiled):
     def why_failed(self, theta: Tensor) -> str | None:
         plan = self.plan(theta.device)
         with default_dtype(theta.dtype):
-            statuses = torch.cat(self.solve(plan, theta, self.tolerances)[1]).tolist()
+            statuses = torch.cat(self.solve(plan, theta, self.tolerances)[1]).flatten().tolist()
         causes = [f"The solve of {self.label} {cause}" for status, cause in _CAUSES.items() if status in statuses]
         if causes and plan.twins:
             causes.append(f"It may be stiff: {self.fallbacks[-1]}.")

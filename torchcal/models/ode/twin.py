@@ -72,7 +72,7 @@ class Twin:
         if result.requires_grad and self.survey and self.survey.has_moving_switch:
             result.register_hook(_refuse_gradient)
         failed = torch.where(status == NO_SOLUTION, torch.inf, torch.nan).to(result)
-        return result.where((status == DONE)[:, None], failed[:, None])[:rows], status[:rows]
+        return result.where((status == DONE)[:, None], failed[:, None])[:rows], status[:rows, None]
 
     def solve_all(self, inputs: Tensor, tolerances: Tolerances, blind_cuts: int) -> Tensor:
         experiment = self.experiment
