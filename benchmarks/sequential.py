@@ -3,6 +3,7 @@
 python benchmarks/sequential.py [gradients] [stiff] [parameters] [scan] [fit --data lotka_volterra.json] [population]
 """
 
+# ruff: noqa: E402
 import timing  # isort: skip
 
 import argparse
@@ -58,27 +59,28 @@ def their_gradient(rhs, initial, t, solver, mode, floor, theta, rtol):
             stepsize_controller=diffrax.PIDController(rtol, floor * rtol),
             adjoint=diffrax.ForwardMode() if mode == "forward" else diffrax.RecursiveCheckpointAdjoint(256),
             max_steps=4096,
+            throw=False,
         )
         return -jnp.sum(solution.ys**2) / 2
 
     return jax.vmap((jax.jacfwd if mode == "forward" else jax.grad)(log_likelihood))(theta)
 
 
-def compare_gradients(name, rhs, initial, t, centre, solvers, floor):
+def compare_gradients(name, rhs, initial, t, centre, solvers, floor, our_rtol):
     """Each of diffrax's ways gets the loosest tolerance, in steps of √10, that is at most twice our error."""
     theta = np.array(centre) * np.exp(0.1 * np.random.default_rng(0).normal(size=(ROWS, len(centre))))
-    exact = our_gradient(rhs, initial, t, theta, 1e-11)() * theta
+    exact = our_gradient(rhs, initial, t, theta, our_rtol / 1e4)() * theta
 
     def error(gradient):
         return np.median(np.abs(gradient * theta - exact).max(1) / np.abs(exact).max(1))
 
-    ours = our_gradient(rhs, initial, t, theta)
+    ours = our_gradient(rhs, initial, t, theta, our_rtol)
     our_error, our_time = error(ours()), timing.seconds(ours, 5)
     print(f"{name}: torchcal {1e6 * our_time / ROWS:.1f} µs a row, error {our_error:.1e}")
     for solver in solvers:
         for mode in ("forward", "reverse"):
             at = partial(jax.jit(partial(their_gradient, rhs, initial, t, solver, mode, floor)), theta)
-            for rtol in 10.0 ** -np.arange(3, 11, 0.5):
+            for rtol in 10.0 ** -np.arange(-1.5 - np.log10(our_rtol), 9, 0.5):
                 if (their_error := error(np.asarray(at(rtol)))) <= 2 * our_error:
                     break
             seconds = timing.seconds(lambda at=at, rtol=rtol: at(rtol).block_until_ready(), repeats=3)
@@ -92,13 +94,20 @@ def compare_gradients(name, rhs, initial, t, centre, solvers, floor):
 def gradients():
     start = [0.55, 0.028, 0.8, 0.024, 34.0, 5.9]
     compare_gradients(
-        "Lotka-Volterra", predation, lambda *v: v[4:], np.arange(21.0), start, [diffrax.Tsit5(), diffrax.Dopri8()], 1.0
+        "Lotka-Volterra",
+        predation,
+        lambda *v: v[4:],
+        np.arange(21.0),
+        start,
+        [diffrax.Tsit5(), diffrax.Dopri8()],
+        1.0,
+        1e-6,
     )
 
 
 def stiff():
     t = np.array([1, 2, 5, 10, 20, 50, 100, 200, 321.8122])
-    compare_gradients("HIRES", hires, lambda *_: HIRES_START, t, HIRES_RATES, [diffrax.Kvaerno5()], 1e-3)
+    compare_gradients("HIRES", hires, lambda *_: HIRES_START, t, HIRES_RATES, [diffrax.Kvaerno5()], 1e-3, 1e-4)
 
 
 def parameters():
@@ -155,9 +164,8 @@ def scan():
             )
             np.testing.assert_allclose(runs[0](), runs[1](), rtol=1e-8)
             our_time, their_time = (timing.seconds(run, 3) for run in runs)
-            print(
-                f"{model.__name__}, {rows} row(s): {1e3 * our_time:.2f} ms, jax {1e3 * their_time:.2f} ms, {their_time / our_time:.1f} times ours"
-            )
+            times = f"{1e3 * our_time:.2f} ms, jax {1e3 * their_time:.2f} ms"
+            print(f"{model.__name__}, {rows} row(s): {times}, {their_time / our_time:.1f} times ours")
 
 
 def fit(data):

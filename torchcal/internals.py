@@ -114,7 +114,7 @@ def argument_names(operator: OpOverload) -> list[str]:
 
 def decomposition(operator: OpOverload) -> Callable[..., object] | None:
     """The operator in terms of simpler ones, if torch has that."""
-    return operator.impl_aten if operator.namespace == "prims" else decomposition_table.get(operator)
+    return getattr(operator, "impl_aten", None) if operator.namespace == "prims" else decomposition_table.get(operator)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 import collections
 import copy
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import dill
 import numpy as np
@@ -101,15 +103,54 @@ def test_what_the_function_reads_from_outside_is_never_out_of_date(kind):
 
 @pytest.mark.parametrize("solver", ["auto", "torchdiffeq"])
 def test_a_function_may_write_to_its_arguments(solver):
-    def rhs(t, y, k):
-        t -= 1
+    def doubled(k, meta):
         k *= 2
-        y *= -k
+        meta["one"] *= 2
+        return k * float(meta["one"][0]) / 2
+
+    def rhs(t, y, k, meta):
+        t -= 1
+        y[0] = -doubled(k, meta) * y[0]
         return y
 
+    def output(y, k, meta):
+        y *= doubled(k, meta)
+        return y[0]
+
+    meta = {"one": np.ones(1)}
+    model = tc.ODEModel(rhs, [0.0], [normal("k")], solver=solver, output=output, doses=tc.Dose(0, 0, doubled))
+    odes.assert_matches(model, [1.0, 2.0], lambda t, k: 4 * k**2 * torch.exp(-2 * k * t), [0.4], meta=meta)
+    assert meta["one"] == 1
+
+
+def test_a_function_may_fill_one_buffer_again_and_again():
+    buffer = torch.zeros(2, dtype=torch.float64)
+
+    def rhs(t, y, k):
+        buffer[0] = y[1]
+        buffer[1] = -k * y[0]
+        return buffer
+
     odes.assert_matches(
-        tc.ODEModel(rhs, [1.0], [normal("k")], solver=solver), [1.0], lambda t, k: torch.exp(-2 * k * t), [0.4]
+        tc.ODEModel(rhs, [1.0, 0.0], [normal("k")], output=0), [2.0], lambda t, k: (k**0.5 * t).cos(), [2.0]
     )
+
+
+def test_closures_of_one_function_are_each_kept_up_to_date():
+    rates, k = [types.SimpleNamespace(value=1.0), types.SimpleNamespace(value=2.0)], normal("k")
+    models = [tc.ODEModel((lambda rate: lambda t, y, k: k * rate.value)(rate), 0.0, [k]) for rate in rates]
+    problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset([1.0], [1.0], 1.0), model) for model in models])])
+    rates[0].value = 5.0
+    np.testing.assert_allclose(problem.predict([1.0])[0], [5, 2])
+
+
+def test_threads_may_build_and_solve_at_once():
+    def solved(rate):
+        model = tc.ODEModel(lambda t, y, k: torch.where(t > rate, -rate * k * y, 0), 1.0, [normal("k")])
+        odes.assert_matches(model, [5.0], lambda t, k: torch.exp(-rate * k * (t - rate)), [0.3])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(solved, [0.5, 0.5, 1.5]))
 
 
 def test_transforms_and_a_recorded_graph_see_the_solve():

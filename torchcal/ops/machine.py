@@ -20,6 +20,7 @@ is false; its answer then depends on neither the other rows nor the number of th
 import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +33,8 @@ OPERATIONS = (
     *("tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate", "push", "pop"),
     *("jump_if_any", "jump_if_none", "halt"),
 )
+Number = TypeVar("Number", bound=int)
+
 _STREAM_COUNT = 9
 _SCRATCH_NUMBERS = 2**26
 _FIRST_TAPE_LENGTH = 4096
@@ -73,7 +76,9 @@ class _Job(ctypes.Structure):
 _NO_STREAMS = (_Stream * _STREAM_COUNT)(*[_Stream(repeat=1)] * _STREAM_COUNT)
 
 
-def run(code: Code, sources: Mapping[int, Tensor], targets: Mapping[int, Tensor], chosen: Tensor | None = None) -> None:
+def run(
+    code: Code, sources: Mapping[Number, Tensor], targets: Mapping[Number, Tensor], chosen: Tensor | None = None
+) -> None:
     """Runs `code` on every row of the `targets`, or on those with the numbers `chosen`.
 
     Streams are given by their numbers, as float64 of shape (rows, length). A source may have fewer rows, each of

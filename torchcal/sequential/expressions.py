@@ -12,6 +12,7 @@ Every value is a float64, and a condition is 0 or 1. The operations are those of
 import itertools
 import math
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias, Union
@@ -22,6 +23,7 @@ import numpy as np
 Operand: TypeAlias = Union["Expr", float]
 
 _EXISTING: WeakValueDictionary[Hashable, "Expr"] = WeakValueDictionary()
+_CREATING = threading.Lock()
 _SERIALS = itertools.count()
 _LONGEST_PRODUCT = 8  # higher powers are not multiplied out
 
@@ -102,7 +104,8 @@ def node(op: str, args: tuple[Expr, ...] = (), value: Hashable = None) -> Expr:
     """Exactly this expression, unsimplified."""
     key = op, args, value
     if (found := _EXISTING.get(key)) is None:
-        found = _EXISTING[key] = Expr(op, args, value)
+        with _CREATING:
+            found = _EXISTING.setdefault(key, Expr(op, args, value))
     return found
 
 

@@ -144,7 +144,7 @@ class _Call:
         outputs = []
         for i in range(self.length):
             arguments = [x.clone() for x in (*carry, *(series[i] for series in self.inputs.tensors))]
-            results = [_as_array(x) for x in self.flat_step(*arguments)]
+            results = [_as_array(x).clone() for x in self.flat_step(*arguments)]
             outputs.append(results[len(carry) :])
             carry = results[: len(carry)]
         return [*carry, *map(torch.stack, zip(*outputs, strict=True))]
@@ -211,7 +211,8 @@ def _recurrence(
                 f"The step of a scan takes a carry of {old.dtype}, but returns {new.dtype}. Start with that."
             )
 
-    last, outputs = results[: len(carry)], results[len(carry) :]
+    last = results[: len(carry)]
+    outputs = results[len(carry) :]
     names = _flat(state)
     values, invariants = hoist(_flat(lowered.results), [position, *names])
     places = _flat(_places(outputs, position, length, start=len(names)))

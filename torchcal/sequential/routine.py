@@ -37,13 +37,14 @@ class Routine:
         methods: Tried in turn on each row, and assembled when they are first needed.
         width: The length of a row's result.
         is_adaptive: Whether the programs choose their steps, for which they follow a derivative as well as the value.
+        tables: Those whose places a series gives, in order.
     """
 
-    def __init__(self, methods: Sequence[Method], width: int, is_adaptive: bool, tables: Tables | None = None) -> None:
+    def __init__(self, methods: Sequence[Method], width: int, is_adaptive: bool, tables: Sequence[bytes] = ()) -> None:
         self.methods = methods
         self.width = width
         self.is_adaptive = is_adaptive
-        self.tables = tables or Tables()
+        self.tables = tables
         self.assembled: dict[tuple[Method, int, bool], machine.Code] = {}
         self.number = next(_NUMBERS)
         _ROUTINES[self.number] = self
@@ -65,7 +66,7 @@ class Routine:
                 program = with_tangents(program, streams, _generic_direction, as_result=False)
             if order:
                 program = with_gradient(program, streams, keeps_result=order == 2)
-            self.assembled[key] = assemble(program, self.tables)
+            self.assembled[key] = assemble(program, Tables(self.tables))
         return self.assembled[key]
 
     def shapes(self, order: int, in_series: bool, fixed: Tensor, series: Tensor) -> dict[Stream, tuple[int, int]]:
@@ -80,11 +81,11 @@ class Routine:
     def run(self, order: int, in_series: bool, given: Sequence[Tensor]) -> list[Tensor]:
         """`given` is fixed and series, then the cotangent for a derivative, then their directions for the second."""
         names = Stream.FIXED, Stream.SERIES, Stream.COTANGENT, Stream.FIXED_DIRECTION, Stream.SERIES_DIRECTION
-        sources: dict[int, Tensor] = dict(zip(names, given, strict=False))
+        sources = dict(zip(names, given, strict=False))
         fixed, series = given[:2]
         results = {name: fixed.new_zeros(shape) for name, shape in self.shapes(order, in_series, fixed, series).items()}
         status = results[Stream.STATUS] if order == 0 else fixed.new_zeros(len(fixed), 1)
-        targets: dict[int, Tensor] = {Stream.STATUS: status, **results}
+        targets = {Stream.STATUS: status, **results}
         chosen = None
         for method in self.methods:
             machine.run(self.code(method, order, in_series), sources, targets, chosen)
@@ -218,7 +219,7 @@ class _Gradient(_ByRow):
         return None, None, in_fixed, _summed_to(in_series, ctx.saved_tensors[1]), in_cotangent
 
     @staticmethod
-    def jvp(ctx: _Context, _: None, __: None, *directions: Tensor) -> tuple[Tensor, Tensor]:
+    def jvp(ctx: _Context, no_routine: None, no_setting: None, *directions: Tensor) -> tuple[Tensor, Tensor]:
         fixed, series, cotangent = ctx.saved_tensors
         moves_series = not ctx.routine.is_adaptive
         _, in_fixed, in_series = _curvature(ctx.routine, moves_series, fixed, series, cotangent, *directions[:2])

@@ -23,7 +23,7 @@ _STATELESS_BUILTINS = {
     *("abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "len", "list", "map", "max", "min", "pow"),
     *("range", "reversed", "round", "sum", "tuple", "zip"),
 }
-_MOST_VALUES = 500
+_MOST_VALUES = 20_000
 
 
 class Surroundings(NamedTuple):
@@ -52,7 +52,7 @@ class _Lister:
 
     def described(self, value: Any) -> Hashable:  # noqa: ANN401
         if isinstance(value, _PLAIN):
-            return type(value), value
+            return type(value).__name__, value
         if id(value) in self.seen:
             return self.seen[id(value)][0]
         self.seen[id(value)] = len(self.seen), value

@@ -75,7 +75,7 @@ def trace(fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], kee
     With `keeps_constants`, a tensor from outside that needs no gradient is part of the trace, and not an input.
     """
     tracer = _Tracer(len(arguments), keeps_constants)
-    paths = []
+    paths: list[Path] = []
     errors = []
     plans: list[list[bool]] = [[]]
     with (
@@ -100,9 +100,9 @@ def trace(fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], kee
             paths.append(Path(tuple(tracer.calls), results))
             plans += [[*tracer.decisions[:i], False] for i in range(len(plan), len(tracer.decisions))]
     # A function may refuse some values by `raise` or `assert`. Any other error is a mistake, wherever it hides.
-    for error in errors:
-        if len(errors) == len(paths) or not isinstance(error, ValueError | AssertionError | ArithmeticError):
-            raise error
+    for raised in errors:
+        if len(errors) == len(paths) or not isinstance(raised, ValueError | AssertionError | ArithmeticError):
+            raise raised
     return Trace(tuple(paths), tracer.obstacle, tracer.is_blind, tracer.captured)
 
 
@@ -255,7 +255,7 @@ class _Tracer(TorchFunctionMode):
             return self.constant(plain_values(func(*self.own(args[:-1]), args[-1], **kwargs)))
         return self.call(func, args, kwargs)
 
-    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:  # noqa: ANN401
         name = getattr(func, "__name__", "")
         args = self.own(args)
         kwargs = {key: self.own(value) for key, value in kwargs.items()}

@@ -1,12 +1,15 @@
 """Models that are the solution of an initial value problem.
 
-model, inputs         what the user declares
-system                its functions as expressions
-switches, methods     where the steps must stop, and the formulas of one step
-stepping              the program of a whole solve
-cohort                subjects that share one program
-twin                  torchdiffeq, for functions that cannot be lowered
-solve                 the module that a problem calls
+The files, from the user inwards:
+
+    model, inputs        what the user declares
+    solve, plan          the module that a problem calls, and which solver takes each data set
+    system               the user's functions as expressions
+    cohort               subjects that share one program
+    stepping             the program of a whole solve
+    switches             where its steps must stop
+    methods, accuracy    the formulas of one step, and whether it was good enough
+    twin, survey         torchdiffeq, for functions that cannot be lowered, and where it must stop
 """
 
 from torchcal.models.ode.inputs import Dose, SteadyState

@@ -47,7 +47,8 @@ class Judgement(NamedTuple):
 class Accuracy:
     """Each state has a scale, the largest size that it has had, so that no choice of units matters.
 
-    A state that has always been zero borrows the smallest of the others' scales.
+    A state that has always been zero borrows the smallest of the others' scales. While all have, there is no scale
+    but the step's own result.
     """
 
     def __init__(self, state: Vector, rtol: Expr, atol: Expr, floor: Expr, span: Expr) -> None:
@@ -76,14 +77,14 @@ class Accuracy:
         """
         known = [maximum(scale, abs(y)) for scale, y in zip(self.scales, self.state, strict=True)]
         smallest = _smallest(known)
-        is_born = is_finite(smallest)
-        borrowed = where(is_born, smallest, maximum(*map(abs, step.end)))
+        has_scale = is_finite(smallest)
+        borrowed = where(has_scale, smallest, maximum(*map(abs, step.end)))
         scales = [where(scale > 0, scale, borrowed) for scale in known]
         floors = [self.floor * scale + (self.atol + _UNDERFLOW) for scale in scales]
         sizes = [maximum(abs(y), abs(end)) for y, end in zip(self.state, step.end, strict=True)]
         error = _worst(step.error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)])
         is_short = h < _ALWAYS_SHORT * self.span
-        error = where(is_short & ~is_born, minimum(error, 0.01), error)
+        error = where(is_short & ~has_scale, minimum(error, 0.01), error)
         error = where(is_finite(maximum(*sizes)), error, INFINITY)
         assignments = dict(zip(self.scales, scales, strict=True))
         is_stiff = _is_stiff(h, *step.stiffness) if step.stiffness else ~ONE
@@ -92,12 +93,12 @@ class Accuracy:
 
         ends = [abs(x) for x in _tangents(step.end)]
         peaks = [maximum(scale, end) for scale, end in zip(self.tangent_scales, ends, strict=True)]
-        unborn_floor = where(is_born, 0, self.floor * maximum(*peaks))
+        floor_at_rest = where(has_scale, 0, self.floor * maximum(*peaks))
         allowed = []
         for floor, end, peak, size, scale in zip(floors, ends, peaks, sizes, scales, strict=True):
             own = end + _SHARE_OF_PEAK * peak
-            lasting = where(is_born, clamp(_LASTING * scale, _TIGHTEST * own, own), own)
-            allowed.append(floor + unborn_floor + self.rtol * (lasting + _SHARE_OF_STATE * size))
+            lasting = where(has_scale, clamp(_LASTING * scale, _TIGHTEST * own, own), own)
+            allowed.append(floor + floor_at_rest + self.rtol * (lasting + _SHARE_OF_STATE * size))
         tangent_error = _worst(_tangents(step.error), allowed)
         error = where(is_finite(tangent_error) & ~is_short, maximum(error, tangent_error), error)
         if step.stiffness:

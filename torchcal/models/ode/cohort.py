@@ -67,7 +67,7 @@ def _padded(systems: Sequence[System], forms: _Forms) -> list[System]:
     """A subject with fewer doses of some kind repeats its last one, with a weight of zero."""
 
     def by_kind(system: System) -> dict[Hashable, list[Given]]:
-        doses = defaultdict(list)
+        doses: dict[Hashable, list[Given]] = defaultdict(list)
         for dose in system.doses:
             doses[dose.state, dose.duration is ZERO, forms.of_roots([dose.time, dose.amount, dose.duration])].append(
                 dose
@@ -130,7 +130,7 @@ def _routine(system: System, times_from: int, readings: int, solver: Solver, tab
         return Stepper(system, times_from, method, method is not _METHODS[solver][-1], order).program()
 
     methods = [partial(program, method) for method in _METHODS[solver]]
-    return Routine(methods, readings * len(system.outputs), is_adaptive=True, tables=Tables(tables))
+    return Routine(methods, readings * len(system.outputs), is_adaptive=True, tables=tables)
 
 
 class Cohort:
@@ -173,7 +173,8 @@ class Cohort:
 
     def solve(self, inputs: Tensor, tolerances: Tolerances) -> tuple[Tensor, Tensor]:
         """Also gives each row's status, for every subject."""
-        rows, subjects = len(inputs), len(self.times)
+        rows = len(inputs)
+        subjects = len(self.times)
         # A subject's rows are adjacent, so that those which run together meet their doses together.
         fixed = inputs.index_select(1, self.columns.to(inputs.device).flatten())
         if subjects > 1:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcal.arrays import ArrayLike, UserData
+from torchcal.copies import copied, on_copies
 from torchcal.errors import InputError
 from torchcal.execution import require_arguments, takes
 from torchcal.parameters import Parameter, unique
@@ -56,7 +56,7 @@ class Dose:
 
 @dataclass(frozen=True, eq=False)
 class SteadyState:
-    """As the `initial` of an `ODEModel`: the state at which it comes to rest, with its inputs as they are just before t0.
+    """As the `initial` of an `ODEModel`: where it comes to rest, with its inputs as they are just before t0.
 
     Args:
         start: Where it sets out from: numbers, or start(*values). That fixes any conserved total, and picks among
@@ -104,7 +104,7 @@ class Equations:
         quantities = [self.initial, breakpoints, *((dose.time, dose.amount, dose.duration) for dose in listed)]
         self.parts = [*_parts(quantities), *([self.doses] if callable(self.doses) else [])]
         self.taken = len(params)  # functions take these; one that only stands for a quantity comes after them
-        self.params = unique(params, [part for part in self.parts if isinstance(part, Parameter)])
+        self.params = [*params, *unique(p for p in self.parts if isinstance(p, Parameter) and p not in params)]
         require_arguments(rhs, ["t", "y"], params, "The ODE's right-hand side")
         for part in self.parts:
             if not isinstance(part, Parameter):
@@ -138,15 +138,24 @@ class Experiment:
 
     def __init__(self, equations: Equations, meta: Mapping[str, UserData]) -> None:
         self.equations = equations
-        self.meta = meta
+        self.meta = copied(dict(meta))
+        # Equal for experiments that are surely the same, where no recording can say so.
+        self.identity = equations, *((key, x if isinstance(x, int | float | str) else id(x)) for key, x in meta.items())
+        self.given_meta = meta  # which keeps those ids from being used again
+        self.takes_meta: dict[int, bool] = {}
         self.dosed: list[int] = []  # the state of each dose, once `start` has run
-        self.rhs = self.bound(equations.rhs)
 
-    def bound(self, fn: Function) -> Function:
-        return partial(fn, meta=self.meta) if takes(fn, "meta") else fn
+    def call(self, fn: Function, *arguments: Tensor) -> Any:  # noqa: ANN401
+        """On copies, which it may write to."""
+        if id(fn) not in self.takes_meta:
+            self.takes_meta[id(fn)] = takes(fn, "meta")
+        return on_copies(fn, *arguments, **({"meta": self.meta} if self.takes_meta[id(fn)] else {}))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"takes_meta": {}}
 
     def slope(self, t: Tensor, y: Tensor, *values: Tensor) -> list[object]:
-        return [self.rhs(t, y, *values[: self.equations.taken])]
+        return [self.call(self.equations.rhs, t, y, *values[: self.equations.taken])]
 
     def start(self, *values: Tensor) -> list[object]:
         """The initial state, the breakpoints, and then the time, amount and duration of each dose."""
@@ -169,18 +178,19 @@ class Experiment:
         if isinstance(quantity, list | tuple):
             return [self.value(entry, values) for entry in quantity]
         if callable(quantity):
-            return self.bound(quantity)(*values[: self.equations.taken])
+            return self.call(quantity, *values[: self.equations.taken])
         return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
 
     def sources(self) -> list[object]:
         """The functions and data that its methods read."""
         equations = self.equations
         doses = [equations.doses] if callable(equations.doses) else [list(vars(d).values()) for d in equations.doses]
-        return [equations.rhs, self.meta, *_without_parameters([equations.initial, equations.breakpoints, doses])]
+        # The arrays of the meta are its own, but a function or an object there is still the user's.
+        shared = [x for x in self.meta.values() if not isinstance(x, int | float | str | np.ndarray)]
+        return [equations.rhs, *shared, *_without_parameters([equations.initial, equations.breakpoints, doses])]
 
     def observer(self, output: Function) -> Function:
-        bound = self.bound(output)
-        return lambda y, *values: [bound(y, *values[: self.equations.taken])]
+        return lambda y, *values: [self.call(output, y, *values[: self.equations.taken])]
 
 
 class Readings(NamedTuple):

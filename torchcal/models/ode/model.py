@@ -29,6 +29,7 @@ from torchcal.models.ode.inputs import (
 from torchcal.models.ode.solve import Solve
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
+from torchcal.parameters.parameter import as_parameters
 
 _FLOOR = 1e-6  # of rtol × a state's scale, in place of an atol
 
@@ -72,7 +73,6 @@ class ODEModel(Model):
         breakpoints: Quantity = (),
         doses: Sequence[Dose] | Dose | Function = (),
     ) -> None:
-        super().__init__(rhs, params)
         if not callable(rhs):
             raise InputError(f"An ODEModel's first argument is a function rhs(t, y, *values), not {rhs!r}.")
         if not (0 < rtol < 1 and (atol is None or 0 < atol < math.inf) and (max_steps is None or max_steps >= 20)):
@@ -82,8 +82,8 @@ class ODEModel(Model):
         if not math.isfinite(t0):
             raise InputError(f"An ODEModel's t0 is a finite number, not {t0}.")
         tolerances = Tolerances(rtol, atol or 0, 0 if atol else _FLOOR * rtol, max_steps)
-        equations = Equations(rhs, initial, self.params, t0, doses, breakpoints, solver, tolerances)
-        super().__init__(rhs, equations.params)  # with those that only stand in a dose or the initial state
+        equations = Equations(rhs, initial, as_parameters(params), t0, doses, breakpoints, solver, tolerances)
+        super().__init__(rhs, equations.params)
         self.equations = equations
         self.chosen = self._checked(output)
 

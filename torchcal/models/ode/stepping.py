@@ -8,7 +8,8 @@
         try it, and keep it if it was accurate and passed no watched switch
 
 Steps land on the times of the readings, so there is no interpolant. The derivatives of the solve are those of this
-program, with its times held fixed; a switch that moves is accounted for where it is crossed.
+program, with its times held fixed; a switch that moves is accounted for where it is crossed. `switches` defines
+the words for them.
 """
 
 from collections.abc import Sequence
@@ -111,10 +112,9 @@ class Stepper:
         self.status = variable("status")
         self.has_switched = variable("whether the last step ended on a watched switch")
         self.was_rejected = variable("was rejected")
-        # Past a watched switch a frozen branch may be undefined, as √y is. Such a step is tried with live modes.
         self.thawed = variable("thawed")
-        tolerances = (self.settings[setting] for setting in (Setting.RTOL, Setting.ATOL, Setting.FLOOR))
-        self.accuracy = Accuracy(self.y, *tolerances, self.span)
+        rtol, atol, floor = (self.settings[setting] for setting in (Setting.RTOL, Setting.ATOL, Setting.FLOOR))
+        self.accuracy = Accuracy(self.y, rtol, atol, floor, self.span)
 
         # What changes only at a switch is computed there, so that a step costs the same however many doses there are.
         guards = [guard for switch in self.switches.watched for guard in switch.guards]
@@ -274,7 +274,8 @@ class Stepper:
         return [chosen, Block({shrinks: ONE}), loop(shrinks, halving)]
 
     def stepping(self) -> Program:
-        t, h = self.t, self.h
+        t = self.t
+        h = self.h
         step = self.method.step(self.field, t, h)
         judgement = self.accuracy.judge(step, h, with_tangent=self.order > 0)
         # The trial is a block of its own, so that the way back repeats the step but not the judgement of it.

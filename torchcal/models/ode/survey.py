@@ -75,7 +75,7 @@ class Survey:
             Block({h: h / 2}).only_if(shrinks),
         ]
         end: Expr = where(h >= stop - t, stop, detach(t + h))
-        walk = [
+        walk: Program = [
             Block({switches.since: detach(t + gap)}),
             Block(dict(zip(modes, substitute(modes.values(), {TIME: switches.since}), strict=True))),
             Block(

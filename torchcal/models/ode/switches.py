@@ -1,10 +1,15 @@
 """Where a right-hand side is not smooth, and so where steps must stop.
 
-A switch is a comparison, a `floor` or a search in a table, whose argument moves with t or the state. Its value, the
-mode, is frozen during a step, so that every step sees a smooth function. A mode holds while its guards are not negative.
+The words that the solver uses:
 
-A switch that is linear in t is scheduled: the time of its next change has a formula, and its mode is its value at the
-time `since`, just after the last stop. Any other is watched: its mode is a variable, and its guards are checked at each step.
+    switch      a comparison, a `floor` or a search in a table, whose argument moves with t or the state
+    mode        a switch's value. It is frozen during a step, so that every step sees a smooth function
+    guard       a smooth function that is not negative for as long as a mode holds
+    scheduled   a switch that is linear in t. The time of its next change has a formula, and its mode is its value at
+                the time `since`, which is just after the last stop
+    watched     any other switch. Its mode is a variable, and its guards are checked after each step
+    thawed      a step in which watched switches take their live values. One is tried where a frozen branch has turned
+                out to be undefined past its switch, as √y is past y > 0
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Solves by torchdiffeq's Dormand-Prince method, calling the user's functions themselves.
 
-The span is cut at the readings, the doses and whatever stops a `Survey` finds. Those differ among rows, so each piece is
-solved in its own unit of time, from 0 to 1. The gradient then also passes through the times of the cuts.
+The span is cut at the readings, the doses and whatever stops a `Survey` finds. Those differ among rows, so each piece
+is solved in its own unit of time, from 0 to 1. The gradient then also passes through the times of the cuts.
 """
 
 from collections.abc import Callable, Sequence
@@ -162,7 +162,7 @@ class Twin:
         observer = self.experiment.observer(readings.output)
 
         def along(path: Tensor, *point: Tensor) -> list[Tensor]:
-            return [vmap(lambda y: _stacked(observer(y.clone(), *(x.clone() for x in point))[0], states))(path)]
+            return [vmap(lambda y: _stacked(observer(y, *point)[0], states))(path)]
 
         (result,) = _mapped(along, states)(states, *values)
         if result.ndim != 2:
@@ -233,17 +233,17 @@ def _give_up(rows: Tensor, status: int) -> None:
 
 def _refuse_gradient(_: Tensor) -> None:
     raise InputError(
-        "This ODE is solved by torchdiffeq, whose gradient does not pass through a comparison that moves with the state, "
-        "or with a parameter and not linearly in t. Write a continuous switch with clamp, minimum or maximum, or remove "
-        "what print(problem) says is in the way of the native solver."
+        "This ODE is solved by torchdiffeq, whose gradient does not pass through a comparison that moves with the "
+        "state, or with a parameter and not linearly in t. Write a continuous switch with clamp, minimum or maximum, "
+        "or remove what print(problem) says is in the way of the native solver."
     )
 
 
 def _mapped(fn: Function, like: Tensor) -> Callable[..., list[Tensor]]:
-    """Over rows, and on copies, which the function may write to."""
+    """Over rows, of which `like` has as many."""
 
     def one(_: Tensor, *arguments: Tensor) -> list[Tensor]:
-        return [_stacked(result, like) for result in fn(*(argument.clone() for argument in arguments))]
+        return [_stacked(result, like) for result in fn(*arguments)]
 
     return lambda *arguments: vmap(one)(like, *arguments)
 
