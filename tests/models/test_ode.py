@@ -110,7 +110,7 @@ def test_a_function_may_write_to_its_arguments(solver):
 
     def rhs(t, y, k, meta):
         t -= 1
-        y[0] = -doubled(k, meta) * y[0]
+        y[0] *= -doubled(k, meta)
         return y
 
     def output(y, k, meta):
@@ -137,8 +137,11 @@ def test_a_function_may_fill_one_buffer_again_and_again():
 
 
 def test_closures_of_one_function_are_each_kept_up_to_date():
+    def growing_at(rate):
+        return lambda t, y, k: k * rate.value
+
     rates, k = [types.SimpleNamespace(value=1.0), types.SimpleNamespace(value=2.0)], normal("k")
-    models = [tc.ODEModel((lambda rate: lambda t, y, k: k * rate.value)(rate), 0.0, [k]) for rate in rates]
+    models = [tc.ODEModel(growing_at(rate), 0.0, [k]) for rate in rates]
     problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset([1.0], [1.0], 1.0), model) for model in models])])
     rates[0].value = 5.0
     np.testing.assert_allclose(problem.predict([1.0])[0], [5, 2])
