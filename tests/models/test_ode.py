@@ -51,6 +51,11 @@ def test_a_decay_chain_matches_its_closed_form_in_any_units(unit):
     np.testing.assert_allclose(ode.output(lambda y, k: k * y.sum())(T, 2.0) / unit, 2, rtol=1e-10)
 
 
+def test_a_state_that_stays_far_smaller_than_the_others_is_accurate():
+    ode = tc.ODEModel(lambda t, y, k: (1e9, 1e-21 * (y[0] - 1e9) - k * y[1]), [1e9, 0.0], [normal("k")], output=1)
+    odes.assert_matches(ode, [0.1, 1, 50], lambda t, k: 1e-12 * (k * t + torch.expm1(-k * t)) / k**2, [20.0])
+
+
 def test_first_and_second_derivatives_match_the_closed_form():
     params = [normal("k"), normal("a")]
     ode = fit(tc.ODEModel(lambda t, y, k, a: -k * t * y, lambda k, a: a, params, rtol=1e-7))

@@ -98,6 +98,37 @@ def test_a_smooth_pulse_of_a_millionth_of_the_span_is_resolved(name, solver):
     assert_matches(model, HOURS, lambda t, k, at: 1 + area * decayed(t, at, k), [0.1, 13.0], rtol)
 
 
+@pytest.mark.parametrize("name", ["Gaussian", "two sigmoids", "rational", "triangle"])
+def test_a_pulse_in_a_state_is_resolved(name):
+    shape, area = PULSES[name]
+    model = tc.ODEModel(
+        lambda t, y, k, v: (shape((y[1] - 26) / 1e-3) / 1e-3 + k * (1 - y[0]), v), [1.0, 0.0], unknowns(2)
+    )
+    assert_matches(model.output(0), HOURS, lambda t, k, v: 1 + area / v * decayed(t, 26 / v, k), [0.1, 2.0], 1e-4)
+
+
+def test_switches_and_doses_that_fall_together_each_keep_their_own_derivative():
+    def rhs(t, y, a, b, period):
+        return (t > 12) + 2.0 * (t > a) + 4.0 * (t >= b) + 8.0 * (t % period < 1) - 0.1 * y
+
+    def closed_form(t, a, b, period, at):
+        steps = sum(size * infused(t, start, 99, 0.1) for size, start in [(1, 12), (2, a), (4, b)])
+        return steps + 8 * sum(infused(t, i * period, 1, 0.1) for i in range(2)) + 5 * decayed(t, at, 0.1)
+
+    model = tc.ODEModel(rhs, 0.0, unknowns(3), doses=tc.Dose(normal("at"), 0, 5))
+    assert_matches(model, [4, 12.5, 20], closed_form, [12.0] * 4)
+
+
+def test_a_slope_with_a_pole_at_the_start_is_followed_or_given_up():
+    weibull = tc.ODEModel(lambda t, y, b: b * t ** (b - 1) * torch.exp(-(t**b)), 0.0, unknowns(1))
+    assert_matches(weibull, [0.5, 4], lambda t, b: 1 - torch.exp(-(t**b)), [0.6], 1e-4)
+    assert "nearly infinite" in fit(tc.ODEModel(lambda t, y, a: a / t, 0.0, unknowns(1)), [1.0]).verify([1.0])[0]
+
+
+def test_a_period_that_is_too_short_to_follow_is_given_up():
+    assert np.isnan(tc.ODEModel(lambda t, y, period: t % period, 0.0, unknowns(1))([1.0], 1e-12))
+
+
 @pytest.mark.parametrize("solver", ["auto", "stiff"])
 def test_a_switch_in_the_state_has_first_and_second_derivatives(solver):
     model = tc.ODEModel(lambda t, y, k, level, v: torch.where(y > level, -k * y, -v), 4.0, unknowns(3), solver=solver)

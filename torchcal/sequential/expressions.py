@@ -25,6 +25,7 @@ Operand: TypeAlias = Union["Expr", float]
 _EXISTING: WeakValueDictionary[Hashable, "Expr"] = WeakValueDictionary()
 _CREATING = threading.Lock()
 _SERIALS = itertools.count()
+_MOST_TERMS = 100
 _LONGEST_PRODUCT = 8  # higher powers are not multiplied out
 
 
@@ -165,6 +166,10 @@ def detach(x: Expr) -> Expr:
     return apply("detach", x)
 
 
+def tangent(x: Expr) -> Expr:
+    return node("tangent", (x,))
+
+
 def exp(x: Operand) -> Expr:
     return apply("exp", x)
 
@@ -199,6 +204,19 @@ def is_finite(x: Expr) -> Expr:
 
 def total(terms: Iterable[Expr]) -> Expr:
     return reduce(operator.add, terms, ZERO)
+
+
+def magnitude(x: Expr) -> Expr:
+    """The size of the terms of which x is the sum, to which its rounding error is proportional."""
+    terms = []
+    pending = [x]
+    while pending and len(terms) < _MOST_TERMS:
+        part = pending.pop()
+        if part.op in ("add", "sub", "neg"):
+            pending += part.args
+        else:
+            terms.append(part)
+    return total(map(abs, [*terms, *pending]))
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:

@@ -1,4 +1,4 @@
-"""Bounds on expressions over a range of one variable, and whether they can hide a narrow feature there.
+"""Bounds on expressions over ranges of their variables, and whether they can hide a narrow feature there.
 
 Sampling a function cannot show that it has no pulse between the samples. Bounds can. A pulse is made by some
 nonlinear operation whose argument sweeps quickly through the range in which that operation does anything. So a range
@@ -6,7 +6,7 @@ is `rough` if that happens to any operation in it. Bounds that are too wide by s
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torchcal.sequential.expressions import (
@@ -16,11 +16,13 @@ from torchcal.sequential.expressions import (
     Expr,
     any_of,
     apply,
+    depending,
     floor,
     log,
     maximum,
     minimum,
     ordered,
+    substitute,
     where,
 )
 
@@ -46,29 +48,63 @@ class Bounds(NamedTuple):
         return minimum(self.high, limit) - maximum(self.low, -limit) > distance
 
 
-def bounds(roots: Sequence[Expr], variable: Expr, over: Bounds) -> dict[Expr, Bounds]:
-    """Those of each part that varies with `variable`. No condition may: a part that has one counts as constant."""
-    found = {variable: over}
-    for x in ordered(roots):
+def bounds(roots: Sequence[Expr], given: Mapping[Expr, Bounds]) -> dict[Expr, Bounds]:
+    """Those of each part that varies with the `given` ones. A condition counts as constant."""
+    found = dict(given)
+    for x in ordered(roots, given):
         if any(arg in found for arg in x.args) and (rule := _RULES.get(x.op)):
             found[x] = rule(x, *(found.get(arg, Bounds(arg, arg)) for arg in x.args))
     return found
 
 
-def is_rough(found: dict[Expr, Bounds]) -> Expr:
+def is_rough(found: Mapping[Expr, Bounds]) -> Expr:
     tests = []
     for x in found:
         args = [found.get(arg, Bounds(arg, arg)) for arg in x.args]
-        if x.op in _SWEEPS:
-            tests.append(args[0].sweeps(*_SWEEPS[x.op]))
-        elif x.op == "atan2":
-            tests.append(found[x].sweeps(0.5))
-        elif x.op == "pow":
+        if x.op == "pow":
             tests.append(_exponent(*args).sweeps(*_SWEEPS["exp"]))
         elif x.op == "div" and x.args[1] in found:
             size = args[1].size()
             tests.append((size.high > _WIDEST_DIVISOR_RATIO * size.low) & (size.low < _NEGLIGIBLE_DIVISOR))
+        else:
+            tests.append(_sweeps(x, found))
     return any_of(tests)
+
+
+def is_rough_between(roots: Sequence[Expr], ends: Mapping[Expr, tuple[Expr, Expr]], state: Sequence[Expr]) -> Expr:
+    """The same of the parts that contain a `state`, as each variable goes straight from one of its `ends` to the other.
+
+    A state may change by decades in one step, so a divisor or a base is rough only if it dips between the ends.
+    """
+    moving = depending(roots, ends)
+    linear = set(ends)
+    for x in ordered(roots):
+        varying = [arg for arg in x.args if arg in moving]
+        is_scaled = len(varying) == 1 and (x.op == "mul" or (x.op == "div" and x.args[0] in moving))
+        if varying and linear.issuperset(varying) and (is_scaled or x.op in ("add", "sub", "neg")):
+            linear.add(x)
+    parts = [x for x in ordered(roots) if x in moving]
+    first, last = (
+        dict(zip(parts, substitute(parts, {x: pair[i] for x, pair in ends.items()}), strict=True)) for i in (0, 1)
+    )
+    found = bounds(roots, {x: Bounds.around(first[x], last[x]) for x in parts if x in linear})
+    with_state = depending(roots, state)
+    turning = depending(
+        roots, [x for x in parts if x.op in ("abs", "cos", "sin") or (x.op == "mul" and x.args[0] is x.args[1])]
+    )
+    tests = []
+    for x in parts:
+        if x in found and x in with_state:
+            tests.append(_sweeps(x, found))
+            if x.op in ("div", "pow") and (base := x.args[x.op == "div"]) in turning and base in found:
+                tests.append(_DEEPEST_DIP * found[base].size().low < minimum(abs(first[base]), abs(last[base])))
+    return any_of(tests)
+
+
+def _sweeps(x: Expr, found: Mapping[Expr, Bounds]) -> Expr:
+    if x.op in _SWEEPS:
+        return found[x.args[0]].sweeps(*_SWEEPS[x.op])
+    return found[x].sweeps(0.5) if x.op == "atan2" else ZERO
 
 
 # How far an argument may move in one step, and the size beyond which the operation is flat to all digits.
@@ -79,6 +115,7 @@ _SWEEPS = {
     "tanh": (1.5, 20.0),
 }
 _WIDEST_DIVISOR_RATIO = 10.0
+_DEEPEST_DIP = 4.0
 _NEGLIGIBLE_DIVISOR = 1e30
 
 

@@ -9,18 +9,20 @@ from torchcal.sequential.expressions import (
     ONE,
     Expr,
     clamp,
-    equal,
     is_finite,
+    magnitude,
     maximum,
     minimum,
-    node,
     sqrt,
+    tangent,
     total,
+    variable,
     variables,
     where,
 )
 
 _UNDERFLOW = 1e-300
+_WIDEST_RANGE = 1e-16  # of scales. Following every state from a smaller size would cost steps for nothing
 # Of the span. Growth from exactly zero, as t^0.5, looks the same at every scale, so no step would be short enough.
 _ALWAYS_SHORT = 1e-9
 # The derivative is held to rtol of its own size, and of these shares of its peak and of the state.
@@ -35,7 +37,7 @@ _STIFF_PRODUCT = 2.0
 
 
 def _tangents(vector: Vector) -> list[Expr]:
-    return [node("tangent", (x,)) for x in vector]
+    return [tangent(x) for x in vector]
 
 
 class Judgement(NamedTuple):
@@ -47,8 +49,8 @@ class Judgement(NamedTuple):
 class Accuracy:
     """Each state has a scale, the largest size that it has had, so that no choice of units matters.
 
-    A state that has always been zero borrows the smallest of the others' scales. While all have, there is no scale
-    but the step's own result.
+    A state that starts from zero has no size yet. It counts as having had what the terms of its slope could make of it
+    over the span, though no more than the `reference`: the smallest of the first states that were not zero.
     """
 
     def __init__(self, state: Vector, rtol: Expr, atol: Expr, floor: Expr, span: Expr) -> None:
@@ -57,36 +59,29 @@ class Accuracy:
         self.atol = atol
         self.floor = floor
         self.span = span
+        self.reference = variable("reference")
         self.scales = variables("scale", len(state))
         self.tangent_scales = variables("tangent scale", len(state))
 
-    def first_scales(self, slope: Vector) -> dict[Expr, Expr]:
-        """A state that rises from zero may turn out smaller than any other."""
-        smallest = _smallest([abs(y) for y in self.state])
-        scales = {}
-        for scale, y, rate in zip(self.scales, self.state, slope, strict=True):
-            reach = self.span * abs(rate)
-            borrowed = where(is_finite(smallest), minimum(smallest, maximum(reach, 1e-12 * smallest)), reach)
-            scales[scale] = where(equal(y, 0), where(reach > 0, borrowed, 0), abs(y))
-        return scales
-
-    def judge(self, step: Step, h: Expr, with_tangent: bool) -> Judgement:
+    def judge(self, step: Step, h: Expr, slope: Vector, with_tangent: bool) -> Judgement:
         """`with_tangent` also controls the derivative in one generic direction.
 
         The gradient is that of the steps, and those that suit a state at rest would not resolve its response.
         """
-        known = [maximum(scale, abs(y)) for scale, y in zip(self.scales, self.state, strict=True)]
-        smallest = _smallest(known)
-        has_scale = is_finite(smallest)
-        borrowed = where(has_scale, smallest, maximum(*map(abs, step.end)))
-        scales = [where(scale > 0, scale, borrowed) for scale in known]
+        reference = where(self.reference > 0, self.reference, _smallest([abs(y) for y in self.state]))
+        has_scale = is_finite(reference)
+        reference = where(has_scale, reference, maximum(*map(abs, step.end)))
+        scales = []
+        for scale, y, end, rate in zip(self.scales, self.state, step.end, slope, strict=True):
+            reach = self.span * maximum(magnitude(rate), abs(end - y) / h)
+            scales.append(maximum(scale, abs(y), clamp(reach, _WIDEST_RANGE * reference, reference)))
         floors = [self.floor * scale + (self.atol + _UNDERFLOW) for scale in scales]
         sizes = [maximum(abs(y), abs(end)) for y, end in zip(self.state, step.end, strict=True)]
         error = _worst(step.error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)])
         is_short = h < _ALWAYS_SHORT * self.span
         error = where(is_short & ~has_scale, minimum(error, 0.01), error)
         error = where(is_finite(maximum(*sizes)), error, INFINITY)
-        assignments = dict(zip(self.scales, scales, strict=True))
+        assignments = dict(zip(self.scales, scales, strict=True)) | {self.reference: reference}
         is_stiff = _is_stiff(h, *step.stiffness) if step.stiffness else ~ONE
         if not with_tangent:
             return Judgement(error, is_stiff, assignments)

@@ -20,6 +20,7 @@ _CAUSES = {
     Failure.OUT_OF_STEPS: "ran out of steps. Raise max_steps, or narrow the priors to where it oscillates less.",
     Failure.UNDERFLOW: "came to a point that no step could pass. Look for a root, a logarithm or a division at zero.",
     Failure.CHATTER: "switched back and forth without end. Smooth the comparison, as by a sigmoid.",
+    Failure.SINGULAR: "met a slope that is too nearly infinite at its start or at a switch. Start a little later.",
     Failure.UNSETTLED: "reached no steady state. It may oscillate or grow without end there.",
 }
 

@@ -7,12 +7,14 @@ The words that the solver uses:
     guard       a smooth function that is not negative for as long as a mode holds
     scheduled   a switch that is linear in t. The time of its next change has a formula, and its mode is its value at
                 the time `since`, which is just after the last stop
+    clock       a variable that stands for `since` in some scheduled modes. For a gradient, switches that move with
+                different parameters have different clocks, so that those which fall together can be crossed in turn
     watched     any other switch. Its mode is a variable, and its guards are checked after each step
     thawed      a step in which watched switches take their live values. One is tried where a frozen branch has turned
                 out to be undefined past its switch, as √y is past y > 0
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchcal.models.ode.inputs import SHORTEST_INFUSION
@@ -37,16 +39,19 @@ from torchcal.sequential.expressions import (
     where,
 )
 from torchcal.sequential.intervals import Bounds, bounds, is_rough
+from torchcal.sequential.program import Stream
 
 _JUMPS = {"less", "less_equal", "floor", "search"}
 _KINKS = {"abs", "min", "max"}
+_MOST_KINKS = 32
+_MOST_CLOCKS = 12
 _ROUNDING = 2.0**-51
 
 
 class Switch(NamedTuple):
     live: Expr  # its value now, with the switches inside it frozen
     mode: Expr
-    is_watched: bool
+    clock: Expr | None  # None if it is watched
     is_kink: bool  # whether the function is continuous across it
 
     @property
@@ -74,9 +79,15 @@ class Bolus(NamedTuple):
 
 
 class Switches:
-    """A system with its modes frozen, and its infusions in its slope."""
+    """A system with its modes frozen, and its infusions in its slope.
 
-    def __init__(self, system: System) -> None:
+    Args:
+        constants: The definitions of the system's variables, if switches are to have `clocks` of their own.
+    """
+
+    def __init__(self, system: System, constants: Mapping[Expr, Expr] | None = None) -> None:
+        self.constants = constants
+        self.clocks: dict[frozenset[Expr], Expr] = {}
         self.state = system.state
         self.t0 = system.t0
         self.since = variable("since")
@@ -93,14 +104,18 @@ class Switches:
             self.frozen(time <= now)
         self.slope = self.all_frozen(slope)
         self.all = list(self.by_live.values())
-        self.watched = [switch for switch in self.all if switch.is_watched]
-        self.scheduled = [switch for switch in self.all if not switch.is_watched]
+        self.watched = [switch for switch in self.all if switch.clock is None]
+        self.scheduled = [switch for switch in self.all if switch.clock is not None]
 
     def all_frozen(self, roots: Sequence[Expr]) -> list[Expr]:
         moving = depending(roots, [TIME, *self.state])
         order = ordered(roots)
         deciding = set(ordered(x for x in order if x.op in _JUMPS and x in moving))
         timed = depending(roots, [TIME])
+        # A stop at a kink costs a few steps. Too many would come from a state that hovers where it is clamped at zero,
+        # and from a network. Those are left to the control of the error.
+        kinks = [x for x in order if x.op in _KINKS and x in moving and not self.is_clamp_at_zero(x)]
+        stopping = deciding | timed | set(kinks if len(kinks) <= _MOST_KINKS else ())
         new: dict[Expr, Expr] = {}
         for old in order:
             x = new[old] = rebuilt(old, [new[arg] for arg in old.args])
@@ -108,13 +123,24 @@ class Switches:
                 continue
             if x.op in _JUMPS:
                 new[old] = self.frozen(x)
-            # A kink in the state alone can hide no pulse, and is left to the control of the error. Stopping at it
-            # would be costly where a state that is clamped at zero hovers there.
-            elif x.op in _KINKS and (old in deciding or (old in timed and depends(x, [TIME]))):
+            elif x.op in _KINKS and old in stopping and (old in deciding or not self.is_clamp_at_zero(x)):
                 a, b = (x.args[0], -x.args[0]) if x.op == "abs" else x.args
                 is_less = self.frozen(a < b, is_kink=True)
                 new[old] = where(is_less, a, b) if x.op == "min" else where(is_less, b, a)
         return [new[root] for root in roots]
+
+    def is_clamp_at_zero(self, kink: Expr) -> bool:
+        return all(arg is ZERO or arg in self.state for arg in kink.args) and (kink.op == "abs" or ZERO in kink.args)
+
+    def clock_for(self, parts: Sequence[Expr]) -> Expr:
+        """That of a scheduled switch with these parts."""
+        if self.constants is None:
+            return self.since
+        sources = ordered(self.constants[x] for x in parts if x in self.constants)
+        parameters = frozenset(x for x in sources if x.op == "read" and x.value == Stream.FIXED)
+        if parameters not in self.clocks and len(self.clocks) == _MOST_CLOCKS:
+            return next(reversed(self.clocks.values()))
+        return self.clocks.setdefault(parameters, variable("clock"))
 
     def frozen(self, live: Expr, is_kink: bool = False) -> Expr:
         if live in self.by_live:
@@ -129,8 +155,9 @@ class Switches:
             or any(x.op == "opaque" or (x.op == "variable" and x.value == "mode") for x in parts)
             or any(depends(rate, [TIME]) for rate in tangents(live.args, {TIME: ONE}))
         )
-        mode = variable("mode") if is_watched else substitute([live], {TIME: self.since})[0]
-        self.by_live[live] = Switch(live, mode, is_watched, is_kink)
+        clock = None if is_watched else self.clock_for(parts)
+        mode = variable("mode") if clock is None else substitute([live], {TIME: clock})[0]
+        self.by_live[live] = Switch(live, mode, clock, is_kink)
         return mode
 
     def live_modes(self, thawed: Expr = ONE) -> dict[Expr, Expr]:
@@ -145,7 +172,7 @@ class Switches:
         guards = [guard for switch in switches for guard in switch.guards]
         stops = []
         for guard, rate in zip(guards, tangents(guards, {TIME: ONE}), strict=True):
-            margin = guard + _ROUNDING * apply("detach", _magnitude(guard))
+            margin = guard + _ROUNDING * apply("detach", _rounding_scale(guard))
             stops.append(where((rate < 0) & (guard < INFINITY), TIME - margin / rate, INFINITY))
         return substitute([minimum(INFINITY, *stops)], {TIME: self.since})[0]
 
@@ -153,9 +180,9 @@ class Switches:
         """Whether a pulse of the roots may lie between two times, or a switch in t may change there and change back."""
         guards = [guard for switch in watched for guard in switch.guards if depends(guard, [TIME])]
         rates = tangents(guards, {TIME: ONE})
-        over = Bounds(start, end)
-        found = bounds([*roots, *guards], TIME, over)
-        rate_bounds = bounds(rates, TIME, over)
+        over = {TIME: Bounds(start, end)}
+        found = bounds([*roots, *guards], over)
+        rate_bounds = bounds(rates, over)
         may_return = [
             (found[guard].low < 0) & rate_bounds[rate].has_zero()
             for guard, rate in zip(guards, rates, strict=True)
@@ -169,8 +196,8 @@ def resolution(t: Expr, t0: float, span: Expr) -> Expr:
     return 2.0**-46 * (abs(t0) + abs(t)) + 2.0**-70 * maximum(span, 2.0**-200)
 
 
-def _magnitude(x: Expr) -> Expr:
-    """The size of the terms of which x is the sum, to which its rounding error is proportional."""
+def _rounding_scale(x: Expr) -> Expr:
+    """What its rounding error is proportional to: its value with no cancellation anywhere."""
     sizes: dict[Expr, Expr] = {}
     for part in ordered([x]):
         if part.op in ("add", "sub", "neg"):
