@@ -7,9 +7,9 @@ namespace torchcal::machine {
 
 // In the order of OPERATIONS in torchcal/ops/machine.py.
 enum class Operation : int32_t {
-    copy, add, sub, mul, div, mul_add, mul_sub, product, product_add, neg, abs, min, max,
-    less, less_equal, equal, where, floor, sqrt, exp, log, log1p, expm1, pow, sin, cos, tanh, erf, erfc, atan2,
-    lookup, search, read, write, accumulate, push, pop, jump_if_any, jump_if_none, halt,
+    copy, add, sub, mul, div, mul_add, mul_sub, scale, scale_add, product, product_add, neg, abs,
+    min, max, less, less_equal, equal, where, floor, sqrt, exp, log, log1p, expm1, pow, sin, cos, tanh, erf,
+    erfc, atan2, lookup, search, read, write, accumulate, push, pop, jump_if_any, jump_if_none, halt,
 };
 
 // `target` is a register, but for a write, where it is a stream, and a jump, where it is an instruction.
@@ -88,6 +88,14 @@ class Interpreter {
                 case Operation::div: TC_VECTORS(a / b)
                 case Operation::mul_add: TC_VECTORS(a * b + c)
                 case Operation::mul_sub: TC_VECTORS(c - a * b)
+                case Operation::scale: {
+                    const double factor = job.constants[now.b];
+                    TC_VECTORS(a * factor)
+                }
+                case Operation::scale_add: {
+                    const double factor = job.constants[now.b];
+                    TC_VECTORS(a * factor + c)
+                }
                 case Operation::product: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b))
                 case Operation::product_add: TC_VECTORS(unless_zero(b, a) * unless_zero(a, b) + c)
                 case Operation::neg: TC_VECTORS(-a)

@@ -4,6 +4,7 @@ An instruction is five integers: an operation, a target and the registers a, b a
 condition is 0 or 1. Most operations put the function of their name into the target register. The others:
 
     mul_add, mul_sub         c + a b and c − a b
+    scale, scale_add         a b and c + a b, where b is a constant, which is read once for all rows
     product, product_add     a b and c + a b, where 0 times anything is 0, even times NaN
     where                    b if a, else c
     lookup                   entry a of the tables
@@ -28,10 +29,10 @@ from torch import Tensor
 from torchcal.ops import backend
 
 OPERATIONS = (
-    *("copy", "add", "sub", "mul", "div", "mul_add", "mul_sub", "product", "product_add", "neg", "abs", "min", "max"),
-    *("less", "less_equal", "equal", "where", "floor", "sqrt", "exp", "log", "log1p", "expm1", "pow", "sin", "cos"),
-    *("tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate", "push", "pop"),
-    *("jump_if_any", "jump_if_none", "halt"),
+    *("copy", "add", "sub", "mul", "div", "mul_add", "mul_sub", "scale", "scale_add", "product", "product_add"),
+    *("neg", "abs", "min", "max", "less", "less_equal", "equal", "where", "floor", "sqrt", "exp", "log", "log1p"),
+    *("expm1", "pow", "sin", "cos", "tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate"),
+    *("push", "pop", "jump_if_any", "jump_if_none", "halt"),
 )
 Number = TypeVar("Number", bound=int)
 

@@ -11,6 +11,7 @@ from torchcal.ops.machine import OPERATIONS, Code
 from torchcal.sequential.expressions import Expr, as_expr, ordered, rebuilt
 from torchcal.sequential.program import Block, Branch, Program, Tape, blocks, needed_for, statements, with_blocks
 
+_SCALING = {"mul": "scale", "mul_add": "scale_add"}
 _NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 # The sum or difference, the product in it, and the product's place, for what one instruction can do.
 _FUSED = {
@@ -175,4 +176,13 @@ def _steps(block: Block) -> dict[Expr, tuple[str, tuple[Expr, ...]]]:
                 steps[x] = fused, (*term.args, x.args[1 - place])
                 del steps[term]
                 break
-    return steps
+    return {x: _with_constant_factor(*step) for x, step in steps.items()}
+
+
+def _with_constant_factor(operation: str, args: tuple[Expr, ...]) -> tuple[str, tuple[Expr, ...]]:
+    """A stepper has a hundred coefficients, whose registers would fill the processor's fastest cache."""
+    if operation in _SCALING:
+        a, b, *rest = args
+        if a.op == "constant" or b.op == "constant":
+            return _SCALING[operation], (b, a, *rest) if a.op == "constant" else args
+    return operation, args

@@ -32,8 +32,6 @@ _SHARE_OF_STATE = 1e-3
 # rtol of what may be left, this multiple of the state's scale, though to no less than a share of its own size.
 _LASTING = 3.0
 _TIGHTEST = 1e-4
-# h λ of an explicit step that stability limits, and not accuracy. The method is stable up to 3.3.
-_STIFF_PRODUCT = 2.0
 
 
 def _tangents(vector: Vector) -> list[Expr]:
@@ -53,7 +51,8 @@ class Accuracy:
     over the span, though no more than the `reference`: the smallest of the first states that were not zero.
     """
 
-    def __init__(self, state: Vector, rtol: Expr, atol: Expr, floor: Expr, span: Expr) -> None:
+    def __init__(self, state: Vector, rtol: Expr, atol: Expr, floor: Expr, span: Expr, stiff_product: float) -> None:
+        self.stiff_product = stiff_product
         self.state = state
         self.rtol = rtol
         self.atol = atol
@@ -77,12 +76,14 @@ class Accuracy:
             scales.append(maximum(scale, abs(y), clamp(reach, _WIDEST_RANGE * reference, reference)))
         floors = [self.floor * scale + (self.atol + _UNDERFLOW) for scale in scales]
         sizes = [maximum(abs(y), abs(end)) for y, end in zip(self.state, step.end, strict=True)]
-        error = _worst(step.error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)])
+        error = _worst(
+            step.error, step.coarse_error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)]
+        )
         is_short = h < _ALWAYS_SHORT * self.span
         error = where(is_short & ~has_scale, minimum(error, 0.01), error)
         error = where(is_finite(maximum(*sizes)), error, INFINITY)
         assignments = dict(zip(self.scales, scales, strict=True)) | {self.reference: reference}
-        is_stiff = _is_stiff(h, *step.stiffness) if step.stiffness else ~ONE
+        is_stiff = _is_stiff(h / self.stiff_product, *step.stiffness) if step.stiffness else ~ONE
         if not with_tangent:
             return Judgement(error, is_stiff, assignments)
 
@@ -94,10 +95,10 @@ class Accuracy:
             own = end + _SHARE_OF_PEAK * peak
             lasting = where(has_scale, clamp(_LASTING * scale, _TIGHTEST * own, own), own)
             allowed.append(floor + floor_at_rest + self.rtol * (lasting + _SHARE_OF_STATE * size))
-        tangent_error = _worst(_tangents(step.error), allowed)
+        tangent_error = _worst(_tangents(step.error), _tangents(step.coarse_error), allowed)
         error = where(is_finite(tangent_error) & ~is_short, maximum(error, tangent_error), error)
         if step.stiffness:
-            is_stiff |= _is_stiff(h, *map(_tangents, step.stiffness))
+            is_stiff |= _is_stiff(h / self.stiff_product, *map(_tangents, step.stiffness))
         return Judgement(error, is_stiff, assignments | dict(zip(self.tangent_scales, peaks, strict=True)))
 
 
@@ -106,12 +107,16 @@ def _smallest(sizes: Vector) -> Expr:
     return minimum(*(where(size > 0, size, INFINITY) for size in sizes))
 
 
-def _worst(errors: Vector, allowed: Vector) -> Expr:
-    return maximum(*(abs(error) / bound for error, bound in zip(errors, allowed, strict=True)))
+def _worst(errors: Vector, coarse_errors: Vector, allowed: Vector) -> Expr:
+    def of(vector: Vector) -> Expr:
+        return maximum(*(abs(error) * (1 / bound) for error, bound in zip(vector, allowed, strict=True)))
+
+    worst = of(errors)
+    return worst * (worst / maximum(worst, of(coarse_errors) / 10, _UNDERFLOW)) if coarse_errors else worst
 
 
 def _is_stiff(h: Expr, slopes: Vector, states: Vector) -> Expr:
-    return h * h * total(x * x for x in slopes) > _STIFF_PRODUCT**2 * total(x * x for x in states)
+    return h * h * total(x * x for x in slopes) > total(x * x for x in states)
 
 
 class Guard(NamedTuple):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchcal.models.ode.inputs import STEADY_HORIZON, Solver, Tolerances
-from torchcal.models.ode.methods import NONSTIFF, STIFF, Method
 from torchcal.models.ode.stepping import Failure, Setting, Stepper
 from torchcal.models.ode.switches import resolution
 from torchcal.models.ode.system import TIME, Given, System
@@ -22,7 +21,7 @@ from torchcal.sequential.program import Program, Stream
 from torchcal.sequential.routine import DONE, NO_SOLUTION, Routine
 
 MAX_STEPS = 100_000
-_METHODS = {"auto": (NONSTIFF, STIFF), "stiff": (STIFF,), "nonstiff": (NONSTIFF,)}
+_METHODS = {"auto": ("nonstiff", "stiff"), "stiff": ("stiff",), "nonstiff": ("nonstiff",)}
 _AT_REST = 100  # times rtol: how far a steady state may move in the second half of the horizon
 
 
@@ -126,8 +125,8 @@ class Template:
 def _routine(system: System, times_from: int, readings: int, solver: Solver, tables: tuple[bytes, ...]) -> Routine:
     """Cached, since calling a model binds it anew each time."""
 
-    def program(method: Method, order: int) -> Program:
-        return Stepper(system, times_from, method, method is not _METHODS[solver][-1], order).program()
+    def program(method: str, order: int) -> Program:
+        return Stepper(system, times_from, readings, method == "stiff", method != _METHODS[solver][-1], order).program()
 
     methods = [partial(program, method) for method in _METHODS[solver]]
     return Routine(methods, readings * len(system.outputs), is_adaptive=True, tables=tables)

@@ -1,4 +1,4 @@
-"""The formulas of one step. Both methods are from Hairer and Wanner, Solving Ordinary Differential Equations."""
+"""The formulas of one step. The methods are from Hairer and Wanner, Solving Ordinary Differential Equations."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -34,11 +34,13 @@ class Step(NamedTuple):
     error: Vector
     # Of an explicit method: two nearby states' differences in slope and in value, whose ratio is the fastest rate.
     stiffness: tuple[Vector, Vector] | None = None
+    coarse_error: Vector = ()  # of a lower order. How much smaller `error` is says how much smaller still the truth is
 
 
 class Method(NamedTuple):
     step: Callable[[Field, Expr, Expr], Step]  # from the field's own state, at a time and with a size
     error_order: int
+    stiff_product: float = 0  # h λ of an explicit step that stability limits, and not accuracy
 
 
 def _combined(weights: Sequence[float], vectors: Sequence[Vector]) -> list[Expr]:
@@ -69,6 +71,19 @@ def _dormand_prince(f: Field, t: Expr, h: Expr) -> Step:
         slopes.append(f(t + fraction * h, stages[-1]))
     error = [h * x for x in _combined(_DORMAND_PRINCE_ERROR, slopes)]
     return Step(stages[-1], error, (_moved(slopes[-1], -1, slopes[-2]), _moved(stages[-1], -1, stages[-2])))
+
+
+def _dormand_prince_8(f: Field, t: Expr, h: Expr) -> Step:
+    """Explicit, of order 8, with error estimates of orders 5 and 3. SciPy has its coefficients."""
+    from scipy.integrate import DOP853
+
+    stages = [f.state]
+    slopes = [f(t, f.state)]
+    for fraction, weights in zip([*DOP853.C[1:].tolist(), 1], [*DOP853.A[1:].tolist(), DOP853.B.tolist()], strict=True):
+        stages.append(_moved(f.state, h, _combined(weights[: len(slopes)], slopes)))
+        slopes.append(f(t + fraction * h, stages[-1]))
+    error, coarse = ([h * x for x in _combined(weights.tolist(), slopes)] for weights in (DOP853.E5, DOP853.E3))
+    return Step(stages[-1], error, (_moved(slopes[-1], -1, slopes[-2]), _moved(stages[-1], -1, stages[-2])), coarse)
 
 
 class _Stage(NamedTuple):
@@ -124,5 +139,6 @@ def _rodas(f: Field, t: Expr, h: Expr) -> Step:
     return Step(_moved(state, 1, changes[-1]), changes[-1])
 
 
-NONSTIFF = Method(_dormand_prince, error_order=5)
+FIFTH_ORDER = Method(_dormand_prince, error_order=5, stiff_product=2.0)  # stable up to 3.3
+EIGHTH_ORDER = Method(_dormand_prince_8, error_order=8, stiff_product=4.0)  # stable up to 6.4
 STIFF = Method(_rodas, error_order=4)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from torchcal.models.ode.accuracy import Accuracy, first_crossing
 from torchcal.models.ode.events import Events
-from torchcal.models.ode.methods import Method
+from torchcal.models.ode.methods import EIGHTH_ORDER, FIFTH_ORDER, STIFF, Method
 from torchcal.models.ode.system import TIME, System
 from torchcal.sequential.expressions import (
     INFINITY,
@@ -65,12 +65,14 @@ class Failure(IntEnum):
 
 
 _FEWEST_STEPS = 16
+_FEW_READINGS = 100
+_FEW_STATES = 20  # with more, a long step takes long to write out
 _SAFETY = 0.9
 _MOST_SHRINKING = 0.2
 _MOST_GROWTH = 8.0
 _SHORTEST_STEP = 2.0**-70  # of the time. A transient may be followed by steps that are too short to move the clock
 _NARROWEST_PULSE = 2.0**-40  # of the span
-_ERROR_OF_A_SKIP = 20.0  # which about halves the step
+_ERROR_OF_A_SKIP = 40.0  # which about halves the step
 _LOCATION = 0.01  # of rtol × the step: how closely a watched switch is found
 _MOST_SWITCHES_IN_A_ROW = 1000
 _STIFF_STEPS = 15  # at the limit of stability, before a row counts as stiff
@@ -93,12 +95,14 @@ class Stepper:
     Args:
         system: In terms of reads from the streams.
         times_from: The place of the first reading's time in the series.
+        readings: The most that a subject has.
         may_change_method: Whether a row that is stiff is handed on.
         order: That of the derivative for which the program is meant.
     """
 
-    def __init__(self, system: System, times_from: int, method: Method, may_change_method: bool, order: int) -> None:
-        self.method = method
+    def __init__(
+        self, system: System, times_from: int, readings: int, is_stiff: bool, may_change_method: bool, order: int
+    ) -> None:
         self.may_change_method = may_change_method
         self.order = order
         self.times_from = times_from
@@ -121,9 +125,16 @@ class Stepper:
         self.status = variable("status")
         self.was_rejected = variable("was rejected")
         rtol, atol, floor = (self.settings[setting] for setting in (Setting.RTOL, Setting.ATOL, Setting.FLOOR))
-        self.accuracy = Accuracy(self.y, rtol, atol, floor, self.span)
         self.events = Events(self.system, self.constants, order, self.t, self.span, rtol)
         self.field = self.events.field
+        self.method = STIFF if is_stiff else self.explicit_method(readings)
+        self.accuracy = Accuracy(self.y, rtol, atol, floor, self.span, self.method.stiff_product)
+
+    def explicit_method(self, readings: int) -> Method:
+        """The higher order takes a quarter as many steps at twice the cost, where nothing else keeps them short."""
+        has_table = any(switch.live.op == "search" for switch in self.events.switches.all)
+        is_cut_up = readings > _FEW_READINGS or has_table or bool(self.events.guards)
+        return FIFTH_ORDER if is_cut_up or len(self.y) > _FEW_STATES else EIGHTH_ORDER
 
     def program(self) -> Program:
         step = [*self.choosing(), *self.stepping()]
