@@ -199,8 +199,8 @@ def test_a_loose_tolerance_or_a_tight_budget_joins_the_verdict():
         return fit(tc.ODEModel(lambda t, y, k: (y[1], -k * y[0]), [1e-6, 0.0], [normal("k")], output=0, **options))
 
     assert spring().verify([30.0]) == []
-    assert "Lower rtol and atol" in spring(atol=1e-3).verify([100.0])[0]
-    assert "Raise max_steps" in spring(max_steps=100).verify([30.0])[0]
+    assert "Lower rtol and atol" in spring(atol=1e-3).verify([1000.0])[0]
+    assert "Raise max_steps" in spring(max_steps=60).verify([300.0])[0]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_switches_and_doses_that_fall_together_each_keep_their_own_derivative():
 
 def test_a_slope_with_a_pole_at_the_start_is_followed_or_given_up():
     weibull = tc.ODEModel(lambda t, y, b: b * t ** (b - 1) * torch.exp(-(t**b)), 0.0, unknowns(1))
-    assert_matches(weibull, [0.5, 4], lambda t, b: 1 - torch.exp(-(t**b)), [0.6], 1e-4)
+    assert_matches(weibull, [0.5, 4], lambda t, b: 1 - torch.exp(-(t**b)), [0.6])
     assert "nearly infinite" in fit(tc.ODEModel(lambda t, y, a: a / t, 0.0, unknowns(1)), [1.0]).verify([1.0])[0]
 
 

@@ -80,7 +80,8 @@ class Accuracy:
             step.error, step.coarse_error, [floor + self.rtol * size for floor, size in zip(floors, sizes, strict=True)]
         )
         is_short = h < _ALWAYS_SHORT * self.span
-        error = where(is_short & ~has_scale, minimum(error, 0.01), error)
+        is_rising = h * maximum(*map(abs, slope)) <= reference
+        error = where(is_short & ~has_scale & is_rising, minimum(error, 0.01), error)
         error = where(is_finite(maximum(*sizes)), error, INFINITY)
         assignments = dict(zip(self.scales, scales, strict=True)) | {self.reference: reference}
         is_stiff = _is_stiff(h / self.stiff_product, *step.stiffness) if step.stiffness else ~ONE
