@@ -32,6 +32,7 @@ from odes import HIRES_RATES, HIRES_START, hires, predation
 jax.config.update("jax_enable_x64", True)
 torch.set_num_threads(1)
 ROWS = 64
+PI = {"pcoeff": 0.4, "icoeff": 0.3}  # the control of steps that diffrax advises for stiff problems
 
 
 def our_gradient(rhs, initial, t, theta, rtol=1e-6):
@@ -46,6 +47,8 @@ def our_gradient(rhs, initial, t, theta, rtol=1e-6):
 
 
 def their_gradient(rhs, initial, t, solver, mode, floor, theta, rtol):
+    is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
+
     def log_likelihood(values):
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, y, values: jnp.stack(rhs(t, y, *values))),
@@ -56,7 +59,7 @@ def their_gradient(rhs, initial, t, solver, mode, floor, theta, rtol):
             jnp.array(initial(*values), dtype=float),
             values,
             saveat=diffrax.SaveAt(ts=t),
-            stepsize_controller=diffrax.PIDController(rtol, floor * rtol),
+            stepsize_controller=diffrax.PIDController(rtol, floor * rtol, **(PI if is_implicit else {})),
             adjoint=diffrax.ForwardMode() if mode == "forward" else diffrax.RecursiveCheckpointAdjoint(256),
             max_steps=4096,
             throw=False,
@@ -263,8 +266,9 @@ def population(subjects=50):
     noise = tc.terms.noise(tc.Parameter("sigma", stats.halfnorm(scale=0.3)), log=False)
     problem = tc.Problem([tc.Constraint(comparisons, [noise])])
     print(*str(problem).splitlines()[-2:], f"set-up {time.process_time() - start:.1f} s", sep="\n", flush=True)
-    posterior = tc.sample(problem, seed=0, progress=False)
+    posterior = tc.sample(problem, seed=0, ess=400, progress=False)
     print(f"{time.process_time() - start:.0f} s, converged={posterior.converged}", *posterior.messages)
+    print(f"{posterior.method}, least bulk ESS {posterior.statistics['ess_bulk'].min():.0f}")
     print(
         "errors of the typical values, in sd:",
         ((posterior["logs"].mean(0) - truth[0]) / posterior["logs"].std(0)).round(1),

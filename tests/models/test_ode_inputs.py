@@ -140,6 +140,43 @@ def test_a_switch_in_the_state_has_first_and_second_derivatives(solver):
     assert_matches(model, [1, 3, 5], closed_form, [0.5, 1.5, 0.2], second=True)
 
 
+@pytest.mark.parametrize("solver", ["auto", "nonstiff"])
+def test_a_thermostat_holds_its_level_until_the_cold_is_too_much(solver):
+    """It cools to the level, slides along it, and leaves it once the growing loss exceeds the heater's power."""
+    model = tc.ODEModel(lambda t, y, power, level: power * (y < level) - t, 3.0, unknowns(2), solver=solver)
+
+    def closed_form(t, power, level):
+        return torch.where(t < torch.sqrt(6 - 2 * level), 3 - t**2 / 2, level - (t - power).clamp(min=0) ** 2 / 2)
+
+    assert_matches(model, [1, 3, 5, 7], closed_form, [4.0, 1.0], second=True)
+
+
+def test_dry_friction_holds_a_block_until_it_is_kicked_again():
+    def rhs(t, y, friction, kick):
+        return y[1], 0.5 - friction * y[1].sign()
+
+    def closed_form(t, friction, kick):
+        braking = friction - 0.5
+        moving = [torch.minimum((t - at).clamp(min=0), kick / braking) for at in (0, 5)]
+        return sum(kick * s - braking * s**2 / 2 for s in moving)
+
+    params = unknowns(2)
+    model = tc.ODEModel(rhs, [0.0, 0.0], params, doses=tc.Dose([0, 5], 1, params[1]), output=0)
+    assert_matches(model, [1, 4, 6, 9], closed_form, [2.0, 3.0])
+
+
+def test_a_tank_that_feeds_another_may_both_run_dry():
+    def rhs(t, y, first, second):
+        drawn = torch.where(y[0] > 0, first, 0), torch.where(y[1] > 0, second, 0)
+        return 0.1 * t - drawn[0], drawn[0] - drawn[1], drawn[1]
+
+    def closed_form(t, first, second):
+        """Both are dry by t = 4. The second fills again from 10 × its rate, and the first later."""
+        return 2 + 0.05 * t**2 - 0.05 * (t - 10 * second).clamp(min=0) ** 2 + 0 * first
+
+    assert_matches(tc.ODEModel(rhs, [1.0, 1.0, 0.0], unknowns(2), output=2), [6, 11, 20], closed_form, [1.5, 1.0])
+
+
 def test_a_state_that_barely_passes_a_threshold_is_seen():
     model = tc.ODEModel(lambda t, y, top: (y[1], -1.0, (y[0] > top).double()), [0.0, 1.0, 0.0], unknowns(1), output=2)
     assert_matches(model, [37.0], lambda t, top: 2 * torch.sqrt(1 - 2 * top) + 0 * t, [0.4999], 1e-4)

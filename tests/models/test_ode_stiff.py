@@ -96,5 +96,5 @@ def test_a_solve_that_gives_up_is_unknown_and_says_why():
     assert np.isnan(explicit(HOURS.numpy(), 1e6, 0.2)).all()
     assert "ran out of steps" in fit(explicit, HOURS).verify([1e6, 0.2])[0]
     assert fit(EXCHANGE, HOURS).verify([1e6, 0.2]) == []
-    sliding = tc.ODEModel(lambda t, y, k: -k * y.sign(), 1.0, unknowns(1))
+    sliding = tc.ODEModel(lambda t, y, k: -k * (y.floor() + 0.5), 0.7, unknowns(1))
     assert "back and forth" in fit(sliding, HOURS).verify([1.0])[0]

@@ -7,7 +7,8 @@ The files, from the user inwards:
     system               the user's functions as expressions
     cohort               subjects that share one program
     stepping             the program of a whole solve
-    switches             where its steps must stop
+    switches, events     where its steps must stop, and what happens there
+    sliding              motion along a switch
     methods, accuracy    the formulas of one step, and whether it was good enough
     twin, survey         torchdiffeq, for functions that cannot be lowered, and where it must stop
 """

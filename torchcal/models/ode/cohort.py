@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcal.models.ode.inputs import STEADY_HORIZON, Solver, Tolerances
-from torchcal.models.ode.stepping import Failure, Setting, Stepper
+from torchcal.models.ode.stepping import Attempt, Failure, Setting, Stepper
 from torchcal.models.ode.switches import resolution
 from torchcal.models.ode.system import TIME, Given, System
 from torchcal.modes import making_constants
@@ -21,7 +21,11 @@ from torchcal.sequential.program import Program, Stream
 from torchcal.sequential.routine import DONE, NO_SOLUTION, Routine
 
 MAX_STEPS = 100_000
-_METHODS = {"auto": ("nonstiff", "stiff"), "stiff": ("stiff",), "nonstiff": ("nonstiff",)}
+_ATTEMPTS = {
+    "auto": (Attempt(False, hands_on_stiff_rows=True), Attempt(True), Attempt(True, slides=True)),
+    "stiff": (Attempt(True), Attempt(True, slides=True)),
+    "nonstiff": (Attempt(False), Attempt(False, slides=True)),
+}
 _AT_REST = 100  # times rtol: how far a steady state may move in the second half of the horizon
 
 
@@ -125,10 +129,10 @@ class Template:
 def _routine(system: System, times_from: int, readings: int, solver: Solver, tables: tuple[bytes, ...]) -> Routine:
     """Cached, since calling a model binds it anew each time."""
 
-    def program(method: str, order: int) -> Program:
-        return Stepper(system, times_from, readings, method == "stiff", method != _METHODS[solver][-1], order).program()
+    def program(attempt: Attempt, order: int) -> Program:
+        return Stepper(system, times_from, readings, attempt, order).program()
 
-    methods = [partial(program, method) for method in _METHODS[solver]]
+    methods = [partial(program, attempt) for attempt in _ATTEMPTS[solver]]
     return Routine(methods, readings * len(system.outputs), is_adaptive=True, tables=tables)
 
 

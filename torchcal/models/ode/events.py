@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from torchcal.models.ode.accuracy import Guard
 from torchcal.models.ode.methods import Field, Vector
+from torchcal.models.ode.sliding import allow_sliding
 from torchcal.models.ode.switches import Switch, Switches, resolution
 from torchcal.models.ode.system import TIME, System
 from torchcal.sequential.expressions import (
@@ -44,18 +45,20 @@ class Events:
     Args:
         constants: The definitions of the system's variables.
         order: That of the derivative for which the program is meant.
+        slides: Whether a state may slide along a switch.
         t, span, rtol: The program's variables.
     """
 
     def __init__(
-        self, system: System, constants: Mapping[Expr, Expr], order: int, t: Expr, span: Expr, rtol: Expr
+        self, system: System, constants: Mapping[Expr, Expr], order: int, slides: bool, t: Expr, span: Expr, rtol: Expr
     ) -> None:
         self.order = order
         self.t = t
         self.span = span
         self.rtol = rtol
         self.y = system.state
-        self.switches = switches = Switches(system, constants if order else None)
+        self.switches = switches = Switches(system, constants if order else None, slides)
+        self.sliders = allow_sliding(switches) if slides else []
         self.stop = variable("the time of the next scheduled switch")
         self.has_switched = variable("whether the last step ended on a watched switch")
         self.thawed = variable("thawed")
@@ -130,13 +133,36 @@ class Events:
         for bolus in self.switches.boluses:
             if (is_given := substitute([bolus.is_given], {clock: after})[0]) is not bolus.is_given:
                 jumped[bolus.state] += product(is_given - bolus.is_given, bolus.amount)
+        noting, kicking, sliding = self.sliding()
+        modes, consequences = self.settling()
         return [
-            Block({delay: self.delay(own, after) if self.order else ZERO}),
+            Block({delay: self.delay(own, after) if self.order else ZERO} | noting),
             Block(dict(zip(self.y, jumped, strict=True)) | {clock: after, self.switches.since: after}),
-            *self.settling(),
+            Block(kicking),
+            modes,
+            Block(sliding),
+            consequences,
             Block(dict(zip(self.y, self.flowed(self.t + delay, -delay), strict=True))),
             Block({self.is_singular: self.is_singular | self.is_too_steep(delay)}),
         ]
+
+    def sliding(self) -> tuple[dict[Expr, Expr], ...]:
+        """The assignments before a jump, after it, and after the modes have followed.
+
+        A state is on a switch if it was sliding or has just crossed it, unless the jump has parted the two.
+        """
+        noting: dict[Expr, Expr] = {}
+        kicking = {}
+        sliding: dict[Expr, Expr] = {}
+        for slider in self.sliders:
+            old_mode, old_distance = map(variable, ("old mode", "old distance"))
+            (distance,) = substitute([slider.distance], {TIME: self.t})
+            is_unmoved = equal(distance, old_distance)
+            noting |= {old_mode: slider.mode, old_distance: distance}
+            kicking[slider.slides] = slider.slides & is_unmoved
+            settled = slider.settled(slider.slides | (is_unmoved & ~equal(slider.mode, old_mode)))
+            sliding |= dict(zip(settled, substitute(settled.values(), {TIME: self.switches.since}), strict=True))
+        return noting, kicking, sliding
 
     def flowed(self, t: Expr, delay: Expr) -> list[Expr]:
         """The state after a time of zero, with the derivatives that are wanted."""

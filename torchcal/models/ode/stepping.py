@@ -25,6 +25,7 @@ from torchcal.sequential.expressions import (
     ONE,
     ZERO,
     Expr,
+    Operand,
     any_of,
     clamp,
     detach,
@@ -74,9 +75,17 @@ _SHORTEST_STEP = 2.0**-70  # of the time. A transient may be followed by steps t
 _NARROWEST_PULSE = 2.0**-40  # of the span
 _ERROR_OF_A_SKIP = 40.0  # which about halves the step
 _LOCATION = 0.01  # of rtol × the step: how closely a watched switch is found
-_MOST_SWITCHES_IN_A_ROW = 1000
+_MOST_SWITCHES_IN_A_ROW = 50
 _STIFF_STEPS = 15  # at the limit of stability, before a row counts as stiff
 _WORTH_CHANGING = 400  # explicit steps still to go. Fewer cost less than starting again
+
+
+class Attempt(NamedTuple):
+    """One way to solve. A row that it cannot finish may be handed on to the next."""
+
+    is_stiff: bool
+    slides: bool = False  # whether a state may slide along a switch. If not, one that tries to is handed on
+    hands_on_stiff_rows: bool = False
 
 
 class _Trial(NamedTuple):
@@ -96,14 +105,11 @@ class Stepper:
         system: In terms of reads from the streams.
         times_from: The place of the first reading's time in the series.
         readings: The most that a subject has.
-        may_change_method: Whether a row that is stiff is handed on.
         order: That of the derivative for which the program is meant.
     """
 
-    def __init__(
-        self, system: System, times_from: int, readings: int, is_stiff: bool, may_change_method: bool, order: int
-    ) -> None:
-        self.may_change_method = may_change_method
+    def __init__(self, system: System, times_from: int, readings: int, attempt: Attempt, order: int) -> None:
+        self.attempt = attempt
         self.order = order
         self.times_from = times_from
         self.y = system.state
@@ -125,9 +131,9 @@ class Stepper:
         self.status = variable("status")
         self.was_rejected = variable("was rejected")
         rtol, atol, floor = (self.settings[setting] for setting in (Setting.RTOL, Setting.ATOL, Setting.FLOOR))
-        self.events = Events(self.system, self.constants, order, self.t, self.span, rtol)
+        self.events = Events(self.system, self.constants, order, attempt.slides, self.t, self.span, rtol)
         self.field = self.events.field
-        self.method = STIFF if is_stiff else self.explicit_method(readings)
+        self.method = STIFF if attempt.is_stiff else self.explicit_method(readings)
         self.accuracy = Accuracy(self.y, rtol, atol, floor, self.span, self.method.stiff_product)
 
     def explicit_method(self, readings: int) -> Method:
@@ -263,7 +269,7 @@ class Stepper:
         underflows = ~(self.ideal > _SHORTEST_STEP * maximum(self.t, _SHORTEST_STEP * self.span))
         chatters = self.switches_in_a_row > _MOST_SWITCHES_IN_A_ROW if self.events.guards else ZERO
         is_stiff = ZERO
-        if self.may_change_method:
+        if self.attempt.hands_on_stiff_rows:
             is_far = self.span - self.t > self.ideal * minimum(_WORTH_CHANGING, steps_left / 2)
             is_stiff = (self.stiff_steps >= _STIFF_STEPS) & is_far
         # The steps vanish where the slope is undefined, or where a state runs off beyond any size that it has had.
@@ -273,8 +279,9 @@ class Stepper:
             for y, rate, scale in zip(self.y, slope, self.accuracy.scales, strict=True)
         )
         has_no_solution = runs_off | ~is_finite(maximum(*map(abs, slope)))
-        status = where(underflows, Failure.UNDERFLOW, Failure.OUT_OF_STEPS)
-        status = where(chatters, Failure.CHATTER, TRY_NEXT_METHOD if self.may_change_method else status)
+        status: Operand = where(underflows, Failure.UNDERFLOW, Failure.OUT_OF_STEPS)
+        status = TRY_NEXT_METHOD if self.attempt.hands_on_stiff_rows else status
+        status = where(chatters, Failure.CHATTER if self.attempt.slides else TRY_NEXT_METHOD, status)
         fails = variable("fails")
         return [
             Block({fails: self.running & (underflows | (steps_left <= 0) | chatters | is_stiff)}),

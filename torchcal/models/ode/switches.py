@@ -83,9 +83,11 @@ class Switches:
 
     Args:
         constants: The definitions of the system's variables, if switches are to have `clocks` of their own.
+        slides: Whether all comparisons of the same two things are to be one switch, as sliding along it needs.
     """
 
-    def __init__(self, system: System, constants: Mapping[Expr, Expr] | None = None) -> None:
+    def __init__(self, system: System, constants: Mapping[Expr, Expr] | None = None, slides: bool = False) -> None:
+        self.slides = slides
         self.constants = constants
         self.clocks: dict[frozenset[Expr], Expr] = {}
         self.state = system.state
@@ -143,6 +145,11 @@ class Switches:
         return self.clocks.setdefault(parameters, variable("clock"))
 
     def frozen(self, live: Expr, is_kink: bool = False) -> Expr:
+        if self.slides and live.op.startswith("less") and depends(live, self.state):
+            a, b = live.args
+            if (b < a) in self.by_live:
+                return ~self.frozen(b < a, is_kink)
+            live = a < b
         if live in self.by_live:
             known = self.by_live[live]
             self.by_live[live] = known._replace(is_kink=known.is_kink and is_kink)
@@ -164,7 +171,8 @@ class Switches:
         """For each watched mode: its value now if `thawed`, and otherwise itself."""
         modes: dict[Expr, Expr] = {}
         for switch in self.watched:
-            modes[switch.mode] = where(thawed, substitute([switch.live], modes)[0], switch.mode)
+            if switch.mode.op == "variable":
+                modes[switch.mode] = where(thawed, substitute([switch.live], modes)[0], switch.mode)
         return modes
 
     def next_stop(self, switches: Sequence[Switch]) -> Expr:
