@@ -266,9 +266,9 @@ def population(subjects=50):
     noise = tc.terms.noise(tc.Parameter("sigma", stats.halfnorm(scale=0.3)), log=False)
     problem = tc.Problem([tc.Constraint(comparisons, [noise])])
     print(*str(problem).splitlines()[-2:], f"set-up {time.process_time() - start:.1f} s", sep="\n", flush=True)
-    posterior = tc.sample(problem, seed=0, ess=400, progress=False)
+    posterior = tc.sample(problem, "hmc", seed=0, ess=400, chains=4, progress=False)
     print(f"{time.process_time() - start:.0f} s, converged={posterior.converged}", *posterior.messages)
-    print(f"{posterior.method}, least bulk ESS {posterior.statistics['ess_bulk'].min():.0f}")
+    print(f"{posterior.evaluations} gradients, least bulk ESS {posterior.statistics['ess_bulk'].min():.0f}")
     print(
         "errors of the typical values, in sd:",
         ((posterior["logs"].mean(0) - truth[0]) / posterior["logs"].std(0)).round(1),

@@ -15,6 +15,7 @@ from torchcal.modes import default_dtype
 from torchcal.ops import backend
 
 _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
+_WORK_OF_A_SOLVE = 1500  # numbers that torch would go through in the time of a typical native gradient
 _CHECKED_BLIND_CUTS = 2048
 _CAUSES = {
     Failure.OUT_OF_STEPS: "ran out of steps. Raise max_steps, or narrow the priors to where it oscillates less.",
@@ -42,6 +43,7 @@ class Solve(Compiled):
         plan = self.plan(torch.device("cpu"))
         self.call_count = len(plan.cohorts) + len(plan.twins)
         self.work_per_row = 4 * plan.width + 1000 * len(plan.twins)
+        self.solver_work = _WORK_OF_A_SOLVE * sum(len(part.times) for part in plan.cohorts)
         natively = [f"{label} is solved natively, in {len(plan.cohorts)} call(s)"] if plan.cohorts else []
         self.fallbacks = natively + ([self.slow_note(plan)] if plan.twins else [])  # what a problem prints
 
