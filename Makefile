@@ -84,6 +84,7 @@ $(BENCHMARKS): bench-%: .venv/bench-installed
 bench-global_potential bench-optical_model bench-samplers: .venv-jitr/installed
 bench-global_potential: OPTIONS = $(ENTRIES) --peer $(JITR)
 bench-optical_model: OPTIONS = --peer $(JITR)
+bench-sequential: OPTIONS = $(if $(TORCHCAL_REFERENCE),--data $(TORCHCAL_REFERENCE)/posteriors/lotka_volterra.json)
 bench-samplers: OPTIONS = --jitr $(JITR)
 
 .venv/bench-installed: $(INSTALLED)

@@ -21,6 +21,10 @@ class RangeWarning(TorchcalWarning):
     """A published formula is used outside the range for which it was published."""
 
 
+class SpeedWarning(TorchcalWarning):
+    """The result is right, but comes by a much slower way than it could. The message says what is in the way."""
+
+
 def brief(error: BaseException) -> str:
     """Its type and the first line of its message."""
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
