@@ -78,7 +78,7 @@ class LightningFit(LightningModule):
         else:
             # Seeded by the step, so that a resumed run repeats an unbroken one and processes draw different particles.
             rng = np.random.default_rng([self.seed, self.global_step, self.global_rank])
-            loss = -self.guide.elbo(self.problem, self.particles, torch_generator(rng, self.device)).mean()
+            loss = -self.guide.elbo(Target(self.problem), self.particles, torch_generator(rng, self.device)).mean()
             loss = loss + sum(0 * raw.sum() for raw in self.problem.held.parameters())  # DDP wants every weight used
         if not loss.isfinite():
             raise InputError(

@@ -95,6 +95,34 @@ def test_another_problem_or_setting_is_refused_and_the_file_kept(tmp_path):
         tc.sample(Line().problem, checkpoint=path)
 
 
+@pytest.mark.parametrize("method", ["tempered", "hmc"])
+def test_a_model_that_changed_on_one_flank_is_refused(tmp_path, method):
+    def fit(clip):
+        model = tc.Model(lambda x, m, b: m * x + clip(b), [normal("m"), normal("b")])
+        return tc.sample(problem(comparison(model=model)), method, seed=0, ess=300, checkpoint=tmp_path / "run.pt")
+
+    b = np.unique(fit(lambda b: b)["b"])
+    edits = [
+        lambda b_: b_.clamp(max=b[-2]),  # each of these moves a single draw
+        lambda b_: b_.clamp(min=b[1]),
+        lambda b_: torch.where(b_ > b[-2], torch.nan, b_),
+    ]
+    for edit in edits:
+        with pytest.raises(tc.InputError, match="the data, model or priors differ"):
+            fit(edit)
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.ConvergenceWarning")
+def test_a_model_that_was_mended_where_it_failed_is_refused(tmp_path):
+    def fit(edge):
+        model = tc.Model(lambda x, m: torch.where(m > edge, torch.nan, m) * x, [normal("m")])
+        return tc.sample(problem(comparison(model=model)), seed=0, ess=300, checkpoint=tmp_path / "run.pt")
+
+    fit(2.0)
+    with pytest.raises(tc.InputError, match="the data, model or priors differ"):
+        fit(np.inf)
+
+
 def test_loading_runs_no_code(tmp_path):
     class MakesFolder:
         def __reduce__(self):

@@ -3,7 +3,8 @@
 import pickle
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor
 
 from torchcal.errors import InputError, brief
-from torchcal.inference.targets.identity import fingerprint, reproduces, witness
-from torchcal.inference.targets.target import Ledger, State, Target
+from torchcal.inference.targets.identity import Witnesses, reproduces
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import Ledger, Target
 from torchcal.io import PathLike, atomic_path, user_path
 from torchcal.io.header import Format
+from torchcal.parameters.centring import Centring
 
 _AFRESH = "Delete it, or choose another place, to start afresh."
 FORMAT = Format("checkpoint", 2, _AFRESH)
@@ -38,7 +41,7 @@ class Checkpoint:
     def __init__(self, path: PathLike | None = None) -> None:
         self.path = None if path is None else user_path(path)
         self.stored = _read(self.path) if self.path is not None and self.path.exists() else {}
-        self.pending: tuple[object, Ledger, State] | None = None
+        self.pending: tuple[object, Ledger, Witnesses] | None = None
         self.due = 0.0
 
     @property
@@ -50,7 +53,8 @@ class Checkpoint:
         if self.path is None:
             return
         self.target = target
-        self.header = {"settings": dict(settings), "problem": fingerprint(target.problem)}
+        self.header = {"settings": dict(settings), "problem": target.subject.fingerprint()}
+        target.witnesses = Witnesses()
         if not self.stored:
             return
         for name in self.stored["settings"] | settings:
@@ -58,11 +62,18 @@ class Checkpoint:
                 raise InputError(
                     f"{self.path} is from a run with {name}={value!r}, not {settings.get(name)!r}. {_AFRESH}"
                 )
-        if self.stored["problem"] != self.header["problem"] or not reproduces(target, self.stored["witness"]):
+        witnesses = [values.to(target.like) for values in self.stored["witness"]]
+        with self._decoding([]) as decoded:
+            if self.stored["torchcal_format"] == 1:
+                (attributes, *_) = self.stored["objects"]
+                # It did not count failures, so the verdict must look for them.
+                self.ledger = Ledger(**{name: decoded(value) for name, value in attributes.items()}, failures=1)
+            else:
+                self.ledger = decoded(self.stored["ledger"])
+        target.ledger.centring = self.ledger.centring
+        if self.stored["problem"] != self.header["problem"] or not reproduces(target.evaluate, witnesses):
             raise InputError(f"{self.path} is from another problem: the data, model or priors differ. {_AFRESH}")
-        # The first step after a restart may evaluate nothing, and its state needs a witness too.
-        z, log_prior, log_likelihood = (values.to(target.problem.probes) for values in self.stored["witness"])
-        target.latest = State(z, log_prior, log_likelihood, torch.zeros_like(z))
+        target.witnesses = Witnesses(witnesses)
 
     def restore(self, kinds: Iterable[type], upgrade: Callable[..., SamplerState]) -> SamplerState | None:
         """The stored state, if there is one. The target's ledger goes back to that moment too.
@@ -71,18 +82,18 @@ class Checkpoint:
         """
         if not self.stored:
             return None
-        classes = {kind.__name__: kind for kind in (*kinds, Ledger, State)}
-        device = self.target.problem.probes.device
+        self.target.ledger = self.ledger
+        with self._decoding(kinds) as decoded:
+            if self.stored["torchcal_format"] > 1:
+                return decoded(self.stored["state"])
+            owners = self.stored["objects"][1:]
+            return upgrade(*({name: decoded(value) for name, value in owner.items()} for owner in owners))
+
+    @contextmanager
+    def _decoding(self, kinds: Iterable[type]) -> Iterator[Callable[[object], Any]]:
+        classes = {kind.__name__: kind for kind in (*kinds, Ledger, State, Centring)}
         try:
-            if self.stored["torchcal_format"] == 1:
-                ledger, *owners = (
-                    {name: _decoded(value, classes, device) for name, value in attributes.items()}
-                    for attributes in self.stored["objects"]
-                )
-                self.target.ledger = Ledger(**ledger)
-                return upgrade(*owners)
-            self.target.ledger = _decoded(self.stored["ledger"], classes, device)
-            return _decoded(self.stored["state"], classes, device)
+            yield lambda value: _decoded(value, classes, self.target.like.device)
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} is from torchcal {self.stored['torchcal_version']}, whose sampler kept another state "
@@ -91,9 +102,9 @@ class Checkpoint:
 
     def offer(self, state: object) -> None:
         """`state` is all that the sampler needs to go on."""
-        if self.path is None:
+        if self.path is None or self.target.witnesses is None:
             return
-        self.pending = (state, replace(self.target.ledger), self.target.latest)
+        self.pending = (state, replace(self.target.ledger), self.target.witnesses)
         if time.monotonic() >= self.due:
             self._write()
 
@@ -101,8 +112,8 @@ class Checkpoint:
         if self.path is None or self.pending is None:
             return
         start = time.monotonic()
-        state, ledger, latest = self.pending
-        contents = {"witness": witness(latest), "ledger": _encoded(ledger), "state": _encoded(state)}
+        state, ledger, witnesses = self.pending
+        contents = {"witness": witnesses.selected(), "ledger": _encoded(ledger), "state": _encoded(state)}
         with atomic_path(self.path) as temporary, temporary.open("wb") as file:
             torch.save(FORMAT.header() | self.header | contents, file)
         self.pending = None

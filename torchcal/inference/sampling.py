@@ -16,6 +16,7 @@ from torchcal.inference.advice import against_bounds
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
 from torchcal.inference.convergence import Run, complaints
+from torchcal.inference.edges import leaning
 from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
@@ -123,13 +124,15 @@ def sample(
         with store, progress_bar(method, None, progress) as bar:
             request = Request(ess, chains, chosen, lambda: target.evaluations >= budget, bar, store)
             run = METHODS[method](target, request, **options)
-        if target.ledger.overdrawn:
+        if not target.ledger.overdrawn:
+            run = _with_edges_checked(run, target, {}, 1.0, target.evaluations, chosen)
+        else:
             complaint = f"The budget of {budget:.0f} evaluations ran out. Raise max_evaluations=."
             run = replace(run, complaints=[*run.complaints, complaint])
         return run, chosen, target.ledger
 
     with _moved(problem, fabric.device if device is None and fabric is not None else device):
-        target = Target(problem) if fabric is None or fabric.world_size == 1 else SharedTarget(problem, fabric)
+        target = Target(problem) if fabric is None or fabric.world_size == 1 else SharedTarget(Target(problem).subject, fabric)
         run, used_seed, target.ledger = target.lead(work) if isinstance(target, SharedTarget) else work()
         posterior = _judged(run, target, {}, method, used_seed, ess)
     if leads:
@@ -199,18 +202,36 @@ def sample_together(
     fits = FitBatch([targets[problem] for problem in problems], weights, columns)
     with progress_bar(f"{len(problems)} fits", None, progress) as bar:
         runs = tempered.run_all(fits, Request(ess, None, seed, lambda: False, bar, Checkpoint()))
-    posteriors = [
-        _judged(run, target, {column: values[i] for column, values in columns.items()}, "tempered", seed, ess)
-        for i, (run, target) in enumerate(zip(runs, fits.targets, strict=True))
-    ]
+    posteriors = []
+    for i, (run, target) in enumerate(zip(runs, fits.targets, strict=True)):
+        held = {column: values[i] for column, values in columns.items()}
+        spent = target.evaluations / len(fits.members[target])
+        run = _with_edges_checked(run, target, held, float(fits.weights[i]), spent, seed)
+        posteriors.append(_judged(run, target, held, "tempered", seed, ess))
     if failed := [posterior for posterior in posteriors if not posterior.converged]:
         warn_unless_converged(failed[0].verdict, f"{len(failed)} of {len(posteriors)} fits", stacklevel=3)
     return posteriors
 
 
+def _whole(draws: np.ndarray, target: Target, fixed: Mapping[int, float]) -> torch.Tensor:
+    """Rows of θ, from those of a run that held some columns `fixed`."""
+    columns = sorted(fixed)
+    places = [column - before for before, column in enumerate(columns)]
+    draws = np.insert(draws, places, [fixed[column] for column in columns], axis=-1) if fixed else draws
+    return target.whole(torch.as_tensor(draws).to(target.like))
+
+
+def _with_edges_checked(
+    run: Run, target: Target, fixed: Mapping[int, float], beta: float, spent: float, seed: int
+) -> Run:
+    theta = _whole(run.theta, target, fixed).flatten(0, 1)
+    found = leaning(target, theta, beta, spent, np.random.default_rng(seed))
+    return replace(run, complaints=[*found, *run.complaints])
+
+
 def _judged(run: Run, target: Target, fixed: Mapping[int, float], method: str, seed: int, ess: float) -> Posterior:
     """`run` lacks the `fixed` columns, and so does the posterior."""
-    problem = target.problem
+    problem = target.subject.problem
     free = [column for column in range(problem.ndim) if column not in fixed]
     draws = run.theta.reshape(-1, len(free))
     checked = np.empty((32, problem.ndim))

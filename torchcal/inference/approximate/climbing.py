@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.approximate.newton import newton
-from torchcal.inference.targets.target import State, Target
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import Target
 from torchcal.progress import progress_bar
 
 _MOST_ITERATIONS = 2000
@@ -54,4 +55,4 @@ def polish(target: Target, start: Tensor) -> Tensor:
         state = target(z[None])
         return -state.log_density(), -state.gradient[0]
 
-    return newton(loss, with_gradient, start, target.problem.chunk_rows, tolerance=1e-9).z
+    return newton(loss, with_gradient, start, target.subject.chunk_rows, tolerance=1e-9).z

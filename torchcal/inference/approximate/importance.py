@@ -36,8 +36,8 @@ def corrected(
 
     Each of those comes as its z, the root of its precision and its log mass.
     """
-    ndim = target.problem.ndim
-    like = target.problem.probes
+    ndim = target.ndim
+    like = target.like
     ess = request.ess
     # Approximations are too thin in the tails, which weights cannot repair. Student-t noise thickens them.
     noise = stats.multivariate_t(np.zeros(ndim), df=8 + ndim, seed=rng)
@@ -46,7 +46,7 @@ def corrected(
     points = []
     ratios = []
     while True:
-        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.problem.chunk_rows):
+        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.subject.chunk_rows):
             z, log_jacobian = transport(chunk.to(like))
             ratio = as_numpy(torch.add(*target.log_densities(z)) + log_jacobian) - noise.logpdf(as_numpy(chunk))
             points.append(z)

@@ -33,9 +33,10 @@ class Peak(NamedTuple):
 @torch.no_grad()
 def peaks(target: Target, seed: Seed) -> list[Peak]:
     """The distinct peaks that are reached from prior draws, the heaviest first."""
-    ndim = target.problem.ndim
+    ndim = target.ndim
     count = max(1, min(_STARTS, INVERSE_HESSIAN_ENTRIES // ndim**2))
-    starts = target.starts(count, torch_generator(seed, target.problem.probes.device))
+    starts = target.starts(count, torch_generator(seed, target.like.device))
+    target.require_gradient(starts)
     state = climb(target, target(starts), torch.full_like(starts[:, 0], REACH), progress=False)
     height = state.log_density()
     found = list[Peak]()
@@ -50,7 +51,7 @@ def _peak(target: Target, z: Tensor) -> Peak:
     def density(z: Tensor) -> Tensor:
         return torch.add(*target.log_densities(z))
 
-    precision = -hessian(density, z, target.problem.chunk_rows)
+    precision = -hessian(density, z, target.subject.chunk_rows)
     root, logdet = cholesky(precision)
     if not logdet.isfinite():  # z has about four units to a prior standard deviation
         return Peak(z, precision.diagonal().nan_to_num(0, 0, 0).clamp(min=1 / 16).sqrt().diag(), -math.inf)

@@ -17,7 +17,7 @@ from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
 from torchcal.modes import default_dtype
-from torchcal.problem import Problem
+from torchcal.problem.validity import where_finite
 from torchcal.seeds import Seed, seeded, torch_generator
 
 GUIDES = ("full-rank", "flow")
@@ -52,14 +52,13 @@ class Guide(nn.Module):
         x = self.shift + self.log_scale.exp() * (x + x @ self.shear.tril(-1).mT / math.sqrt(len(self.centre)))
         return self.centre + x @ self.root.mT, log_jacobian + self.log_scale.sum() + self.root.diagonal().log().sum()
 
-    def elbo(self, problem: Problem, particles: int, generator: torch.Generator) -> Tensor:
+    def elbo(self, target: Target, particles: int, generator: torch.Generator) -> Tensor:
         """log p − log q at each of the draws where the posterior is not zero."""
         like = self.centre
         noise = torch.randn(particles, len(like), generator=generator, dtype=like.dtype, device=like.device)
         z, log_jacobian = self(noise)
-        theta, to_theta = problem.prior.bijection(z)
-        log_q = -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian - to_theta
-        terms = problem.log_posterior(theta) - log_q
+        log_q = -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian
+        terms = where_finite(lambda rows: torch.add(*target.log_densities(rows)), z) - log_q
         return terms[terms.isfinite()]
 
 
@@ -108,12 +107,11 @@ def _train(guide: Guide, target: Target, rng: np.random.Generator, request: Requ
     for _ in range(_MOST_ROUNDS):
         history = []
         for _ in range(_STEPS_PER_ROUND):
-            terms = guide.elbo(target.problem, _PARTICLES, generator)
-            target.evaluations += _PARTICLES
+            terms = guide.elbo(target, _PARTICLES, generator)
             optimiser.zero_grad()
             if len(terms):
                 (-terms.mean()).backward(inputs=weights)  # a network in the model stays as it is
-                if nn.utils.clip_grad_norm_(weights, 10 * math.sqrt(target.problem.ndim)).isfinite():
+                if nn.utils.clip_grad_norm_(weights, 10 * math.sqrt(target.ndim)).isfinite():
                     optimiser.step()
                     history.append(terms.mean().item())
         if not history or request.exhausted():
@@ -132,8 +130,8 @@ def run(target: Target, request: Request, guide: str | Guide = "full-rank") -> R
     """A `Guide` is taken as already trained."""
     if not isinstance(guide, Guide):
         checked_kind(guide)
-    elif len(guide.centre) != target.problem.ndim:
-        raise InputError(f"The guide has {len(guide.centre)} unknowns, and the problem {target.problem.ndim}.")
+    elif len(guide.centre) != target.ndim:
+        raise InputError(f"The guide has {len(guide.centre)} unknowns, and the problem {target.ndim}.")
     rng = np.random.default_rng(request.seed)
     found = peaks(target, rng)
     if not isinstance(guide, Guide):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.hamiltonian.transition import Transition, metric_root, spans, transition, uniform
-from torchcal.inference.targets.target import State, Target
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import Target
 
 _FIRST_STEP = 0.3  # in posterior widths, as is the path
 _FIRST_PATH = 1.5
@@ -45,6 +46,7 @@ class Ensemble:
         self.target = target
         self.generator = generator
         self.state = target(target.starts(chains, generator))
+        target.require_gradient(self.state.z)
         self.root = self._metric([self.state])
         self.step = _FIRST_STEP
         self.path = _FIRST_PATH

@@ -30,7 +30,7 @@ class BatchedHMC(MCMCKernel):
 
     def __init__(self, problem: Problem | Target, chains: int = 32, seed: Seed = None) -> None:
         self.target = problem if isinstance(problem, Target) else Target(problem)
-        self.ensemble = Ensemble(self.target, chains, torch_generator(seed, self.target.problem.probes.device))
+        self.ensemble = Ensemble(self.target, chains, torch_generator(seed, self.target.like.device))
         self.warm_up = self.ensemble.warm_up()
 
     def setup(self, warmup_steps: int, *args: object, **kwargs: object) -> None:
@@ -43,7 +43,7 @@ class BatchedHMC(MCMCKernel):
 
     @initial_params.setter
     def initial_params(self, params: dict[str, Tensor]) -> None:
-        self.ensemble.state = self.target(self.target.bijection.inverse(params["theta"]))
+        self.ensemble.state = self.target(self.target.z(params["theta"]))
 
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._sites(self.ensemble.advance()[0].diverged)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal.inference.targets.target import State
+from torchcal.inference.targets.state import State
 
 _DIVERGENCE = 1000.0
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
-from torchcal.inference.targets.target import State, Target
-from torchcal.linalg.indexing import joined
-from torchcal.parameters.joint import Joint
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import Target
 
 
 class FitBatch:
@@ -30,25 +29,23 @@ class FitBatch:
         self.first = targets[0]
         self.count = len(targets)
         fixed = fixed or {}
-        problem = self.first.problem
-        if any(target.problem.names != problem.names for target in targets):
+        if any(target.names != self.first.names for target in targets):
             raise InputError("Problems that are fitted together must have the same parameters, in the same order.")
         self.members: dict[Target, list[int]] = defaultdict(list)
         for i, target in enumerate(targets):
             self.members[target].append(i)
         self.order = np.argsort(np.concatenate(list(self.members.values())))
         self.targets = list(targets)
-        self.like = problem.probes
+        self.like = self.first.like
         self.weights = as_tensor(np.ones(self.count) if weights is None else weights, self.like)[:, None]
-        self.free = [column for column in range(problem.ndim) if column not in fixed]
-        self.differentiable = all(target.problem.differentiable for target in self.members)
+        self.free = [column for column in range(self.first.ndim) if column not in fixed]
+        self.names = [name for column, name in enumerate(self.first.names) if column not in fixed]
+        self.differentiable = all(target.subject.differentiable for target in self.members)
         self.fixed = None
         if fixed:
-            theta = self.like[0].repeat(self.count, 1)
+            theta = self.first.theta(self.like.new_zeros(self.count, self.first.ndim))
             theta[:, list(fixed)] = as_tensor(np.column_stack(list(fixed.values())), theta)
-            self.fixed = torch.stack(
-                [target.bijection.inverse(row) for target, row in zip(targets, theta, strict=True)]
-            )
+            self.fixed = torch.cat([target.z(row) for target, row in zip(targets, theta[:, None], strict=True)])
 
     @property
     def follows_one_prior(self) -> bool:
@@ -58,11 +55,8 @@ class FitBatch:
     @property
     def hierarchical(self) -> np.ndarray:
         """The columns under priors of several parameters at once, if `draw` follows those priors exactly."""
-        prior = self.first.problem.prior
-        joint = [
-            columns for block, columns in zip(prior.blocks, prior.columns, strict=True) if isinstance(block, Joint)
-        ]
-        return joined([columns for columns in joint if self.follows_one_prior and len(columns) > 1])
+        columns = self.first.subject.joint_columns
+        return columns if self.follows_one_prior else columns[:0]
 
     def repeated(self, times: int) -> "FitBatch":
         """Each fit several times in a row."""
@@ -107,4 +101,4 @@ class FitBatch:
     def theta(self, z: Tensor) -> Tensor:
         """The free columns of θ."""
         whole = [target.theta(rows) for target, rows in zip(self.targets, self._whole(z), strict=True)]
-        return torch.stack(whole)[..., self.free]
+        return torch.stack(whole) if self.fixed is None else torch.stack(whole)[..., self.free]

@@ -1,36 +1,67 @@
-"""Tells whether two targets, in different runs or on different ranks, are of the same problem."""
+"""Tells by its behaviour whether a density is the one that an earlier run, or another rank, evaluated."""
 
-import hashlib
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.inference.targets.target import State, Target
-from torchcal.problem import Problem
+from torchcal.inference.targets.state import State, stacked
 
-_WITNESSES = 4
-
-
-def fingerprint(problem: Problem) -> str:
-    """Of the names, the priors' extents and the data. A model is known only by its values: see `reproduces`."""
-    digest = hashlib.sha256(repr(problem.names).encode() + np.stack(problem.prior.extent[:2]).tobytes())
-    for constraint in problem.constraints:
-        digest.update(constraint.y.cpu().numpy().tobytes() + constraint.active.tobytes())
-    return digest.hexdigest()
+_SCATTERED = 192  # of the probable rows, so that a change to 3% of the mass is all but sure to show
+_COLUMNS_WITH_EXTREMES = 32
+_IMPOSSIBLE = 16
+_PROBABLE_WITHIN = 12  # of the best log density, plus one for each dimension
+_MOST_UNSORTED = 2**20  # numbers
+_LEAST_TOLERANCE = 1e-6  # of a log density, since an ill-conditioned one depends on its place in the batch
 
 
-def witness(state: State) -> list[Tensor]:
-    """A few of the most probable rows: their z, log prior and log likelihood."""
-    best = state.take(state.log_density().argsort(descending=True)[:_WITNESSES])
-    return [best.z, best.log_prior, best.log_likelihood]
+class Witnesses:
+    """A selection of all the rows that a run has evaluated, among which are its draws.
+
+    It has probable ones from all over the run, the outermost of those on each flank, and some where the density was
+    zero or unknown. They cost no evaluation until they are checked.
+    """
+
+    def __init__(self, stored: list[Tensor] | None = None) -> None:
+        self.states = [] if stored is None else [State(*stored, stored[0][:, :0])]  # type: ignore[call-arg]
+        self.ranks = None if stored is None else torch.zeros_like(stored[1], device="cpu")  # the lowest are kept
+        self.unsorted = 0
+        self.generator = torch.Generator().manual_seed(0)
+
+    def add(self, state: State) -> None:
+        self.states.append(state._replace(gradient=state.z.new_zeros(len(state.z), 0)))
+        self.unsorted += state.z.numel()
+        if self.unsorted > _MOST_UNSORTED:
+            self.selected()
+
+    def selected(self) -> list[Tensor]:
+        """Their z, log prior and log likelihood."""
+        state = stacked(self.states)
+        ranks = torch.rand(len(state.z), generator=self.generator)
+        if self.ranks is not None:
+            ranks[: len(self.ranks)] = self.ranks
+        state = state.take(ranks.argsort())
+        density = state.log_density()
+        is_probable = density.isfinite() & (density >= density.max() - _PROBABLE_WITHIN - state.z.shape[1])
+        probable = is_probable.nonzero()[:, 0]
+        chosen = [probable[:_SCATTERED], density.isinf().nonzero()[:_IMPOSSIBLE, 0]]
+        if len(probable):
+            z = state.z[probable, :: -(-state.z.shape[1] // _COLUMNS_WITH_EXTREMES)]
+            chosen += [probable[z.argmin(0)], probable[z.argmax(0)]]
+        rows = torch.cat(chosen).unique()
+        self.states = [state.take(rows)]
+        self.ranks = ranks.sort().values[rows.cpu()]
+        self.unsorted = 0
+        return list(self.states[0][:3])
 
 
-def reproduces(target: Target, rows: list[Tensor]) -> bool:
-    """Whether the target gives a `witness` the same densities."""
-    z, *expected = (values.to(target.problem.probes) for values in rows)
-    found = target.evaluate(z, 1.0, gradient=False)
+def reproduces(evaluate: Callable[[Tensor], State], witnesses: list[Tensor]) -> bool:
+    """Whether `evaluate` gives these rows the same densities."""
+    z, *expected = witnesses
+    found = evaluate(z).cleaned()
     tolerance = torch.finfo(z.dtype).eps ** 0.55
-    return torch.allclose(
-        torch.stack([found.log_prior, found.log_likelihood]), torch.stack(expected), tolerance, tolerance
+    is_possible = (expected[0] + expected[1]).isfinite()
+    return torch.equal(found.log_density().isfinite(), is_possible) and all(
+        torch.allclose(now[is_possible], then[is_possible], tolerance, max(tolerance, _LEAST_TOLERANCE))
+        for now, then in zip(found[1:3], expected, strict=True)
     )

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
-from torchcal.inference.targets.identity import fingerprint, reproduces, witness
-from torchcal.inference.targets.target import State, Target
-from torchcal.problem import Problem
+from torchcal.inference.targets.identity import reproduces
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.subject import Subject
+from torchcal.inference.targets.target import Target
+from torchcal.parameters.centring import Centring
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -25,21 +27,22 @@ _LISTENING: tuple[str, Any] = ("listening", None)
 class SharedTarget(Target):
     """`fabric` is a launched Lightning Fabric."""
 
-    def __init__(self, problem: Problem, fabric: "Fabric") -> None:
-        super().__init__(problem)
+    def __init__(self, subject: Subject, fabric: "Fabric") -> None:
+        super().__init__(subject)
         self.fabric = fabric
-        self.local = Target(problem)
+        self.local = Target(subject)
         self.gathering = False
-        probed = self.local(self.bijection.inverse(problem.probes[:2]), gradient=False)
-        mark, rows = fabric.broadcast((fingerprint(problem), [values.cpu() for values in witness(probed)]))
-        is_same = mark == fingerprint(problem) and reproduces(self.local, rows)
-        if not self._from_all(problem.probes.new_tensor(is_same)).all():
+        probed = self.local(as_tensor([[0.0], [0.5]], self.like).expand(-1, self.ndim), gradient=False)
+        mark, rows = fabric.broadcast((subject.fingerprint(), [values.cpu() for values in probed[:3]]))
+        is_same = mark == subject.fingerprint() and reproduces(self.local.evaluate, [v.to(self.like) for v in rows])
+        if not self._from_all(self.like.new_tensor(is_same)).all():
             raise InputError("The ranks hold different problems. Build the same one on each, with a fixed seed if any.")
         self.evaluations += 4 * fabric.world_size
 
-    def evaluate(self, z: Tensor, beta: Tensor | float, gradient: bool) -> State:
+    def evaluate(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = False) -> State:
         self.evaluations += len(z)
-        request = z.detach().cpu(), as_tensor(beta, z).expand(len(z)).cpu(), gradient
+        centring = torch.stack(self.centring).cpu()
+        request = z.detach().cpu(), as_tensor(beta, z).expand(len(z)).cpu(), gradient, centring
         self.fabric.broadcast(("evaluate", request))
         return self._gathered(*request)
 
@@ -47,9 +50,10 @@ class SharedTarget(Target):
         """(ranks, ...)"""
         return cast(Tensor, self.fabric.all_gather(own))
 
-    def _gathered(self, z: Tensor, beta: Tensor, gradient: bool) -> State:
-        z = z.to(self.problem.probes)
-        beta = beta.to(self.problem.probes)
+    def _gathered(self, z: Tensor, beta: Tensor, gradient: bool, centring: Tensor) -> State:
+        z = z.to(self.like)
+        beta = beta.to(self.like)
+        self.local.recentre(Centring(*centring.to(self.like)))
         self.gathering = True
         size = self.fabric.world_size
         rank = self.fabric.global_rank

@@ -1,10 +1,11 @@
-"""A problem as the samplers see it: in unconstrained coordinates, with gradients."""
+"""A subject during one run: with gradients, a budget, and a record of what went wrong."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -12,9 +13,13 @@ from torch import Tensor
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.inference.advice import mostly_invalid
+from torchcal.inference.targets.identity import Witnesses
+from torchcal.inference.targets.of_problem import ProblemSubject
+from torchcal.inference.targets.state import State, stacked
+from torchcal.inference.targets.subject import Subject
 from torchcal.parameters import Parameter
+from torchcal.parameters.centring import Centring
 from torchcal.problem import Problem
-from torchcal.problem.validity import on_valid
 from torchcal.seeds import Seed
 
 _MOST_INITS = 64
@@ -23,27 +28,8 @@ _MOST_INITS = 64
 Init: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]
 
 
-class State(NamedTuple):
-    """One row for each chain or particle. The prior includes the Jacobian; the gradient is at some β."""
-
-    z: Tensor
-    log_prior: Tensor
-    log_likelihood: Tensor
-    gradient: Tensor
-
-    def log_density(self, beta: Tensor | float = 1.0) -> Tensor:
-        return self.log_prior + beta * self.log_likelihood
-
-    def take(self, rows: Tensor) -> "State":
-        return State(*(values[rows] for values in self))
-
-    def where(self, keep: Tensor, other: "State") -> "State":
-        return State(
-            *(
-                torch.where(keep if a.ndim == keep.ndim else keep[..., None], a, b)
-                for a, b in zip(self, other, strict=True)
-            )
-        )
+class GradientError(InputError):
+    """The density has a value, but its gradient is NaN."""
 
 
 def seed_from(generator: torch.Generator) -> int:
@@ -57,26 +43,32 @@ class Ledger:
     evaluations: int = 0
     overdrawn: bool = False
     notes: list[str] = field(default_factory=list)
+    failures: int = 0  # evaluations that gave NaN
+    centring: Centring | None = None
 
 
 class Target:
-    """prior × likelihood^β over z. It counts the rows that it evaluates, and a call evaluates none past `budget`."""
+    """prior × likelihood^β over z. It counts the rows that it evaluates, and a call evaluates none past `budget`.
 
-    latest: State
+    Its θ and `names` leave out the columns that cannot vary, such as a correlation matrix's diagonal.
+    """
 
-    def __init__(self, problem: Problem, jacobian: bool = True) -> None:
-        if not isinstance(problem, Problem):
+    def __init__(self, subject: Subject | Problem, jacobian: bool = True) -> None:
+        if not isinstance(subject, Subject | Problem):
             raise InputError(
-                f"Expected a Problem, not {type(problem).__name__}. Build it with tc.Problem([constraint])."
+                f"Expected a Problem, not {type(subject).__name__}. Build it with tc.Problem([constraint])."
             )
-        if not problem.ndim:
-            raise InputError("The problem has no parameters to fit.")
-        self.problem = problem
-        self.bijection = problem.prior.bijection
+        self.subject = subject if isinstance(subject, Subject) else ProblemSubject(subject)
+        self.ndim = self.subject.ndim
+        self.like = self.subject.like
+        self.varying = np.flatnonzero(self.subject.bounds[:, 0] < self.subject.bounds[:, 1])
+        self.names: list[str] = np.take(self.subject.names, self.varying).tolist()
         self.jacobian = jacobian
         self.ledger = Ledger()
         self.budget = math.inf
         self.init: Tensor | None = None  # rows of z
+        self.witnesses: Witnesses | None = None  # kept only for a checkpoint
+        self.non_centred = Centring.none(self.ndim, self.like)
 
     @property
     def evaluations(self) -> int:
@@ -90,89 +82,137 @@ class Target:
     def remaining(self) -> float:
         return self.budget - self.evaluations
 
-    def start_at(self, init: Init) -> None:
-        """`init` is one θ, rows of them, or a mapping from each parameter or its name to a value."""
-        problem = self.problem
-        try:
-            if isinstance(init, Mapping):
-                labels = problem.layout.labels
-                given = {
-                    labels.get(key, key) if isinstance(key, Parameter) else key: value for key, value in init.items()
-                }
-                if set(given) != set(labels.values()):
-                    raise ValueError(f"it names {list(given)}")
-                init = torch.cat([as_tensor(given[name]).expand(p.shape).flatten() for p, name in labels.items()])
-            theta = torch.atleast_2d(as_tensor(init, problem.probes)).detach()
-            if theta.ndim > 2 or theta.shape[1] != problem.ndim or not len(theta):
-                raise ValueError(f"it has shape {tuple(theta.shape)}")
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"init= needs a number for each of {problem.names}, but {error}.") from error
-        inside = (theta >= self.bijection.lower) & (theta <= self.bijection.upper) & theta.isfinite()
-        for row, column in (~inside).nonzero().tolist():
-            raise InputError(
-                f"init= puts {problem.names[column]} at {theta[row, column]:g}, "
-                f"outside its bounds {problem.bounds[column].tolist()}."
-            )
-        z = self.bijection.inverse(theta[:: math.ceil(len(theta) / _MOST_INITS)])
-        if not self(z, gradient=False).log_density().isfinite().all():
-            raise InputError("The posterior is zero at init=. Start where the prior and the model are defined.")
-        self.init = z
+    # Between z and θ.
+
+    @property
+    def centring(self) -> Centring:
+        return self.ledger.centring or self.non_centred
+
+    def recentre(self, centring: Centring) -> None:
+        """Changes what z means."""
+        self.ledger.centring = centring
+        self.witnesses = self.witnesses and Witnesses()
 
     def theta(self, z: Tensor) -> Tensor:
-        return self.bijection(z)[0]
+        rows = z.reshape(-1, self.ndim).split(self.subject.chunk_rows)
+        theta = torch.cat([self.subject.constrain(chunk, self.centring) for chunk in rows])
+        return (theta if theta.shape[1] == len(self.names) else theta[:, self.varying]).reshape(*z.shape[:-1], -1)
+
+    def whole(self, theta: Tensor) -> Tensor:
+        """With the constant columns too."""
+        if len(self.names) == len(self.subject.names):
+            return theta
+        whole = as_tensor(self.subject.bounds[:, 0], theta).repeat(*theta.shape[:-1], 1)
+        whole[..., self.varying] = theta
+        return whole
+
+    def z(self, whole: Tensor) -> Tensor:
+        return self.centring.standardised(self.subject.frames(whole))
+
+    # The density.
 
     def log_densities(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The log prior and log likelihood, which may be NaN."""
+        """The log prior and log likelihood, which may be NaN, for the caller to differentiate."""
         self.evaluations += len(z)
-        theta, log_jacobian = self.bijection(z)
-        log_prior = self.problem.prior(theta)
-        log_likelihood = on_valid(
-            lambda rows: self.problem.evaluate(rows).log_likelihood(), theta, log_prior.isfinite()
-        )
-        return log_prior + log_jacobian if self.jacobian else log_prior, log_likelihood
+        log_prior, log_likelihood = self.subject.log_densities(z, self.centring, self.jacobian)
+        self.ledger.failures += int((log_prior + log_likelihood).isnan().sum())
+        return log_prior, log_likelihood
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
         """An invalid row has a log likelihood of −inf and no gradient. `beta` may be one for each row."""
         if len(z) <= self.remaining:
-            self.latest = self.evaluate(z, beta, gradient)
-            return self.latest
+            state = self.evaluate(z, beta, gradient)
+            self.ledger.failures += int(state.is_unknown().sum())
+            state = state.cleaned()
+            if self.witnesses:
+                self.witnesses.add(state)
+            return state
         # Rows past the budget count as invalid, so that no move goes to them.
         self.ledger.overdrawn = True
         n = int(max(self.remaining, 0))
-        nothing = torch.full_like(z[:, 0], -torch.inf)
-        state = State(z, nothing, nothing, torch.zeros_like(z))
-        if n:
-            paid = self(z[:n], as_tensor(beta, z).expand(len(z))[:n], gradient)
-            state = State(*(torch.cat([head, tail[n:]]) for head, tail in zip(paid, state, strict=True)))
-        return state
+        nothing = torch.full_like(z[n:, 0], -torch.inf)
+        unpaid = State(z[n:], nothing, nothing, torch.zeros_like(z[n:]))
+        return stacked([self(z[:n], as_tensor(beta, z).expand(len(z))[:n], gradient), unpaid]) if n else unpaid
 
-    def evaluate(self, z: Tensor, beta: Tensor | float, gradient: bool) -> State:
-        if len(z) > (rows := self.problem.chunk_rows):
+    def evaluate(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = False) -> State:
+        """Whatever the budget, and with any NaN left in."""
+        if len(z) > (rows := self.subject.chunk_rows):
             chunks = zip(z.split(rows), as_tensor(beta, z).expand(len(z)).split(rows), strict=True)
-            return State(*map(torch.cat, zip(*(self.evaluate(*chunk, gradient) for chunk in chunks), strict=True)))
+            return stacked([self.evaluate(*chunk, gradient) for chunk in chunks])
+        self.evaluations += len(z)
         with torch.set_grad_enabled(gradient):
             z = z.detach().requires_grad_(gradient)
-            log_prior, log_likelihood = self.log_densities(z)
+            log_prior, log_likelihood = self.subject.log_densities(z, self.centring, self.jacobian)
             slope = torch.autograd.grad((log_prior + beta * log_likelihood).sum(), z)[0] if gradient else 0 * z
-        parts = (part.detach().nan_to_num(-torch.inf, -torch.inf, -torch.inf) for part in (log_prior, log_likelihood))
-        return State(z.detach(), *parts, slope.nan_to_num(0, 0, 0))  # type: ignore[call-arg]
+        return State(z.detach(), log_prior.detach(), log_likelihood.detach(), slope)
+
+    def require_gradient(self, z: Tensor) -> None:
+        """Refuses to go on if it is NaN at half of these rows, where the density is finite."""
+        if len(z) > self.remaining:
+            return
+        is_nan = self.evaluate(z, gradient=True).gradient.isnan()
+        if is_nan.any(1).double().mean() >= 0.5:
+            names = list(dict.fromkeys(np.compress(as_numpy(is_nan.any(0)), self.subject.coordinate_names())))
+            raise GradientError(
+                f"The density is finite, but its gradient in {', '.join(names[:8])} is NaN, as at "
+                f"{self.describe(z[is_nan.any(1)][0])}. The usual cause is a root, power or logarithm of zero or less "
+                "in the branch that torch.where discards: guard its input too, as in "
+                'torch.where(x > 0, torch.where(x > 0, x, 1.0).sqrt(), 0.0). method="tempered" can do without.'
+            )
+
+    def describe(self, z: Tensor) -> str:
+        """One point, by its first few values."""
+        values = [f"{name} = {value:.4g}" for name, value in zip(self.names[:6], self.theta(z).tolist(), strict=False)]
+        return ", ".join(values) + (", ..." if len(self.names) > len(values) else "")
+
+    # Where to start.
+
+    def start_at(self, init: Init) -> None:
+        """`init` is one θ, rows of them, or a mapping from each parameter or its name to a value."""
+        subject = self.subject
+        try:
+            if isinstance(init, Mapping):
+                labels = subject.labels
+                given = {
+                    labels.get(key, key) if isinstance(key, Parameter) else key: value for key, value in init.items()
+                }
+                if set(given) != set(subject.shapes):
+                    raise ValueError(f"it names {list(given)}")
+                init = torch.cat([as_tensor(given[name]).expand(s).flatten() for name, s in subject.shapes.items()])
+            theta = torch.atleast_2d(as_tensor(init, self.like)).detach()
+            if theta.ndim > 2 or theta.shape[1] != len(subject.names) or not len(theta):
+                raise ValueError(f"it has shape {tuple(theta.shape)}")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"init= needs a number for each of {subject.names}, but {error}.") from error
+        lower, upper = as_tensor(subject.bounds.T, theta)
+        for row, column in (~((theta >= lower) & (theta <= upper) & theta.isfinite())).nonzero().tolist():
+            raise InputError(
+                f"init= puts {subject.names[column]} at {theta[row, column]:g}, "
+                f"outside its bounds {subject.bounds[column].tolist()}."
+            )
+        z = self.z(theta[:: math.ceil(len(theta) / _MOST_INITS)])
+        if not self(z, gradient=False).log_density().isfinite().all():
+            raise InputError("The posterior is zero at init=. Start where the prior and the model are defined.")
+        self.init = z
 
     def draw(self, n: int, seed: Seed) -> Tensor:
-        return self.bijection.inverse(as_tensor(self.problem.sample_prior(n, seed), self.problem.probes))
+        return self.subject.draw(n, seed, self.centring)
 
     def survey(self, z: Tensor, valid: Tensor) -> None:
         """Takes note of where draws from the prior were invalid."""
-        self.ledger.notes = mostly_invalid(as_numpy(self.theta(z)), as_numpy(valid), self.problem.names)
+        theta = as_numpy(self.theta(z)) if valid.double().mean() < 0.5 else np.empty(0)
+        self.ledger.notes = mostly_invalid(theta, as_numpy(valid), self.names)
 
     @torch.no_grad()
     def starts(self, n: int, generator: torch.Generator) -> Tensor:
         """Points about `init`, or else the n most probable of several times as many prior draws."""
-        like = self.problem.probes
+        like = self.like
+        can_draw = self.subject.can_draw
         found = []
         before = self.evaluations
 
         def noise(count: int) -> Tensor:
-            return torch.randn(count, self.problem.ndim, generator=generator, dtype=like.dtype, device=like.device)
+            return torch.randn(count, self.ndim, generator=generator, dtype=like.dtype, device=like.device)
 
         if self.init is not None:
             centres = self.init[torch.arange(n, device=like.device) % len(self.init)]
@@ -180,13 +220,11 @@ class Target:
             return torch.where(self(z, gradient=False).log_density().isfinite()[:, None], z, centres)
         for wanted in (8 * n, 64 * n):
             count = int(min(wanted, self.remaining / 3))
-            z = self.draw(count, seed_from(generator)) if self.problem.prior.can_draw else 8 * noise(count)
+            z = self.draw(count, seed_from(generator)) if can_draw else self.subject.guesses(noise(count))
             density = self(z, gradient=False).log_density()
-            if self.problem.prior.can_draw:
+            if can_draw:
                 self.survey(z, density.isfinite())
-            z = z[density.isfinite()]
-            density = density[density.isfinite()]
-            found.append(z[density.argsort(descending=True)])
+            found.append(z[density.argsort(descending=True)[: int(density.isfinite().sum())]])
             if sum(map(len, found)) >= n:
                 break
         if not len(z := torch.cat(found)):
@@ -194,13 +232,8 @@ class Target:
         return z[torch.arange(n, device=z.device) % len(z)]
 
     def nowhere_finite(self, draws: int) -> InputError:
-        prediction = torch.cat([*self.problem.predict(self.problem.probes[0])])
-        cause = (
-            "the covariance is not positive definite"
-            if prediction.isfinite().all()
-            else "the prediction is NaN or infinite, or outside the comparison's space"
-        )
+        middle = self.subject.constrain(self.like.new_zeros(1, self.ndim), self.centring)
         return InputError(
-            f"The likelihood is zero at all of {draws} draws from the prior; at the prior's median {cause}. "
-            "Bound the parameters to where the model is defined, or give such a point as init=."
+            f"The likelihood is zero at all of {draws} draws from the prior, such as its middle. "
+            f"{self.subject.why_undefined(middle)} If it is defined somewhere, give such a point as init=."
         )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.hamiltonian.transition import uniform
-from torchcal.inference.targets.target import State, seed_from
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import seed_from
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
 from torchcal.inference.tempered.moves import Moves, Populations, extended, swapped_in_pairs, take
 from torchcal.inference.tempered.phases import Annealing, History

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.targets.batch import FitBatch
-from torchcal.inference.targets.target import State
+from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.mixture import Mixture
 from torchcal.seeds import torch_generator
 
@@ -51,11 +51,10 @@ class BatchFromStart(FitBatch):
 
     def _log_reference(self, z: Tensor) -> Tensor:
         rows = z.flatten(0, 1)
-        prior = self.first.problem.prior
         value = self.reference.log_prob(rows[None])[0]
-        if prior.can_draw:
-            theta, log_jacobian = prior.bijection(rows)
-            value = torch.logaddexp(value, (prior(theta) + log_jacobian).nan_to_num(-torch.inf)) - math.log(2)
+        if self.first.subject.can_draw:
+            log_prior = self.first.subject.log_prior(rows, self.first.centring)
+            value = torch.logaddexp(value, log_prior.nan_to_num(-torch.inf)) - math.log(2)
         return value.view(z.shape[:2])
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
@@ -69,6 +68,6 @@ class BatchFromStart(FitBatch):
 
     def draw(self, n: int, rng: np.random.Generator) -> Tensor:
         z = self.reference.sample(self.count * n, torch_generator(rng, self.like.device)).view(self.count, n, -1)
-        if self.first.problem.prior.can_draw:
+        if self.first.subject.can_draw:
             z[:, ::2] = super().draw(len(z[0, ::2]), rng)
         return z

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchcal.inference.hamiltonian.transition import metric_root, transition, uniform
 from torchcal.inference.targets.batch import FitBatch
-from torchcal.inference.targets.target import State, seed_from
+from torchcal.inference.targets.state import State
+from torchcal.inference.targets.target import seed_from
 from torchcal.inference.tempered.mixture import Mixture
 
 # Below this acceptance of jumps the mixture is too rough a guide, and gradients are worth their cost.

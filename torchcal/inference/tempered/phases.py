@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcal.inference.convergence import Run
-from torchcal.inference.targets.target import State
+from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.mixture import Mixture
 from torchcal.inference.tempered.moves import Populations

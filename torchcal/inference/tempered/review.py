@@ -32,7 +32,7 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
     shape = (populations // 2, 2 * count, length)
     draws = as_numpy(fits.theta(z.flatten(1, 2))).reshape(*shape, -1)
     diverged = as_numpy(torch.cat(chains.diverged, 2)).reshape(shape)
-    names = np.take(fits.first.problem.names, fits.free).tolist()
+    names = fits.names
 
     log_z, own_errors = (as_numpy(values).reshape(-1, 2) for values in chains.evidence())
     log_z_gap = np.ptp(log_z, axis=1)

@@ -62,7 +62,7 @@ def default_budget(ess: float, differentiable: bool) -> float:
 
 def run(target: Target, request: Request) -> Run:
     """One fit, from the prior or from the target's given start."""
-    if target.init is None and not target.problem.prior.can_draw:
+    if target.init is None and not target.subject.can_draw:
         raise InputError(
             "A joint prior cannot be drawn from. Give a start as init=, or give the prior a prior_transform(u) method."
         )
@@ -299,7 +299,7 @@ class Tempered:
     def forecast(self) -> str:
         """How long a fit without gradients will take, from the time of one evaluation."""
         start = time.perf_counter()
-        self.target(self.target.bijection.inverse(self.target.problem.probes[:1]), gradient=False)
+        self.target(self.fits.like.new_zeros(1, self.ndim), gradient=False)
         seconds = time.perf_counter() - start
         constant, per_dimension = self.schedule.forecast_per_particle
         before_chains = 2 * self._first_particles() * (constant + per_dimension * self.ndim)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchcal.inference.checkpoint import Attributes
-from torchcal.inference.targets.target import State
+from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.moves import Populations
 from torchcal.inference.tempered.phases import Annealing, History, Phase, Refining, Round, Sampling, Snapshot, Starting

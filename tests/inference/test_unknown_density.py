@@ -1,0 +1,83 @@
+"""A point where the density could not be computed is not one where it is zero."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from simple import X, comparison, normal, problem
+
+import torchcal as tc
+
+SD = 0.5 / np.linalg.norm(X)  # of the slope
+
+
+def slope_problem(fn, *others, **options):
+    return problem(comparison(y=2 * X, y_err=0.5, model=tc.Model(fn, [*others, normal("a", sd=50)], **options)))
+
+
+def undefined_above(edge, value=torch.nan):
+    return lambda x, a: torch.where(a > edge, value, a) * x
+
+
+@pytest.mark.parametrize("method", ["tempered", "hmc", "laplace"])
+@pytest.mark.parametrize("missing", [0.4, 0.04])
+def test_a_posterior_that_is_cut_off_by_nan_has_not_converged(method, missing):
+    edge = stats.norm(2, SD).isf(missing)
+    with pytest.warns(tc.ConvergenceWarning, match=r"cut off where its density is NaN, mostly with a above 2\.[01]"):
+        posterior = tc.sample(slope_problem(undefined_above(edge)), method, seed=0, ess=1000)
+    assert "the prediction is NaN" in posterior.messages[0]
+
+
+def test_the_edge_is_found_among_parameters_that_have_none():
+    def fn(x, others, a):
+        return torch.where(a < 2 - SD, torch.nan, a) * x + 0 * others.sum()
+
+    with pytest.warns(tc.ConvergenceWarning, match=r"with a below 1\.9"):
+        tc.sample(slope_problem(fn, normal("others", shape=9)), seed=0, ess=1000)
+
+
+def test_an_edge_that_hides_next_to_nothing_is_let_pass():
+    assert tc.sample(slope_problem(undefined_above(stats.norm(2, SD).isf(0.001))), seed=0, ess=1000).converged
+
+
+def test_an_edge_where_the_density_has_died_away_is_let_pass():
+    """The posterior is lognormal, and steps as wide as it often go below zero."""
+    model = tc.Model(lambda x, a: a * x, [normal("a")])
+    p = problem(comparison(y=2 * X, y_err=2 * X, model=model, space=tc.transforms.log))
+    assert tc.sample(p, seed=0, ess=1000).converged
+
+
+def test_an_infinite_prediction_means_zero_density():
+    p = slope_problem(undefined_above(2.0, torch.inf))
+    correlated = problem(p.constraints[0].comparisons[0], tc.terms.offset(magnitude=0.01))
+    assert tc.sample(correlated, seed=0, ess=500).converged
+
+
+def test_a_covariance_that_cannot_be_factored_is_named():
+    def matrix(c, log_length):
+        return torch.exp(-(((c.x[:, None] - c.x) / log_length.exp()) ** 2) / 2)
+
+    x = np.linspace(0, 1, 25)
+    exact = tc.Comparison(tc.Dataset(x, np.cos(x), 1e-9), tc.Model(lambda x: 0.0))
+    with pytest.warns(tc.ConvergenceWarning, match="constraint 0 is not positive definite"):
+        tc.sample(problem(exact, tc.Term(matrix, [normal("log_length", -2, 1)])), seed=0, max_evaluations=60_000, ess=200)
+
+
+def test_each_fit_of_a_batch_is_checked():
+    problems = [slope_problem(undefined_above(edge)) for edge in (2.0, 9.0)]
+    with pytest.warns(tc.ConvergenceWarning, match="1 of 2 fits"):
+        assert [fit.converged for fit in tc.sample_together(problems, seed=0, ess=300)] == [False, True]
+
+
+@pytest.mark.parametrize("method", ["hmc", "nuts", "laplace", "svi"])
+def test_a_nan_gradient_is_named_at_once(method):
+    calls = []
+
+    def threshold(x, b, a):
+        calls.append(None)
+        return b + torch.where(x > a, (x - a).sqrt(), 0.0)
+
+    model = tc.Model(threshold, [normal("b"), tc.Parameter("a", bounds=(1.5, 3))])
+    with pytest.raises(tc.InputError, match="its gradient in a is NaN"):
+        tc.sample(problem(comparison(model=model)), method, seed=0)
+    assert len(calls) < 20
