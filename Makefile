@@ -50,7 +50,7 @@ ci: lint test test-devices test-sanitizers install-check
 gpu-check: $(INSTALLED)
 	$(BIN)/python scripts/gpu_check.py
 
-BENCHMARKS := $(addprefix bench-,conditional covariance cryoem global_potential optical_model overhead samplers smoothing transformation)
+BENCHMARKS := $(addprefix bench-,conditional covariance cryoem global_potential hierarchies optical_model overhead samplers smoothing transformation)
 JITR := .venv-jitr/bin/python
 ENTRIES ?= $(or $(TORCHCAL_REFERENCE),$(error Set TORCHCAL_REFERENCE, or ENTRIES to EXFOR entries))/reactions/exfor_nucleon_elastic.tar.xz
 
@@ -65,6 +65,7 @@ $(BENCHMARKS): bench-%: .venv/bench-installed
 
 bench-global_potential bench-optical_model bench-samplers: .venv-jitr/installed
 bench-global_potential: OPTIONS = $(ENTRIES) --peer $(JITR)
+bench-hierarchies: OPTIONS = $(POSTERIORS)
 bench-optical_model: OPTIONS = --peer $(JITR)
 bench-samplers: OPTIONS = --jitr $(JITR)
 

@@ -4,6 +4,7 @@ import math
 
 import gpytorch
 import numpy as np
+import pyro
 import pytest
 import torch
 from torch import nn
@@ -82,3 +83,29 @@ def test_a_dormand_prince_step_and_its_interpolant_follow_an_exponential():
     assert 0 < error.abs() < 1e-7
     middle = sum(c * 0.5**power for power, c in enumerate(method.interpolant(start, end, stages)))
     np.testing.assert_allclose(middle, math.exp(0.05), atol=1e-7)
+
+
+def test_writes_operators_and_the_jit_are_seen_for_what_they_are():
+    tensor = torch.zeros(2)
+    before = internals.times_written(tensor)
+    tensor[:1].add_(1)
+    assert internals.times_written(tensor) == before + 1
+    assert internals.is_operator(torch.ops.aten.add) and internals.is_operator(torch.ops.aten.add.Tensor)
+    assert not internals.is_operator(torch.add)
+    seen = []
+
+    def traced(x):
+        with internals.outside_jit():
+            seen.append(torch.jit.is_tracing())
+        seen.append(torch.jit.is_tracing())
+        return x + 1
+
+    torch.jit.trace(traced, tensor, check_trace=False)
+    assert seen == [False, True]
+
+
+def test_pyros_masks_and_enumerated_dimensions_can_be_read():
+    assert internals.mask_of(pyro.distributions.Normal(0.0, 1.0).mask(False)) is False
+    with pyro.poutine.trace() as tracer, pyro.poutine.enum(first_available_dim=-3):
+        pyro.sample("k", pyro.distributions.Bernoulli(0.5), infer={"enumerate": "parallel"})
+    assert list(internals.enumerated_dimensions(tracer.trace.nodes["k"])) == [-3]

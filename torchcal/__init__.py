@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     )
     from torchcal.models import Model, ODEModel
     from torchcal.parameters import Parameter
-    from torchcal.problem import Problem, projected
+    from torchcal.problem import Derived, Problem, projected
     from torchcal.reactions import from_measurement
     from torchcal.smoothing.empirical_bayes import empirical_bayes
     from torchcal.terms import Term
@@ -61,6 +61,7 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Derived",
     "Emulator",
     "Gaussian",
     "InputError",
@@ -115,7 +116,7 @@ _NAMES_OF = {
     "likelihoods": "Binomial Censored Chi2 Gaussian Likelihood Mixture Pointwise PointwiseStudentT Poisson StudentT",
     "models": "Model ODEModel",
     "parameters": "Parameter",
-    "problem": "Problem projected",
+    "problem": "Derived Problem projected",
     "reactions": "from_measurement",
     "smoothing.empirical_bayes": "empirical_bayes",
     "declarations": "Comparison Constraint Dataset uncertain_x",

@@ -1,15 +1,19 @@
 """Pyro distributions from functions of rows."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from pyro import poutine
 from pyro.distributions import TorchDistribution
 from torch import Size, Tensor
+from torch.autograd.function import once_differentiable
 from torch.distributions import constraints
 
 from torchcal.arrays import ArrayLike, as_tensor
+from torchcal.execution import batched
+from torchcal.internals import is_mapped, outside_jit
 from torchcal.linalg import Covariance
 from torchcal.linalg.covariance import Blocks
 from torchcal.linalg.indexing import Partition
@@ -56,13 +60,54 @@ class FromRows(TorchDistribution):
         batch = torch.broadcast_shapes(self.batch_shape, leading)
         with default_dtype(like.dtype):
             value = _rows(value, self.event_dim, batch) if leading else value
-            return self.score(value, *(_rows(*a, batch) for a in self.arguments)).expand(batch.numel()).reshape(batch)
+            return self._scored(value, [_rows(*a, batch) for a in self.arguments]).reshape(batch)
+
+    def _scored(self, value: Tensor, arguments: Sequence[Tensor]) -> Tensor:
+        """(rows,). `score` may branch on its values, so the points of an enclosing vmap become more rows."""
+        if torch.jit.is_tracing():
+            return _Untraced.apply(lambda value, *rest: self._scored(value, rest), value, *arguments)
+        if not is_mapped(value, *arguments):
+            return self.score(value, *arguments).expand(len(arguments[0]))
+        is_shared = value.ndim == self.event_dim and not is_mapped(value)
+        tensors = arguments if is_shared else [*arguments, value.expand(len(arguments[0]), *self.event_shape)]
+
+        def score(*mapped: Tensor) -> Tensor:
+            leading = mapped[0].shape[: mapped[0].ndim - self.arguments[0][1]]
+            rows = [tensor.flatten(0, len(leading) - 1) for tensor in mapped]
+            return self._scored(value if is_shared else rows.pop(), rows).reshape(leading)
+
+        return batched(score)(*tensors)
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         batch = Size(sample_shape) + self.batch_shape
         with default_dtype(self.arguments[0][0].dtype):
             return self.draw(*(_rows(*a, batch) for a in self.arguments)).reshape(batch + self.event_shape)
+
+
+class _Kept(Protocol):
+    graph: tuple[Tensor, ...]
+
+
+class _Untraced(torch.autograd.Function):
+    """torch.jit keeps this as a call of Python. It cannot follow vmap, and would bake in a branch or a native call."""
+
+    @staticmethod
+    def forward(ctx: _Kept, fn: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        with outside_jit(), torch.enable_grad(), default_dtype(arguments[-1].dtype):
+            leaves = [a.detach().requires_grad_() if a.requires_grad else a for a in arguments]
+            result = fn(*leaves)
+            value = result.detach()
+        ctx.graph = (result, *leaves)  # which the jit would take for constants, if they were saved as usual
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Kept, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        result, *leaves = ctx.graph
+        varying = [leaf for leaf in leaves if leaf.requires_grad]
+        found = iter(torch.autograd.grad(result, varying, cotangent, allow_unused=True) if result.requires_grad else ())
+        return None, *(next(found, None) if leaf.requires_grad else None for leaf in leaves)
 
 
 def _rows(value: Tensor, own: int, batch: Size) -> Tensor:

@@ -5,9 +5,9 @@ A new release of torch, gpytorch or torchdiffeq may change these without notice,
 
 import copy
 import ctypes
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,17 @@ def outside_transforms() -> AbstractContextManager[object]:
     return temporarily_clear_interpreter_stack()
 
 
+@contextmanager
+def outside_jit() -> Iterator[None]:
+    """`torch.jit.trace` does not follow this block. Otherwise it follows even the inside of an `autograd.Function`."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def plain_values(tensor: Tensor) -> np.ndarray:
     """The numbers in a tensor, even inside a transform. Under vmap there is one more axis, in any place."""
     with torch._C._DisableFuncTorch():
@@ -51,6 +62,26 @@ def validates_by_default() -> bool:
 
 def stop_validating(distribution: Distribution) -> None:
     distribution._validate_args = False
+
+
+def is_operator(value: object) -> bool:
+    """Whether it is one of `torch.ops`, whose calls a record keeps whole."""
+    return isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def times_written(tensor: Tensor) -> int:
+    """How often it, or a view of its memory, has been changed in place."""
+    return tensor._version
+
+
+def mask_of(distribution: Distribution) -> Tensor | bool:
+    """That of a Pyro distribution which `.mask()` made."""
+    return distribution._mask  # type: ignore[attr-defined]
+
+
+def enumerated_dimensions(site: Mapping[str, Any]) -> dict[int, int]:
+    """For a site that ran under Pyro's enumeration, the number of the variable along each dimension."""
+    return site["infer"].get("_dim_to_id", {})
 
 
 def shallow_copy(module: AnyModule) -> AnyModule:

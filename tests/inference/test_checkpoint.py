@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from simple import Y, comparison, normal, problem
+from simple import Y, comparison, exact, normal, problem
 
 import torchcal as tc
 from torchcal.cli import main
@@ -22,6 +22,7 @@ class Line:
         self.problem = problem(comparison(y=y, model=tc.Model(self.predict, [normal("m", sd=sd), normal("b")])))
 
     def predict(self, x, m, b):
+        x.numpy()  # so that it is never recorded, and sees every call
         self.calls += 1
         if self.calls == self.fatal:
             raise KeyboardInterrupt
@@ -79,7 +80,7 @@ def test_another_problem_or_setting_is_refused_and_the_file_kept(tmp_path):
     for other in (Line(bend=1e-5), Line(y=Y + 1e-12), Line(sd=5.01)):
         with pytest.raises(tc.InputError, match="another problem"):
             tc.sample(other.problem, ess=200, checkpoint=path)
-    for change in ({"seed": 1}, {"ess": 300}, {"method": "hmc"}, {"init": [2, 0]}):
+    for change in ({"seed": 1}, {"chains": 16}, {"method": "hmc"}, {"init": [2, 0]}):
         with pytest.raises(tc.InputError, match=f"from a run with {next(iter(change))}="):
             tc.sample(Line().problem, **{"ess": 200} | change, checkpoint=path)
     assert path.read_bytes() == before
@@ -195,3 +196,32 @@ def test_two_ranks_share_the_work_and_give_the_same_draws(project):
     assert len((project / "calls1").read_text()) > len((project / "calls0").read_text()) / 2
     assert [path.name for path in (project / "runs").iterdir()] == ["line"]
     assert_as_if_run_plainly(project)
+
+
+@pytest.mark.parametrize("method", ["tempered", "hmc"])
+def test_a_larger_ess_keeps_the_draws_and_adds_to_them(tmp_path, method):
+    first = tc.sample(problem(), method, seed=0, ess=300, chains=8, checkpoint=tmp_path / "run.pt")
+    second = tc.sample(problem(), method, ess=2500, chains=8, checkpoint=tmp_path / "run.pt")
+    assert first.ess < 2500 <= second.ess
+    np.testing.assert_array_equal(second.chains[:, : first.chains.shape[1]], first.chains)
+
+
+@pytest.mark.parametrize("method", ["tempered", "hmc"])
+@pytest.mark.parametrize("limit", [{"max_evaluations": 2500}, {"max_seconds": 1e-9}])
+def test_a_run_that_was_cut_short_says_so_and_goes_on(tmp_path, method, limit):
+    options = {"seed": 0, "ess": 1000, "checkpoint": tmp_path / "run.pt"}
+    with pytest.warns(tc.ConvergenceWarning, match="evaluations" if "max_evaluations" in limit else "max_seconds="):
+        tc.sample(problem(), method, **options, **limit)
+    finished = tc.sample(problem(), method, **options)
+    mean, covariance, _ = exact()
+    assert (np.abs(finished.samples.mean(0) - mean) < 4.5 * (covariance.diagonal() / 1000) ** 0.5).all()
+
+
+def test_a_full_disk_does_not_lose_the_fit(tmp_path, monkeypatch):
+    def full(self, data):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    with pytest.warns(tc.TorchcalWarning, match="without a new checkpoint") as caught:
+        assert tc.sample(problem(), seed=0, ess=200, checkpoint=tmp_path / "run.pt").converged
+    assert len(caught) == 1

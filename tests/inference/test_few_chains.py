@@ -16,6 +16,6 @@ def test_four_chains_learn_a_stiff_metric_in_forty_dimensions():
         ensemble = Ensemble(target, 4, torch.Generator().manual_seed(0))
         for _ in ensemble.warm_up():
             assert target.evaluations < 10_000
-    root = (target.theta(ensemble.root.mT) - target.theta(0 * ensemble.root)).numpy().T
+    root = (target.theta(ensemble.metric.root.mT) - target.theta(0 * ensemble.metric.root)).numpy().T
     whitened = np.linalg.eigvalsh(root.T @ (np.eye(40) + design.T @ design) @ root)
     np.testing.assert_allclose(whitened, 1, rtol=0.01)

@@ -115,7 +115,7 @@ def test_a_start_serves_a_prior_that_cannot_be_drawn_from(method):
     p = problem(comparison(model=model), priors=[(params, Undrawable(far))])
     if method == "tempered":
         with pytest.raises(tc.InputError, match="init="):
-            tc.sample(p)
+            tc.sample(p, method)
     posterior = tc.sample(p, method, seed=0, ess=1000, init={"m": far + 1, params[1]: far})
     posterior.chains -= far
     assert_the_line(posterior, 1000)

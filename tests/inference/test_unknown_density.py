@@ -60,7 +60,9 @@ def test_a_covariance_that_cannot_be_factored_is_named():
     x = np.linspace(0, 1, 25)
     exact = tc.Comparison(tc.Dataset(x, np.cos(x), 1e-9), tc.Model(lambda x: 0.0))
     with pytest.warns(tc.ConvergenceWarning, match="constraint 0 is not positive definite"):
-        tc.sample(problem(exact, tc.Term(matrix, [normal("log_length", -2, 1)])), seed=0, max_evaluations=60_000, ess=200)
+        tc.sample(
+            problem(exact, tc.Term(matrix, [normal("log_length", -2, 1)])), seed=0, max_evaluations=60_000, ess=200
+        )
 
 
 def test_each_fit_of_a_batch_is_checked():
@@ -81,3 +83,31 @@ def test_a_nan_gradient_is_named_at_once(method):
     with pytest.raises(tc.InputError, match="its gradient in a is NaN"):
         tc.sample(problem(comparison(model=model)), method, seed=0)
     assert len(calls) < 20
+
+
+@pytest.mark.parametrize("domain", [lambda a: a <= 2, lambda a: -99 < a <= 2])
+def test_a_declared_domain_is_an_edge_like_any_bound(domain):
+    posterior = tc.sample(slope_problem(undefined_above(2.0), domain=domain), seed=0, ess=1000)
+    half = stats.halfnorm(0, SD)
+    assert abs(2 - posterior["a"].mean() - half.mean()) < 4.5 * half.std() / 1000**0.5
+
+
+def test_a_solver_that_gives_up_on_much_of_the_prior_fails_the_verdict():
+    class Solver(torch.nn.Module):
+        def forward(self, x, a):
+            return torch.where(a > 10, torch.nan, a) * x
+
+        def why_failed(self, theta):
+            return "It ran out of steps." if (theta > 10).any() else None
+
+    with pytest.warns(tc.ConvergenceWarning, match=r"gives up on [345]\d% of the prior.* It ran out of steps"):
+        tc.sample(slope_problem(Solver()), seed=0, ess=300)
+
+
+def test_a_covariance_that_is_singular_everywhere_is_refused():
+    def matrix(c, log_size):
+        return log_size.exp() * torch.exp(-(c.x[:, None] - c.x).abs())
+
+    repeated = tc.Comparison(tc.Dataset([0, 1, 1.7, 1], [1, 2, 3, 2]), tc.Model(lambda x: 0.0))
+    with pytest.raises(tc.InputError, match="singular, to rounding"):
+        tc.sample(problem(repeated, tc.Term(matrix, [normal("log_size", sd=1)])), seed=0)

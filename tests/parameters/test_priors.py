@@ -156,7 +156,7 @@ def test_a_hyperparameter_known_only_to_a_joint_prior_is_a_column():
         ({"prior": stats.norm(0, -1)}, "invalid arguments"),
         ({"prior": stats.norm}, "frozen SciPy"),
         ({"prior": stats.poisson(3)}, "no differentiable form"),
-        ({"prior": dist.Poisson(3.0)}, "only intervals"),
+        ({"prior": dist.Poisson(3.0)}, "continuous"),
         ({"prior": stats.expon(), "bounds": (-2, -1)}, "no mass"),
         ({"bounds": (2, 1)}, "lower < upper"),
         ({"bounds": (0, 1), "value": 2}, "outside its bounds"),

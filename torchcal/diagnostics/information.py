@@ -11,6 +11,7 @@ from torch import Tensor
 from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
 from torchcal.declarations import Constraint
 from torchcal.errors import InputError
+from torchcal.io import SavedFields
 from torchcal.likelihoods import Censored, Gaussian
 from torchcal.linalg import hessian, jacobian
 from torchcal.modes import default_dtype
@@ -33,12 +34,14 @@ def sensitivities(problem: Problem, theta: ArrayLike) -> Numbers:
 
 
 @dataclass(frozen=True, repr=False)
-class Information:
+class Information(SavedFields):
     """`gains` are the eigenvalues of `matrix` with each parameter in units of its prior's width, the least first.
 
     Below 1 the prior says more than the data. `directions` has the unit eigenvectors, in those units, as rows. `names`
     are those of the columns.
     """
+
+    KIND = "Information"
 
     matrix: np.ndarray
     gains: np.ndarray

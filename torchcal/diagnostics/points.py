@@ -71,7 +71,7 @@ def to_arviz(problem: Problem, posterior: Posterior) -> ArvizData:
     require_density(problem, "leave-one-out score")
     if any(constraint.weight != 1 for constraint in problem.constraints):
         raise InputError("Leave-one-out by importance sampling needs constraints of weight 1. Refit, or hold data out.")
-    if posterior.names != problem.names:
+    if posterior.names[: len(posterior.names) - problem.derived_columns] != problem.names:
         raise InputError(f"The posterior is of {posterior.names}, but the problem's unknowns are {problem.names}.")
     jacobians = np.concatenate([constraint.log_slopes() for constraint in problem.constraints])
     observed = np.concatenate([as_numpy(c.data.y) for k in problem.constraints for c in k.comparisons])

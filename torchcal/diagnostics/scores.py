@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.likelihoods import Chi2
 from torchcal.parameters.results import Samples
@@ -72,7 +73,7 @@ def coverage_error(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -
 
 def sharpness(draws: ArrayLike, transform: Callable[[ArrayLike], ArrayLike] | None = None) -> Numbers:
     """Each point's width from the 16th to the 84th percentile of `draws`, (n, points), after `transform`."""
-    low, high = np.percentile(as_numpy(draws if transform is None else transform(draws)), [16, 84], axis=0)
+    low, high = np.percentile(as_numpy(draws if transform is None else on_copies(transform, draws)), [16, 84], axis=0)
     return in_kind_of(as_tensor(high - low), draws)
 
 

@@ -2,9 +2,10 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ from torchcal.execution.repeatable import require_repeated
 from torchcal.linalg import Select
 from torchcal.linalg.indexing import joined
 from torchcal.parameters import Gather, Layout, Parameter
+from torchcal.rows import allowing_writes, loop_advice, over_rows, overwrites_its_past, require_whole_gradient
 
 Varying = Mapping[str, Tensor]  # the entries of a context that vary with θ, such as `ym`, each (rows, points)
 
@@ -37,8 +39,8 @@ def failure(label: str) -> Iterator[None]:
     except Exception as error:
         raise InputError(
             f"{label[0].upper()}{label[1:]} failed with {type(error).__name__}: {error}\n"
-            "Write it for one parameter point in torch: torch.exp for np.exp or math.exp, torch.where for an `if` "
-            "on a value, torch.stack for torch.tensor([...]), and constants and networks in float64 on the CPU, with "
+            "Write it for one parameter point in torch: torch.exp for np.exp or math.exp, "
+            "torch.stack for torch.tensor([...]), and constants and networks in float64 on the CPU, with "
             "c.to(x) for a constant c if the problem moves. Wrap code that takes leading dimensions itself in "
             "tc.batched, and NumPy code in tc.BlackBox."
         ) from error
@@ -94,22 +96,34 @@ class Calls(Concatenation):
         constants: dict[int, Tensor] = {}
         alike: dict[Hashable, list[int]] = defaultdict(list)
         reads: dict[int, dict[str, UserData]] = {}
+        unmapped: dict[int, Exception] = {}  # what vmap raised, for the calls that need a loop
+        opaque: set[int] = set()  # those that call a black box
         for i, call in enumerate(calls):
             with failure(call.label):
                 if (value := _constant(call, rows)) is not None:
                     constants[i] = value.reshape(1, -1)
                     continue
                 with watching_for_black_boxes() as black_boxes:
-                    result, reads[i] = _probe(call, setup.layout, theta, rows)
-                members = alike[_likeness(call, reads[i])]
+                    try:
+                        result, reads[i] = _probe(call, setup.layout, theta, rows, looped=False)
+                    except InputError:
+                        raise
+                    except Exception as error:
+                        unmapped[i] = error
+                        result, reads[i] = _probe_loop(call, setup, rows, black_boxes)
+                opaque |= {i} if black_boxes else set()
+                members = alike[i if i in unmapped else _likeness(call, reads[i])]
                 members.append(i)
                 # A black box may be a simulation with noise of its own.
                 if len(members) == 1 and (not black_boxes or any(map(_is_object, reads[i].values()))):
-                    require_repeated(result, _probe(call, setup.layout, theta, rows)[0], call.label)
+                    require_repeated(result, _probe(call, setup.layout, theta, rows, i in unmapped)[0], call.label)
 
         def group(members: list[int]) -> nn.Module:
             module = _Group([calls[i] for i in members], [reads[i] for i in members], setup.layout, rows)
+            module.is_looped = members[0] in unmapped
             module(theta, rows)
+            if not (module.is_looped or module.broadcasts or members[0] in opaque):
+                module.overwrites = overwrites_its_past(lambda leaves: module(leaves, rows), theta)
             return module
 
         parts: list[tuple[nn.Module, Sequence[int]]] = []
@@ -126,6 +140,8 @@ class Calls(Concatenation):
         super().__init__(parts, [int(np.prod(call.shape)) for call in calls])
         self.call_count = count
         self.fallbacks = fallbacks
+        by_function = {id(calls[i].fn): loop_advice(calls[i].label, error) for i, error in reversed(unmapped.items())}
+        self.loop_advice = list(by_function.values())[::-1]
         self.varying = sorted(reads)
         self.reads = {name for entries in reads.values() for name in entries}
 
@@ -153,8 +169,10 @@ def _constant(call: Call, rows: Varying) -> Tensor | None:
         return None
 
 
-def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> tuple[Tensor, dict[str, UserData]]:
-    """Tries the call under vmap. Returns its result and the entries that it reads, with None for those of `rows`."""
+def _probe(
+    call: Call, layout: Layout, theta: Tensor, rows: Varying, looped: bool
+) -> tuple[Tensor, dict[str, UserData]]:
+    """Tries the call. Returns its result and the entries that it reads, with None for those of `rows`."""
     reads: dict[str, UserData] = {}
 
     def one(row: Varying, *values: Tensor) -> Tensor:
@@ -166,7 +184,43 @@ def _probe(call: Call, layout: Layout, theta: Tensor, rows: Varying) -> tuple[Te
         return _shaped(on_copies(call.fn, Context(read, len(call.points)), *values), call.shape, call.label)
 
     own = {name: value[:, call.points] for name, value in rows.items()}
-    return vmap(one)(own | {"theta": theta}, *Gather(layout, [call.params])(theta)), reads
+    return _over_rows(one, theta, own, Gather(layout, [call.params])(theta), call.shape, looped), reads
+
+
+def _probe_loop(call: Call, setup: Setup, rows: Varying, black_boxes: Sized) -> tuple[Tensor, dict[str, UserData]]:
+    """A branch may read entries that another does not, and a loop may lose a gradient, so this looks further."""
+    probes = setup.probes
+    columns = torch.as_tensor(setup.layout.columns(call.params))
+    everywhere = {name: value[:1].expand(len(probes), -1) for name, value in rows.items()}
+    with torch.enable_grad():
+        _probe(call, setup.layout, probes.clone().requires_grad_()[:2], rows, looped=True)
+
+    def total(points: Tensor) -> Tensor:
+        """Of the call's own columns, and a last one that scales the predictions."""
+        theta = probes[:1].repeat(len(points), 1).index_copy(1, columns, points[:, :-1])
+        scaled = {name: value[:1] * points[:, -1:] for name, value in rows.items()}
+        result = _probe(call, setup.layout, theta, scaled, looped=True)[0].flatten(1)
+        return result @ torch.linspace(1, 2, result.shape[1]).to(result)
+
+    result, reads = _probe(call, setup.layout, probes[:2], rows, looped=True)
+    if black_boxes:
+        return result, reads
+    points = torch.cat([probes[:, columns], torch.ones_like(probes[:, :1])], 1)
+    widths = torch.cat([probes[:, columns].std(0), probes.new_ones(1)])
+    names = [*(setup.layout.names[column] for column in columns), "the prediction"]
+    require_whole_gradient(total, points[1:4], widths, names, call.label)
+    return result, _probe(call, setup.layout, probes, everywhere, looped=True)[1] | reads
+
+
+def _over_rows(
+    fn: Callable[..., Tensor], theta: Tensor, row: Varying, values: Sequence[Tensor], shape: Sequence[int], looped: bool
+) -> Tensor:
+    """fn(row, *values). θ is mapped only to set the number of rows, for a function that has no parameters."""
+
+    def flat(_: Tensor, *arguments: Tensor) -> Tensor:
+        return fn(dict(zip(row, arguments, strict=False)), *arguments[len(row) :])
+
+    return over_rows(flat, [theta, *row.values(), *values], shape, looped)
 
 
 def _is_object(entry: UserData) -> bool:
@@ -228,6 +282,8 @@ class _Group(nn.Module):
     """Calls of one function: joined end to end if it is pointwise, and otherwise stacked under a second vmap."""
 
     owner: Tensor
+    is_looped = False
+    overwrites = False  # what its gradient needs
 
     def __init__(self, calls: list[Call], reads: list[dict[str, UserData]], layout: Layout, rows: Varying) -> None:
         super().__init__()
@@ -273,6 +329,6 @@ class _Group(nn.Module):
             data["member"] = self.owner[:: self.shape[0]]  # so that there is something to map over
             row = {name: value.unflatten(1, (-1, self.shape[0])) for name, value in row.items()}
             fn = vmap(fn, in_dims=(0, 0, *(None if shared else 0 for shared in self.gather.shared)))
-        # θ is mapped only to set the number of rows, for a function that has no parameters.
-        result = vmap(lambda _, *arguments: fn(data, *arguments))(theta, row, *values)
-        return result.flatten(1).to(theta.dtype)
+        shape = (len(self.owner) // self.shape[0], *self.shape) if self.stacked else self.shape
+        with allowing_writes() if self.overwrites else nullcontext():
+            return _over_rows(partial(fn, data), theta, row, values, shape, self.is_looped).flatten(1).to(theta.dtype)

@@ -1,7 +1,7 @@
 """Posteriors and modes of a Problem."""
 
 from torchcal.inference.approximate.mode import Mode, find_map
-from torchcal.inference.hamiltonian.hmc import BatchedHMC
+from torchcal.inference.hamiltonian.kernel import BatchedHMC
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.sampling import METHODS, sample, sample_together
 

@@ -1,7 +1,9 @@
 """A sampler's state on disk: tensors and plain values, which load without running code."""
 
+import io
 import pickle
 import time
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.errors import InputError, brief
+from torchcal.errors import InputError, TorchcalWarning, brief
 from torchcal.inference.targets.identity import Witnesses, reproduces
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import Ledger, Target
@@ -25,6 +27,7 @@ _AFRESH = "Delete it, or choose another place, to start afresh."
 FORMAT = Format("checkpoint", 2, _AFRESH)
 SECONDS_BETWEEN_WRITES = 10.0
 _SHARE_FOR_WRITING = 0.05  # of a run's time, at most
+_MAY_CHANGE = ("ess", "max_evaluations")  # they say only when to stop
 
 SamplerState = TypeVar("SamplerState")
 # Version 1 kept the attributes of each of a sampler's objects.
@@ -43,12 +46,15 @@ class Checkpoint:
         self.stored = _read(self.path) if self.path is not None and self.path.exists() else {}
         self.pending: tuple[object, Ledger, Witnesses] | None = None
         self.due = 0.0
+        self.is_frozen = False
+        self.has_more_budget = False  # than the stored run had
+        self.has_warned = False
 
     @property
     def resumed(self) -> bool:
         return bool(self.stored)
 
-    def bind(self, target: Target, settings: Mapping[str, object]) -> None:
+    def bind(self, target: Target, settings: Mapping[str, Any]) -> None:
         """Refuses a stored run that had other settings, or whose densities this target does not reproduce."""
         if self.path is None:
             return
@@ -56,9 +62,13 @@ class Checkpoint:
         self.header = {"settings": dict(settings), "problem": target.subject.fingerprint()}
         target.witnesses = Witnesses()
         if not self.stored:
+            with atomic_path(self.path.with_name(f"{self.path.name}.trial")) as temporary:  # before any work is lost
+                temporary.touch()
+            self.path.with_name(f"{self.path.name}.trial").unlink()
             return
+        self.has_more_budget = settings["max_evaluations"] > self.stored["settings"]["max_evaluations"]
         for name in self.stored["settings"] | settings:
-            if (value := self.stored["settings"].get(name)) != settings.get(name):
+            if name not in _MAY_CHANGE and (value := self.stored["settings"].get(name)) != settings.get(name):
                 raise InputError(
                     f"{self.path} is from a run with {name}={value!r}, not {settings.get(name)!r}. {_AFRESH}"
                 )
@@ -102,11 +112,20 @@ class Checkpoint:
 
     def offer(self, state: object) -> None:
         """`state` is all that the sampler needs to go on."""
-        if self.path is None or self.target.witnesses is None:
+        if self.path is None or self.target.witnesses is None or self.is_frozen or self.target.ledger.overdrawn:
             return
         self.pending = (state, replace(self.target.ledger), self.target.witnesses)
         if time.monotonic() >= self.due:
             self._write()
+
+    def freeze(self) -> None:
+        """Takes no more states, since what follows is cut short and no run should go on from it."""
+        self.is_frozen = True
+
+    def begin_again(self) -> None:
+        """For another sampler, whose states replace those of the last."""
+        self.stored = {}
+        self.pending = None
 
     def _write(self) -> None:
         if self.path is None or self.pending is None:
@@ -114,8 +133,14 @@ class Checkpoint:
         start = time.monotonic()
         state, ledger, witnesses = self.pending
         contents = {"witness": witnesses.selected(), "ledger": _encoded(ledger), "state": _encoded(state)}
-        with atomic_path(self.path) as temporary, temporary.open("wb") as file:
-            torch.save(FORMAT.header() | self.header | contents, file)
+        torch.save(FORMAT.header() | self.header | contents, buffer := io.BytesIO())  # it would hide a full disk
+        try:
+            with atomic_path(self.path) as temporary:
+                temporary.write_bytes(buffer.getbuffer())
+        except OSError as error:
+            if not self.has_warned:
+                warnings.warn(f"The run goes on without a new checkpoint. {error}", TorchcalWarning, stacklevel=2)
+            self.has_warned = True
         self.pending = None
         self.due = start + max(SECONDS_BETWEEN_WRITES, (time.monotonic() - start) / _SHARE_FOR_WRITING)
 

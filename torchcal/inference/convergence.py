@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,26 @@ from torchcal.inference.advice import most_telling
 RHAT_LIMIT = 1.01
 DIVERGENT_SHARE = 0.002
 LOG_Z_ERROR = 0.05
+
+
+_SUSPECTS = 12  # columns that are judged first, since judging one takes milliseconds
+_NUMBERS_AT_ONCE = 2**22
+
+
+class Mixing(NamedTuple):
+    """Each column's R-hat and bulk effective size."""
+
+    rhat: np.ndarray
+    ess: np.ndarray
+
+    @classmethod
+    def of(cls, chains: np.ndarray) -> "Mixing":
+        return cls(diagnostic("rhat", chains), diagnostic("ess", chains))
+
+    def shortfall(self, ess: float) -> float:
+        """By what factor well-mixed chains must grow to meet the targets; at most 1 once they do."""
+        factor = max(ess / self.ess.min(), (self.rhat.max() - 1) / (RHAT_LIMIT - 1))
+        return float(factor) if np.isfinite([factor, self.rhat.max()]).all() else math.inf
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,7 @@ class Run:
     log_z: float | None = None
     log_z_err: float | None = None
     complaints: list[str] = field(default_factory=list)
+    mixing: Mixing | None = None  # if the sampler has already worked it out
 
 
 def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:
@@ -32,17 +54,31 @@ def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:
         return np.asarray(getattr(array_stats, name)(chains, chain_axis=0, draw_axis=1, **options))
 
 
-def shortfall(chains: np.ndarray, ess: float) -> float:
-    """By what factor well-mixed chains must grow to meet the targets; at most 1 once they do."""
-    rhat = diagnostic("rhat", chains).max()
-    factor = max(ess / diagnostic("ess", chains).min(), (rhat - 1) / (RHAT_LIMIT - 1))
-    return float(factor) if np.isfinite([factor, rhat]).all() else math.inf
+def review(chains: np.ndarray, ess: float) -> tuple[float, Mixing | None]:
+    """The shortfall. The mixing of all columns is worked out only if the likeliest to fail do not."""
+    if chains.shape[2] > 2 * _SUSPECTS and (factor := Mixing.of(chains[..., _suspects(chains)]).shortfall(ess)) > 1:
+        return factor, None
+    mixing = Mixing.of(chains)
+    return mixing.shortfall(ess), mixing
+
+
+def _suspects(chains: np.ndarray) -> np.ndarray:
+    """The columns whose means over stretches of a chain vary most, in value or in distance from the middle."""
+    count, length, _ = chains.shape
+    stretch = max(1, length // max(2, 256 // count))
+    slowness = []
+    for part in np.array_split(chains[:, : length - length % stretch], 1 + chains.size // _NUMBERS_AT_ONCE, axis=2):
+        both = np.stack([part, np.abs(part - part.mean((0, 1)))]).reshape(2, -1, stretch, part.shape[2])
+        with np.errstate(all="ignore"):
+            slowness.append(np.nan_to_num(both.mean(2).var(1) / both.var((1, 2)), nan=1))
+    return np.unique(np.concatenate(slowness, 1).argsort(1)[:, -_SUSPECTS // 2 :])
 
 
 def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:
     found = list(run.complaints)
-    rhat = np.nan_to_num(diagnostic("rhat", run.theta), nan=np.inf, posinf=np.inf)
-    size = np.nan_to_num(diagnostic("ess", run.theta))
+    mixing = run.mixing or Mixing.of(run.theta)
+    rhat = np.nan_to_num(mixing.rhat, nan=np.inf, posinf=np.inf)
+    size = np.nan_to_num(mixing.ess)
     if rhat.max() > RHAT_LIMIT:
         found.append(
             f"The chains disagree about {names[rhat.argmax()]} (R-hat {rhat.max():.4g}, above {RHAT_LIMIT}). "
@@ -61,7 +97,7 @@ def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:
         found.append(
             f"{diverged.mean():.1%} of the moves diverged, mostly where {names[column]} is near "
             f"{np.median(theta[diverged, column]):.3g}, so a narrow part of the posterior may be missed. "
-            f"If {names[column]} is the spread of a hierarchy, write that in non-centred form, or as a covariance term."
+            f"If {names[column]} is the spread of a hierarchy, declare that with given=, or as a covariance term."
         )
     if run.log_z_err is not None and not run.log_z_err <= LOG_Z_ERROR:
         found.append(f"The error of log Z is {run.log_z_err:.2g}, above {LOG_Z_ERROR}. Allow more evaluations.")

@@ -15,6 +15,7 @@ from torchcal.inference.targets.target import Target
 
 MISSING_SHARE = 0.01
 _RETURNING = 0.38  # of the steps from beyond the edge, those that come back, if 1% of a normal density lies there
+_UNEXPLORED_SHARE = 0.2  # less is usually the far corners of a wide prior
 _BISECTIONS = 6
 _MOST_EDGES = 128  # that are located; they stand for the other steps that failed
 _FEWEST_STEPS = 200
@@ -29,7 +30,7 @@ def leaning(target: Target, theta: Tensor, beta: float, spent: float, rng: np.ra
     if count < _FEWEST_STEPS:
         return [
             f"The density was NaN at {target.ledger.failures} points, and too little of the budget was left to see "
-            "whether the posterior reaches them. Raise max_evaluations=."
+            f"whether the posterior reaches them. Raise max_evaluations=. {target.why_last_failed()}"
         ]
     start = target.z(theta[rng.integers(len(theta), size=count)])
     step = (start[rng.permutation(count)] - start[rng.permutation(count)]) / 2**0.5
@@ -53,6 +54,25 @@ def leaning(target: Target, theta: Tensor, beta: float, spent: float, rng: np.ra
     ]
 
 
+def unexplored(target: Target, rng: np.random.Generator) -> list[str]:
+    """A complaint, if a solver gives up on much of the prior. A whole mode may lie there, far from any edge."""
+    subject = target.subject
+    if not (target.ledger.failures and subject.has_solvers and subject.can_draw) or target.remaining < _FEWEST_STEPS:
+        return []
+    z = target.draw(_FEWEST_STEPS, rng)
+    failed = target.evaluate(z).is_unknown()
+    theta = subject.constrain(z, target.centring)
+    if failed.double().mean() < _UNEXPLORED_SHARE:
+        return []
+    failed &= ~subject.is_outside(theta)
+    if (share := failed.double().mean()) < _UNEXPLORED_SHARE or not (cause := subject.why_solver_fails(theta[failed])):
+        return []
+    return [
+        f"A solver gives up on {share:.0%} of the prior, {_region(target, theta[~failed], theta[failed], 0.9)}, so "
+        f"whether the posterior has mass there is unknown. {cause} Or bound the prior to where it works."
+    ]
+
+
 def _crossing(target: Target, start: Tensor, step: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """For steps that failed: the chance that each would have been accepted, and a point just beyond the edge."""
     level = at_edge = target.evaluate(start).cleaned().log_density(beta)
@@ -69,12 +89,12 @@ def _crossing(target: Target, start: Tensor, step: Tensor, beta: float) -> tuple
     return change.exp().clamp(max=1).nan_to_num(0), start + outside[:, None] * step
 
 
-def _region(target: Target, theta: Tensor, beyond: Tensor) -> str:
-    """By the parameter that best tells the points beyond the edge from the draws."""
+def _region(target: Target, theta: Tensor, beyond: Tensor, share: float = 0.5) -> str:
+    """Where that `share` of the points `beyond` lie, by the parameter that best tells them from the rows `theta`."""
     draws = as_numpy(theta[:: max(1, len(theta) // 1000), target.varying])
     edge = as_numpy(beyond[:, target.varying])
     column = most_telling(np.concatenate([edge, draws]), np.arange(len(edge) + len(draws)) < len(edge))
-    place = np.median(edge[:, column])
-    side = "above" if place > np.median(draws[:, column]) else "below"
+    side = "above" if np.median(edge[:, column]) > np.median(draws[:, column]) else "below"
+    place = np.quantile(edge[:, column], 1 - share if side == "above" else share)
     digits = int(np.clip(np.nan_to_num(np.log10((abs(place) + 1e-300) / (draws[:, column].std() + 1e-300))) + 2, 3, 15))
     return f"mostly with {target.names[column]} {side} {place:.{digits}g}"

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from math import prod
+from itertools import accumulate, pairwise
+from math import ceil, prod
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
+import torch
 
 from torchcal.inference.convergence import diagnostic
 from torchcal.io import Savable
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 ArvizData: TypeAlias = "InferenceData | xr.DataTree"
 
 _RECORDED = ("method", "seed", "evaluations", "messages", "log_z", "log_z_err", "notes")
+_MOST_LISTED = 200  # rows of a summary
+_ELEMENTS_OF_MANY = 10  # of each parameter, where there are more
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +47,11 @@ class Posterior(Draws, Judged, Savable):
             them.
         labels: The name in `shapes` of each of the problem's parameters. It is not saved.
         notes: Advice that does not bear on convergence.
+        derived: The last names in `shapes`, which were computed from the others: a problem's `tc.Derived`
+            quantities, or a Pyro model's deterministic sites. The verdict does not cover them.
+        predictive: For a Pyro model, new data at each observed site, and draws of the discrete sites and of what
+            depends on them. Each is (chain, draw, ...), for every so many of the draws.
+        observed: For a Pyro model, the data at each observed site.
     """
 
     KIND = "Posterior"
@@ -58,6 +67,9 @@ class Posterior(Draws, Judged, Savable):
     log_z_err: float | None = None
     labels: dict[Parameter, str] = field(default_factory=dict, metadata=UNSAVED)
     notes: list[str] = field(default_factory=list)
+    derived: list[str] = field(default_factory=list)
+    predictive: dict[str, np.ndarray] = field(default_factory=dict)
+    observed: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:
@@ -77,12 +89,21 @@ class Posterior(Draws, Judged, Savable):
     def __getitem__(self, key: str | Parameter) -> np.ndarray:
         """The draws of a parameter, (n, *shape), or of one element such as "a[0]"."""
         name = self._label(key) if isinstance(key, Parameter) else key
-        names = self.names
-        shape = self.shapes.get(name, ())
-        if (first := element_names(name, shape)[0]) not in names:
-            raise KeyError(f"{name!r} is not one of the parameters {list(self.shapes)}")
-        start = names.index(first)
-        return self.samples[:, start : start + int(np.prod(shape))].reshape(-1, *shape).copy()
+        if name in self.shapes:
+            return self.samples[:, self._columns()[name]].reshape(-1, *self.shapes[name]).copy()
+        if name in (names := self.names):
+            return self.samples[:, names.index(name)].copy()
+        elsewhere = ". Its draws are in posterior.predictive" if name in self.predictive else ""
+        raise KeyError(f"{name!r} is not one of the parameters {list(self.shapes)}{elsewhere}")
+
+    def _columns(self) -> dict[str, slice]:
+        edges = pairwise(accumulate(map(prod, self.shapes.values()), initial=0))
+        return {name: slice(*edge) for name, edge in zip(self.shapes, edges, strict=True)}
+
+    def sites(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+        """The draws of each sampled parameter as a tensor of that `dtype`, by default torch's, for `Predictive`."""
+        dtype = dtype or torch.get_default_dtype()
+        return {name: torch.as_tensor(self[name], dtype=dtype) for name in self.shapes if name not in self.derived}
 
     def _label(self, param: Parameter) -> str:
         if param not in self.labels and param.is_auto_named and f"{param.name}_2" in self.shapes:
@@ -92,36 +113,33 @@ class Posterior(Draws, Judged, Savable):
     @cached_property
     def statistics(self) -> dict[str, np.ndarray]:
         """The columns of the summary, each with one entry for each of `names`."""
-        low, median, high = np.quantile(self.samples, [0.025, 0.5, 0.975], axis=0)
-        return {
-            "mean": self.samples.mean(0),
-            "sd": self.samples.std(0, ddof=1),
-            "2.5%": low,
-            "50%": median,
-            "97.5%": high,
-            "mcse": diagnostic("mcse", self.chains),
-            "ess_bulk": diagnostic("ess", self.chains),
-            "ess_tail": diagnostic("ess", self.chains, method="tail", prob=(0.05, 0.95)),
-            "r_hat": diagnostic("rhat", self.chains),
-        }
+        return _statistics(self.chains)
 
-    @property
+    @cached_property
     def ess(self) -> float:
-        """The smallest bulk effective sample size."""
-        return float(self.statistics["ess_bulk"].min())
+        """The smallest bulk effective sample size of a sampled column that varies."""
+        sampled = sum(prod(shape) for name, shape in self.shapes.items() if name not in self.derived)
+        chains = self.chains[..., :sampled]
+        varies = np.ptp(chains, axis=(0, 1)) > 0
+        return float(diagnostic("ess", chains if varies.all() else chains[..., varies]).min()) if varies.any() else 0.0
 
     def summary(self) -> str:
         """The verdict, and a table with each parameter to the precision that its width warrants."""
-        rows = [["", *self.statistics]]
-        for name, (*values, mcse, bulk, tail, rhat) in zip(
-            self.names, zip(*self.statistics.values(), strict=True), strict=True
-        ):
+        names = self.names
+        listed = list(range(len(names)))
+        if len(names) > _MOST_LISTED:
+            listed = [i for own in self._columns().values() for i in listed[own][:_ELEMENTS_OF_MANY]][:_MOST_LISTED]
+        statistics = self.statistics if len(listed) == len(names) else _statistics(self.chains[..., listed])
+        rows = [["", *statistics]]
+        for i, *values, mcse, bulk, tail, rhat in zip(listed, *statistics.values(), strict=True):
             with np.errstate(all="ignore"):
                 digits = [int(np.clip(np.nan_to_num(np.log10(abs(v) / values[1])) + 4, 3, 15)) for v in values]
             shown = (f"{value:.{n}g}" for value, n in zip(values, digits, strict=True))
-            rows.append([name, *shown, f"{mcse:.2g}", f"{bulk:.0f}", f"{tail:.0f}", f"{rhat:.3f}"])
+            rows.append([names[i], *shown, f"{mcse:.2g}", f"{bulk:.0f}", f"{tail:.0f}", f"{rhat:.3f}"])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         table = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+        if left_out := len(names) - len(listed):
+            table.append(f"and {left_out} more, which `statistics` has")
         lines = [
             f"{'Converged' if self.converged else 'NOT CONVERGED'}: {self.method}, seed {self.seed}, "
             f"{len(self.chains)} chains of {self.chains.shape[1]} draws, "
@@ -141,20 +159,25 @@ class Posterior(Draws, Judged, Savable):
 
         count, length = self.diverging.shape
         coords = {"chain": np.arange(count), "draw": np.arange(length)}
-        columns = np.split(self.chains, np.cumsum([prod(shape) for shape in self.shapes.values()])[:-1], axis=-1)
-        variables = {
-            stored: (
-                ["chain", "draw", *(f"{stored}_dim_{i}" for i in range(len(shape)))],
-                values.reshape(count, length, *shape),
-            )
-            for values, shape, stored in zip(columns, self.shapes.values(), _variable_names(self.shapes), strict=True)
+        draws = {
+            name: self.chains[..., own].reshape(count, length, *self.shapes[name])
+            for name, own in self._columns().items()
         }
+        variables = _variables(draws, ["chain", "draw"])
         attrs = {"inference_library": "torchcal", "inference_library_version": version("torchcal")}
         stats = xr.Dataset({"diverging": (["chain", "draw"], self.diverging)}, coords)
-        return {"posterior": xr.Dataset(variables, coords, attrs), "sample_stats": stats}
+        groups = {"posterior": xr.Dataset(variables, coords, attrs), "sample_stats": stats}
+        if self.predictive:
+            kept = next(iter(self.predictive.values())).shape[1]
+            stride = ceil(length / kept)
+            thinned = {"chain": coords["chain"], "draw": coords["draw"][::stride]}
+            groups["posterior_predictive"] = xr.Dataset(_variables(self.predictive, ["chain", "draw"]), thinned)
+        if self.observed:
+            groups["observed_data"] = xr.Dataset(_variables(self.observed, []))
+        return groups
 
     def to_datatree(self) -> "xr.DataTree":
-        """An xarray DataTree in ArviZ's layout, with the groups `posterior` and `sample_stats`."""
+        """An xarray DataTree in ArviZ's layout, with the groups of draws, divergences, new data and data."""
         import xarray as xr
 
         return xr.DataTree.from_dict(self._groups())
@@ -172,7 +195,9 @@ class Posterior(Draws, Judged, Savable):
     def record(self) -> Record:
         variables = zip(self.shapes.items(), _variable_names(self.shapes), strict=True)
         parameters = [{"name": name, "shape": shape, "variable": variable} for (name, shape), variable in variables]
-        return {"parameters": parameters, **{name: getattr(self, name) for name in _RECORDED}, **self._groups()}
+        sites = {"derived": self.derived, "predicted": list(self.predictive), "observed": list(self.observed)}
+        recorded = {name: getattr(self, name) for name in _RECORDED}
+        return {"parameters": parameters, **recorded, **{k: v for k, v in sites.items() if v}, **self._groups()}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
@@ -180,7 +205,46 @@ class Posterior(Draws, Judged, Savable):
         diverging = record["sample_stats"]["diverging"]
         columns = [record["posterior"][p["variable"]].reshape(*diverging.shape, -1) for p in parameters]
         shapes = {p["name"]: tuple(p["shape"]) for p in parameters}
-        return cls(np.concatenate(columns, -1), shapes, diverging, **{name: record[name] for name in _RECORDED})
+        return cls(
+            np.concatenate(columns, -1),
+            shapes,
+            diverging,
+            **{name: record[name] for name in _RECORDED},
+            derived=list(record.get("derived", [])),
+            predictive=_named(record.get("predicted", []), record.get("posterior_predictive", {})),
+            observed=_named(record.get("observed", []), record.get("observed_data", {})),
+        )
+
+
+def _statistics(chains: np.ndarray) -> dict[str, np.ndarray]:
+    samples = chains.reshape(-1, chains.shape[-1])
+    low, median, high = np.quantile(samples, [0.025, 0.5, 0.975], axis=0)
+    return {
+        "mean": samples.mean(0),
+        "sd": samples.std(0, ddof=1),
+        "2.5%": low,
+        "50%": median,
+        "97.5%": high,
+        "mcse": diagnostic("mcse", chains),
+        "ess_bulk": diagnostic("ess", chains),
+        "ess_tail": diagnostic("ess", chains, method="tail", prob=(0.05, 0.95)),
+        "r_hat": diagnostic("rhat", chains),
+    }
+
+
+def _variables(arrays: dict[str, np.ndarray], leading: list[str]) -> dict[str, tuple[list[str], np.ndarray]]:
+    """As xarray takes them."""
+    shapes = {name: array.shape[len(leading) :] for name, array in arrays.items()}
+    return {
+        stored: ([*leading, *(f"{stored}_dim_{i}" for i in range(len(shape)))], array)
+        for stored, shape, array in zip(_variable_names(shapes), shapes.values(), arrays.values(), strict=True)
+    }
+
+
+def _named(names: list[str], group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A group's variables, under the names that they had before `_variables`."""
+    stored = _variable_names(dict.fromkeys(names, ()))
+    return {name: np.asarray(group[variable]) for name, variable in zip(names, stored, strict=True)}
 
 
 def _variable_names(shapes: dict[str, tuple[int, ...]]) -> list[str]:

@@ -12,6 +12,6 @@ class Request(NamedTuple):
     ess: float
     chains: int | None
     seed: int
-    exhausted: Callable[[], bool]  # whether the budget of evaluations is spent
+    exhausted: Callable[[], bool]  # whether the budget of evaluations, or the time, is spent
     bar: tqdm
     checkpoint: Checkpoint

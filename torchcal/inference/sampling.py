@@ -2,9 +2,10 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypedDict
 
@@ -12,17 +13,22 @@ import numpy as np
 import torch
 
 from torchcal.errors import InputError
-from torchcal.inference.advice import against_bounds
+from torchcal.inference import strategy
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
-from torchcal.inference.convergence import Run, complaints
-from torchcal.inference.edges import leaning
+from torchcal.inference.convergence import Run
+from torchcal.inference.evidence import with_evidence
 from torchcal.inference.hamiltonian import hmc, nuts
+from torchcal.inference.judging import judged, probed
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.of_problem import ProblemSubject
+from torchcal.inference.targets.of_pyro.subject import PyroSubject
 from torchcal.inference.targets.ranks import SharedTarget
-from torchcal.inference.targets.target import Init, Ledger, Target
+from torchcal.inference.targets.rungs import Rung
+from torchcal.inference.targets.subject import Subject
+from torchcal.inference.targets.target import GradientError, Init, Ledger, Target
 from torchcal.inference.tempered import sampler as tempered
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
@@ -34,15 +40,17 @@ from torchcal.verdict import warn_unless_converged
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-METHODS: dict[str, Callable[..., Run]] = {
+_SAMPLERS: dict[str, Callable[..., Run]] = {
     "tempered": tempered.run,
     "hmc": hmc.run,
     "nuts": nuts.run,
     "svi": variational.run,
     "laplace": laplace.run,
 }
-RESUMABLE = ("tempered", "hmc", "nuts")
+METHODS = ("auto", *_SAMPLERS)
+RESUMABLE = ("auto", "tempered", "hmc", "nuts")
 _LEAST = 100
+_LEAST_SECONDS_FOR_COMPILING = 120  # which cannot be interrupted
 
 
 class SampleOptions(TypedDict, total=False):
@@ -51,6 +59,7 @@ class SampleOptions(TypedDict, total=False):
     ess: float
     chains: int | None
     max_evaluations: float | None
+    max_seconds: float | None
     init: Init | None
     checkpoint: PathLike | None
     device: str | torch.device | None
@@ -60,84 +69,192 @@ class SampleOptions(TypedDict, total=False):
 
 @torch.no_grad()
 def sample(
-    problem: Problem,
-    method: str = "tempered",
+    problem: Problem | Callable[..., object],
+    method: str = "auto",
     seed: Seed = None,
     ess: float = 4000,
     *,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     chains: int | None = None,
     max_evaluations: float | None = None,
+    max_seconds: float | None = None,
     init: Init | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
     fabric: "Fabric | None" = None,
-    guide: str | variational.Guide | None = None,
+    guide: variational.GuideLike | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draws from the posterior until every parameter has enough effective samples and the chains agree.
 
         posterior = tc.sample(problem, seed=0)
+        posterior = tc.sample(pyro_model, args=(x,), kwargs={"y": y})
 
     Args:
-        problem: A `tc.Problem`.
-        method: "tempered" starts from the whole prior and also gives the evidence. "hmc" is the fastest for a single
-            mode, and "nuts" is Pyro's sampler. "laplace" and "svi" correct an approximation by importance sampling.
+        problem: A `tc.Problem`, or a Pyro model.
+        method: "auto" picks one of the next two. "tempered" starts from the whole prior and crosses between modes.
+            "hmc" is the fastest for many parameters, and "nuts" is Pyro's sampler. "laplace" and "svi" correct an
+            approximation by importance sampling.
         seed: Makes the result repeatable: an integer, or a NumPy generator.
         ess: The effective number of draws that every parameter must reach.
+        args, kwargs: The arguments of a Pyro model.
         chains: How many to run. By default the method chooses.
-        max_evaluations: For "tempered", "hmc" and "nuts", the most points at which the density is computed.
+        max_evaluations: For all but "laplace" and "svi", the most points at which the density is computed.
+        max_seconds: After about this long, the draws so far are returned with their verdict.
         init: A start: θ, rows of θ, or values by name.
-        checkpoint: For the same three, a file that keeps the run's state, and from which the same call resumes.
-        device: Where to run, such as "cuda". By default where the problem is.
+        checkpoint: For all but "laplace" and "svi", a file that keeps the run's state. The same call resumes from it,
+            and one with a larger `ess` or budget goes on.
+        device: Where to run a problem, such as "cuda". By default where it is.
         fabric: A launched Lightning Fabric, whose ranks share the work.
-        guide: For "svi": "full-rank" or "flow".
+        guide: For "svi": "full-rank", "flow", or one of Pyro's autoguides, as a class or an instance.
         progress: Whether to show a progress bar.
 
     Returns:
         A `Posterior`. One that has not converged comes with a warning, and its `verdict` says why.
     """
+    deadline = time.monotonic() + _checked_seconds(max_seconds)
     _check(method, ess, chains, max_evaluations, checkpoint)
     if guide is not None and method != "svi":
         raise InputError(f'guide= belongs to method="svi", not to {method!r}.')
-    Target(problem)  # refuses anything else
-    options = {} if guide is None else {"guide": guide}
-    leads = fabric is None or fabric.global_rank == 0
-
-    def work() -> tuple[Run, int, Ledger]:
-        store = Checkpoint(checkpoint)
-        chosen = store.stored["settings"]["seed"] if seed is None and store.resumed else seed
-        chosen = int(chosen) if isinstance(chosen, Integral) else integer_seed(chosen)
-        budget = math.inf if max_evaluations is None else float(max_evaluations)
-        if method == "tempered" and max_evaluations is None:
-            budget = tempered.default_budget(ess, problem.differentiable)
-        if method in RESUMABLE:
-            target.budget = np.floor(budget).item()
-        if init is not None:
-            target.start_at(init)
-        settings = {"method": method, "seed": chosen, "ess": float(ess), "chains": chains and int(chains)}
-        settings |= {
-            "max_evaluations": budget,
-            "device": problem.probes.device.type,
-            "dtype": str(problem.probes.dtype),
-        }
-        store.bind(target, settings | {"init": None if target.init is None else target.theta(target.init).tolist()})
-        with store, progress_bar(method, None, progress) as bar:
-            request = Request(ess, chains, chosen, lambda: target.evaluations >= budget, bar, store)
-            run = METHODS[method](target, request, **options)
-        if not target.ledger.overdrawn:
-            run = _with_edges_checked(run, target, {}, 1.0, target.evaluations, chosen)
-        else:
-            complaint = f"The budget of {budget:.0f} evaluations ran out. Raise max_evaluations=."
-            run = replace(run, complaints=[*run.complaints, complaint])
-        return run, chosen, target.ledger
-
-    with _moved(problem, fabric.device if device is None and fabric is not None else device):
-        target = Target(problem) if fabric is None or fabric.world_size == 1 else SharedTarget(Target(problem).subject, fabric)
-        run, used_seed, target.ledger = target.lead(work) if isinstance(target, SharedTarget) else work()
-        posterior = _judged(run, target, {}, method, used_seed, ess)
-    if leads:
+    if device is None and fabric is not None and isinstance(problem, Problem):
+        device = fabric.device
+    with _subject(problem, args, kwargs, device) as subject:
+        target = Target(subject) if fabric is None or fabric.world_size == 1 else SharedTarget(subject, fabric)
+        if max_seconds is not None and max_seconds < _LEAST_SECONDS_FOR_COMPILING:
+            target.ladder.ceiling = min(target.ladder.ceiling, Rung.RECORDED)
+        fit = _Fit(target, method, seed, ess, chains, max_evaluations, deadline, init, checkpoint, guide, progress)
+        run, used_method, used_seed, target.ledger = target.lead(fit) if isinstance(target, SharedTarget) else fit()
+        posterior = judged(run, target, used_method, used_seed, ess)
+    if fabric is None or fabric.global_rank == 0:
         warn_unless_converged(posterior.verdict, "The fit", stacklevel=3)
     return posterior
+
+
+@dataclass
+class _Fit:
+    """One call of `sample`, on the rank that leads it."""
+
+    target: Target
+    method: str
+    seed: Seed
+    ess: float
+    chains: int | None
+    max_evaluations: float | None
+    deadline: float
+    init: Init | None
+    checkpoint: PathLike | None
+    guide: variational.GuideLike | None
+    progress: bool
+    is_late: bool = False
+
+    def __call__(self) -> tuple[Run, str, int, Ledger]:
+        """The run, with the method and the seed that it used."""
+        target = self.target
+        store = Checkpoint(self.checkpoint)
+        stored = store.stored.get("settings", {})
+        seed = stored.get("seed") if self.seed is None else self.seed
+        seed = int(seed) if isinstance(seed, Integral) else integer_seed(seed)
+        if self.init is not None:
+            target.start_at(self.init)
+        if self.method == "auto":
+            method, run = self._automatic(seed, store)
+        else:
+            method = self.method
+            run = self._run(method, seed, store)
+        return self._closed(run, seed), method, seed, target.ledger
+
+    def _automatic(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
+        target = self.target
+        method, reason = strategy.first_choice(target)
+        if store.resumed and (stored := store.stored["settings"]["method"]) != method and stored != "nuts":
+            method = stored
+            reason = "the checkpoint's run began with it"
+        if method == "tempered":
+            return method, self._run(method, seed, store)
+        start = target.init
+        try:
+            run = self._run(method, seed, store)
+        except GradientError as error:
+            if not strategy.can_temper(target):
+                raise
+            return "tempered", self._tempered_instead(seed, store, start, str(error))
+        if not strategy.found_several_modes(run):
+            run = with_evidence(run, target, seed) if target.subject.can_draw else run
+        elif strategy.can_temper(target) and target.remaining > target.evaluations:
+            return "tempered", self._tempered_instead(seed, store, start, 'The chains of "hmc" fell in separate modes.')
+        remedy = ' It gave no log Z that can be trusted. For that, use method="tempered".' if run.log_z is None else ""
+        target.ledger.notes = [f'The method is "hmc", since {reason}.{remedy}', *target.ledger.notes]
+        return method, run
+
+    def _tempered_instead(self, seed: int, store: Checkpoint, start: torch.Tensor | None, reason: str) -> Run:
+        target = self.target
+        target.ledger = Ledger(target.evaluations)  # with no centring, as `start` has
+        target.init = start
+        target.ladder.record = None
+        store.begin_again()
+        run = self._run("tempered", seed, store)
+        target.ledger.notes = [f'{reason} So the method is "tempered".', *target.ledger.notes]
+        return run
+
+    def _run(self, method: str, seed: int, store: Checkpoint) -> Run:
+        target = self.target
+        budget = math.inf if self.max_evaluations is None else float(self.max_evaluations)
+        if method == "tempered" and self.max_evaluations is None:
+            budget = tempered.default_budget(self.ess, target.subject.differentiable)
+        if method in RESUMABLE:
+            target.budget = np.floor(budget).item()
+        settings = {
+            "method": method,
+            "seed": seed,
+            "ess": float(self.ess),
+            "chains": self.chains and int(self.chains),
+            "max_evaluations": budget,
+            "device": target.like.device.type,
+            "dtype": str(target.like.dtype),
+            "init": None if target.init is None else target.theta(target.init).tolist(),
+        }
+        store.bind(target, settings)
+
+        def exhausted() -> bool:
+            if time.monotonic() > self.deadline and not self.is_late:
+                self.is_late = True
+                store.freeze()
+                target.budget = target.evaluations if method in RESUMABLE else math.inf
+            return self.is_late or target.evaluations >= budget
+
+        options = {} if self.guide is None else {"guide": self.guide}
+        with store, progress_bar(method, None, self.progress) as bar:
+            return _SAMPLERS[method](target, Request(self.ess, self.chains, seed, exhausted, bar, store), **options)
+
+    def _closed(self, run: Run, seed: int) -> Run:
+        """With what there is to say about how it ended."""
+        target = self.target
+        going_on = "" if self.checkpoint is None else ", and the same call goes on from the checkpoint"
+        if target.ladder.obstacle:
+            verb = "compiled" if target.ladder.record else "recorded"
+            target.ledger.notes = [
+                *target.ledger.notes,
+                f"It would run faster {verb}, but {target.ladder.obstacle[:160]}",
+            ]
+        if self.is_late:
+            advice = f"The time ran out. Raise max_seconds={going_on}."
+            if target.ledger.overdrawn:  # some moves were refused for that alone
+                return replace(run, complaints=[advice, *run.complaints])
+            target.ledger.notes = [advice, *target.ledger.notes]
+            target.budget = math.inf if self.max_evaluations is None else self.max_evaluations
+        elif target.ledger.overdrawn:
+            complaint = f"The budget of {target.budget:.0f} evaluations ran out. Raise max_evaluations={going_on}."
+            return replace(run, complaints=[*run.complaints, complaint])
+        return probed(run, target, seed, {})
+
+
+def _checked_seconds(max_seconds: object) -> float:
+    if max_seconds is None:
+        return math.inf
+    if not isinstance(max_seconds, Real) or not float(max_seconds) > 0:
+        raise InputError(f"max_seconds must be a positive number, not {max_seconds!r}.")
+    return float(max_seconds)
 
 
 def _check(method: str, ess: object, chains: object, max_evaluations: object, checkpoint: object) -> None:
@@ -151,6 +268,27 @@ def _check(method: str, ess: object, chains: object, max_evaluations: object, ch
         raise InputError(f"max_evaluations must be a number of {_LEAST} or more, not {max_evaluations!r}.")
     if checkpoint is not None and method not in RESUMABLE:
         raise InputError(f"checkpoint= is for the methods {', '.join(RESUMABLE)}, not for {method!r}.")
+
+
+@contextmanager
+def _subject(
+    problem: object, args: Sequence[object], kwargs: Mapping[str, object] | None, device: str | torch.device | None
+) -> Iterator[Subject]:
+    if isinstance(problem, Problem):
+        if len(args) or kwargs:
+            raise InputError("args= and kwargs= are for a Pyro model. A Problem holds its own data.")
+        with _moved(problem, device):
+            yield ProblemSubject(problem)
+        return
+    if not callable(problem) or type(problem).__module__.startswith("torchcal."):
+        raise InputError(
+            f"Expected a Problem or a Pyro model, not {type(problem).__name__}. Build it with tc.Problem([constraint])."
+        )
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args= is a tuple of the model's arguments, such as (x,), not a {type(args).__name__}.")
+    if device is not None:
+        raise InputError("device= is for a Problem. A Pyro model runs where its tensors are.")
+    yield PyroSubject(problem, args, kwargs or {})
 
 
 @contextmanager
@@ -190,9 +328,11 @@ def sample_together(
         progress: Whether to show a progress bar.
 
     Returns:
-        A `Posterior` for each fit.
+        A `Posterior` for each fit, without derived quantities.
     """
     seed = integer_seed(seed)
+    if fixed and problems[0].prior.levels:
+        raise InputError("Parameters cannot be held fixed in a problem with given=, or with a prior that is no box.")
     targets = {problem: Target(problem) for problem in problems}
     columns = {
         int(column): values
@@ -205,44 +345,8 @@ def sample_together(
     posteriors = []
     for i, (run, target) in enumerate(zip(runs, fits.targets, strict=True)):
         held = {column: values[i] for column, values in columns.items()}
-        spent = target.evaluations / len(fits.members[target])
-        run = _with_edges_checked(run, target, held, float(fits.weights[i]), spent, seed)
-        posteriors.append(_judged(run, target, held, "tempered", seed, ess))
+        run = probed(run, target, seed, held, float(fits.weights[i]), len(fits.members[target]))
+        posteriors.append(judged(run, target, "tempered", seed, ess, held))
     if failed := [posterior for posterior in posteriors if not posterior.converged]:
         warn_unless_converged(failed[0].verdict, f"{len(failed)} of {len(posteriors)} fits", stacklevel=3)
     return posteriors
-
-
-def _whole(draws: np.ndarray, target: Target, fixed: Mapping[int, float]) -> torch.Tensor:
-    """Rows of θ, from those of a run that held some columns `fixed`."""
-    columns = sorted(fixed)
-    places = [column - before for before, column in enumerate(columns)]
-    draws = np.insert(draws, places, [fixed[column] for column in columns], axis=-1) if fixed else draws
-    return target.whole(torch.as_tensor(draws).to(target.like))
-
-
-def _with_edges_checked(
-    run: Run, target: Target, fixed: Mapping[int, float], beta: float, spent: float, seed: int
-) -> Run:
-    theta = _whole(run.theta, target, fixed).flatten(0, 1)
-    found = leaning(target, theta, beta, spent, np.random.default_rng(seed))
-    return replace(run, complaints=[*found, *run.complaints])
-
-
-def _judged(run: Run, target: Target, fixed: Mapping[int, float], method: str, seed: int, ess: float) -> Posterior:
-    """`run` lacks the `fixed` columns, and so does the posterior."""
-    problem = target.subject.problem
-    free = [column for column in range(problem.ndim) if column not in fixed]
-    draws = run.theta.reshape(-1, len(free))
-    checked = np.empty((32, problem.ndim))
-    checked[:, free] = draws[np.linspace(0, len(draws) - 1, 32, dtype=int)]
-    checked[:, list(fixed)] = list(fixed.values())
-    names = np.take(problem.names, free).tolist()
-    messages = complaints(run, names, ess) + problem.verify(checked)
-    notes = target.ledger.notes + against_bounds(draws, problem.bounds[free], names)
-    labels = {p: label for p, label in problem.layout.labels.items() if problem.columns(p)[0] not in fixed}
-    shapes = {label: tuple(p.shape) for p, label in labels.items()}
-    evidence = (None, None) if fixed else (run.log_z, run.log_z_err)
-    return Posterior(
-        run.theta, shapes, run.diverging, method, seed, target.evaluations, messages, *evidence, labels, notes
-    )

@@ -36,14 +36,17 @@ class Stage:
 
 class Diagonal(Stage):
     def __init__(self, variance: Tensor) -> None:
+        self.size = variance.shape[1]
+        self.is_uniform = self.size > 1 and not variance.stride(1)  # one number for all points, which is worked on once
+        variance = variance[:, :1] if self.is_uniform else variance
         self.inverse_sd = variance.rsqrt()[:, None]
-        self.logdet = variance.log().sum(-1)
+        self.logdet = self.size * variance[:, 0].log() if self.is_uniform else variance.log().sum(-1)
 
     def apply(self, vectors: Tensor, undo: bool) -> Tensor:
         return vectors * self.inverse_sd if undo else vectors / self.inverse_sd
 
     def precision(self) -> Tensor:
-        return self.inverse_sd[:, 0].square()
+        return self.inverse_sd[:, 0].square().expand(-1, self.size)
 
 
 class Blocks(Stage):
@@ -159,6 +162,12 @@ class Covariance:
         """rᵀ Σ⁻¹ r"""
         if self.direct and residual.shape[:-1] == self.logdet.shape:
             return self.direct.direct_mahalanobis(residual)
+        if (
+            isinstance(only := self.stages[0], Diagonal)
+            and only.is_uniform
+            and (len(self.stages), residual.ndim) == (1, 2)
+        ):
+            return residual.square().sum(-1) * only.inverse_sd[:, 0, 0].square()
         return self.whiten(residual).square().sum(-1)
 
     def solve(self, residual: Tensor) -> Tensor:

@@ -38,10 +38,15 @@ class Model(Parametric):
         params: The parameters whose values it takes, in that order.
         pointwise: Promises that each prediction depends on its own x alone, so that grids of any lengths can share a
             call.
+        domain: A function of the same values, true where the model has a meaning. Elsewhere the likelihood is zero.
     """
 
     def __init__(
-        self, fn: Callable[..., ArrayLike] | None, params: Iterable[Parameter] = (), pointwise: bool = False
+        self,
+        fn: Callable[..., ArrayLike] | None,
+        params: Iterable[Parameter] = (),
+        pointwise: bool = False,
+        domain: Callable[..., ArrayLike] | None = None,
     ) -> None:
         super().__init__(params)
         if not callable(fn) and type(self).bind is Model.bind:
@@ -52,6 +57,7 @@ class Model(Parametric):
             require_arguments(fn, ["x"], self.params, "The model's function")
         self.fn = fn
         self.pointwise = pointwise
+        self.domain = domain
         self.axes = Axes()
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:

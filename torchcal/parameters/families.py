@@ -98,13 +98,13 @@ class _Frozen(Protocol):
     kwds: dict[str, ArrayLike]
 
 
-def _is_frozen(prior: object) -> TypeGuard[_Frozen]:
+def is_frozen(prior: object) -> TypeGuard[_Frozen]:
     return isinstance(getattr(prior, "dist", None), stats.rv_continuous | stats.rv_discrete)
 
 
 def as_family(prior: object, owner: str) -> Family | None:
     """None for a prior that is not one of the stackable univariate families."""
-    if _is_frozen(prior):
+    if is_frozen(prior):
         if prior.dist.name not in _KERNELS:
             raise InputError(
                 f"The prior of {owner}, scipy.stats.{prior.dist.name}, has no differentiable form here. "

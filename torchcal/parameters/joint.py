@@ -1,26 +1,27 @@
 """Priors that are evaluated as a whole: multivariate ones, and any others that do not stack."""
 
 import copy
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from scipy import special, stats
 from torch import Tensor, distributions, nn
-from torch.distributions import constraints
 
 from torchcal.arrays import as_numpy, as_tensor, call_on_data
+from torchcal.copies import on_copies
 from torchcal.errors import InputError
-from torchcal.internals import stop_validating
 from torchcal.modes import default_dtype, unvalidated
 from torchcal.parameters.bijection import Extent
-from torchcal.parameters.families import Marginals, as_family, as_typed
+from torchcal.parameters.families import Marginals, as_family, as_typed, is_frozen
+from torchcal.parameters.supports import CIRCULAR, converted, edges, innermost, is_interval, plain_support
+from torchcal.rows import over_rows
 from torchcal.seeds import seeded
 
 _LEAST_MASS = 1e-3
-
-Part = TypeVar("Part")
+_TURN = 2 * np.pi
 
 
 @runtime_checkable
@@ -109,13 +110,13 @@ class TorchPrior(Joint):
 
     def __init__(self, prior: distributions.Distribution, lower: np.ndarray, upper: np.ndarray, owner: str) -> None:
         super().__init__(lower, upper, owner)
-        self.distribution = _converted(prior, torch.zeros((), dtype=torch.float64))
+        self.distribution = as_like(prior, torch.zeros((), dtype=torch.float64))
         if not prior.batch_shape and not prior.event_shape:
             self.distribution = self.distribution.expand(lower.shape)
         self.shape = self.distribution.batch_shape + self.distribution.event_shape
         if self.shape.numel() != lower.size:
             raise InputError(f"The prior of {owner} has {self.shape.numel()} dimensions for {lower.size} values.")
-        start, end = (np.broadcast_to(edge, self.shape).ravel() for edge in _box(self.distribution.support, owner))
+        start, end = (np.broadcast_to(edge, self.shape).ravel() for edge in self._support())
         is_cut = (self.lower > start).any() or (self.upper < end).any()
         self.lower = np.maximum(self.lower, start)
         self.upper = np.minimum(self.upper, end)
@@ -127,9 +128,22 @@ class TorchPrior(Joint):
         if is_cut:
             self.truncate()
 
+    def _support(self) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            support = plain_support(self.distribution)
+        except NotImplementedError:
+            raise InputError(
+                f"The prior of {self.owner} declares no support. Give its class a `support` constraint."
+            ) from None
+        if not is_interval(support):
+            remedy = "Unknowns are continuous." if support.is_discrete else "Give it to one Parameter of that shape."
+            raise InputError(f"The prior of {self.owner} has the support {support}, which is no interval. {remedy}")
+        lower, upper = edges(support)
+        return as_numpy(lower).astype(float), as_numpy(upper).astype(float)
+
     def log_density(self, values: Tensor) -> Tensor:
         if (key := (values.device, values.dtype)) not in self.moved:
-            self.moved[key] = _converted(self.distribution, values)
+            self.moved[key] = as_like(self.distribution, values)
         return self.moved[key].log_prob(values.reshape(-1, *self.shape)).reshape(len(values), -1).sum(-1)
 
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:
@@ -138,6 +152,21 @@ class TorchPrior(Joint):
     def unbounded_draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
         with seeded(rng), default_dtype(torch.float64):
             return as_numpy(self.distribution.sample((n,))).reshape(n, -1)
+
+
+class CircularPrior(TorchPrior):
+    """A density that repeats along the line, on one turn: that about its mode, unless the bounds choose another."""
+
+    def _support(self) -> tuple[np.ndarray, np.ndarray]:
+        start = np.broadcast_to(super()._support()[0], self.shape).ravel()
+        if (np.isfinite(self.upper - self.lower) & (self.upper - self.lower > _TURN * (1 + 1e-6))).any():
+            raise InputError(f"The prior of {self.owner} is circular, but its bounds span more than 2π radians.")
+        start = np.where(np.isfinite(self.upper), self.upper - _TURN, start)
+        self.start = np.where(np.isfinite(self.lower), self.lower, start)
+        return self.start.reshape(self.shape), (self.start + _TURN).reshape(self.shape)
+
+    def unbounded_draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        return self.start + (super().unbounded_draw(n, rng) - self.start) % _TURN
 
 
 class NormalPrior(TorchPrior):
@@ -165,12 +194,14 @@ class CustomPrior(Joint):
         super().__init__(lower, upper, owner)
         self.prior = prior
         self.can_draw = self.has_quantile = isinstance(prior, HasQuantiles)
+
         if np.isfinite([lower, upper]).any():
             self.truncate()
 
     def log_density(self, values: Tensor) -> Tensor:
+        logpdf = partial(on_copies, self.prior.logpdf)
         with unvalidated():
-            return torch.func.vmap(self.prior.logpdf)(values).reshape(len(values))
+            return over_rows(lambda row: as_tensor(logpdf(row), row).reshape(()), [values], (), looped=False)
 
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:
         transform = cast(HasQuantiles, self.prior).prior_transform
@@ -221,6 +252,12 @@ def prior_block(prior: PriorLike, lower: np.ndarray, upper: np.ndarray, owner: s
     """The module that evaluates `prior` on values shaped like the bounds."""
     if isinstance(prior, LogOf):
         return LogPrior(prior, lower, upper, owner)
+    if is_frozen(prior) and prior.dist.name == "vonmises":
+        given = {"loc": 0.0} | dict(zip(("kappa", "loc", "scale"), prior.args, strict=False)) | prior.kwds
+        if np.all(given.get("scale", 1) == 1):
+            prior = distributions.VonMises(as_tensor(given["loc"]), as_tensor(given["kappa"]))
+    if isinstance(prior, distributions.Distribution) and isinstance(innermost(prior), CIRCULAR):
+        return CircularPrior(prior, lower, upper, owner)
     if family := as_family(prior, owner):
         return Marginals(family, lower, upper, owner)
     if isinstance(prior, type(stats.multivariate_normal())):
@@ -233,32 +270,13 @@ def prior_block(prior: PriorLike, lower: np.ndarray, upper: np.ndarray, owner: s
         return CustomPrior(prior, lower, upper, owner)
     raise InputError(
         f"The prior of {owner} is {prior!r}. Give a torch or Pyro distribution, a frozen SciPy one such as "
-        "stats.norm(0, 1) or stats.multivariate_normal(mean, cov), or an object with a logpdf written in torch."
+        "stats.norm(0, 1) or stats.multivariate_normal(mean, cov), or an object with a logpdf written in torch. "
+        "A function of other parameters needs them in given=."
     )
 
 
-def _box(support: constraints.Constraint | None, owner: str) -> tuple[np.ndarray, np.ndarray]:
-    while base := getattr(support, "base_constraint", None):
-        support = base
-    if support is None:
-        raise InputError(f"The prior of {owner} declares no support. Give its class a `support` constraint.")
-    edges = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    if support.is_discrete or (support is not distributions.constraints.real and all(e is None for e in edges)):
-        raise InputError(f"The prior of {owner} has the support {support}; only intervals can be sampled.")
-    lower, upper = (far if edge is None else as_numpy(edge) for edge, far in zip(edges, (-np.inf, np.inf), strict=True))
-    return np.asarray(lower, dtype=float), np.asarray(upper, dtype=float)
-
-
-def _converted(value: Part, like: Tensor) -> Part:
-    """A copy of a distribution with the dtype and device of `like`, which does not raise outside its support."""
-    if isinstance(value, Tensor):
-        return cast(Part, as_tensor(as_typed(value), like) if value.is_floating_point() else value.to(like.device))
-    if isinstance(value, list):
-        return cast(Part, [_converted(item, like) for item in value])
-    if not isinstance(value, distributions.Distribution | distributions.Transform):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update({name: _converted(field, like) for name, field in vars(value).items()})
-    if isinstance(twin, distributions.Distribution):
-        stop_validating(twin)
-    return twin
+def as_like(distribution: distributions.Distribution, like: Tensor) -> distributions.Distribution:
+    """A copy with the dtype and device of `like`, and with the numbers that were typed."""
+    return converted(
+        distribution, lambda t: as_tensor(as_typed(t), like) if t.is_floating_point() else t.to(like.device)
+    )

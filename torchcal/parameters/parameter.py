@@ -1,18 +1,21 @@
 """A named unknown."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from torchcal.arrays import StateDict, as_tensor, refer
 from torchcal.errors import InputError
 from torchcal.parameters.bijection import Bijection, Extent
-from torchcal.parameters.families import Family, Marginals, as_family
+from torchcal.parameters.families import Family, Marginals, as_family, is_frozen
 from torchcal.parameters.joint import Joint, LogOf, PriorLike, prior_block
+from torchcal.parameters.screening import refuse_coarse_arguments, refuse_held_values
+from torchcal.parameters.structured import OntoSupport, Structured, is_structured
 
 Value = TypeVar("Value")
 
@@ -26,51 +29,76 @@ class Parameter(nn.Module):
     Args:
         name: Its name in results and in state dicts.
         prior: A torch or Pyro distribution, or a frozen SciPy one. With neither a prior nor finite bounds, a joint
-            prior must cover it in the `Problem`.
+            prior must cover it in the `Problem`. With `given`, a function from their values to a torch or Pyro
+            distribution.
         bounds: (lower, upper), each a number or an array. They truncate the prior; alone they mean a uniform one.
         shape: That of its value. The prior and the bounds broadcast to it.
         value: The held value to start at, by default the prior's median.
+        given: The hyperparameters on which its prior depends. They join any problem that this one is part of.
 
     Example:
         slope = tc.Parameter("slope", stats.norm(0, 5), bounds=(0, None))
+        effects = tc.Parameter("effects", lambda mu, tau: dist.Normal(mu, tau), given=[mu, tau], shape=85)
     """
 
-    prior: PriorLike | None
+    prior: PriorLike | Callable[..., Distribution] | None
+    given: "tuple[Parameter, ...]"
     bounds: tuple[np.ndarray, np.ndarray]
     shape: torch.Size
-    block: Marginals | Joint | None
+    block: Marginals | Joint | Structured | None
     is_auto_named = False  # if so, a problem may number it to tell it from a namesake
 
     def __init__(
         self,
         name: str,
-        prior: PriorLike | None = None,
+        prior: PriorLike | Callable[..., Distribution] | None = None,
         bounds: tuple[ArrayLike | None, ArrayLike | None] = (-np.inf, np.inf),
         shape: int | tuple[int, ...] = (),
         value: ArrayLike | None = None,
+        given: "Parameter | Iterable[Parameter]" = (),
     ) -> None:
         super().__init__()
         if not isinstance(name, str) or not name:
             raise InputError(f"A Parameter's first argument is its name, a string, not {name!r}.")
         self.name = name
         refer(self, prior=prior, shape=torch.Size([shape] if isinstance(shape, int) else shape))
-        refer(self, bounds=self._checked(bounds))
-        lower, upper = self.bounds
-        if prior is not None:
-            refer(self, block=prior_block(prior, lower, upper, repr(name)))
-        elif np.isfinite(self.bounds).all():
-            refer(self, block=Marginals(Family("uniform", (lower, upper - lower)), lower, upper, repr(name)))
+        refuse_held_values(prior, repr(name))
+        refuse_held_values(bounds, repr(name))
+        refer(self, bounds=self._checked(bounds), given=tuple(as_parameters(given)))
+        refer(self, block=(block := self._block()))
+        self.extent = block.extent() if block else Extent.from_bounds(*(edge.ravel() for edge in self.bounds))
+        refuse_coarse_arguments(prior, lambda: self.extent, repr(name))
+        self.bijection: Bijection | OntoSupport
+        if isinstance(block, Structured) and not block.is_interval:
+            self.bijection = OntoSupport(block)
+            self.raw = nn.Parameter(torch.zeros(block.placement.free_shape, dtype=torch.float64))
         else:
-            self.block = None
-        self.extent = self.block.extent() if self.block else Extent.from_bounds(lower.ravel(), upper.ravel())
-        self.bijection = Bijection(self.extent)
-        self.raw = nn.Parameter(torch.zeros(self.shape, dtype=torch.float64))
+            self.bijection = Bijection(self.extent)
+            self.raw = nn.Parameter(torch.zeros(self.shape, dtype=torch.float64))
         self.assign(self.extent.median.reshape(self.shape) if value is None else value)
         self.register_state_dict_post_hook(_save_value)
         self.register_load_state_dict_pre_hook(_load_value)
 
+    def _block(self) -> Marginals | Joint | Structured | None:
+        prior = self.prior
+        owner = repr(self.name)
+        lower, upper = self.bounds
+        if self.given and (isinstance(prior, Distribution) or is_frozen(prior) or not callable(prior)):
+            raise InputError(
+                f"With given=, the prior of {owner} is a function of those values, such as "
+                "lambda mu, tau: dist.Normal(mu, tau)."
+            )
+        if self.given or is_structured(prior):
+            typical = [as_tensor(p.extent.median).reshape(p.shape) for p in self.given]
+            return Structured(cast(Distribution, prior), typical, self.bounds, owner)
+        if prior is not None:
+            return prior_block(cast(PriorLike, prior), lower, upper, owner)
+        if np.isfinite(self.bounds).all():
+            return Marginals(Family("uniform", (lower, upper - lower)), lower, upper, owner)
+        return None
+
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("prior", "bounds", "shape"):
+        if name in ("prior", "bounds", "shape", "given"):
             # Problems and solvers that were built on it would go on with the old one.
             raise InputError(f"The {name} of {self.name!r} cannot be changed. Make a new Parameter with that {name}.")
         super().__setattr__(name, value)  # type: ignore[arg-type]
@@ -106,7 +134,9 @@ class Parameter(nn.Module):
         within = f" on ({lower.min():g}, {upper.max():g})" if np.isfinite(self.bounds).any() else ""
         if self.prior is None:
             return ("uniform" if self.block else "no prior") + within
-        return describe(self.prior) + within
+        if isinstance(self.block, Structured) and self.given:
+            return f"{self.block.family} given {', '.join(p.name for p in self.given)}{within}"
+        return describe(cast(PriorLike, self.prior)) + within
 
     def __repr__(self) -> str:
         shape = f", shape={tuple(self.shape)}" if self.shape else ""
@@ -116,9 +146,10 @@ class Parameter(nn.Module):
 def _unconstrained(parameter: Parameter, value: ArrayLike) -> Tensor:
     bijection = parameter.bijection
     flat = as_tensor(value, parameter.raw).expand(parameter.shape).reshape(-1)
-    if not ((flat >= bijection.lower) & (flat <= bijection.upper) & flat.isfinite()).all():
+    is_inside = (flat >= bijection.lower) & (flat <= bijection.upper) & flat.isfinite()
+    if not (is_inside | (bijection.lower == bijection.upper)).all() or (raw := bijection.inverse(flat)).isnan().any():
         raise InputError(f"The value {value!s} of {parameter.name!r} is outside its bounds or its prior's support.")
-    return bijection.inverse(flat).reshape(parameter.shape)
+    return raw.reshape(parameter.raw.shape)
 
 
 def _save_value(parameter: Parameter, state: StateDict, prefix: str, _: object) -> None:
@@ -204,3 +235,15 @@ def as_parameters(params: Parameter | Iterable[Parameter]) -> list[Parameter]:
 def unique(*groups: Iterable[Parameter]) -> list[Parameter]:
     """Each parameter once, in order of first appearance."""
     return list(dict.fromkeys(p for group in groups for p in group))
+
+
+def ancestors_first(params: Iterable[Parameter]) -> list[Parameter]:
+    """These and all that they are given, each after those that it is given."""
+    ordered: dict[Parameter, None] = {}
+    waiting = list(params)[::-1]
+    while waiting:
+        if missing := [p for p in waiting[-1].given if p not in ordered]:
+            waiting += missing[::-1]
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)

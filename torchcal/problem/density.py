@@ -13,6 +13,8 @@ from torchcal.declarations import Constraint
 from torchcal.execution import Setup
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import Movable
+from torchcal.models import Model
+from torchcal.problem.domain import Domain
 from torchcal.problem.group import Group, grouped
 from torchcal.problem.learned import LearnedGroup
 from torchcal.problem.predictions import Placed, Predictions
@@ -34,6 +36,9 @@ class Density(Movable):
             (LearnedGroup if members[0].is_learned else Group)(members, setup, rows) for members in grouped(placed)
         )
         self.predictions.gives_scale = any("ym_scale" in piece.reads for g in self.groups for piece in g.pieces)
+
+        models = [m for m in nn.ModuleList(constraints).modules() if isinstance(m, Model) and m.domain is not None]
+        self.domains: Modules[Domain] = Modules(Domain(model, setup) for model in models)
 
         views = [view for group in self.groups for view in group.views]
         self.factored = sum(view.structure.block_entries for view in views if view.base_varies)

@@ -16,6 +16,7 @@ from torchcal.linalg import Covariance
 from torchcal.modes import default_dtype
 from torchcal.problem.density import Density
 from torchcal.problem.group import Group
+from torchcal.problem.validity import on_valid
 
 
 class Scored(NamedTuple):
@@ -138,8 +139,14 @@ class Evaluation:
     def chunks(self) -> Iterator["Evaluation"]:
         return (Evaluation(self.density, rows, self.every_entry) for rows in self.theta.split(self.density.chunk_rows))
 
-    def log_likelihood(self, weighted: bool = True) -> Tensor:
-        """(rows,)"""
+    def log_likelihood(self, weighted: bool = True, anywhere: bool = False) -> Tensor:
+        """(rows,). Outside a model's declared domain it is −inf, and nothing is called there unless `anywhere`."""
+        if len(self.density.domains) and not anywhere:
+            with default_dtype(self.theta.dtype):
+                inside = torch.stack([domain(self.theta) for domain in self.density.domains]).all(0)
+            return on_valid(
+                lambda rows: Evaluation(self.density, rows).log_likelihood(weighted, True), self.theta, inside
+            )
         if not weighted:
             return self._sum(Scoring.log_prob, self.groups)
         return self._sum(_weighted_log_prob, [group for group in self.groups if group.weight])

@@ -120,13 +120,17 @@ class View(Movable):
 
         diagonals, modes, matrices = ([place[s] for s in piece.supports] for piece in pieces)
         self.into_variance = Scatter(joined(diagonals), len(points)) if diagonals else None
+        # Whether one noise term, if it has one value, gives every point the same variance.
+        self.may_be_uniform = (
+            len(diagonals) == 1 and (diagonals[0] >= 0).sum() == len(points) and not np.ptp(errors[kept])
+        )
         shape = last.shape if isinstance(last := pieces[2], GridPieces) else None
         self.structure = GridStructure(shape, matrices[0], modes) if shape else Structure(len(points), modes, matrices)
         self.cached: dict[str, Covariance] = {}
-        singular = self.structure.singular_points(self._base(*probed))
+        singular = self.singular_points(*probed)
         if singular.size and modes and not shape:
             self.structure = Structure(len(points), modes, matrices, weak=singular)
-            singular = self.structure.singular_points(self._base(*probed))
+            singular = self.singular_points(*probed)
         # A term that varies may yet make the covariance regular at other values.
         varying = joined([piece.supports[i] for piece in pieces for i in piece.varying])
         refuse_singular(
@@ -136,10 +140,17 @@ class View(Movable):
         self.base_varies = diagonal_varies or matrices_vary or (modes_vary and self.structure.folds_modes)
         self.varies = self.base_varies or modes_vary
 
+    def singular_points(self, *pieces: Tensor) -> np.ndarray:
+        """Those at which the covariance is singular to rounding, in every row."""
+        return self.structure.singular_points(self._base(*pieces))
+
     def _base(self, diagonals: Tensor, modes: Tensor, matrices: Tensor) -> Covariance:
-        variance = (
-            self.reported if self.into_variance is None else self.reported + self.into_variance(diagonals.square())
-        )
+        if self.into_variance is None:
+            variance = self.reported
+        elif self.may_be_uniform and not diagonals.stride(1):
+            variance = (self.reported[:, :1] + diagonals[:, :1].square()).expand(-1, len(self.points))
+        else:
+            variance = self.reported + self.into_variance(diagonals.square())
         return self.structure.base(variance, modes, matrices)
 
     def forward(self, diagonals: Tensor, modes: Tensor, matrices: Tensor) -> Covariance:

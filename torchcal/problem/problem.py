@@ -1,10 +1,13 @@
 """The object that samplers and optimisers see."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import cast, overload
 from weakref import WeakKeyDictionary
 
+import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -23,9 +26,10 @@ from torchcal.models.predictor import Stacked
 from torchcal.modes import default_dtype
 from torchcal.parameters import Layout, Parameter, Parametric, Prior, as_parameters, unique
 from torchcal.parameters.joint import PriorLike
-from torchcal.parameters.parameter import Held, describe
+from torchcal.parameters.parameter import Held, ancestors_first, describe
 from torchcal.parameters.prior import JointPriors
 from torchcal.problem.density import Density, networks_on_the_cpu
+from torchcal.problem.derived import Derived
 from torchcal.problem.evaluation import Evaluation, Scoring
 from torchcal.problem.predictions import Placed
 from torchcal.problem.program import Given, Program
@@ -34,6 +38,7 @@ from torchcal.seeds import Seed
 
 # Kept apart from the problems, so that they copy, move and pickle without their programs.
 _PROGRAMS: WeakKeyDictionary["Problem", Program] = WeakKeyDictionary()
+_FIRST_PROCESS = os.getpid()
 
 
 class Problem(Movable):
@@ -45,12 +50,18 @@ class Problem(Movable):
     Args:
         constraints: The `Constraint`s. Their parameters are the problem's.
         priors: Joint priors, as a list of (parameters, distribution), for parameters that have none of their own.
+        derived: `tc.Derived` quantities, which a posterior reports after the parameters.
     """
 
     constraints: tuple[Constraint, ...]
     probes: Tensor
 
-    def __init__(self, constraints: Constraint | Iterable[Constraint], priors: JointPriors | None = None) -> None:
+    def __init__(
+        self,
+        constraints: Constraint | Iterable[Constraint],
+        priors: JointPriors | None = None,
+        derived: Derived | Iterable[Derived] = (),
+    ) -> None:
         super().__init__()
         refer(self, constraints=tuple(listed(constraints, Constraint, "A Problem's constraints")))
         if not self.constraints:
@@ -58,7 +69,8 @@ class Problem(Movable):
         if not all(isinstance(entry, tuple | list) and len(entry) == 2 for entry in priors or ()):
             raise InputError("priors= is a list of pairs: [(parameters, distribution), ...].")
         self.priors = [(as_parameters(params), prior) for params, prior in priors or ()]
-        self.layout = Layout(unique(*(c.params for c in self.constraints), *(params for params, _ in self.priors)))
+        used = unique(*(c.params for c in self.constraints), *(params for params, _ in self.priors))
+        self.layout = Layout(unique(used, ancestors_first(used)))
         self.held = Held(self.layout.params, self.layout.labels)
         self.default_priors = self._default_priors()
         self.prior = Prior(self.layout, self.priors + self.default_priors)
@@ -69,6 +81,18 @@ class Problem(Movable):
         self._probe()
         if self.differentiable:  # a black box may be a simulation with noise of its own
             self._require_repeatable()
+        self._declare(list(derived) if isinstance(derived, Iterable) else [derived])
+
+    def _declare(self, derived: list[Derived]) -> None:
+        taken = {*self.layout.labels.values(), *self.names}
+        for quantity in derived:
+            if not isinstance(quantity, Derived):
+                raise InputError(f"derived= is a list of tc.Derived(name, fn, params), but it has {quantity!r}.")
+            if quantity.name in taken:
+                raise InputError(f"The derived quantity {quantity.name!r} needs a name of its own.")
+            taken.add(quantity.name)
+        self.derived = derived
+        self.derived_columns = sum(quantity.at(self.layout, self.probes[:1]).numel() for quantity in derived)
 
     def _default_priors(self) -> list[tuple[list[Parameter], PriorLike]]:
         covered = {p for params, _ in self.priors for p in params}
@@ -94,11 +118,13 @@ class Problem(Movable):
 
     @torch.no_grad()
     def _probe(self) -> None:
-        with watching_for_black_boxes() as black_boxes:
+        # Outside vmap, a black box knows a parameter's value only by its gradient.
+        probes = self.probes[:2].clone().requires_grad_(self.is_looped)
+        with watching_for_black_boxes() as black_boxes, torch.set_grad_enabled(self.is_looped):
             with failure("a joint prior's logpdf"):
-                self.prior(self.probes[:2])
+                self.prior(probes)
             with failure(f"a model, term or likelihood, on {self.probes.device} in {self.probes.dtype},"):
-                self.evaluate(self.probes[:1]).log_likelihood()
+                Evaluation(self.density, probes[:1]).log_likelihood(anywhere=True)
         self.differentiable = not black_boxes
 
     @torch.no_grad()
@@ -129,6 +155,17 @@ class Problem(Movable):
             constraints: their data, mean and factored covariance, in the space where the errors are defined.
         """
         return Evaluation(self.density, theta, every_entry)
+
+    @property
+    def is_looped(self) -> bool:
+        """Whether some function runs one row at a time. `loop_advice` says which, and how to batch it."""
+        return bool(self.loop_advice)
+
+    @property
+    def loop_advice(self) -> list[str]:
+        """For the first few functions that vmap cannot follow, what would make them faster."""
+        advice = [line for part in self.density.compiled() for line in part.loop_advice]
+        return [*advice, *(line for level in self.prior.levels for line in level.block.advice)][:3]
 
     @property
     def chunk_rows(self) -> int:
@@ -164,15 +201,21 @@ class Problem(Movable):
         return self.layout.columns(params)
 
     def by_name(self, theta: ArrayLike) -> ArrayLike:
-        """`theta` in `names` order, if it is a data frame or a series that has any of them. Others go by position."""
+        """`theta` in `names` order, if it is a data frame or a series that has any of them. Others go by position.
+
+        The derived columns of a posterior's `samples` are left out.
+        """
         if is_pandas(theta) and any(name in theta for name in self.names):
             return in_order(theta, self.names, "θ")
+        if self.derived_columns and np.shape(theta)[-1:] == (self.ndim + self.derived_columns,):
+            return (theta if isinstance(theta, Tensor) else np.asarray(theta))[..., : self.ndim]
         return theta
 
     def with_constraints(self, constraints: Iterable[Constraint], priors: JointPriors | None = None) -> "Problem":
         """A problem of these `constraints` on the same device, by default with the same joint `priors`."""
         with networks_on_the_cpu(self.density, self.constraints, self.probes):
             problem = Problem(constraints, self.priors if priors is None else priors)
+        problem._declare([quantity for quantity in self.derived if set(quantity.params) <= set(problem.params)])
         return problem if self.probes.is_cpu and self.probes.dtype == torch.float64 else problem.to(self.probes)
 
     def sample_prior(self, n: int, seed: Seed = None) -> np.ndarray:
@@ -287,6 +330,8 @@ class Problem(Movable):
         `given` maps parameters or their names to values, which replace their priors, and `y` replaces the data.
         `subsample_size` scores that many independent parts of the data, chosen at random, and scales up.
         """
+        if os.getpid() != _FIRST_PROCESS:  # Pyro has forked for its chains, and torch's threads would hang
+            torch.set_num_threads(1)
         if self not in _PROGRAMS or _PROGRAMS[self].probes is not self.probes:
             _PROGRAMS[self] = Program(self.constraints, self.layout, self.prior, self.density, self.probes)
         return _PROGRAMS[self](given or {}, y, subsample_size)
@@ -336,6 +381,7 @@ class Problem(Movable):
         lines += [
             f"  {name:<{width}} ~ {priors.get(p) or p.describe_prior()}" for p, name in self.layout.labels.items()
         ]
+        lines += [f"  {q.name:<{width}} = a function of {', '.join(p.name for p in q.params)}" for q in self.derived]
         for i, constraint in enumerate(self.constraints):
             lines.append(f"constraint {i}: {constraint}, weight {constraint.weight:g}")
             lines += [f"  {part}" for part in (*constraint.comparisons, *constraint.terms)]
@@ -343,5 +389,12 @@ class Problem(Movable):
             lines.append(f"covariance of constraint(s) {group.numbers}: {group.views[0].describe()}")
         compiled = self.density.compiled()
         lines += dict.fromkeys(reason for part in compiled for reason in part.fallbacks)
+        lines += self.loop_advice
+        if self.differentiable and not self.is_looped:
+            lines.append("Rows run together under vmap. A long Hamiltonian run records that, and a longer compiles it.")
         calls = sum(part.call_count for part in compiled)
         return "\n".join([*lines, f"{calls} Python call(s) of models, spaces and terms for each batch"])
+
+
+# Models are mostly lambdas, which plain pickling cannot send to another process, such as one of Pyro's chains.
+ForkingPickler.register(Problem, lambda problem: (cloudpickle.loads, (cloudpickle.dumps(problem),)))

@@ -87,7 +87,9 @@ class Program:
     def __call__(self, given: Given, y: ArrayLike | None, subsample_size: int | None) -> dict[str, Tensor]:
         predicting = is_predicting()
         supplied = dict(self._supplied(key, value) for key, value in given.items())
-        values = {name: value for sites in self.priors for name, value in sites(supplied, predicting).items()}
+        values: dict[str, Tensor] = {}
+        for sites in self.priors:
+            values |= sites(supplied, values, predicting)
         theta = self._theta(values)
         whole = self.observations
         y = whole.y if y is None else self._ending_in(whole.y.shape, y, "y=, one value for each active point,")

@@ -1,5 +1,6 @@
 """A problem's prior as one Pyro sample site for each parameter."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from torch import Size, Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
-from torchcal.arrays import as_tensor
+from torchcal.arrays import as_numpy, as_tensor
 from torchcal.distributions import FromRows
 from torchcal.errors import InputError
 from torchcal.parameters import Bijection, Layout, Prior
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.families import Family, Marginals
 from torchcal.parameters.joint import Joint
+from torchcal.parameters.structured import Structured
 
 
 class Box(constraints.Constraint):
@@ -65,7 +67,9 @@ class Sites:
         self.none = like.new_zeros(0)
         self.sizes = [box.shape.numel() for box in boxes.values()]
 
-    def __call__(self, given: dict[str, Tensor], predicting: bool) -> dict[str, Tensor]:
+    def __call__(
+        self, given: dict[str, Tensor], earlier_values: dict[str, Tensor], predicting: bool
+    ) -> dict[str, Tensor]:
         if supplied := [name for name in self.boxes if name in given]:
             if missing := [name for name in self.boxes if name not in given]:
                 raise InputError(f"given= has {supplied} but not {missing}, which share their prior. Give all or none.")
@@ -103,6 +107,43 @@ class Sites:
         return as_tensor(rng.uniform(low, high, (n, len(low))) * (np.nan if predicting else 1), self.none)
 
 
+class StructuredSite:
+    """One parameter under a structured prior. `shapes` has those of the parameters that it is given."""
+
+    def __init__(
+        self, name: str, block: Structured, shapes: list[tuple[str, Size]], extent: Extent, like: Tensor
+    ) -> None:
+        self.name = name
+        self.block = block
+        self.shapes = shapes
+        self.none = like.new_zeros(0)
+        more = len(block.shape) - block.support.event_dim
+        self.support = (
+            Box(extent, block.shape, like) if block.is_interval else constraints.independent(block.support, more)
+        )
+
+    def __call__(
+        self, given: dict[str, Tensor], earlier_values: dict[str, Tensor], predicting: bool
+    ) -> dict[str, Tensor]:
+        if self.name in given:
+            return {self.name: given[self.name]}
+        arguments = [(self.none, 1), *((earlier_values[name], len(shape)) for name, shape in self.shapes)]
+        prior = FromRows(self._score, self._draw, arguments, self.block.shape, self.support)
+        return {self.name: as_tensor(pyro.sample(self.name, prior), self.none)}
+
+    def _score(self, value: Tensor, *given: Tensor) -> Tensor:
+        rows = value.expand(len(given[0]), *self.block.shape).reshape(len(given[0]), -1)
+        return self.block(rows, _side_by_side(given)).nan_to_num(-torch.inf, neginf=-torch.inf)
+
+    def _draw(self, *given: Tensor) -> Tensor:
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))
+        return as_tensor(self.block.draw(as_numpy(_side_by_side(given)), rng), self.none)
+
+
+def _side_by_side(values: Sequence[Tensor]) -> Tensor:
+    return torch.cat([value.reshape(len(value), value.shape[1:].numel()) for value in values], 1)
+
+
 def _nothing(value: Tensor, none: Tensor) -> Tensor:
     return none.sum(1)
 
@@ -112,14 +153,15 @@ def site_names(layout: Layout) -> list[str]:
     return [layout.labels[p] for p in layout.params]
 
 
-def prior_sites(prior: Prior, layout: Layout, like: Tensor) -> list[Sites]:
+def prior_sites(prior: Prior, layout: Layout, like: Tensor) -> list[Sites | StructuredSite]:
     """Undoes the stacking of independent priors, so that each can be replaced alone."""
     names = site_names(layout)
     found = []
     owners = np.repeat(np.arange(len(names)), np.diff(layout.starts))
-    boxes = [
-        Box(Extent(*(part[owners == i] for part in prior.extent)), p.shape, like) for i, p in enumerate(layout.params)
-    ]
+    extents = [Extent(*(part[owners == i] for part in prior.extent)) for i in range(len(names))]
+    boxes = {
+        i: Box(extents[i], p.shape, like) for i, p in enumerate(layout.params) if not isinstance(p.block, Structured)
+    }
     for block, columns in zip(prior.blocks, prior.columns, strict=True):
         members = list(dict.fromkeys(owners[columns]))
         if not isinstance(block, Marginals):
@@ -130,4 +172,9 @@ def prior_sites(prior: Prior, layout: Layout, like: Tensor) -> list[Sites]:
             family = Family(block.name, tuple(block.table[:, own]))
             alone = Marginals(family, block.lower[own], block.upper[own], repr(names[i])).to(like)
             found.append((i, Sites(alone, {names[i]: boxes[i]}, like)))
-    return [sites for _, sites in sorted(found, key=lambda entry: entry[0])]
+    structured = []
+    for level in prior.levels:
+        i = owners[level.columns[0]]
+        shapes = [(layout.labels[p], p.shape) for p in layout.params[i].given]
+        structured.append(StructuredSite(names[i], level.block, shapes, extents[i], like))
+    return [*(sites for _, sites in sorted(found, key=lambda entry: entry[0])), *structured]

@@ -5,9 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchcal.execution.recording import is_recording
+
 
 def on_valid(density: Callable[[Tensor], Tensor], rows: Tensor, valid: Tensor) -> Tensor:
     """`density` of the valid rows, and −inf with a zero gradient for the rest."""
+    if is_recording():
+        return torch.where(valid, density(rows), -torch.inf)
     if valid.all():
         return density(rows)
     result = rows[:, :0].sum(-1) - torch.inf
@@ -18,6 +22,8 @@ def where_finite(density: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     """`density`, with −inf and a zero gradient wherever it is not finite."""
     values = density(rows)
     valid = values.isfinite()
+    if is_recording():
+        return torch.where(valid, values, -torch.inf)
     if valid.all():
         return values
     # Masking the result would not do: 0 × NaN would still reach the gradient of weights that the rows share.

@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.inference.convergence import LOG_Z_ERROR, Run, diagnostic, shortfall
+from torchcal.inference.convergence import LOG_Z_ERROR, Run, diagnostic, review
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
 
@@ -22,33 +22,41 @@ _FEWEST_DRAWS = 4000  # with fewer, k is too noisy to judge by
 _MOST_DRAWS_PER_EFFECTIVE = 50
 _MISSED_SHARE = 0.01
 
-Transport = Callable[[Tensor], tuple[Tensor, Tensor]]
+Proposal = Callable[[int], tuple[Tensor, Tensor]]  # so many draws of z, with their log density
+
+
+def transported(
+    transport: Callable[[Tensor], tuple[Tensor, Tensor]], target: Target, rng: np.random.Generator
+) -> Proposal:
+    """`transport` maps unit normal noise to z, with its log Jacobian."""
+    # Approximations are too thin in the tails, which weights cannot repair. Student-t noise thickens them.
+    student = stats.multivariate_t(np.zeros(target.ndim), df=8 + target.ndim, seed=rng)
+
+    def propose(n: int) -> tuple[Tensor, Tensor]:
+        noise = student.rvs(n).reshape(n, target.ndim)
+        z, log_jacobian = transport(as_tensor(noise, target.like))
+        return z, as_tensor(student.logpdf(noise), z) - log_jacobian
+
+    return propose
 
 
 def corrected(
     target: Target,
-    transport: Transport,
+    propose: Proposal,
     others: Sequence[tuple[Tensor, Tensor, float]],
     request: Request,
     rng: np.random.Generator,
 ) -> Run:
-    """`transport` maps unit normal noise to z, with its log Jacobian. `others` has peaks that it may have missed.
-
-    Each of those comes as its z, the root of its precision and its log mass.
-    """
+    """`others` has peaks that the proposal may have missed, each as z, the root of its precision and its log mass."""
     ndim = target.ndim
-    like = target.like
     ess = request.ess
-    # Approximations are too thin in the tails, which weights cannot repair. Student-t noise thickens them.
-    noise = stats.multivariate_t(np.zeros(ndim), df=8 + ndim, seed=rng)
     more = max(_FEWEST_DRAWS, math.ceil(1.5 * ess))
     most = max(more, _MOST_DRAWS_PER_EFFECTIVE * ess)
     points = []
     ratios = []
     while True:
-        for chunk in as_tensor(noise.rvs(more).reshape(more, ndim)).split(target.subject.chunk_rows):
-            z, log_jacobian = transport(chunk.to(like))
-            ratio = as_numpy(torch.add(*target.log_densities(z)) + log_jacobian) - noise.logpdf(as_numpy(chunk))
+        for z, log_proposal in zip(*(part.split(target.subject.chunk_rows) for part in propose(more)), strict=True):
+            ratio = as_numpy(torch.add(*target.log_densities(z)) - log_proposal).astype(float)
             points.append(z)
             ratios.append(np.where(np.isfinite(ratio), ratio, -np.inf))
             request.bar.update(0)
@@ -60,7 +68,7 @@ def corrected(
         weights = np.exp(log_weights - log_z)
         error = float(weights.std(ddof=1) / math.sqrt(len(z)))
         theta = as_numpy(target.theta(z[_resampled(weights, request.chains or 4, rng)]))
-        factor = max(shortfall(theta, ess), (error / LOG_Z_ERROR) ** 2)
+        factor = max(review(theta, ess)[0], (error / LOG_Z_ERROR) ** 2)
         k = pareto_k(weights)
         # A k that is too high may be noise in a first, small sample.
         factor = max(factor, 2) if k > PARETO_K_LIMIT and len(z) < 4 * _FEWEST_DRAWS else factor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
-from torchcal.inference.approximate.importance import corrected
+from torchcal.inference.approximate.importance import corrected, transported
 from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
@@ -64,4 +64,5 @@ def run(target: Target, request: Request) -> Run:
     centre = found[0].z
     root = found[0].root
     log_jacobian = root.diagonal().log().sum()
-    return corrected(target, lambda noise: (centre + noise @ root.mT, log_jacobian), found, request, rng)
+    proposal = transported(lambda noise: (centre + noise @ root.mT, log_jacobian), target, rng)
+    return corrected(target, proposal, found, request, rng)

@@ -12,7 +12,7 @@ from torchcal.errors import InputError
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
 from torchcal.inference.targets.target import Init, Target
 from torchcal.io import SavedFields
-from torchcal.linalg import hessian
+from torchcal.linalg import hessian, jacobian
 from torchcal.linalg.dense import cholesky
 from torchcal.parameters.results import BestFit
 from torchcal.problem import Problem
@@ -67,17 +67,27 @@ def find_map(
         paces = REACH / as_tensor([1, 8, 64, 512], z)
         reach = paces.repeat_interleave(len(z))
         z = z.repeat(len(paces), 1)
+    target.require_gradient(z)
     state = climb(target, target(z), reach, progress)
     z = polish(target, state.z[state.log_density().argmax()])
 
-    theta = target.theta(z)
+    theta = target.whole(target.theta(z))
     rows = problem.chunk_rows
     precision = -hessian(lambda z: torch.add(*target.log_densities(z)), z, rows)
-    messages = _complaints(precision, target(z[None]).gradient[0], problem.names) + problem.verify(theta)
+    names = target.subject.coordinate_names()
+    messages = _complaints(precision, target(z[None]).gradient[0], names) + problem.verify(theta)
     warn_unless_converged(Verdict(messages), "The search for the mode", stacklevel=3)
-    factor, logdet = cholesky(-hessian(problem.log_posterior, theta, rows))
-    covariance = torch.cholesky_inverse(factor) if logdet.isfinite() else torch.full_like(factor, torch.nan)
+    if target.ndim == problem.ndim:
+        covariance = _inverse(-hessian(problem.log_posterior, theta, rows))
+    else:  # θ lies on a surface, such as a simplex
+        slopes = jacobian(lambda z: target.whole(target.theta(z)), z, rows)
+        covariance = slopes @ _inverse(precision) @ slopes.mT
     return Mode(as_numpy(theta), as_numpy(covariance), float(problem.log_posterior(theta)), problem.names, messages)
+
+
+def _inverse(precision: Tensor) -> Tensor:
+    factor, logdet = cholesky(precision)
+    return torch.cholesky_inverse(factor) if logdet.isfinite() else torch.full_like(factor, torch.nan)
 
 
 def _complaints(precision: Tensor, gradient: Tensor, names: list[str]) -> list[str]:

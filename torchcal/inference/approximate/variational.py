@@ -1,18 +1,23 @@
 """Stochastic variational inference, with a Gaussian or a normalising flow as the guide."""
 
 import math
-from typing import cast
+from collections.abc import Callable
+from typing import TypeAlias, cast
 
 import numpy as np
+import pyro
 import torch
 from pyro.distributions.transforms import AffineAutoregressive
+from pyro.infer.autoguide import AutoGuide
 from pyro.nn import AutoRegressiveNN
 from torch import Tensor, nn
 
 from torchcal.arrays import Modules
 from torchcal.errors import InputError
-from torchcal.inference.approximate.importance import corrected
+from torchcal.inference.approximate import autoguides
+from torchcal.inference.approximate.importance import corrected, transported
 from torchcal.inference.approximate.laplace import peaks
+from torchcal.inference.approximate.training import negative_elbo, own_param_store, train
 from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
@@ -23,8 +28,6 @@ from torchcal.seeds import Seed, seeded, torch_generator
 GUIDES = ("full-rank", "flow")
 _PARTICLES = 64
 _STEPS_PER_ROUND = 50
-_MOST_ROUNDS = 100
-_HALVINGS = 4  # of the learning rate, once for each round without progress
 
 
 class Guide(nn.Module):
@@ -52,12 +55,16 @@ class Guide(nn.Module):
         x = self.shift + self.log_scale.exp() * (x + x @ self.shear.tril(-1).mT / math.sqrt(len(self.centre)))
         return self.centre + x @ self.root.mT, log_jacobian + self.log_scale.sum() + self.root.diagonal().log().sum()
 
-    def elbo(self, target: Target, particles: int, generator: torch.Generator) -> Tensor:
-        """log p − log q at each of the draws where the posterior is not zero."""
+    def draw(self, particles: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """z and log q."""
         like = self.centre
         noise = torch.randn(particles, len(like), generator=generator, dtype=like.dtype, device=like.device)
         z, log_jacobian = self(noise)
-        log_q = -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian
+        return z, -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian
+
+    def elbo(self, target: Target, particles: int, generator: torch.Generator) -> Tensor:
+        """log p − log q at each of the draws where the posterior is not zero. It reaches the model's networks too."""
+        z, log_q = self.draw(particles, generator)
         terms = where_finite(lambda rows: torch.add(*target.log_densities(rows)), z) - log_q
         return terms[terms.isfinite()]
 
@@ -91,50 +98,50 @@ class _Flow(nn.Module):
         return x, log_jacobian
 
 
+GuideLike: TypeAlias = str | Guide | AutoGuide | Callable[..., AutoGuide]
+
+
 def checked_kind(guide: str) -> str:
     if guide not in GUIDES:
         raise InputError(f"The guide {guide!r} is not one of {', '.join(GUIDES)}.")
     return guide
 
 
-@torch.enable_grad()
 def _train(guide: Guide, target: Target, rng: np.random.Generator, request: Request) -> None:
-    weights = list(guide.parameters())
     generator = torch_generator(rng, guide.centre.device)
-    optimiser = torch.optim.Adam(weights, lr=0.04 if guide.flow is None else 0.01)
-    best = -math.inf
-    halvings = 0
-    for _ in range(_MOST_ROUNDS):
-        history = []
-        for _ in range(_STEPS_PER_ROUND):
-            terms = guide.elbo(target, _PARTICLES, generator)
-            optimiser.zero_grad()
-            if len(terms):
-                (-terms.mean()).backward(inputs=weights)  # a network in the model stays as it is
-                if nn.utils.clip_grad_norm_(weights, 10 * math.sqrt(target.ndim)).isfinite():
-                    optimiser.step()
-                    history.append(terms.mean().item())
-        if not history or request.exhausted():
-            return
-        if (elbo := float(np.median(history))) < best + 0.002:
-            halvings += 1
-            optimiser.param_groups[0]["lr"] /= 2
-        if halvings == _HALVINGS:
-            return
-        best = max(best, elbo)
-        request.bar.set_postfix_str(f"ELBO {elbo:.2f}", refresh=False)
-        request.bar.update(0)
+
+    def draw() -> tuple[Tensor, Tensor]:
+        pyro.module("torchcal guide", guide)
+        return guide.draw(_PARTICLES, generator)
+
+    train(
+        target,
+        draw,
+        lambda model, guide: negative_elbo(model, *guide()),
+        request,
+        rate=0.04 if guide.flow is None else 0.01,
+        steps_per_round=_STEPS_PER_ROUND,
+        longest_gradient=10 * math.sqrt(target.ndim),
+    )
 
 
-def run(target: Target, request: Request, guide: str | Guide = "full-rank") -> Run:
+def run(target: Target, request: Request, guide: GuideLike = "full-rank") -> Run:
     """A `Guide` is taken as already trained."""
-    if not isinstance(guide, Guide):
-        checked_kind(guide)
-    elif len(guide.centre) != target.ndim:
+    if isinstance(guide, str) or not callable(guide):
+        checked_kind(str(guide))
+    elif isinstance(guide, Guide) and len(guide.centre) != target.ndim:
         raise InputError(f"The guide has {len(guide.centre)} unknowns, and the problem {target.ndim}.")
     rng = np.random.default_rng(request.seed)
     found = peaks(target, rng)
-    if not isinstance(guide, Guide):
+    if isinstance(guide, str):
         guide = Guide(found[0].z, found[0].root, guide, rng)
-        _train(guide, target, rng, request)
-    return corrected(target, guide, found, request, rng)
+        with own_param_store():
+            _train(guide, target, rng, request)
+    if isinstance(guide, Guide):
+        return corrected(target, transported(guide, target, rng), found, request, rng)
+    with own_param_store(), seeded(rng):
+        if isinstance(guide, AutoGuide):
+            proposal = autoguides.from_instance(guide, target, request)
+        else:
+            proposal = autoguides.from_class(guide, target, found[0], request)
+        return corrected(target, proposal, found, request, rng)

@@ -1,4 +1,4 @@
-"""Lengthens Hamiltonian chains until they meet their targets, with a checkpoint between batches of draws."""
+"""Warms Hamiltonian chains up and lengthens them until they meet their targets, with checkpoints on the way."""
 
 import math
 from collections.abc import Callable
@@ -10,16 +10,25 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.checkpoint import Attributes
-from torchcal.inference.convergence import Run, shortfall
-from torchcal.inference.hamiltonian.adaptation import Ensemble, Tuned
+from torchcal.inference.convergence import DIVERGENT_SHARE, Run, review
+from torchcal.inference.hamiltonian.adaptation import KINDS, Ensemble, Tuned, Warming
+from torchcal.inference.hamiltonian.metric import Dense
 from torchcal.inference.request import Request
+from torchcal.inference.targets.target import Target
+from torchcal.seeds import torch_generator
 
 _DRAWS_AT_ONCE = 20
 _SHORTEST = 100  # draws in a chain, for R-hat to mean anything
+_SHORTEST_JUDGED = 8  # drawn even past the budget, so that there is something to judge
 _LONGEST = 2000  # or, if that is more, `_MOST_GROWTH` times what independent draws would need
 _MOST_GROWTH = 20
 _MARGIN = 1.05  # on the estimated shortfall, so that one more round is usually the last
 _LEAST_EXTENSION = 0.1
+_USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
+
+# While too many moves diverge, the draws are dropped and the step is shortened.
+_SHORTENING = 0.6
+_MOST_SHORTENINGS = 4
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,16 @@ class Drawn:
     goal: int  # the length at which the chains are next judged
     theta: tuple[np.ndarray, ...] = ()  # each (chains, draws, ndim)
     diverging: tuple[np.ndarray, ...] = ()
+    shortenings: int = 0
 
     @property
     def length(self) -> int:
         return sum(part.shape[1] for part in self.theta)
+
+    def diverges(self, is_complete: bool) -> bool:
+        """Whether too many moves diverged or, before the chains are complete, whether clearly too many will."""
+        allowed = DIVERGENT_SHARE * sum(part.size for part in self.diverging)
+        return sum(part.sum() for part in self.diverging) > allowed + (0 if is_complete else 2 + 2 * allowed**0.5)
 
 
 class Batch(NamedTuple):
@@ -45,39 +60,73 @@ class Batch(NamedTuple):
     positions: Tensor | None = None
 
 
-def lengthen(
-    draw: Callable[[int, Tensor | None], Batch],
-    ensemble: Ensemble,
-    chains: int,
-    request: Request,
-    positions: Tensor | None = None,
-) -> Run:
-    """`draw(n, positions)` continues each chain by n draws. Chains with `positions` are drawn one after another."""
+def warmed_up(target: Target, chains: int, request: Request, is_batched: bool) -> tuple[Ensemble, Drawn | None]:
+    """Also gives what a checkpoint has drawn. `is_batched` says that the ensemble itself will do the drawing."""
+    stored: Warming | Drawn | None = request.checkpoint.restore([Drawn, *KINDS], _from_version_1)
+    generator = torch_generator(request.seed, target.like.device)
+    ensemble = Ensemble(target, chains, generator, None if stored is None else stored.tuned)
+    if isinstance(stored, Drawn):
+        return ensemble, stored
+    request.bar.set_postfix_str("warming up", refresh=False)
+    later = _USUAL_GROWTH * _first_goal(request.ess, ensemble.chains) if is_batched else 0
+    for warming in ensemble.warm_up(None if stored is None else stored.stage, later):
+        request.bar.update(0)
+        if warming is not None:
+            request.checkpoint.offer(warming)
+        if request.exhausted():
+            request.checkpoint.freeze()  # a larger budget must go on with the warm-up
+            break
+    request.bar.set_postfix_str("", refresh=False)
+    return ensemble, None
+
+
+def begun(ensemble: Ensemble, request: Request, positions: Tensor | None = None) -> Drawn:
+    chains = ensemble.chains if positions is None else len(positions)
+    return Drawn(ensemble.tuned(), positions, _first_goal(request.ess, chains))
+
+
+def _first_goal(ess: float, chains: int) -> int:
+    return max(_SHORTEST, math.ceil(ess / chains))
+
+
+def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, drawn: Drawn, request: Request) -> Run:
+    """`draw(n, positions)` continues each chain by up to n draws. Chains with `positions` go one after another."""
+    chains = ensemble.chains if drawn.positions is None else len(drawn.positions)
     longest = max(_LONGEST, math.ceil(_MOST_GROWTH * request.ess / chains))
-    drawn = request.checkpoint.restore([Drawn, Tuned], _from_version_1)
-    if drawn is None:
-        drawn = Drawn(ensemble.tuned(), positions, max(_SHORTEST, math.ceil(request.ess / chains)))
-    ensemble.resume(drawn.tuned)
     while True:
         request.checkpoint.offer(drawn)
         length = drawn.length
         goal = drawn.goal
-        if length >= goal or (length and request.exhausted()):
+        foreseen = max(goal, _first_goal(request.ess, chains))
+        is_spent = request.exhausted()
+        may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
+        is_complete = False
+        if length >= goal or (length >= _SHORTEST_JUDGED and is_spent):
             theta = np.concatenate(drawn.theta, 1)
-            factor = shortfall(theta, request.ess)
+            factor, mixing = review(theta, request.ess)
             # Chains in separate modes never agree.
             is_hopeless = length >= longest / 5 and length * factor > 2 * longest
-            if factor <= 1 or length >= longest or request.exhausted() or is_hopeless:
-                return Run(theta, np.concatenate(drawn.diverging, 1))
-            goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, length, longest - length))
-        request.bar.total = goal if positions is None else goal * chains
+            is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
+            if is_complete and not (may_shorten and drawn.diverges(is_complete)):
+                return Run(theta, np.concatenate(drawn.diverging, 1), mixing=mixing)
+            del theta
+            foreseen = math.ceil(min(factor * length, longest))
+            goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
+        if may_shorten and drawn.diverges(is_complete):
+            ensemble.step *= _SHORTENING
+            first_goal = _first_goal(request.ess, chains)
+            drawn = Drawn(ensemble.tuned(), drawn.positions, first_goal, shortenings=drawn.shortenings + 1)
+            continue
+        if drawn.positions is None:
+            ensemble.expect(foreseen - length)
+        request.bar.total = goal if drawn.positions is None else goal * chains
         batch = draw(min(goal - length, _DRAWS_AT_ONCE), drawn.positions)
-        drawn = Drawn(
-            ensemble.tuned(), batch.positions, goal, (*drawn.theta, batch.theta), (*drawn.diverging, batch.diverging)
-        )
+        theta_parts = (*drawn.theta, batch.theta)
+        diverging = (*drawn.diverging, batch.diverging)
+        drawn = Drawn(ensemble.tuned(), batch.positions, goal, theta_parts, diverging, drawn.shortenings)
 
 
 def _from_version_1(drawn: Attributes, ensemble: Attributes, walkers: Attributes | None = None) -> Drawn:
-    tuned = Tuned(*(ensemble[name] for name in ("state", "root", "step", "path", "generator")))
+    tuned = Tuned(ensemble["state"], Dense(ensemble["root"]), ensemble["step"], ensemble["path"], ensemble["generator"])
     positions = None if walkers is None else torch.stack(walkers["positions"])
     return Drawn(tuned, positions, drawn["goal"], tuple(drawn["theta"]), tuple(drawn["diverging"]))

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy
 from torchcal.inference.convergence import Run
-from torchcal.inference.hamiltonian.hmc import warmed_up
-from torchcal.inference.hamiltonian.lengthening import Batch, lengthen
+from torchcal.inference.hamiltonian.lengthening import Batch, begun, lengthen, warmed_up
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target, seed_from
+from torchcal.modes import start_method_left_open
 from torchcal.seeds import seeded
 
 
@@ -18,18 +18,19 @@ class _OverdrawnError(Exception):
     pass
 
 
+@start_method_left_open()
 def run(target: Target, request: Request) -> Run:
     chains = request.chains or 4
     bar = request.bar
-    ensemble = warmed_up(target, max(chains, 32), request).ensemble
+    ensemble, drawn = warmed_up(target, max(chains, 32), request, is_batched=False)
     # The ensemble is ordered by the quality of its starts, so these span it.
     spread = np.linspace(0, len(ensemble.state.z) - 1, chains).round().astype(int)
-    starts = torch.linalg.solve(ensemble.root, ensemble.state.z[spread].mT).mT
+    starts = ensemble.metric.whiten(ensemble.state.z[spread])
 
     def potential(sites: dict[str, Tensor]) -> Tensor:
-        if target.remaining < 1:
+        if request.exhausted():
             raise _OverdrawnError
-        return -torch.add(*target.log_densities((ensemble.root @ sites["x"])[None]))[0]
+        return -torch.add(*target.log_densities(ensemble.metric.push(sites["x"][None])))[0]
 
     def walk(start: Tensor, n: int) -> tuple[Tensor, list[int]]:
         kernel = NUTS(potential_fn=potential, step_size=ensemble.step, adapt_step_size=False, adapt_mass_matrix=False)
@@ -56,7 +57,7 @@ def run(target: Target, request: Request) -> Run:
             path, divergences = walk(start, n)
             diverging[chain, divergences] = True
             paths.append(path)
-        theta = np.stack([as_numpy(target.theta(path @ ensemble.root.mT)) for path in paths])
+        theta = np.stack([as_numpy(target.theta(ensemble.metric.push(path))) for path in paths])
         return Batch(theta, diverging, torch.stack([path[-1] for path in paths]))
 
-    return lengthen(draw, ensemble, chains, request, starts)
+    return lengthen(draw, ensemble, drawn or begun(ensemble, request, starts), request)

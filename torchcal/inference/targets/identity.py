@@ -24,7 +24,7 @@ class Witnesses:
 
     def __init__(self, stored: list[Tensor] | None = None) -> None:
         self.states = [] if stored is None else [State(*stored, stored[0][:, :0])]  # type: ignore[call-arg]
-        self.ranks = None if stored is None else torch.zeros_like(stored[1], device="cpu")  # the lowest are kept
+        self.lots = None if stored is None else torch.zeros_like(stored[1], device="cpu")  # the lowest are kept
         self.unsorted = 0
         self.generator = torch.Generator().manual_seed(0)
 
@@ -37,10 +37,10 @@ class Witnesses:
     def selected(self) -> list[Tensor]:
         """Their z, log prior and log likelihood."""
         state = stacked(self.states)
-        ranks = torch.rand(len(state.z), generator=self.generator)
-        if self.ranks is not None:
-            ranks[: len(self.ranks)] = self.ranks
-        state = state.take(ranks.argsort())
+        lots = torch.rand(len(state.z), generator=self.generator)
+        if self.lots is not None:
+            lots[: len(self.lots)] = self.lots
+        state = state.take(lots.argsort())
         density = state.log_density()
         is_probable = density.isfinite() & (density >= density.max() - _PROBABLE_WITHIN - state.z.shape[1])
         probable = is_probable.nonzero()[:, 0]
@@ -50,7 +50,7 @@ class Witnesses:
             chosen += [probable[z.argmin(0)], probable[z.argmax(0)]]
         rows = torch.cat(chosen).unique()
         self.states = [state.take(rows)]
-        self.ranks = ranks.sort().values[rows.cpu()]
+        self.lots = lots.sort().values[rows.cpu()]
         self.unsorted = 0
         return list(self.states[0][:3])
 

@@ -1,21 +1,25 @@
 """A `Problem` as the samplers' subject."""
 
 import hashlib
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.arrays import as_tensor
+from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.execution.failures import Fallible
 from torchcal.inference.targets.subject import Reported, Subject
 from torchcal.linalg.indexing import joined
 from torchcal.parameters.centring import Centring, Frames
+from torchcal.parameters.hierarchy import Hierarchy
 from torchcal.parameters.joint import Joint
 from torchcal.problem import Problem
 from torchcal.problem.validity import on_valid
 from torchcal.seeds import Seed
+
+_FEWEST_SINGULAR = 8  # draws, before a covariance is taken to be always so
 
 
 class ProblemSubject(Subject):
@@ -26,43 +30,58 @@ class ProblemSubject(Subject):
         self.problem = problem
         self.labels = problem.layout.labels
         self.shapes = {label: tuple(p.shape) for p, label in self.labels.items()}
-        self.ndim = problem.ndim
+        self.hierarchy = prior.bijection if isinstance(prior.bijection, Hierarchy) else None
+        self.ndim = self.hierarchy.ndim if self.hierarchy else problem.ndim
         self.like = problem.probes
         self.bounds = problem.bounds
         self.chunk_rows = problem.chunk_rows
         self.work = problem.ndim + sum(map(len, problem.constraints))
         self.differentiable = problem.differentiable
+        self.solvers = [module for module in problem.modules() if isinstance(module, Fallible)]
+        self.has_solvers = bool(self.solvers)
         self.can_draw = prior.can_draw
-        self.centrable = np.zeros(self.ndim, dtype=bool)
-        blocks = zip(prior.blocks, prior.columns, strict=True)
+        self.is_looped = problem.is_looped
+        self.notes = problem.loop_advice
+        self.overhead = 1e-3 * (1 + len(prior.levels))
+        self.centrable = self.hierarchy.centrable if self.hierarchy else np.zeros(self.ndim, dtype=bool)
+        blocks = [] if self.hierarchy else zip(prior.blocks, prior.columns, strict=True)
         self.joint_columns = joined([own for block, own in blocks if isinstance(block, Joint) and len(own) > 1])
 
     def coordinate_names(self) -> list[str]:
-        return self.names
+        return [self.names[column] for column in self.hierarchy.moved] if self.hierarchy else self.names
+
+    def _placed(self, z: Tensor, centring: Centring) -> tuple[Tensor, Tensor]:
+        return self.hierarchy(z, centring) if self.hierarchy else self.problem.prior.bijection(z)
 
     def log_densities(self, z: Tensor, centring: Centring, jacobian: bool = True) -> tuple[Tensor, Tensor]:
         problem = self.problem
-        theta, log_jacobian = problem.prior.bijection(z)
+        theta, log_jacobian = self._placed(z, centring)
         log_prior = problem.prior(theta)
         log_likelihood = on_valid(lambda rows: problem.evaluate(rows).log_likelihood(), theta, log_prior.isfinite())
         return log_prior + log_jacobian if jacobian else log_prior, log_likelihood
 
     def log_prior(self, z: Tensor, centring: Centring) -> Tensor:
-        theta, log_jacobian = self.problem.prior.bijection(z)
+        theta, log_jacobian = self._placed(z, centring)
         return self.problem.prior(theta) + log_jacobian
 
     def constrain(self, z: Tensor, centring: Centring) -> Tensor:
-        return self.problem.prior.bijection(z)[0]
+        return self._placed(z, centring)[0]
 
     def frames(self, theta: Tensor) -> Frames:
+        if self.hierarchy:
+            return self.hierarchy.frames(theta)
         z = self.problem.prior.bijection.inverse(theta)
         return Frames(z, torch.zeros_like(z), torch.ones_like(z))
 
     def draw(self, n: int, seed: Seed, centring: Centring) -> Tensor:
-        return centring.standardised(self.frames(as_tensor(self.problem.sample_prior(n, seed), self.like)))
+        z = centring.standardised(self.frames(as_tensor(self.problem.sample_prior(n, seed), self.like)))
+        return z.nan_to_num(0, 0, 0)  # a vague hyperprior can give a scale that underflows
 
     def guesses(self, noise: Tensor) -> Tensor:
         return 8 * noise
+
+    def program(self) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
+        return self.problem.pyro_model, (), {}
 
     def fingerprint(self) -> str:
         problem = self.problem
@@ -84,8 +103,7 @@ class ProblemSubject(Subject):
         theta = theta[: self.chunk_rows]
         if problem.prior(theta).isnan().any():
             return "There the prior's density is NaN. Give the parameters bounds, or return -inf."
-        solvers = [module for module in problem.modules() if isinstance(module, Fallible)]
-        if cause := next(filter(None, (solver.why_failed(theta) for solver in solvers)), None):
+        if cause := self.why_solver_fails(theta):
             return cause
         if not self._active_predictions(theta).isfinite().all():
             return (
@@ -101,8 +119,25 @@ class ProblemSubject(Subject):
                 )
         return "There the likelihood is NaN or zero, at a finite prediction. Bound the parameters to where it is not."
 
+    def why_solver_fails(self, theta: Tensor) -> str | None:
+        return next(filter(None, (solver.why_failed(theta) for solver in self.solvers)), None)
+
+    def refuse_singular(self, theta: Tensor) -> None:
+        if not self.differentiable:  # its calls are counted
+            return
+        evaluation = self.problem.evaluate(theta[: self.chunk_rows])
+        for group in evaluation.groups if len(evaluation.theta) >= _FEWEST_SINGULAR else []:
+            if len(points := group.views[0].singular_points(*evaluation.score(group).pieces)):
+                raise InputError(
+                    f"The covariance of constraint(s) {group.numbers} is singular, to rounding, at all of the draws "
+                    f"from the prior, in a block of {len(points)} points. Points at the same x are the usual cause. "
+                    "Give y_err, or add a noise term such as T.noise(log_eps)."
+                )
+
     def verify(self, theta: Tensor) -> list[str]:
         return self.problem.verify(theta)
 
     def reported(self, theta: Tensor, seed: Seed) -> Reported:
-        return Reported({}, {}, {})
+        rows = theta.flatten(0, 1)
+        values = {quantity.name: quantity.at(self.problem.layout, rows) for quantity in self.problem.derived}
+        return Reported({name: as_numpy(v.unflatten(0, theta.shape[:2])) for name, v in values.items()}, {}, {})

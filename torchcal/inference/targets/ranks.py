@@ -46,6 +46,9 @@ class SharedTarget(Target):
         self.fabric.broadcast(("evaluate", request))
         return self._gathered(*request)
 
+    def expect(self, z: Tensor, calls: float) -> None:
+        """Ranks pay when the model is the cost, so their shares stay on the rung of vmap."""
+
     def _from_all(self, own: Tensor) -> Tensor:
         """(ranks, ...)"""
         return cast(Tensor, self.fabric.all_gather(own))

@@ -1,7 +1,7 @@
 """What the samplers need to know of whatever is fitted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,8 +36,10 @@ class Subject(ABC):
     bounds: np.ndarray  # (columns of θ, 2), which are equal for one that cannot vary
     chunk_rows: int  # how many are best evaluated at once
     work: float  # about how many numbers one row's evaluation goes through
+    overhead: float = 1e-3  # about how many seconds of a gradient go on Python, whatever the rows
     differentiable: bool
     is_looped: bool = False  # whether some of it runs one row at a time
+    has_solvers: bool = False  # that can give up
     can_draw: bool  # from the prior
     centrable: np.ndarray  # for each column of z, whether a `Centring` is worth learning for it
     joint_columns: np.ndarray  # of z: those under a prior of several at once, independent of the rest
@@ -76,6 +78,10 @@ class Subject(ABC):
         """Starts for when the prior gives none, from unit normal noise."""
 
     @abstractmethod
+    def program(self) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
+        """As a Pyro model, with its arguments."""
+
+    @abstractmethod
     def fingerprint(self) -> str:
         """A digest of the names and the data. A model is known only by its values: see `identity`."""
 
@@ -90,6 +96,13 @@ class Subject(ABC):
     def is_outside(self, theta: Tensor) -> Tensor:
         """Which of some rows with a density of NaN are known to lie outside the model's domain."""
         return torch.zeros_like(theta[:, 0], dtype=torch.bool)
+
+    def why_solver_fails(self, theta: Tensor) -> str | None:
+        """In whole sentences, if a numerical solver gives up at any of these rows."""
+        return None
+
+    def refuse_singular(self, theta: Tensor) -> None:  # noqa: B027
+        """Raises if the density is finite at these rows only by the luck of rounding."""
 
     def verify(self, theta: Tensor) -> list[str]:
         """What is wrong with the accuracy of numerical solvers."""

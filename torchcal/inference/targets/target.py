@@ -15,6 +15,7 @@ from torchcal.errors import InputError
 from torchcal.inference.advice import mostly_invalid
 from torchcal.inference.targets.identity import Witnesses
 from torchcal.inference.targets.of_problem import ProblemSubject
+from torchcal.inference.targets.rungs import Ladder, Rung
 from torchcal.inference.targets.state import State, stacked
 from torchcal.inference.targets.subject import Subject
 from torchcal.parameters import Parameter
@@ -23,6 +24,7 @@ from torchcal.problem import Problem
 from torchcal.seeds import Seed
 
 _MOST_INITS = 64
+_MOST_EXAMINED = 256  # valid draws from the prior, for one whose covariance is regular
 
 # One θ, rows of them, or a value for each parameter or its name.
 Init: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]
@@ -44,7 +46,9 @@ class Ledger:
     overdrawn: bool = False
     notes: list[str] = field(default_factory=list)
     failures: int = 0  # evaluations that gave NaN
+    last_failure: Tensor | None = None  # its z
     centring: Centring | None = None
+    rung: int = 0  # on which the gradient of the chains' batch runs
 
 
 class Target:
@@ -69,6 +73,10 @@ class Target:
         self.init: Tensor | None = None  # rows of z
         self.witnesses: Witnesses | None = None  # kept only for a checkpoint
         self.non_centred = Centring.none(self.ndim, self.like)
+        self.ladder = Ladder(self._with_gradient, self.subject.overhead)
+        if self.subject.is_looped or not self.subject.differentiable or self.like.device.type not in ("cpu", "cuda"):
+            self.ladder.ceiling = Rung.EAGER
+        self.batch_rows = 0  # the one number of rows that the ladder serves
 
     @property
     def evaluations(self) -> int:
@@ -122,8 +130,11 @@ class Target:
         """An invalid row has a log likelihood of −inf and no gradient. `beta` may be one for each row."""
         if len(z) <= self.remaining:
             state = self.evaluate(z, beta, gradient)
-            self.ledger.failures += int(state.is_unknown().sum())
-            state = state.cleaned()
+            if not math.isfinite(state.log_density().sum() + state.gradient.sum()):
+                if len(failed := state.z[state.is_unknown()]):
+                    self.ledger.failures += len(failed)
+                    self.ledger.last_failure = failed[-1:]
+                state = state.cleaned()
             if self.witnesses:
                 self.witnesses.add(state)
             return state
@@ -140,11 +151,30 @@ class Target:
             chunks = zip(z.split(rows), as_tensor(beta, z).expand(len(z)).split(rows), strict=True)
             return stacked([self.evaluate(*chunk, gradient) for chunk in chunks])
         self.evaluations += len(z)
-        with torch.set_grad_enabled(gradient):
-            z = z.detach().requires_grad_(gradient)
-            log_prior, log_likelihood = self.subject.log_densities(z, self.centring, self.jacobian)
-            slope = torch.autograd.grad((log_prior + beta * log_likelihood).sum(), z)[0] if gradient else 0 * z
-        return State(z.detach(), log_prior.detach(), log_likelihood.detach(), slope)
+        z = z.detach()
+        if not gradient:
+            with torch.no_grad():
+                return State(z, *self.subject.log_densities(z, self.centring, self.jacobian), torch.zeros_like(z))
+        if len(z) != self.batch_rows or isinstance(beta, Tensor) or beta != 1:
+            return State(z, *self._with_gradient(z, *self.centring, beta=beta))
+        return State(z, *self.ladder(z, *self.centring))
+
+    @torch.enable_grad()
+    def _with_gradient(self, z: Tensor, *centring: Tensor, beta: Tensor | float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+        z = z.detach().requires_grad_()
+        log_prior, log_likelihood = self.subject.log_densities(z, Centring(*centring), self.jacobian)
+        (slope,) = torch.autograd.grad((log_prior + beta * log_likelihood).sum(), z)
+        return log_prior.detach(), log_likelihood.detach(), slope
+
+    def expect(self, z: Tensor, calls: float) -> None:
+        """Prepares for about that many more gradients at rows like these."""
+        if len(z) > self.subject.chunk_rows:
+            return
+        self.batch_rows = len(z)
+        calls = min(calls, self.remaining / len(z))
+        for _ in Rung:
+            self.ladder.climb(Rung(self.ledger.rung), [z, *self.centring])
+            self.ledger.rung = max(self.ledger.rung, int(self.ladder.worthwhile(calls)))
 
     def require_gradient(self, z: Tensor) -> None:
         """Refuses to go on if it is NaN at half of these rows, where the density is finite."""
@@ -159,6 +189,11 @@ class Target:
                 "in the branch that torch.where discards: guard its input too, as in "
                 'torch.where(x > 0, torch.where(x > 0, x, 1.0).sqrt(), 0.0). method="tempered" can do without.'
             )
+
+    def why_last_failed(self) -> str:
+        if (z := self.ledger.last_failure) is None:
+            return ""
+        return f"One was {self.describe(z[0])}. {self.subject.why_undefined(self.whole(self.theta(z)))}"
 
     def describe(self, z: Tensor) -> str:
         """One point, by its first few values."""
@@ -185,7 +220,8 @@ class Target:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"init= needs a number for each of {subject.names}, but {error}.") from error
         lower, upper = as_tensor(subject.bounds.T, theta)
-        for row, column in (~((theta >= lower) & (theta <= upper) & theta.isfinite())).nonzero().tolist():
+        is_inside = ((theta >= lower) & (theta <= upper) & theta.isfinite()) | (lower == upper)
+        for row, column in (~is_inside).nonzero().tolist():
             raise InputError(
                 f"init= puts {subject.names[column]} at {theta[row, column]:g}, "
                 f"outside its bounds {subject.bounds[column].tolist()}."
@@ -199,7 +235,9 @@ class Target:
         return self.subject.draw(n, seed, self.centring)
 
     def survey(self, z: Tensor, valid: Tensor) -> None:
-        """Takes note of where draws from the prior were invalid."""
+        """Takes note of where draws from the prior were invalid, and refuses a density that is only rounding."""
+        if 0 < valid.double().mean() < 0.9:
+            self.subject.refuse_singular(self.whole(self.theta(z[valid][:_MOST_EXAMINED])))
         theta = as_numpy(self.theta(z)) if valid.double().mean() < 0.5 else np.empty(0)
         self.ledger.notes = mostly_invalid(theta, as_numpy(valid), self.names)
 
@@ -207,7 +245,6 @@ class Target:
     def starts(self, n: int, generator: torch.Generator) -> Tensor:
         """Points about `init`, or else the n most probable of several times as many prior draws."""
         like = self.like
-        can_draw = self.subject.can_draw
         found = []
         before = self.evaluations
 
@@ -218,7 +255,7 @@ class Target:
             centres = self.init[torch.arange(n, device=like.device) % len(self.init)]
             z = centres + 0.01 * noise(n)
             return torch.where(self(z, gradient=False).log_density().isfinite()[:, None], z, centres)
-        for wanted in (8 * n, 64 * n):
+        for wanted, can_draw in [(8 * n, self.subject.can_draw), (64 * n, self.subject.can_draw), (8 * n, False)]:
             count = int(min(wanted, self.remaining / 3))
             z = self.draw(count, seed_from(generator)) if can_draw else self.subject.guesses(noise(count))
             density = self(z, gradient=False).log_density()

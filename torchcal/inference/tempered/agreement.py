@@ -6,6 +6,9 @@ _BATCHES = 32
 _SIGNIFICANT = 4.5  # standard errors
 _GROSS_MOMENT = 0.25  # in standard deviations for a mean, and as a fraction for a width
 _GROSS_LOG_Z = 0.1
+_WIDTH_VARIANCE = 2.5  # relative, times the effective sample size
+_DISTANT = 4.0  # standard deviations
+_FEWEST_VISITS = 4
 
 
 def _batch_moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,11 +22,30 @@ def _batch_moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def width_shortfall(theta: np.ndarray, ess: float) -> np.ndarray:
     """By what factor the chains must grow for each width to be known well, which ranks cannot tell of a long tail.
 
-    That is to 2.5% at an `ess` of 4000, or as well as `ess` independent draws would know it if that is worse.
+    That is to 2.5% at an `ess` of 4000. A long tail may have no width, so there it is enough to know it as well as
+    `ess` independent draws would. A small distant mode gets no such allowance, since more draws do settle it.
     """
     moments, kurtosis = _batch_moments(theta)
     halves = moments[:, :, 1].reshape(-1, theta.shape[-1])
-    return halves.var(0, ddof=1) / len(halves) / (np.maximum(2.5, (kurtosis - 1) / 4) / ess)
+    independent = (kurtosis - 1) / 4
+    allowed = np.where(has_distant_mode(theta), _WIDTH_VARIANCE, np.maximum(_WIDTH_VARIANCE, independent))
+    # The few visits to such a mode make the batches' spread noisy, and too low just when the width is.
+    variance = np.maximum(halves.var(0, ddof=1) / len(halves), independent / (theta.size / theta.shape[-1]))
+    return variance / (allowed / ess)
+
+
+def has_distant_mode(theta: np.ndarray) -> np.ndarray:
+    """For each column, whether its far draws lie in a clump, with fewer on the way there. A tail only thins out."""
+    rows = theta.reshape(-1, theta.shape[-1]).astype(float)
+    standardised = (rows - np.median(rows, 0)) / np.maximum(rows.std(0), 1e-300)
+    found = np.zeros(rows.shape[1], dtype=bool)
+    for u in (standardised, -standardised):
+        for column in np.flatnonzero((u > _DISTANT).any(0)):
+            far = np.unique(u[u[:, column] > _DISTANT / 2, column])  # a chain that stuck is one visit
+            distance = np.median(far[far > _DISTANT])
+            (on_the_way, _, there), _ = np.histogram(far / distance, [0.5, 0.75, 0.8, 1.2])
+            found[column] |= there >= _FEWEST_VISITS and on_the_way < there / 2
+    return found
 
 
 def discrepancy(theta: np.ndarray, log_z: np.ndarray, errors: np.ndarray) -> tuple[float, int]:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.inference.hamiltonian.transition import metric_root, transition, uniform
+from torchcal.inference.hamiltonian.metric import Dense, dense_root
+from torchcal.inference.hamiltonian.transition import transition, uniform
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import seed_from
@@ -162,10 +163,10 @@ class Moves:
         start = self.fits(populations.particles.z, beta)
         root = populations.root
         if root is None:
-            root = torch.stack(list(map(metric_root, start.z, start.gradient))).to(start.z)
+            root = torch.stack(list(map(dense_root, start.z, start.gradient)))
         path = _PATH[0] + _PATH[1] * float(uniform(step[0, 0], self.generator))
         leaps = min(max(1, round(path / float(step.median()))), _MOST_LEAPS)
-        move = transition(self.fits, start, root, step, leaps, self.generator, beta)
+        move = transition(self.fits, start, Dense(root), step, leaps, self.generator, beta)
         if populations.adapting:
             aim = torch.where(beta < 1, _TRAJECTORY_ACCEPTANCE, _FINAL_TRAJECTORY_ACCEPTANCE)
             step = _adapted(step, move.acceptance.mean(1, keepdim=True), aim)

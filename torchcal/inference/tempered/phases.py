@@ -82,6 +82,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Finished:
+    """It is never stored: a checkpoint keeps the chains, which a later call may want longer."""
+
     runs: tuple[Run, ...]  # one for each fit
 
 
@@ -97,4 +99,4 @@ class Snapshot:
     reference: Mixture | None  # what stands for the prior in a run from a given start: see `from_start`
 
 
-KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, Finished, History, Round, Populations, Chains, Mixture, Run)
+KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, History, Round, Populations, Chains, Mixture)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.convergence import LOG_Z_ERROR, Run, shortfall
+from torchcal.inference.convergence import LOG_Z_ERROR, Mixing, Run
 from torchcal.inference.targets.batch import FitBatch
-from torchcal.inference.tempered.agreement import disagreement, discrepancy, width_shortfall
+from torchcal.inference.tempered.agreement import disagreement, discrepancy, has_distant_mode, width_shortfall
 from torchcal.inference.tempered.phases import Sampling
 from torchcal.inference.tempered.schedule import Schedule
 
@@ -16,10 +16,11 @@ _SHORTFALL_IF_APART = 2.0  # longer chains may yet bring two populations togethe
 
 
 class Review(NamedTuple):
-    """The two numbers are those of the worst fit."""
+    """The three numbers are those of the worst fit."""
 
     runs: tuple[Run, ...]  # what each fit would report if it stopped now
     shortfall: float  # the factor by which the chains must grow; at most 1 once they meet every target
+    slowness: float  # the same but for small distant modes, which are rare however well the chains mix
     discrepancy: float  # between the two populations, where 1 is gross
     log_z_gap: np.ndarray  # between the two populations of each fit
 
@@ -44,24 +45,33 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
 
     runs = []
     shortfalls = []
+    slownesses = []
     discrepancies = []
     for fit, theta in enumerate(draws):
         apart, column = discrepancy(theta, log_z[fit], own_errors[fit])
         widths = width_shortfall(theta, ess)
-        factor = max(shortfall(theta, ess), (error[fit] / LOG_Z_ERROR) ** 2, widths.max())
+        is_distant = has_distant_mode(theta)
+        mixing = Mixing.of(theta)
+        factor = max(mixing.shortfall(ess), (error[fit] / LOG_Z_ERROR) ** 2, widths[~is_distant].max(initial=0))
         complaints = []
         if apart > schedule.reported_discrepancy:
             complaints.append(disagreement(names[column], theta[..., column], log_z[fit]))
             factor = max(factor, _SHORTFALL_IF_APART)
-        if widths.max() > schedule.reported_width_shortfall:
+        if (unsettled := widths * is_distant).max() > schedule.reported_mode_shortfall:
+            complaints.append(
+                f"A small distant mode sets the width of {names[unsettled.argmax()]}, and was visited too rarely to "
+                "know its share. Raise ess= or max_evaluations=, or fit each mode within bounds and compare log Z."
+            )
+        elif widths.max() > schedule.reported_width_shortfall:
             complaints.append(
                 f"The tails of {names[widths.argmax()]} were visited too rarely to know its width. "
-                "If it is the spread of a hierarchy, write that in non-centred form, or as a covariance term. "
+                "If it is the spread of a hierarchy, declare that with given=, or as a covariance term. "
                 "Otherwise allow more evaluations."
             )
         if (beta := phase.round.beta_reached[fit]) < 1:
             complaints.append(f"Tempering was cut short at β = {beta:.2g}. Allow more evaluations.")
-        runs.append(Run(theta, diverged[fit], float(log_z[fit].mean()), float(error[fit]), complaints))
-        shortfalls.append(factor)
+        runs.append(Run(theta, diverged[fit], float(log_z[fit].mean()), float(error[fit]), complaints, mixing))
+        slownesses.append(factor)
+        shortfalls.append(max(factor, widths.max()))
         discrepancies.append(apart)
-    return Review(tuple(runs), max(shortfalls), max(discrepancies), log_z_gap)
+    return Review(tuple(runs), max(shortfalls), max(slownesses), max(discrepancies), log_z_gap)

@@ -74,16 +74,16 @@ def run_all(fits: FitBatch, request: Request) -> tuple[Run, ...]:
     """Steps from phase to phase until the fits are finished, and offers each state to the checkpoint."""
     sampler = Tempered(fits, request.ess, request.chains, request.seed, SCHEDULE)
     if (snapshot := request.checkpoint.restore(KINDS, version1.upgraded)) is not None:
-        phase = sampler.resume(snapshot)
+        phase = sampler.resume(snapshot, request.checkpoint.has_more_budget)
     else:
         if not fits.differentiable and fits.count == 1:
             forecast = sampler.forecast()  # it costs an evaluation, which must not depend on what is shown
             if not request.bar.disable:
                 print(forecast, file=sys.stderr, flush=True)
         phase = sampler.begin()
-    while not isinstance(phase, Finished):
-        phase = sampler.step(phase)
+    while not isinstance(phase := sampler.step(phase), Finished):
         request.checkpoint.offer(sampler.snapshot(phase))
+        request.exhausted()  # when the time is up this ends the budget, to which every phase attends
         _show(phase, request.bar)
     return phase.runs
 
@@ -113,11 +113,24 @@ class Tempered:
         reference = self.fits.reference if isinstance(self.fits, BatchFromStart) else None
         return Snapshot(phase, self.generator.get_state(), reference)
 
-    def resume(self, snapshot: Snapshot) -> Phase:
+    def resume(self, snapshot: Snapshot, has_more_budget: bool) -> Phase:
         self.generator.set_state(snapshot.random.cpu())
         if isinstance(self.fits, BatchFromStart) and snapshot.reference is not None:
             self.fits.reference = snapshot.reference
-        return snapshot.phase
+        phase = snapshot.phase
+        if has_more_budget and self._was_starved(phase):
+            return Starting(History(self._first_particles()))
+        if isinstance(phase, Sampling):  # more draws may be wanted than before
+            ideal_length = max(phase.ideal_length, self.ess / (2 * phase.chains.populations.particles.z.shape[1]))
+            return replace(phase, ideal_length=ideal_length, goal=max(phase.goal, math.ceil(ideal_length)))
+        return phase
+
+    def _was_starved(self, phase: Phase) -> bool:
+        """Whether a smaller budget left too few particles, or too little annealing, to build on."""
+        if isinstance(phase, Refining | Sampling) and (phase.round.beta_reached < 1).any():
+            return True
+        enough = min(self._first_particles(), 2 * self.schedule.usual_particles[0])
+        return not isinstance(phase, Finished) and phase.history.particles < enough
 
     def step(self, phase: Phase) -> Phase:
         """A short piece of work, after which the run is in the same phase or in another."""
@@ -249,7 +262,7 @@ class Tempered:
             return Finished(review.runs)
 
         # Chains linger where the mixture is thin, so their draws teach it just what it lacks.
-        is_slow = review.shortfall > schedule.shortfall_for_refit
+        is_slow = review.slowness > schedule.shortfall_for_refit
         if is_slow and phase.round.refits < schedule.most_refits and self._affords_refit():
             this_round = replace(phase.round, refits=phase.round.refits + 1)
             return _refining(_taught(history, self._lesson(phase.chains)), this_round, phase.populations)

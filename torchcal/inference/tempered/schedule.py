@@ -71,6 +71,7 @@ class Schedule:
     refit_evaluations_per_ess: float = 6.0  # and at least this many
     length_after_refit: float = 1.5  # the next chains run this much longer before their first review
     reported_width_shortfall: float = 4.0  # the verdict fails: a width is known half as well as was asked
+    reported_mode_shortfall: float = 1.5  # likewise where a small distant mode sets it, and may be most of it
 
 
 SCHEDULE = Schedule()

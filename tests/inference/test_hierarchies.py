@@ -1,0 +1,96 @@
+"""Many parameters: the choice of method, the learned centring, the low-rank metric and the step."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import special, stats
+from simple import comparison, normal, problem
+
+import torchcal as tc
+from torchcal.inference.hamiltonian.metric import low_rank
+from torchcal.parameters.centring import Centring, Frames
+
+GROUPS = 30
+ERRORS = np.geomspace(0.05, 3, GROUPS)  # so that some groups want each form
+Y = 0.7 * ERRORS * np.random.default_rng(0).normal(size=GROUPS)  # which leaves the funnel's neck open
+
+
+def exact():
+    """A grid of τ, its posterior weights with the effects and their mean integrated out, and log Z."""
+    tau = np.linspace(0, 1, 2001)[1:] - 0.00025
+    log_density = [stats.multivariate_normal(cov=1 + np.diag(ERRORS**2 + t**2)).logpdf(Y) for t in tau]
+    log_density += stats.halfnorm.logpdf(tau)
+    return tau, special.softmax(log_density), special.logsumexp(log_density) + np.log(0.0005)
+
+
+def as_problem():
+    mu, tau = normal("mu", sd=1), tc.Parameter("tau", stats.halfnorm())
+    a = tc.Parameter("a", lambda mu, tau: dist.Normal(mu, tau), given=[mu, tau], shape=GROUPS)
+    return problem(tc.Comparison(tc.Dataset(np.arange(GROUPS), Y, ERRORS), tc.Model(lambda x, a: a, [a])))
+
+
+def as_pyro_model():
+    def model():
+        mu, tau = pyro.sample("mu", dist.Normal(0.0, 1.0)), pyro.sample("tau", dist.HalfNormal(1.0))
+        with pyro.plate("groups", GROUPS):
+            pyro.sample(
+                "y", dist.Normal(pyro.sample("a", dist.Normal(mu, tau)), torch.tensor(ERRORS)), obs=torch.tensor(Y)
+            )
+
+    return model
+
+
+@pytest.mark.parametrize("build", [as_problem, pytest.param(as_pyro_model, marks=pytest.mark.slow)])
+def test_a_centred_hierarchy_is_sampled_down_its_neck(build):
+    posterior = tc.sample(build(), seed=0, ess=1500)
+    assert posterior.method == "hmc" and "it is a hierarchy" in posterior.summary()
+    tau, weights, log_z = exact()
+    for level in (0.02, 0.1, 0.5, 0.9):
+        share = np.mean(posterior["tau"] < np.interp(level, weights.cumsum(), tau + 0.00025))
+        assert abs(share - level) < 4.5 * (level * (1 - level) / 750) ** 0.5  # a tail has half the effective size
+    assert abs(posterior.log_z - log_z) < 4.5 * posterior.log_z_err
+
+
+def test_the_centring_learns_each_elements_own_data():
+    generator = torch.Generator().manual_seed(0)
+    value, loc, log_scale = torch.randn(3, 20, 2, generator=generator, dtype=torch.float64)
+    precision, centre = torch.tensor([[400.0, 0.01], [1.5, -3.0]], dtype=torch.float64)
+    scale = log_scale.exp()
+    gradient = scale * (-(value - loc) / scale**2 - precision * (value - centre))
+    learnt = Centring.none(2, value).refitted(Frames(value, loc, scale), gradient, torch.tensor([True, True]))
+    torch.testing.assert_close(learnt, Centring(precision, centre))
+
+
+def test_a_low_rank_metric_finds_a_stiff_and_a_loose_direction_from_few_points():
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.linalg.qr(torch.randn(300, 2, generator=generator, dtype=torch.float64))[0]
+    units = torch.logspace(-6, 6, 300, dtype=torch.float64)
+    root = units[:, None] * (torch.eye(300) + directions * torch.tensor([-0.9, 9.0]) @ directions.T)
+    noise = torch.randn(200, 300, generator=generator, dtype=torch.float64)
+    metric = low_rank(noise @ root.T, -noise @ root.inverse())
+    assert torch.linalg.cond(metric.whiten(root.T)) < 10  # a diagonal leaves about 100
+    torch.testing.assert_close(metric.whiten(metric.push(noise)), noise)
+
+
+@pytest.mark.slow
+def test_separate_modes_in_many_dimensions_go_to_tempering():
+    model = tc.Model(lambda x, a, others: a**2 * x + 0 * others[0], [normal("a"), normal("others", shape=50)])
+    posterior = tc.sample(problem(comparison(model=model)), seed=0, ess=1000)
+    assert posterior.method == "tempered" and "separate modes" in posterior.notes[0]
+    assert abs(np.mean(posterior["a"] > 0) - 0.5) < 4.5 * 0.5 / 1000**0.5
+
+
+def test_the_step_is_shortened_until_divergences_pass(monkeypatch):
+    from torchcal.inference.hamiltonian.adaptation import Ensemble
+
+    warm_up = Ensemble.warm_up
+
+    def overconfident(self, *arguments):
+        yield from warm_up(self, *arguments)
+        self.step, self.path = 3.0, 9.0  # leapfrog is unstable past 2
+
+    monkeypatch.setattr(Ensemble, "warm_up", overconfident)
+    posterior = tc.sample(problem(), "hmc", seed=0, ess=100, chains=8)
+    assert posterior.converged and posterior.diverging.mean() <= 0.002

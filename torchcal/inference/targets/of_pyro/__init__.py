@@ -1,0 +1,1 @@
+"""A Pyro model as the samplers' subject. Start reading at `subject`."""

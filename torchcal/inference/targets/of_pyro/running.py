@@ -1,0 +1,147 @@
+"""Runs a Pyro model as its author wrote it, with values of our choosing at its latent sites."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Delta
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+from torchcal.copies import copied
+from torchcal.errors import InputError
+from torchcal.modes import default_dtype, exclusive, unvalidated
+from torchcal.parameters.supports import innermost
+
+Site: TypeAlias = Any  # Pyro's message, a dict
+Choose: TypeAlias = Callable[[Site], Tensor | None]  # None leaves the site to be drawn, or enumerated
+
+
+class Runner:
+    """Calling it runs the model once, and gives its sample sites. Pyro's global state is left as it was."""
+
+    def __init__(self, model: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self.model = model
+        self.args = tuple(args)
+        self.kwargs = dict(kwargs)
+        self.params: dict[str, Tensor] = {}  # the values at which `pyro.param` sites are held
+
+    def __call__(self, choose: Choose, enumerate_from: int | None = None) -> dict[str, Site]:
+        """`enumerate_from` is the first dimension, counted from the right, that no site uses."""
+        with isolated(), ExitStack() as handlers:
+            tracer = handlers.enter_context(poutine.trace(param_only=False))
+            if enumerate_from is not None:
+                handlers.enter_context(poutine.enum(first_available_dim=enumerate_from))
+            self.run(choose)
+        return sample_sites(tracer.trace)
+
+    def run(self, choose: Choose) -> None:
+        """Under whatever handlers are active."""
+        with _Chooser(choose, self.params):
+            self.model(*copied(self.args), **copied(self.kwargs))
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """In float64, without the checks that would raise for one bad row, and unseen by the caller's handlers."""
+    with (
+        exclusive(),
+        default_dtype(torch.float64),
+        unvalidated(),
+        pyro.validation_enabled(False),
+        poutine.block(),
+        _Accommodating(),
+    ):
+        yield
+
+
+def sample_sites(trace: poutine.Trace) -> dict[str, Site]:
+    """Without the plates, which Pyro also records as such."""
+    sites = trace.nodes.items()
+    return {name: site for name, site in sites if site["type"] == "sample" and not site_is_subsample(site)}
+
+
+def is_discrete(site: Site) -> bool:
+    try:
+        return bool(site["fn"].has_enumerate_support or site["fn"].support.is_discrete)
+    except (NotImplementedError, AttributeError):  # it declares no support
+        return False
+
+
+def is_computed(site: Site) -> bool:
+    """Whether it is a `pyro.deterministic`, or a site that a reparametriser has replaced by others."""
+    return isinstance(innermost(site["fn"]), Delta)
+
+
+class _Chooser(Messenger):
+    def __init__(self, choose: Choose, params: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.choose = choose
+        self.params = params
+
+    def _pyro_sample(self, site: Site) -> None:
+        name = site["name"]
+        if site_is_subsample(site):
+            plate = site["fn"]
+            if site["value"] is None and plate.subsample_size is not None and plate.subsample_size < plate.size:
+                raise InputError(f"The plate {name!r} takes a random subsample. Leave out its subsample_size.")
+        elif not isinstance(site["fn"], Distribution):
+            raise InputError(f"The site {name!r} has {site['fn']!r}, which is not a torch or Pyro distribution.")
+        elif site["value"] is None and not is_computed(site):
+            site["value"] = self.choose(site)
+
+    def _pyro_param(self, site: Site) -> None:
+        name = site["name"]
+        if name not in self.params:
+            store = pyro.get_param_store()
+            is_stored = name in store
+            value = site["fn"](*site["args"], **site["kwargs"])
+            self.params[name] = value.detach().to(torch.float64)
+            if not is_stored:
+                del store[name]
+        site["value"] = self.params[name]
+
+
+class _Accommodating(TorchFunctionMode):
+    """Changes the few operations that would keep ordinary Pyro code from running exactly, in a batch."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]  # which vmap forbids
+            return args[0].detach()
+        if func is torch.linalg.cholesky:  # which raises for all rows if one fails
+            factor, failure = torch.linalg.cholesky_ex(*args, **kwargs)
+            return factor.masked_fill((failure != 0)[..., None, None], torch.nan)
+        if func is Tensor.float and args[0].dtype == torch.float64:
+            return args[0]
+        # Data are usually float32. Beside a float64 value they would either raise, or round the result.
+        dtypes = {value.dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
+        dtypes |= {item.dtype for value in args if type(value) in (list, tuple) for item in value if _is_tensor(item)}
+        if torch.float32 in dtypes and (torch.float64 in dtypes or func is torch.broadcast_tensors):
+            kept = int(_writes_in_place(func))
+            args = (*args[:kept], *map(_widened, args[kept:]))
+            kwargs = {name: value if name == "out" else _widened(value) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _widened(value: object) -> object:
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return value.double() if isinstance(value, Tensor) and value.dtype == torch.float32 else value
+
+
+def _writes_in_place(func: Callable[..., object]) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in ("__setitem__", "__set__") or name.startswith("__i") or (name[-1:] == "_" and name[-2:] != "__")

@@ -1,0 +1,126 @@
+"""The log probability of one site."""
+
+import copy
+import math
+from typing import cast
+
+import torch
+from pyro.distributions import MaskedDistribution
+from torch import Tensor, distributions
+from torch.distributions import Distribution, constraints
+
+from torchcal.inference.targets.of_pyro.running import Site
+from torchcal.internals import mask_of
+from torchcal.parameters.supports import edges, has_edges
+
+_LOG_TWO_PI = math.log(2 * math.pi)
+_NORMAL = distributions.Normal.log_prob
+
+# Families whose `log_prob` only broadcasts its arguments against the value.
+_ELEMENTWISE = (
+    distributions.Cauchy,
+    distributions.Exponential,
+    distributions.Gamma,
+    distributions.Gumbel,
+    distributions.Laplace,
+    distributions.Normal,
+    distributions.Poisson,
+    distributions.StudentT,
+)
+
+
+def log_prob(site: Site, masked: bool = True) -> Tensor:
+    """With the site's scale and mask, and of its batch shape.
+
+    Distributions cannot validate in a batch, and without that give finite nonsense. So it is made NaN here where an
+    argument is invalid, and −inf where an observation lies outside the support.
+    """
+    mask = site["mask"] if masked else None
+    if mask is False:
+        return torch.zeros(())
+    result = _log_prob(site["fn"], site["value"], site["is_observed"], masked)
+    result = result.expand(torch.broadcast_shapes(result.shape, site["fn"].batch_shape))
+    if isinstance(site["scale"], Tensor) or site["scale"] != 1:
+        result = result * site["scale"]
+    return torch.where(mask, result, 0.0) if isinstance(mask, Tensor) else result
+
+
+def total(site: Site, masked: bool = True) -> Tensor:
+    """The sum of `log_prob`. A normal with one scale is common enough to deserve the fewest passes over its points."""
+    inner = site["fn"]
+    while isinstance(inner, distributions.Independent):
+        inner = inner.base_dist
+    if type(inner).log_prob is _NORMAL and site["mask"] is None and not isinstance(site["scale"], Tensor):
+        normal = cast(distributions.Normal, _compact(inner))
+        if normal.scale.numel() == 1:
+            shape = torch.broadcast_shapes(site["value"].shape, inner.batch_shape)
+            squares = (site["value"] - normal.loc).expand(shape).square().sum()
+            scale = normal.scale.reshape(())
+            return -site["scale"] / 2 * (squares / scale.square() + shape.numel() * (2 * scale.log() + _LOG_TWO_PI))
+    return log_prob(site, masked).sum()
+
+
+def masks(site: Site) -> list[Tensor | bool]:
+    """Those of the site and of its distribution, each broadcastable to its value."""
+    found = [] if site["mask"] is None else [(site["mask"], site["fn"].event_dim)]
+    distribution = site["fn"]
+    while isinstance(distribution, MaskedDistribution | distributions.Independent):
+        if isinstance(distribution, MaskedDistribution):
+            found.append((mask_of(distribution), distribution.event_dim))
+        distribution = distribution.base_dist
+    return [mask[(..., *[None] * own)] if isinstance(mask, Tensor) else mask for mask, own in found if mask is not True]
+
+
+def _log_prob(distribution: Distribution, value: Tensor, is_observed: bool, masked: bool) -> Tensor:
+    if isinstance(distribution, distributions.Independent):
+        inner = distribution.base_dist
+        result = _log_prob(inner, value, is_observed, masked)
+        result = result.expand(torch.broadcast_shapes(result.shape, inner.batch_shape))
+        summed = tuple(range(-distribution.reinterpreted_batch_ndims, 0))
+        return result.sum(summed) if summed else result
+    if isinstance(distribution, MaskedDistribution):
+        mask = mask_of(distribution) if masked else True
+        if mask is False:
+            return torch.zeros(())
+        result = _log_prob(distribution.base_dist, value, is_observed, masked)
+        return torch.where(mask, result, 0.0) if isinstance(mask, Tensor) else result
+
+    distribution = _compact(distribution)
+    result = distribution.log_prob(value)
+    if is_observed and any(isinstance(edge, Tensor) for edge in edges(_support(distribution))):
+        lower, upper = edges(_support(distribution))
+        result = result.masked_fill((value < lower) | (value > upper), -torch.inf)
+    for name, constraint in _argument_constraints(distribution).items():
+        argument = vars(distribution).get(name)
+        if isinstance(argument, Tensor) and argument.is_floating_point() and has_edges(constraint):
+            lower, upper = edges(constraint)
+            result = result + torch.where((argument < lower) | (argument > upper), torch.nan, 0.0)
+    return result
+
+
+def _support(distribution: Distribution) -> constraints.Constraint:
+    try:
+        return distribution.support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+
+
+def _argument_constraints(distribution: Distribution) -> dict[str, constraints.Constraint]:
+    """A normal's log probability is NaN by itself for a negative scale, which saves the commonest site a pass."""
+    try:
+        return (
+            {} if distribution.event_shape or type(distribution).log_prob is _NORMAL else distribution.arg_constraints
+        )
+    except NotImplementedError:
+        return {}
+
+
+def _compact(distribution: Distribution) -> Distribution:
+    """A plate repeats a scalar argument for each point. This takes it back, so that its logarithm is taken once."""
+    if not any(type(distribution).log_prob is family.log_prob for family in _ELEMENTWISE):
+        return distribution
+    twin = copy.copy(distribution)
+    for name, argument in vars(distribution).items():
+        if isinstance(argument, Tensor) and 0 in argument.stride():
+            setattr(twin, name, argument[tuple(slice(None if stride else 1) for stride in argument.stride())])
+    return twin
