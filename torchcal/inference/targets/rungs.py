@@ -15,7 +15,7 @@ from torchcal.execution.recording import Function, Record
 _SECONDS_TO_RECORD = 1.5
 _SECONDS_TO_COMPILE = 12.0
 _SECONDS_TO_COMPILE_AN_OPERATION = 0.03
-_SAVED_ON_AN_OPERATION = 2.5e-6  # by compiling, in seconds
+_SAVED_ON_AN_OPERATION = 3.5e-6  # by compiling, in seconds
 _SAVED_ON_A_NUMBER = 1.0e-9
 _MOST_COMPILED_OPERATIONS = 3000  # past which the compiler's time grows faster than their number
 _TOLERANCE = 1e-6  # in float64, relative to the largest entry
