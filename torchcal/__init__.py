@@ -54,7 +54,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     )
     from torchcal.models import Dose, Model, ODEModel, SteadyState
     from torchcal.parameters import Parameter
-    from torchcal.problem import Problem, projected
+    from torchcal.problem import Derived, Problem, projected
     from torchcal.reactions import from_measurement
     from torchcal.sequential import interpolate, scan
     from torchcal.smoothing.empirical_bayes import empirical_bayes
@@ -76,6 +76,7 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Derived",
     "Dose",
     "Emulator",
     "Gamma",
@@ -145,7 +146,7 @@ _NAMES_OF = {
     "models": "Dose Model ODEModel SteadyState",
     "sequential": "interpolate scan",
     "parameters": "Parameter",
-    "problem": "Problem projected",
+    "problem": "Derived Problem projected",
     "reactions": "from_measurement",
     "smoothing.empirical_bayes": "empirical_bayes",
     "declarations": "Comparison Constraint Dataset uncertain_x",
