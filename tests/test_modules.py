@@ -37,7 +37,7 @@ def frame(seed, rows=400):
     death = np.exp(e - x - 0.5 * z)
     columns = {"x": x, "g": g, "z": z + x, "y": np.sin(4 * x) + (g == "a") + (0.2 + 0.3 * x) * e, "w": e + 2 * x * z}
     columns |= {"n": rng.poisson(np.exp(2 * x)), "hit": death < 0.7, "event": death < 2, "exit": death.clip(max=2)}
-    return columns | {"entry": columns["exit"] * rng.random(rows) * (rng.random(rows) < 0.3)}
+    return columns | {"b": 1.0 * (z > 1), "entry": columns["exit"] * rng.random(rows) * (rng.random(rows) < 0.3)}
 
 
 def runs(seed):
@@ -79,9 +79,9 @@ def comparison(seed):
     return tc.Comparison(tc.Dataset(X, [1.0, 2.0, 3.0], 0.5), line(seed))
 
 
-def likelihood(make):
+def likelihood(make, y=(0, 1, 1)):
     def call(module, x):
-        return module.distribution(x[..., None, :] * x[..., None], torch.eye(3).to(x)).log_prob(x.new_tensor([0, 1, 1]))
+        return module.distribution(x[..., None, :] * x[..., None], torch.eye(3).to(x)).log_prob(x.new_tensor(y))
 
     return Case(make, call)
 
@@ -97,12 +97,30 @@ CASES = {
     "GAM": fitted(lambda: GAM("y ~ s(x, k=6) + re(g)"), lambda m, x: m.predict(at(x))),
     "GAM limit": fitted(lambda: GAM("n ~ g + s(x, by=g, k=14)", tc.Poisson()), lambda m, x: m.interval(at(x))[1]),
     "GAM probit": fitted(lambda: GAM("hit ~ te(x, z, k=3)", "binomial", "probit"), lambda m, x: m(at(x))),
+    "GAM of a distribution": fitted(
+        lambda: GAM({"concentration": "exit ~ log(x)", "rate": "~ x"}, dist.Gamma), lambda m, x: m.interval(at(x))[1]
+    ),
+    "GAM surface": fitted(
+        lambda: GAM("n ~ s(x, z, k=8)", "negative_binomial"), lambda m, x: m.derivative("s(x, z, k=8)", at(x), "x")[0]
+    ),
     "chart density": fitted(
-        lambda: TransformationModel("y ~ s(x, k=4) + g", knots=4),
+        lambda: TransformationModel("y ~ s(x, k=4) + g", knots=4, acts_on="score"),
         lambda m, x: m.distribution(at(x)).log_prob(x.new_tensor(at(x)["y"])),
     ),
     "chart quantile": fitted(lambda: TransformationModel("y ~ x", knots=4), lambda m, x: m.quantile(at(x), 0.8)),
-    "chart cdf": fitted(lambda: TransformationModel("y ~ x", knots=4), lambda m, x: m.cdf(at(x)) + m.mean(at(x))),
+    "chart cdf": fitted(
+        lambda: TransformationModel("y ~ x", knots=4, acts_on="score"), lambda m, x: m.cdf(at(x)) + m.mean(at(x))
+    ),
+    "chart slide": fitted(
+        lambda: TransformationModel("y ~ x + re(g)", knots=4, acts_on="response"),
+        lambda m, x: m.quantile(at(x, g=["a", "new", "b"]), 0.8) + m.log_prob(at(x)),
+    ),
+    "chart hazard": fitted(
+        lambda: TransformationModel(SURVIVAL, knots=3, acts_on="hazard"), lambda m, x: m.cdf(at(x, exit=x + 0.2))
+    ),
+    "chart counts": fitted(
+        lambda: TransformationModel("n ~ x", knots=3, acts_on="score"), lambda m, x: m.cdf(at(x, n=2))
+    ),
     "covariance": fitted(
         ConditionalCovariance,
         # The last point is beyond the training range.
@@ -110,6 +128,10 @@ CASES = {
         lambda frame: (np.c_[frame["z"], frame["w"]], frame["x"]),
     ),
     "slope": fitted(lambda: MarginalSlope("hit ~ s(x, k=4)", "z", chart=False), lambda m, x: m.interval(at(x))[0]),
+    "slope of a binary score": fitted(
+        lambda: MarginalSlope("hit ~ x", "b"),
+        lambda m, x: m.interval(at(x), marginal=True)[0],
+    ),
     "survival": fitted(lambda: MarginalSlope(SURVIVAL, "z"), lambda m, x: m.predict(at(x, z=x), times=0.8)),
     "Emulator": surrogate(tc.Emulator, lambda m, x: m.mean(x)),
     "LocalLinear": surrogate(tc.preimage.LocalLinear, lambda m, x: m.predict(x) + m.var(x)),
@@ -139,6 +161,12 @@ CASES = {
     "Poisson": likelihood(lambda seed: tc.Poisson()),
     "Binomial": likelihood(lambda seed: tc.Binomial(2)),
     "Censored": likelihood(lambda seed: tc.Censored(np.array([True, False, False]))),
+    "NegativeBinomial": likelihood(lambda seed: tc.NegativeBinomial(unknown("theta", seed))),
+    "Tweedie": likelihood(lambda seed: tc.Tweedie(unknown("scale", seed), 1.4)),
+    "ZeroInflated": likelihood(lambda seed: tc.ZeroInflated(0.2)),
+    "Ordered": likelihood(lambda seed: tc.Ordered([0.0, 1.0])),
+    "Gamma": likelihood(lambda seed: tc.Gamma(unknown("scale", seed)), y=[0.2, 0.5, 0.6]),
+    "Beta": likelihood(lambda seed: tc.Beta(unknown("phi", seed)), y=[0.2, 0.5, 0.6]),
     "Pointwise": likelihood(lambda seed: tc.Pointwise(dist.Normal, [unknown("scale", seed)])),
 }
 # These have no function of a covariate. The first four only hold others, and the rest are solved on a fixed grid.
@@ -150,6 +178,11 @@ ELSEWHERE = {
     "ODEModel": "models/test_ode.py",
     "ElasticXS": "reactions/test_elastic.py",
     "KoningDelaroche": "reactions/test_koning_delaroche.py",
+    "InelasticXS": "reactions/test_direct_reactions.py",
+    "TransferXS": "reactions/test_direct_reactions.py",
+    "CoupledXS": "reactions/test_direct_reactions.py",
+    "ChapelHill89": "reactions/test_global_forms.py",
+    "WhiteheadLimHolt": "reactions/test_global_forms.py",
     "IsobaricAnalogPN": "reactions/test_charge_exchange.py",
 }
 every_module = pytest.mark.parametrize("name", CASES)
@@ -290,7 +323,8 @@ def test_an_optimiser_finds_the_fit_again(name):
 
     optimiser.step(closure)
     assert module.converged and module.loss(*data) < at_the_fit + 1e-3
-    if name not in ("covariance", "survival"):  # which are fitted in stages, and so not quite to this minimum
+    # These are fitted in stages or correct their dispersion, and so do not end quite at this minimum.
+    if name not in ("covariance", "survival", "GAM of a distribution"):
         assert_allclose(case.call(module, X).detach(), before, rtol=5e-3)
 
 

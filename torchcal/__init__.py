@@ -23,26 +23,40 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.declarations.uncertain_x import uncertain_x
     from torchcal.emulator import design, simulate
     from torchcal.emulator.emulator import Emulator
-    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
+    from torchcal.errors import (
+        AccuracyWarning,
+        ConvergenceWarning,
+        InputError,
+        RangeWarning,
+        SpeedWarning,
+        TorchcalWarning,
+    )
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
     from torchcal.likelihoods import (
+        Beta,
         Binomial,
         Censored,
         Chi2,
+        Gamma,
         Gaussian,
         Likelihood,
         Mixture,
+        NegativeBinomial,
+        Ordered,
         Pointwise,
         PointwiseStudentT,
         Poisson,
         StudentT,
+        Tweedie,
+        ZeroInflated,
     )
-    from torchcal.models import Model, ODEModel
+    from torchcal.models import Dose, Model, ODEModel, SteadyState
     from torchcal.parameters import Parameter
-    from torchcal.problem import Problem, projected
+    from torchcal.problem import Derived, Problem, projected
     from torchcal.reactions import from_measurement
+    from torchcal.sequential import interpolate, scan
     from torchcal.smoothing.empirical_bayes import empirical_bayes
     from torchcal.terms import Term
     from torchcal.training import LightningFit
@@ -53,6 +67,7 @@ __version__ = version("torchcal")
 __all__ = [
     "AccuracyWarning",
     "BatchedHMC",
+    "Beta",
     "Binomial",
     "BlackBox",
     "Censored",
@@ -61,25 +76,35 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Derived",
+    "Dose",
     "Emulator",
+    "Gamma",
     "Gaussian",
     "InputError",
     "LightningFit",
     "Likelihood",
     "Mixture",
     "Model",
+    "NegativeBinomial",
     "ODEModel",
+    "Ordered",
     "Parameter",
     "Pointwise",
     "PointwiseStudentT",
     "Poisson",
     "Posterior",
     "Problem",
+    "RangeWarning",
+    "SpeedWarning",
+    "SteadyState",
     "StudentT",
     "Term",
     "TermContext",
     "TorchcalWarning",
+    "Tweedie",
     "Verdict",
+    "ZeroInflated",
     "batched",
     "conditional",
     "design",
@@ -87,6 +112,7 @@ __all__ = [
     "empirical_bayes",
     "find_map",
     "from_measurement",
+    "interpolate",
     "plot",
     "predictive",
     "preimage",
@@ -94,6 +120,7 @@ __all__ = [
     "reactions",
     "sample",
     "sample_together",
+    "scan",
     "simulate",
     "smoothing",
     "terms",
@@ -110,12 +137,16 @@ _NAMES_OF = {
     "execution": "BlackBox batched",
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
-    "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
+    "errors": "AccuracyWarning ConvergenceWarning InputError RangeWarning SpeedWarning TorchcalWarning",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
-    "likelihoods": "Binomial Censored Chi2 Gaussian Likelihood Mixture Pointwise PointwiseStudentT Poisson StudentT",
-    "models": "Model ODEModel",
+    "likelihoods": (
+        "Beta Binomial Censored Chi2 Gamma Gaussian Likelihood Mixture NegativeBinomial Ordered Pointwise "
+        "PointwiseStudentT Poisson StudentT Tweedie ZeroInflated"
+    ),
+    "models": "Dose Model ODEModel SteadyState",
+    "sequential": "interpolate scan",
     "parameters": "Parameter",
-    "problem": "Problem projected",
+    "problem": "Derived Problem projected",
     "reactions": "from_measurement",
     "smoothing.empirical_bayes": "empirical_bayes",
     "declarations": "Comparison Constraint Dataset uncertain_x",

@@ -120,11 +120,13 @@ def test_skewed_covariates_outliers_tiny_noise_and_tiny_groups():
 
 def test_an_unseen_level_is_named_and_its_terms_can_be_left_out(gam):
     new = data(5, seed=1).assign(g="stranger")
-    with pytest.raises(tc.InputError, match=r"'g' has 1 level.*'stranger'.*exclude="):
-        gam.predict(new)
+    with pytest.raises(tc.InputError, match=r"'f' has 1 level.*'stranger'.*exclude="):
+        gam.predict(new.assign(f="stranger"))
     grouped, known = ["s(x, by=g, k=4)", "re(g)"], new.assign(g="g3")
     expected = gam.predict(known) - sum(gam.effect(term, known)[0] for term in grouped)
     np.testing.assert_allclose(gam.predict(new, exclude=grouped), expected)
+    for unknown in (new, new.assign(g=None), new.drop(columns="g")):
+        np.testing.assert_allclose(gam.predict(unknown), expected)
 
 
 def test_levels_are_matched_by_value():
@@ -197,15 +199,15 @@ def test_separation_by_a_smooth_is_not_converged():
         ("y ~ x + w", {"w": lambda d: 3 * d.x + 1}, "not identifiable: w"),
         ("y ~ x", {"x": lambda d: d.x.astype(str)}, "numbers as text"),
         ("y ~ s(f)", {}, "must hold numbers"),
-        ("y ~ x", {"x": pd.date_range("2020", periods=80)}, "must hold numbers"),
+        ("y ~ x", {"x": "1/2/2020"}, "dates as text"),
         ("y ~ s(x, by=g)", {"g": np.arange(80) % 4}, r"by=C\(g\)"),
         ("y ~ s(t, bs='cc')", {"t": np.arange(80) % 12 + 1}, "period=12"),
         ("y ~ s(nope)", {}, "no column 'nope'"),
         ("y ~ s(x, df=3)", {}, "unknown option df"),
         ("y ~ s(x, k=2)", {}, "3 or more"),
-        ("y ~ s(x, z)", {}, r"te\(\) two or more"),
+        ("y ~ s(x, z, bs='cr')", {}, "thin plate"),
         ("y ~ s(x):f", {}, "Cannot read"),
-        ("y ~ log(x)", {}, "Compute anything else"),
+        ("y ~ erf(x)", {}, "Compute anything else"),
         ("y ~ s(x, k=print(1))", {}, "Cannot read k="),
         ("y ~ s(x", {}, "Cannot read the formula"),
         ("s(x)", {}, "looks like"),

@@ -1,11 +1,12 @@
 """Reads the formulas of a marginal-slope model."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchcal.conditional.outcome import read_outcome
 from torchcal.errors import InputError
-from torchcal.formula.parsing import Declared, Formula, parse
+from torchcal.formula.expressions import columns_in, tree_of
+from torchcal.formula.parsing import Declared, Formula, Variable, parse
 
 
 class Formulas(NamedTuple):
@@ -16,13 +17,7 @@ class Formulas(NamedTuple):
 
 
 def read_formulas(formula: str, scores: Sequence[str], slope: str, given: str | None) -> Formulas:
-    if survival := re.fullmatch(r"\s*Surv\s*\((.*?)\)\s*~(.*)", formula, re.DOTALL):
-        outcome = [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^,])+", survival[1])]
-        if len(outcome) not in (2, 3):
-            raise InputError(f"Write Surv(exit, event) or Surv(entry, exit, event), not Surv({survival[1]}).")
-        index = parse(f"y ~{survival[2]}")
-    else:
-        outcome = [(index := parse(formula)).response]
+    outcome, index = read_outcome(formula)
     slopes = parse(f"y ~ {slope}")
     if given is None:
         given = " + ".join(_union(index.terms, slopes.terms)) or "1"
@@ -46,18 +41,34 @@ def _union(index: Sequence[Declared], slope: Sequence[Declared]) -> Iterator[str
             is_new = columns and not any(columns <= _columns([other]) for other in index)
         else:
             is_new = not any(other.kind == term.kind and columns == _columns([other]) for other in index)
-        if is_new and term.kind == "smooth" and term.shrink is None and columns & _columns(index):
+        if (
+            is_new
+            and term.kind == "smooth"
+            and term.form not in ("levels", "process")
+            and term.shrink is None
+            and columns & _columns(index)
+        ):
             yield _text(term).removesuffix(")") + ", shrink=True)"  # or its straight part would repeat the index's
         elif is_new:
             yield _text(term)
 
 
 def _columns(terms: Sequence[Declared]) -> set[str]:
-    return {variable.column for term in terms for variable in (*term.variables, term.by) if variable}
+    variables = [variable for term in terms for variable in (*term.variables, term.by) if variable]
+    return {column for variable in variables for column in columns_in(variable.column)}
 
 
 def _text(term: Declared) -> str:
     if term.kind != "linear":
         return term.label
-    wrappers = {None: "`{}`", True: "C(`{}`)", False: "I(`{}`)"}
-    return ":".join(wrappers[variable.categorical].format(variable.column) for variable in term.variables)
+    return ":".join(map(_variable_text, term.variables))
+
+
+def _variable_text(variable: Variable) -> str:
+    is_plain = tree_of(variable.column) is None
+    text = f"`{variable.column}`" if is_plain else variable.column
+    if variable.degree:
+        return f"poly({text}, {variable.degree})"
+    if variable.categorical:
+        return f"C({text})"
+    return f"I({text})" if is_plain and variable.categorical is False else text
