@@ -221,3 +221,33 @@ def test_a_prior_with_a_memory_is_refused():
     m = tc.Parameter("m")
     with pytest.raises(tc.InputError, match="joint prior's logpdf gave another result"):
         simple.problem(simple.comparison(model=tc.Model(lambda x, m: m * x, [m])), priors=[([m], Solver())])
+
+
+def test_a_parameter_written_into_x_and_a_buffer_filled_at_every_call():
+    work = torch.empty(4, dtype=torch.float64)
+
+    def model(x, m, b):
+        x *= m
+        work[:] = x.detach()
+        return x + b + (work - x.detach())
+
+    problem = simple.problem(simple.comparison(model=tc.Model(model, [simple.normal("m"), simple.normal("b")])))
+    assert_allclose(problem.predict(THETA)[0], THETA[:, :1] * X + THETA[:, 1:])
+
+
+def test_a_prior_and_a_pointwise_likelihood_that_write_in_place():
+    class Shifted:
+        def logpdf(self, values):
+            values -= 1
+            return -values.square().sum() / 2
+
+    def scattered(ym, spread):
+        spread *= 2
+        ym += 1
+        return torch.distributions.Normal(ym, spread)
+
+    params = [tc.Parameter("m"), tc.Parameter("b")]
+    comparison = simple.comparison(y_err=None, model=tc.Model(lambda x, m, b: m * x + b, params))
+    problem = simple.problem(comparison, likelihood=tc.Pointwise(scattered, spread=Y_ERR), priors=[(params, Shifted())])
+    likelihood = stats.norm(THETA[:, :1] * X + THETA[:, 1:] + 1, 2 * Y_ERR).logpdf(Y).sum(1)
+    assert_allclose(problem.log_posterior(THETA), likelihood - np.square(THETA - 1).sum(1) / 2)
