@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from odes import assert_matches, fit, unknowns
+from odes import assert_matches, fit, of_vector, unknowns, value_and_jacobian
 
 import torchcal as tc
 
@@ -19,6 +19,14 @@ def test_a_pulse_beside_an_unknown_operator_is_found_and_the_problem_says_why_it
     assert_matches(
         model, [20, 48], lambda t, k, at: 100 / k * torch.expm1(0.01 * k) * torch.exp(k * (at - t)), [0.1, 13]
     )
+
+
+@pytest.mark.parametrize("solver", ["auto", "torchdiffeq"])
+def test_a_switch_and_a_dose_at_the_time_of_a_reading_still_move_the_later_ones(solver):
+    _, at = params = unknowns(2)
+    model = tc.ODEModel(lambda t, y, on, at: 1.0 * (t > on) - y, 0.0, params, doses=tc.Dose(at, 0, 3, 0.5), solver=solver)
+    _, jacobian = value_and_jacobian(of_vector(model, [1.0, 2.0, 3.0]), [1.0, 2.0])
+    np.testing.assert_allclose(jacobian[2], [-np.exp(-2), 6 * (np.exp(-0.5) - np.exp(-1))], rtol=1e-4)
 
 
 def test_a_stiff_row_is_a_failure_and_spares_the_others():

@@ -140,6 +140,13 @@ def test_inside_a_pyro_program():
     )
 
 
+def test_a_scan_inside_a_step_is_right_though_the_outer_one_is_slow():
+    x = RETURNS[:6].reshape(2, 3).clone().requires_grad_()
+    with pytest.warns(tc.SpeedWarning):
+        total, _ = tc.scan(lambda s, row: tc.scan(lambda s, x: (s + x**2, None), s, row), 0.0, x)
+    torch.testing.assert_close(torch.autograd.grad(total, x)[0], 2 * x.detach())
+
+
 def test_the_slow_loop_has_gradients_and_leaves_the_inputs_alone():
     def step(s, x):
         x *= 2

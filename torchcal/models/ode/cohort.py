@@ -39,7 +39,8 @@ def alike(subjects: Sequence[Subject]) -> list[dict[int, Subject]]:
     """The cohorts, with their subjects by number. Each gets as many doses and breakpoints as any of its kind has."""
     forms = _Forms()
     kinds = defaultdict(list)
-    for i, subject in enumerate(subjects):
+    # Rows that run together all take as long as the slowest, so subjects of similar length are put side by side.
+    for i, subject in sorted(enumerate(subjects), key=lambda numbered: numbered[1].times[-1]):
         kinds[forms.of(replace(subject.system, doses=(), breakpoints=())), subject.is_steady].append(i)
     cohorts: dict[Hashable, dict[int, Subject]] = defaultdict(dict)
     for kind, numbers in kinds.items():

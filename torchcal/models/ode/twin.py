@@ -122,6 +122,17 @@ class Twin:
         """Times that are closer than this are one time."""
         return 64 * torch.finfo(t.dtype).eps * (abs(self.t0) + t.detach()) + 1e-20 * float(self.times[-1])
 
+    def interior(self, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+        """The times between which a piece's slope is evaluated, clear of the switches at its ends.
+
+        A piece of no length has the slope from before it. A cut that moves is sorted after a fixed one at the same
+        time, and so has that slope on its left.
+        """
+        gap = self.gap(end)
+        is_empty = end - start <= 2 * gap
+        before = torch.maximum(start.detach() - gap, gap)
+        return before.where(is_empty, start.detach() + gap), before.where(is_empty, end.detach() - gap)
+
     def path(self, slope: Callable[..., Tensor], y: Tensor, ends: Tensor, doses: _Doses, solver: "_Solver") -> Tensor:
         """The state at each of the `ends`, after any dose there."""
         is_instant = doses.duration <= SHORTEST_INFUSION * (doses.time + self.t0).abs()
@@ -131,9 +142,10 @@ class Twin:
         states = []
         for end in ends.unbind(1):
             if (end > start).any() or end.requires_grad:
-                middle = (start + end)[:, None] / 2
+                low, high = self.interior(start, end)
+                middle = (low + high)[:, None] / 2
                 inflow = rate.where((doses.time <= middle) & (middle < doses.time + doses.duration), 0) @ doses.receives
-                y = solver.piece(lambda t, y, inflow=inflow: slope(t, y) + inflow, y, start, end, self.gap(end))
+                y = solver.piece(lambda t, y, inflow=inflow: slope(t, y) + inflow, y, start, end, low, high)
             is_due = pending & (doses.time <= (end + self.gap(end))[:, None])
             y = y + doses.amount.where(is_due, 0) @ doses.receives
             pending = pending & ~is_due
@@ -147,7 +159,9 @@ class Twin:
         path = [y]
         solver = _Solver(y, span * _SETTLING_HORIZONS[-1], tolerances)
         for horizon in _SETTLING_HORIZONS:
-            path.append(solver.piece(lambda _, y: slope(before, y), path[-1], zero, zero + horizon * span, zero))
+            path.append(
+                solver.piece(lambda _, y: slope(before, y), path[-1], zero, zero + horizon * span, zero, zero + span)
+            )
             is_settled = is_at_rest(torch.stack([y, *path[-2:]], 1), tolerances)
             if len(path) > 3 and is_settled.all():  # the derivative needs time to settle too
                 break
@@ -181,18 +195,19 @@ class _Solver:
         self.errors = self.effort
         self.last_step = span / _FEWEST_STEPS
 
-    def piece(self, slope: Callable[..., Tensor], y: Tensor, start: Tensor, end: Tensor, gap: Tensor) -> Tensor:
+    def piece(
+        self, slope: Callable[..., Tensor], y: Tensor, start: Tensor, end: Tensor, low: Tensor, high: Tensor
+    ) -> Tensor:
         from torchdiffeq import odeint
 
         length = end - start
-        low = start.detach() + gap
-        high = torch.maximum(end.detach() - gap, low)
 
         def scaled(s: Tensor, y: Tensor) -> Tensor:
             t = start + s * length
             return length[:, None] * slope(t + (t.clamp(low, high) - t).detach(), y)
 
-        if not (longest := float(length.detach().max())) > float(gap.max()):
+        longest = float(length.detach().max())
+        if not (high > low).any():
             return y + scaled(y.new_zeros(()), y)
         with torch.no_grad():
             reach = scaled(y.new_zeros(()), y).abs()
