@@ -94,13 +94,15 @@ def test_what_the_function_reads_from_outside_is_never_out_of_date(kind):
     def rhs(t, y, k):
         return k * settings["rate"] * settings["factor"] * (t > float(settings["from"][0])) if settings["on"] else 0
 
-    problem = fit(tc.ODEModel(rhs, 0.0, [normal("k")]), [4.0])
+    initial = [0.0]
+    problem = fit(tc.ODEModel(rhs, initial, [normal("k")]), [4.0])
     for change, expected in [
         (lambda: None, 4),
         (lambda: settings.update(rate=2.0), 8),
         (lambda: settings["from"].fill(1), 6),
         (lambda: settings["factor"].mul_(3), 18),
         (lambda: settings.update(on=False), 0),
+        (lambda: initial.__setitem__(0, 7.0), 7),
     ]:
         change()
         assert problem.predict([1.0])[0] == pytest.approx(expected)

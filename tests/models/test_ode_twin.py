@@ -24,7 +24,9 @@ def test_a_pulse_beside_an_unknown_operator_is_found_and_the_problem_says_why_it
 @pytest.mark.parametrize("solver", ["auto", "torchdiffeq"])
 def test_a_switch_and_a_dose_at_the_time_of_a_reading_still_move_the_later_ones(solver):
     _, at = params = unknowns(2)
-    model = tc.ODEModel(lambda t, y, on, at: 1.0 * (t > on) - y, 0.0, params, doses=tc.Dose(at, 0, 3, 0.5), solver=solver)
+    model = tc.ODEModel(
+        lambda t, y, on, at: 1.0 * (t > on) - y, 0.0, params, doses=tc.Dose(at, 0, 3, 0.5), solver=solver
+    )
     _, jacobian = value_and_jacobian(of_vector(model, [1.0, 2.0, 3.0]), [1.0, 2.0])
     np.testing.assert_allclose(jacobian[2], [-np.exp(-2), 6 * (np.exp(-0.5) - np.exp(-1))], rtol=1e-4)
 

@@ -111,6 +111,17 @@ class Equations:
                 label = "initial state" if part is self.initial else "function for a dose or a breakpoint"
                 require_arguments(part, [], params, f"The ODE's {label}")
 
+    def sources(self) -> list[object]:
+        """The user's functions and data."""
+        doses = [self.doses] if callable(self.doses) else [list(vars(dose).values()) for dose in self.doses]
+        return [self.rhs, *_without_parameters([self.initial, self.breakpoints, doses])]
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, int | float | str | np.generic | np.ndarray)
+
 
 def _checked(doses: Sequence[Dose]) -> Sequence[Dose]:
     if wrong := [dose for dose in doses if not isinstance(dose, Dose)]:
@@ -181,13 +192,9 @@ class Experiment:
             return self.call(quantity, *values[: self.equations.taken])
         return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
 
-    def sources(self) -> list[object]:
-        """The functions and data that its methods read."""
-        equations = self.equations
-        doses = [equations.doses] if callable(equations.doses) else [list(vars(d).values()) for d in equations.doses]
-        # The arrays of the meta are its own, but a function or an object there is still the user's.
-        shared = [x for x in self.meta.values() if not isinstance(x, int | float | str | np.ndarray)]
-        return [equations.rhs, *shared, *_without_parameters([equations.initial, equations.breakpoints, doses])]
+    def shared(self) -> list[object]:
+        """The numbers and arrays of the meta are its own, but a function or an object there is still the user's."""
+        return [x for x in self.meta.values() if not _is_data(x)]
 
     def observer(self, output: Function) -> Function:
         return lambda y, *values: [self.call(output, y, *values[: self.equations.taken])]

@@ -85,7 +85,8 @@ class Watch:
     """Notices when a function has come to do something else than was recorded, as by a change to a global."""
 
     def __init__(self, readings: Sequence[Readings], recordings: Sequence[Recording]) -> None:
-        self.sources = [[*r.experiment.sources(), r.output] for r in readings]
+        self.equations = list(dict.fromkeys(r.experiment.equations for r in readings))
+        self.others = list({id(x): x for r in readings for x in (r.output, *r.experiment.shared())}.values())
         self.traced = [traced for recording in recordings for traced in recording.traced]
         # Tracing is too slow to repeat for every data set. One stands for all that call the very same functions.
         standing = {_functions(r): recording for r, recording in zip(readings, recordings, strict=True)}
@@ -93,7 +94,9 @@ class Watch:
         self.around = self.described()
 
     def described(self) -> Hashable:
-        around = surroundings(self.sources, keeps_constants=True)
+        around = surroundings(
+            [self.others, *(equations.sources() for equations in self.equations)], keeps_constants=True
+        )
         return around and (around.description, *map(id, around.inputs))
 
     def is_current(self, checks_all: bool) -> bool:
