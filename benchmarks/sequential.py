@@ -83,7 +83,7 @@ def compare_gradients(name, rhs, initial, t, centre, solvers, floor, our_rtol):
     for solver in solvers:
         for mode in ("forward", "reverse"):
             at = partial(jax.jit(partial(their_gradient, rhs, initial, t, solver, mode, floor)), theta)
-            for rtol in 10.0 ** -np.arange(-1.5 - np.log10(our_rtol), 9, 0.5):
+            for rtol in 10.0 ** -np.arange(-1 - np.log10(our_rtol), 11, 0.5):
                 if (their_error := error(np.asarray(at(rtol)))) <= 2 * our_error:
                     break
             seconds = timing.seconds(lambda at=at, rtol=rtol: at(rtol).block_until_ready(), repeats=3)

@@ -3,6 +3,12 @@
 #pragma once
 #include "elementary.h"
 
+#ifdef __CUDACC__
+#define TC_HINT(pragma)
+#else
+#define TC_HINT(pragma) _Pragma(pragma)
+#endif
+
 namespace torchcal::machine {
 
 // In the order of OPERATIONS in torchcal/ops/machine.py.
@@ -159,10 +165,10 @@ class Interpreter {
     // function that is compiled for their width, it takes their comparisons apart.
     template <class Formula>
     static TC_INLINE void in_vectors(double* target, const double* a, const double* b, const double* c, Formula formula) {
-#pragma GCC unroll 4
+        TC_HINT("GCC unroll 4")
         for (int first = 0; first < lanes; first += width) {
-#pragma GCC ivdep
-#pragma GCC unroll 1
+            TC_HINT("GCC ivdep")
+            TC_HINT("GCC unroll 1")
             for (int i = 0; i < width; ++i) target[first + i] = formula(a[first + i], b[first + i], c[first + i], 0);
         }
     }

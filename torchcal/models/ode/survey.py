@@ -26,12 +26,16 @@ from torchcal.sequential.expressions import (
 from torchcal.sequential.program import Block, Program, Stream, Write, loop
 from torchcal.sequential.routine import Routine
 
+_MAKING_PULSES = {"opaque", "exp", "expm1", "tanh", "erf", "erfc", "sin", "cos", "pow", "less", "less_equal", "floor"}
 _MOST_STOPS = 5000
 _NARROWEST_PULSE = 2.0**-30  # of the span
 
 
 class Survey:
-    """Walks through the parts of the slope that depend on t and the parameters alone."""
+    """Walks through the parts of the slope that depend on t and the parameters alone.
+
+    It `is_blind` if a pulse could be made where t meets the state, or an operation that has no rule.
+    """
 
     def __init__(self, system: System, span: float) -> None:
         template = Template([System(system.slope, (), t0=system.t0)])
@@ -50,8 +54,7 @@ class Survey:
                 self.watched.append(switch)
         timed = depending(roots, [TIME])
         self.visible = [x for x in parts if x in timed and x not in hidden]
-        # An operation with no rule may make a pulse of its own. One that also takes the state is usually a network.
-        self.is_blind = any(x in timed and (TIME in x.args or x not in depending([x], switches.state)) for x in opaque)
+        self.is_blind = any(x in timed and x in hidden and x.op in _MAKING_PULSES for x in parts)
         moving = depending(roots, [*switches.state, *(x for x in parts if x.op == "read")])
         self.has_moving_switch = any(switch.live in moving and not switch.is_kink for switch in switches.watched)
         program = self.program()
