@@ -17,6 +17,10 @@ class AccuracyWarning(TorchcalWarning):
     """A numerical solver misses the tolerance that was asked of it."""
 
 
+class RangeWarning(TorchcalWarning):
+    """A published formula is used outside the range for which it was published."""
+
+
 class SpeedWarning(TorchcalWarning):
     """The result is right, but comes by a much slower way than it could. The message says what is in the way."""
 

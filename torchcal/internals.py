@@ -5,9 +5,9 @@ A new release of torch or gpytorch may change these without notice, so each has 
 
 import copy
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -34,9 +34,26 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_only_mapping() -> bool:
+    """Whether every transform of torch.func that this runs inside, if any, is a vmap."""
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return all(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
 def outside_transforms() -> AbstractContextManager[object]:
     """Tensors made in this block belong to no enclosing transform."""
     return temporarily_clear_interpreter_stack()
+
+
+@contextmanager
+def outside_jit() -> Iterator[None]:
+    """`torch.jit.trace` does not follow this block. Otherwise it follows even the inside of an `autograd.Function`."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def plain_values(tensor: Tensor) -> np.ndarray:
@@ -57,6 +74,26 @@ def validates_by_default() -> bool:
 
 def stop_validating(distribution: Distribution) -> None:
     distribution._validate_args = False
+
+
+def is_operator(value: object) -> bool:
+    """Whether it is one of `torch.ops`, whose calls a record keeps whole."""
+    return isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def times_written(tensor: Tensor) -> int:
+    """How often it, or a view of its memory, has been changed in place."""
+    return tensor._version
+
+
+def mask_of(distribution: Distribution) -> Tensor | bool:
+    """That of a Pyro distribution which `.mask()` made."""
+    return distribution._mask  # type: ignore[attr-defined]
+
+
+def enumerated_dimensions(site: Mapping[str, Any]) -> dict[int, int]:
+    """For a site that ran under Pyro's enumeration, the number of the variable along each dimension."""
+    return site["infer"].get("_dim_to_id", {})
 
 
 def shallow_copy(module: AnyModule) -> AnyModule:
