@@ -78,7 +78,7 @@ def compare_gradients(name, rhs, initial, t, centre, solvers, floor, our_rtol):
         return np.median(np.abs(gradient * theta - exact).max(1) / np.abs(exact).max(1))
 
     ours = our_gradient(rhs, initial, t, theta, our_rtol)
-    our_error, our_time = error(ours()), timing.seconds(ours, 5)
+    our_error, our_time = error(ours()), timing.seconds(ours, 20)
     print(f"{name}: torchcal {1e6 * our_time / ROWS:.1f} µs a row, error {our_error:.1e}")
     for solver in solvers:
         for mode in ("forward", "reverse"):

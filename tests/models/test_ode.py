@@ -154,6 +154,35 @@ def test_closures_of_one_function_are_each_kept_up_to_date():
     np.testing.assert_allclose(problem.predict([1.0])[0], [5, 2])
 
 
+def test_a_function_with_a_memory_is_refused_but_one_that_counts_its_calls_is_not():
+    is_on, top, calls = [True], [0.0], []
+
+    def thermostat(t, y):
+        if y > 1:
+            is_on[0] = False
+        if y < 0.5:
+            is_on[0] = True
+        return 1.0 if is_on[0] else -1.0
+
+    def running_maximum(t, y):
+        top[0] = torch.maximum(torch.as_tensor(top[0]), y)
+        return top[0]
+
+    def counted(t, y):
+        calls.append(t)
+        return 1.0
+
+    for rhs in (thermostat, running_maximum):
+        with pytest.raises(tc.InputError, match="something else each time"):
+            tc.ODEModel(rhs, 0.0)([1.0])
+    assert tc.ODEModel(counted, 0.0)([2.0]) == pytest.approx(2)
+
+
+def test_a_state_at_the_edge_of_a_root_is_a_failure_and_not_a_zero():
+    problem = fit(tc.ODEModel(lambda t, y, k: -k * y.sqrt() - 0.01, 1.0, [normal("k")]))
+    assert "Clamp a state" in problem.verify([1.0])[0]
+
+
 def test_threads_may_build_and_solve_at_once():
     def solved(rate):
         model = tc.ODEModel(lambda t, y, k: torch.where(t > rate, -rate * k * y, 0), 1.0, [normal("k")])
@@ -215,6 +244,12 @@ def test_a_loose_tolerance_or_a_tight_budget_joins_the_verdict():
         (lambda t, y, k: -k * y[0], {"output": 0}, "rhs gives shape"),
         (lambda t, y, k: -k * y, {"solver": "rk4"}, "solver is one of"),
         (lambda t, y, k: torch.randn(2), {"output": 0}, "random numbers"),
+        (lambda t, y, k: y * np.random.default_rng().normal(), {"output": 0}, "something else each time"),
+        (lambda y, t, k: -k * y, {"output": 0}, "time first"),
+        (lambda t, y, k: y if k > 0 else None, {"output": 0}, "returns None"),
+        (lambda t, y, k: y * float("1,5") if t > 1 else y, {"output": 0}, "could not convert"),
+        (lambda t, y, k: y * tc.interpolate(t, [0, 1], [0, np.nan]), {"output": 0}, "have a NaN"),
+        (lambda t, y, k: y * (t == 1), {"output": 0}, "use tc.Dose"),
         (lambda t, y, k: float(k) * y, {"output": 0}, "torch.exp for np.exp"),
         (lambda t, y, k: np.exp(k) * y, {"output": 0}, "torch.exp for np.exp"),
     ],

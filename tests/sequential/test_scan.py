@@ -1,3 +1,4 @@
+import itertools
 import types
 
 import numpy as np
@@ -11,6 +12,8 @@ from simple import normal
 import torchcal as tc
 
 RETURNS = torch.tensor(np.random.default_rng(0).normal(size=40))
+COUNT = itertools.count()
+PAST = [torch.zeros(())]
 
 
 def garch(omega, alpha, beta, returns=RETURNS):
@@ -168,6 +171,9 @@ def test_the_slow_loop_has_gradients_and_leaves_the_inputs_alone():
         (lambda s, x: (s + x, None), torch.tensor(0), RETURNS, "carry of torch.int64"),
         (lambda s, x: (s, None), 0.0, (RETURNS, RETURNS[1:]), "one length"),
         (lambda s, x: (s, None), 0.0, None, "one length"),
+        (lambda s, x, count=COUNT: (s + next(count), None), 0.0, RETURNS, "something else each time"),
+        (lambda s, x, past=PAST: (past.append(x) or s + past[-2], None), 0.0, RETURNS, "something else each time"),
+        (lambda s, x: (s + PAST[0].add_(x), None), 0.0, RETURNS, "something else each time"),
         (lambda s, x: (s + torch.randn(()), None), 0.0, RETURNS, "random numbers"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,9 +36,9 @@ def interpolate(
             f"Expected one value for each time, but got shapes {tuple(knots.shape), tuple(heights.shape)}."
         )
     gaps = knots.diff()
-    if not isinstance(times, Tensor) and not (knots.isfinite().all() and (gaps >= 0).all()):
+    if not isinstance(times, Tensor) and not _is_increasing(np.asarray(times, dtype=float)):
         raise InputError("The times of an interpolation must be finite and in increasing order. Sort them.")
-    if not isinstance(values, Tensor) and heights.isnan().any():
+    if not isinstance(values, Tensor) and np.isnan(np.asarray(values, dtype=float)).any():
         raise InputError("The values of an interpolation have a NaN. Leave out the times that have no value.")
 
     # Tables with an entry for each number of knots that can lie at or before t.
@@ -51,3 +52,7 @@ def interpolate(
     # Times that are tensors may vary, and cannot be refused.
     result = result + torch.where((gaps >= 0).all(), 0.0, torch.nan)
     return result.reshape((*at.shape, *heights.shape[1:]))
+
+
+def _is_increasing(times: np.ndarray) -> bool:
+    return bool(np.isfinite(times).all() and (np.diff(times) >= 0).all())

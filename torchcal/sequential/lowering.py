@@ -130,6 +130,8 @@ class _Shadows(OperatorMode):
         """The expressions in a tensor, a number or a nested sequence."""
         if isinstance(value, list | tuple):
             return np.stack([self.of(part) for part in value]) if value else np.empty(0, dtype=object)
+        if value is None:
+            raise InputError("The function returns None, at least on one branch. Give each a `return` of its numbers.")
         if not isinstance(value, Tensor):
             return each(as_expr, np.array(value, dtype=float))
         if value.is_complex():

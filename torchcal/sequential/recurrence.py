@@ -3,9 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -20,10 +19,12 @@ from torchcal.sequential.lowering import lower
 from torchcal.sequential.program import Block, Program, Stream, Write, loop
 from torchcal.sequential.routine import Routine
 from torchcal.sequential.surroundings import surroundings
-from torchcal.sequential.tracing import Outline, Trace, Unlowerable, trace
+from torchcal.sequential.tracing import Outline, Trace, Unlowerable, require_no_memory, trace
 
 Tree: TypeAlias = Any  # a tensor, a number or None, or tuples, lists and dicts of them
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
+Kept = TypeVar("Kept")
 
 _MOST_REMEMBERED = 64
 
@@ -78,7 +79,10 @@ class _Leaves:
             return other.tensors
         own, others = (dict(tree_flatten_with_path(x.structure.unflatten(x.all), _is_array)[0]) for x in (self, other))
         if own.keys() != others.keys():
-            raise InputError("The step of a scan must return a carry like the one that it takes, part for part.")
+            raise InputError(
+                "The step of a scan must return a carry like the one that it takes, part for part. "
+                "A list of plain numbers is one part, and a tuple is several."
+            )
         return [others[path] for path, leaf in own.items() if leaf is not None]
 
 
@@ -91,11 +95,9 @@ def _as_array(leaf: object) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf
     array = np.array(leaf)
-    return (
-        torch.from_numpy(array)
-        if array.dtype.kind == "b" or (array.ndim and array.dtype == np.int64)
-        else as_tensor(array)
-    )
+    if array.ndim and array.dtype.kind in "iu":
+        return torch.from_numpy(array.astype(np.int64))
+    return torch.from_numpy(array) if array.dtype.kind == "b" else as_tensor(array)
 
 
 def _length(inputs: Sequence[Tensor], length: int | None) -> int:
@@ -117,7 +119,14 @@ class _Remembered(NamedTuple):
     output: _Leaves
 
 
-_REMEMBERED: dict[Hashable, _Remembered] = {}
+_REMEMBERED: dict[Hashable, _Remembered] = {}  # by the step's surroundings
+_BY_TRACE: dict[Hashable, _Recurrence] = {}
+
+
+def _remember(cache: dict[Hashable, Kept], key: Hashable, value: Kept) -> Kept:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.pop(next(iter(cache)), None)
+    return cache.setdefault(key, value)
 
 
 class _Call:
@@ -159,12 +168,13 @@ class _Call:
             self.output = known.output
             return known.recurrence, [around.inputs[place] for place in known.captured]
         traced = trace(self.flat_step, [*carry, *inputs], keeps_constants=False)
-        recurrence = _recurrence(traced, carry, inputs, tuple(map(Outline.of, traced.captured)), self.length)
+        form = traced, carry, inputs, tuple(map(Outline.of, traced.captured)), self.length
+        if (recurrence := _BY_TRACE.get(form)) is None:
+            require_no_memory(self.flat_step, [*carry, *inputs], False, "The step of a scan")
+            recurrence = _remember(_BY_TRACE, form, _recurrence(*form))
         places = {id(tensor): place for place, tensor in enumerate(around.inputs if around else [])}
         if around and all(id(tensor) in places for tensor in traced.captured):
-            if len(_REMEMBERED) == _MOST_REMEMBERED:
-                _REMEMBERED.clear()
-            _REMEMBERED[key] = _Remembered(recurrence, [places[id(tensor)] for tensor in traced.captured], self.output)
+            _remember(_REMEMBERED, key, _Remembered(recurrence, [places[id(x)] for x in traced.captured], self.output))
         return recurrence, traced.captured
 
     def natively(self) -> list[Tensor]:
@@ -191,7 +201,6 @@ def _one_row(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return rows[0] if len(rows) == 1 else torch.cat(rows or [torch.zeros(1, 0, dtype=torch.float64, device=device)], 1)
 
 
-@lru_cache(maxsize=_MOST_REMEMBERED)
 def _recurrence(
     traced: Trace, carry: tuple[Outline, ...], inputs: tuple[Outline, ...], captured: tuple[Outline, ...], length: int
 ) -> _Recurrence:

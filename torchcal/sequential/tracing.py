@@ -5,8 +5,11 @@ equal traces mean equal functions. Nothing that varies can leave the trace unnot
 followed both ways, and any other reading of it is an obstacle.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import dis
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +17,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchcal.errors import InputError
 from torchcal.internals import is_mapped, is_transforming, outside_modes, outside_transforms, plain_values, tree_map
 from torchcal.modes import default_dtype, unvalidated
 
 _MOST_PATHS = 256
+_FEW_PATHS = 8
 _MOST_DECISIONS = 64  # on one path
 _MOST_CALLS = 50_000
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_OVERWRITING = {"__setitem__", "copy_", "fill_", "zero_"}
+_AUGMENTING = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__iand__", "__ior__"}
 # These say something of a tensor, but nothing of its values.
 _HARMLESS = {
     *("__get__", "__len__", "__repr__", "__format__", "__hash__", "size", "dim", "ndimension", "numel", "nelement"),
@@ -74,10 +81,39 @@ def trace(fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], kee
 
     With `keeps_constants`, a tensor from outside that needs no gradient is part of the trace, and not an input.
     """
-    tracer = _Tracer(len(arguments), keeps_constants)
-    paths: list[Path] = []
-    errors = []
-    plans: list[list[bool]] = [[]]
+    tracer = _Tracer(fn, arguments, keeps_constants)
+    with _isolated():
+        paths = [path for _, path in tracer.every_path()]
+    return Trace(tuple(paths), tracer.obstacle, tracer.is_blind, tracer.captured)
+
+
+def require_no_memory(
+    fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], keeps_constants: bool, label: str
+) -> None:
+    """Refuses a function that does something else at a later call, as by a counter, a flag or NumPy's random numbers.
+
+    One call stands for thousands, so each path is run again after the others.
+    """
+    tracer = _Tracer(fn, arguments, keeps_constants)
+    with _isolated():
+        tracer.every_path()  # in which it may fill a cache
+        known = tracer.every_path()
+        order = [run for pair in product(known, known) for run in pair] if len(known) <= _FEW_PATHS else known[::-1]
+        is_repeatable = all(_without_places(tracer.follow(plan)) == _without_places(path) for plan, path in order)
+    if tracer.has_remembered or not is_repeatable:
+        raise InputError(
+            f"{label} does something else each time that it is called, as through a counter, a list, a flag or random "
+            "numbers. Keep what it must remember in its state or carry, and draw random numbers outside it."
+        )
+
+
+def _without_places(path: Path) -> Path:
+    """A tensor that is made anew from outside takes a new place each time."""
+    return path._replace(calls=tuple(Call("input", c.args[1:]) if c.function == "input" else c for c in path.calls))
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
     with (
         outside_modes(),
         outside_transforms(),
@@ -85,25 +121,16 @@ def trace(fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], kee
         default_dtype(torch.float64),
         unvalidated(),
     ):
-        while plans:
-            if len(paths) == _MOST_PATHS:
-                raise Unlowerable(f"its branches on values make more than {_MOST_PATHS} paths")
-            plan = plans.pop()
-            stand_ins = tracer.begin(plan, arguments)
-            try:
-                with tracer:
-                    returned = fn(*stand_ins)
-                results = tracer.encoded(tracer.own(list(returned)))
-            except Exception as error:
-                errors.append(error)
-                results = None
-            paths.append(Path(tuple(tracer.calls), results))
-            plans += [[*tracer.decisions[:i], False] for i in range(len(plan), len(tracer.decisions))]
-    # A function may refuse some values by `raise` or `assert`. Any other error is a mistake, wherever it hides.
-    for raised in errors:
-        if len(errors) == len(paths) or not isinstance(raised, ValueError | AssertionError | ArithmeticError):
-            raise raised
-    return Trace(tuple(paths), tracer.obstacle, tracer.is_blind, tracer.captured)
+        yield
+
+
+def _is_refusal(error: Exception) -> bool:
+    """A function may refuse some values by its own `raise` or `assert`. Any other error is a mistake."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    is_explicit = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_explicit and isinstance(error, ValueError | AssertionError) and not isinstance(error, InputError)
 
 
 def is_input(captured: Tensor, keeps_constants: bool) -> bool:
@@ -148,15 +175,50 @@ def memory_of(tensor: Tensor) -> int:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, argument_count: int, keeps_constants: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], keeps_constants: bool
+    ) -> None:
         super().__init__()
-        self.argument_count = argument_count
+        self.fn = fn
+        self.arguments = arguments
         self.keeps_constants = keeps_constants
         self.captured: list[Tensor] = []
         self.obstacle: str | None = None
         self.is_blind = False
+        self.refusal: Exception | None = None
+        self.earlier: dict[int, Tensor] = {}  # what varied on earlier paths, by id
+        self.has_remembered = False
 
-    def begin(self, plan: list[bool], arguments: Sequence[Outline]) -> list[Tensor]:
+    def every_path(self) -> list[tuple[list[bool], Path]]:
+        """With the decisions that lead along each."""
+        found: list[tuple[list[bool], Path]] = []
+        plans: list[list[bool]] = [[]]
+        while plans:
+            if len(found) == _MOST_PATHS:
+                raise Unlowerable(f"its branches on values make more than {_MOST_PATHS} paths")
+            plan = plans.pop()
+            path = self.follow(plan)
+            found.append((self.decisions, path))
+            plans += [[*self.decisions[:i], False] for i in range(len(plan), len(self.decisions))]
+        if self.refusal and all(path.results is None for _, path in found):
+            raise self.refusal
+        return found
+
+    def follow(self, plan: list[bool]) -> Path:
+        stand_ins = self.begin(plan)
+        try:
+            with self:
+                returned = self.fn(*stand_ins)
+            results = self.encoded(self.own(list(returned)))
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            self.refusal = error
+            results = None
+        self.earlier |= {id(x): x for x in self.tensors if x.numel() and memory_of(x) in self.varying}
+        return Path(tuple(self.calls), results)
+
+    def begin(self, plan: list[bool]) -> list[Tensor]:
         """Starts a path that makes the decisions of `plan`, and then says yes to all."""
         self.plan = plan
         self.decisions: list[bool] = []
@@ -165,7 +227,8 @@ class _Tracer(TorchFunctionMode):
         self.numbers: dict[int, int] = {}
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self.varying: set[int] = set()
-        return [self.input(place, outline) for place, outline in enumerate(arguments)]
+        self.was_read: dict[int, bool] = {}  # for the memory of each captured tensor, until it is overwritten
+        return [self.input(place, outline) for place, outline in enumerate(self.arguments)]
 
     def note(self, call: Call, made: Sequence[Tensor]) -> None:
         if len(self.calls) == _MOST_CALLS:
@@ -188,12 +251,13 @@ class _Tracer(TorchFunctionMode):
         return tensor
 
     def capture(self, tensor: Tensor) -> Tensor:
+        self.has_remembered |= id(tensor) in self.earlier
         if not is_input(tensor, self.keeps_constants):
             return self.constant(plain_values(tensor))
         if not any(tensor is known for known in self.captured):
             self.captured.append(tensor)
         place = next(i for i, known in enumerate(self.captured) if known is tensor)
-        return self.input(self.argument_count + place, Outline.of(tensor))
+        return self.input(len(self.arguments) + place, Outline.of(tensor))
 
     def own(self, value: Any) -> Any:  # noqa: ANN401
         """With stand-ins for the arrays from outside."""
@@ -202,6 +266,7 @@ class _Tracer(TorchFunctionMode):
                 return value
             if id(value) not in self.stand_ins:
                 self.stand_ins[id(value)] = value, self.capture(value)
+                self.was_read[memory_of(self.stand_ins[id(value)][1])] = False
             return self.stand_ins[id(value)][1]
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.own, value))
@@ -225,6 +290,18 @@ class _Tracer(TorchFunctionMode):
     def lose_sight(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
         self.is_blind = True
+
+    def note_use(self, name: str, operands: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        """A tensor from outside that is read and then written to would carry a value to the next call."""
+        memories = [memory_of(tensor) for tensor in operands if tensor.numel()]
+        overwrites = name in _OVERWRITING
+        writes = overwrites or name in _AUGMENTING or (name.endswith("_") and not name.endswith("__"))
+        is_view = not writes and all(memory_of(tensor) in memories for tensor in made)
+        for memory in [] if is_view else memories[overwrites:]:
+            if memory in self.was_read:
+                self.was_read[memory] = True
+        if writes and memories:
+            self.has_remembered |= self.was_read.pop(memories[0], False)
 
     def decide(self, condition: Tensor) -> bool:
         if (count := len(self.decisions)) == _MOST_DECISIONS:
@@ -265,6 +342,8 @@ class _Tracer(TorchFunctionMode):
             return self.decide(args[0])
         result = outlined(func, args, kwargs)
         made = tensors_in(result)
+        if self.was_read:
+            self.note_use(name, operands, made)
         if varies:
             if not made and name not in _HARMLESS:
                 self.lose_sight(f"it reads a value by {name.strip('_')}")

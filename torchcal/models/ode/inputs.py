@@ -1,12 +1,13 @@
 """What a user declares about an ODE, and its functions as one data set calls them."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcal.arrays import ArrayLike, UserData
 from torchcal.copies import copied, on_copies
@@ -105,6 +106,7 @@ class Equations:
         self.parts = [*_parts(quantities), *([self.doses] if callable(self.doses) else [])]
         self.taken = len(params)  # functions take these; one that only stands for a quantity comes after them
         self.params = [*params, *unique(p for p in self.parts if isinstance(p, Parameter) and p not in params)]
+        _require_time_first(rhs)
         require_arguments(rhs, ["t", "y"], params, "The ODE's right-hand side")
         for part in self.parts:
             if not isinstance(part, Parameter):
@@ -115,6 +117,16 @@ class Equations:
         """The user's functions and data."""
         doses = [self.doses] if callable(self.doses) else [list(vars(dose).values()) for dose in self.doses]
         return [self.rhs, *_without_parameters([self.initial, self.breakpoints, doses])]
+
+
+def _require_time_first(rhs: Function) -> None:
+    try:
+        names = list(inspect.signature(rhs.forward if isinstance(rhs, nn.Module) else rhs).parameters)
+    except (TypeError, ValueError):  # a built-in function with no signature
+        return
+    is_time = [name.strip("_") in ("t", "time") for name in names[:2]]
+    if is_time == [False, True]:
+        raise InputError(f"rhs takes ({', '.join(names)}), but is called with the time first: rhs(t, y, *values).")
 
 
 def _is_data(value: object) -> bool:
@@ -219,4 +231,4 @@ def state_number(number: int | None, count: int, owner: str) -> int:
 
 def require_shape(slope: tuple[int, ...], state: tuple[int, ...]) -> None:
     if slope != state and not np.prod(slope) == np.prod(state) == 1:
-        raise InputError(f"rhs gives shape {slope} for a state of shape {state}.")
+        raise InputError(f"rhs gives shape {slope} for a state of shape {state}, which is that of `initial`.")

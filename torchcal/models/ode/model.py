@@ -1,7 +1,8 @@
 """The model, and its predictor."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import get_args
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import UserData, as_numpy, as_tensor, numeric_or_opaque
-from torchcal.errors import InputError
-from torchcal.execution import Setup, failure, require_arguments
+from torchcal.errors import InputError, brief
+from torchcal.execution import Setup, require_arguments
 from torchcal.internals import shallow_copy
 from torchcal.models.model import Model
 from torchcal.models.ode.inputs import (
@@ -114,6 +115,21 @@ class ODEModel(Model):
         return super().__repr__() + chosen
 
 
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{label} failed with {brief(error)}\n"
+            "Its functions cannot use NumPy, `math`, float() or int() on t, y or a parameter. Write torch.exp for "
+            "np.exp or math.exp, a list for np.array, torch.zeros for np.zeros, tc.interpolate for np.interp, and "
+            "table[t.long()] for table[int(t)]. Check too that `initial` has one entry for each state."
+        ) from error
+
+
 class ODEPredictor(Predictor):
     def __init__(self, model: ODEModel, elapsed: np.ndarray, meta: Mapping[str, UserData]) -> None:
         super().__init__(model.params)
@@ -135,7 +151,7 @@ class ODEPredictor(Predictor):
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         like = values[0] if values else next(self.parameters(), as_tensor(0.0))
         theta = torch.cat([value.reshape(len(value), -1) for value in values], 1) if values else like.new_zeros(1, 0)
-        with failure("the ODE model"):
+        with _explained("The ODE model"):
             if not self.alone:
                 self.alone.append(Solve([self.readings(np.arange(theta.shape[1]))], theta.shape[1], repr(self.model)))
             return self.alone[0](theta)  # type: ignore[no-any-return]
@@ -143,7 +159,7 @@ class ODEPredictor(Predictor):
     @classmethod
     def stack(cls, members: Sequence[Member], setup: Setup) -> nn.Module:
         readings = [m.predictor.readings(np.asarray(setup.layout.columns(m.predictor.params))) for m in members]
-        with failure(f"the ODE model of {members[0].label}"):
+        with _explained(f"The ODE model of {members[0].label}"):
             solve = Solve(readings, setup.probes.shape[1], repr(members[0].predictor.model))
             solve(setup.probes[:1])
         return solve

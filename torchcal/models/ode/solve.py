@@ -19,10 +19,11 @@ _WORK_OF_A_SOLVE = 1500  # numbers that torch would go through in the time of a 
 _CHECKED_BLIND_CUTS = 2048
 _CAUSES = {
     Failure.OUT_OF_STEPS: "ran out of steps. Raise max_steps, or narrow the priors to where it oscillates less.",
-    Failure.UNDERFLOW: "came to a point that no step could pass. Look for a root, a logarithm or a division at zero.",
+    Failure.UNDERFLOW: "came to a point that no step could pass. Clamp a state that reaches zero under a root or a "
+    "logarithm, and look for a division by zero, a failed assertion or the end of a table.",
     Failure.CHATTER: "switched back and forth without end. Smooth the comparison, as by a sigmoid.",
     Failure.SINGULAR: "met a slope that is too nearly infinite at its start or at a switch. Start a little later.",
-    Failure.UNSETTLED: "reached no steady state. It may oscillate or grow without end there.",
+    Failure.UNSETTLED: "reached no steady state. It may oscillate, grow without end, or take a million times the span.",
 }
 
 

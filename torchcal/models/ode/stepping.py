@@ -29,6 +29,7 @@ from torchcal.sequential.expressions import (
     any_of,
     clamp,
     detach,
+    equal,
     exp,
     hoist,
     is_finite,
@@ -74,6 +75,7 @@ _MOST_GROWTH = 8.0
 _SHORTEST_STEP = 2.0**-70  # of the time. A transient may be followed by steps that are too short to move the clock
 _NARROWEST_PULSE = 2.0**-40  # of the span
 _ERROR_OF_A_SKIP = 40.0  # which about halves the step
+_OVERFLOWING = 1e150
 _LOCATION = 0.01  # of rtol × the step: how closely a watched switch is found
 _MOST_SWITCHES_IN_A_ROW = 50
 _STIFF_STEPS = 15  # at the limit of stability, before a row counts as stiff
@@ -272,13 +274,15 @@ class Stepper:
         if self.attempt.hands_on_stiff_rows:
             is_far = self.span - self.t > self.ideal * minimum(_WORTH_CHANGING, steps_left / 2)
             is_stiff = (self.stiff_steps >= _STIFF_STEPS) & is_far
-        # The steps vanish where the slope is undefined, or where a state runs off beyond any size that it has had.
+        # There is no solution if a state runs off to infinity, or the very first slope is undefined.
+        # One that comes to the edge of a root's domain may well go on, so that is a failure.
         slope = self.field(self.t, self.y)
         runs_off = any_of(
             (abs(y) >= scale) & (y * rate * self.t > 1e10 * y * y)
             for y, rate, scale in zip(self.y, slope, self.accuracy.scales, strict=True)
         )
-        has_no_solution = runs_off | ~is_finite(maximum(*map(abs, slope)))
+        is_undefined = ~is_finite(maximum(*map(abs, slope)))
+        has_no_solution = runs_off | (is_undefined & (equal(self.t, 0) | (maximum(*map(abs, self.y)) > _OVERFLOWING)))
         status: Operand = where(underflows, Failure.UNDERFLOW, Failure.OUT_OF_STEPS)
         status = TRY_NEXT_METHOD if self.attempt.hands_on_stiff_rows else status
         status = where(chatters, Failure.CHATTER if self.attempt.slides else TRY_NEXT_METHOD, status)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchcal.errors import InputError
 from torchcal.models.ode.inputs import Function, Readings, require_shape, state_number
-from torchcal.sequential.expressions import ONE, ZERO, Expr, node, ordered
+from torchcal.sequential.expressions import ONE, ZERO, Expr, depending, node, ordered
 from torchcal.sequential.lowering import Lowered, lower
-from torchcal.sequential.tracing import Outline, Trace, Unlowerable, trace
+from torchcal.sequential.tracing import Outline, Trace, Unlowerable, require_no_memory, trace
 
 TIME = node("variable", (), "time")  # since t0
 
@@ -105,6 +105,7 @@ class Recorder:
         self.width = width
         self.captured: list[Tensor] = []
         self.places: dict[int, np.ndarray] = {}
+        self.checked: set[object] = set()
         self.lowered: dict[object, Lowered] = {}
 
     def record(self, readings: Readings) -> Recording:
@@ -115,6 +116,9 @@ class Recorder:
 
         def expressions(fn: Function, *arguments: np.ndarray) -> list[np.ndarray]:
             outlines = [Outline(argument.shape) for argument in arguments]
+            if (checked := (experiment.equations, len(traced), id(readings.output))) not in self.checked:
+                require_no_memory(fn, outlines, True, "A function of the ODE")
+                self.checked.add(checked)
             found = trace(fn, outlines, keeps_constants=True)
             traced.append(Traced(fn, outlines, found))
             weights = sum(tensor.numel() for tensor in found.captured)
@@ -136,6 +140,7 @@ class Recorder:
             state = np.array(states(initial.size)).reshape(initial.shape)
             (slope,) = expressions(experiment.slope, np.array(TIME + t0), state, *values)
             require_shape(slope.shape, state.shape)
+            _require_no_instants(list(slope.flat), t0)
             if callable(readings.output):
                 (output,) = expressions(experiment.observer(readings.output), state, *values)
             else:
@@ -160,6 +165,16 @@ class Recorder:
             self.places[id(tensor)] = _columns(self.width + np.arange(tensor.numel()).reshape(tensor.shape))
             self.width += tensor.numel()
         return self.places[id(tensor)]
+
+
+def _require_no_instants(slope: Sequence[Expr], t0: float) -> None:
+    """`t == 3` is meant as a dose, unless it guards a division or a logarithm."""
+    timed = depending(slope, [TIME])
+    parts = ordered(slope)
+    if any(x.op in ("div", "log", "pow") and x.args[x.op == "div"] in timed for x in parts):
+        return
+    if any(x.op == "equal" and x.args[0] is TIME + t0 and x.args[1].op in ("constant", "column") for x in parts):
+        raise InputError("rhs tests `t ==`, but a slope at one instant changes nothing. For a bolus, use tc.Dose.")
 
 
 def _columns(numbers: np.ndarray) -> np.ndarray:

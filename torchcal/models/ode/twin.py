@@ -211,7 +211,7 @@ class _Solver:
             return y + scaled(y.new_zeros(()), y)
         with torch.no_grad():
             reach = scaled(y.new_zeros(()), y).abs()
-            _give_up(~reach.isfinite().all(1), NO_SOLUTION)
+            _give_up(~reach.isfinite().all(1), Failure.UNDERFLOW if start.any() else NO_SOLUTION)
             self.scale = torch.maximum(self.scale, y.abs())
             smallest = self.scale.where(self.scale > 0, torch.inf).amin(1, keepdim=True)
             smallest = smallest.where(smallest.isfinite(), reach.amax(1, keepdim=True).clamp(min=1e-20))
