@@ -208,7 +208,7 @@ def total(terms: Iterable[Expr]) -> Expr:
 
 def magnitude(x: Expr) -> Expr:
     """The size of the terms of which x is the sum, to which its rounding error is proportional."""
-    terms = []
+    terms: list[Expr] = []
     pending = [x]
     while pending and len(terms) < _MOST_TERMS:
         part = pending.pop()
