@@ -78,12 +78,12 @@ def compare_gradients(name, rhs, initial, t, centre, solvers, floor, our_rtol):
         return np.median(np.abs(gradient * theta - exact).max(1) / np.abs(exact).max(1))
 
     ours = our_gradient(rhs, initial, t, theta, our_rtol)
-    our_error, our_time = error(ours()), timing.seconds(ours, 5)
+    our_error, our_time = error(ours()), timing.seconds(ours, 20)
     print(f"{name}: torchcal {1e6 * our_time / ROWS:.1f} µs a row, error {our_error:.1e}")
     for solver in solvers:
         for mode in ("forward", "reverse"):
             at = partial(jax.jit(partial(their_gradient, rhs, initial, t, solver, mode, floor)), theta)
-            for rtol in 10.0 ** -np.arange(-1.5 - np.log10(our_rtol), 9, 0.5):
+            for rtol in 10.0 ** -np.arange(-1 - np.log10(our_rtol), 11, 0.5):
                 if (their_error := error(np.asarray(at(rtol)))) <= 2 * our_error:
                     break
             seconds = timing.seconds(lambda at=at, rtol=rtol: at(rtol).block_until_ready(), repeats=3)

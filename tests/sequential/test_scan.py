@@ -1,3 +1,4 @@
+import itertools
 import types
 
 import numpy as np
@@ -11,6 +12,8 @@ from simple import normal
 import torchcal as tc
 
 RETURNS = torch.tensor(np.random.default_rng(0).normal(size=40))
+COUNT = itertools.count()
+PAST = [torch.zeros(())]
 
 
 def garch(omega, alpha, beta, returns=RETURNS):
@@ -140,6 +143,13 @@ def test_inside_a_pyro_program():
     )
 
 
+def test_a_scan_inside_a_step_is_right_though_the_outer_one_is_slow():
+    x = RETURNS[:6].reshape(2, 3).clone().requires_grad_()
+    with pytest.warns(tc.SpeedWarning):
+        total, _ = tc.scan(lambda s, row: tc.scan(lambda s, x: (s + x**2, None), s, row), 0.0, x)
+    torch.testing.assert_close(torch.autograd.grad(total, x)[0], 2 * x.detach())
+
+
 def test_the_slow_loop_has_gradients_and_leaves_the_inputs_alone():
     def step(s, x):
         x *= 2
@@ -161,6 +171,9 @@ def test_the_slow_loop_has_gradients_and_leaves_the_inputs_alone():
         (lambda s, x: (s + x, None), torch.tensor(0), RETURNS, "carry of torch.int64"),
         (lambda s, x: (s, None), 0.0, (RETURNS, RETURNS[1:]), "one length"),
         (lambda s, x: (s, None), 0.0, None, "one length"),
+        (lambda s, x, count=COUNT: (s + next(count), None), 0.0, RETURNS, "something else each time"),
+        (lambda s, x, past=PAST: (past.append(x) or s + past[-2], None), 0.0, RETURNS, "something else each time"),
+        (lambda s, x: (s + PAST[0].add_(x), None), 0.0, RETURNS, "something else each time"),
         (lambda s, x: (s + torch.randn(()), None), 0.0, RETURNS, "random numbers"),
     ],
 )

@@ -1,12 +1,13 @@
 """What a user declares about an ODE, and its functions as one data set calls them."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcal.arrays import ArrayLike, UserData
 from torchcal.copies import copied, on_copies
@@ -105,11 +106,33 @@ class Equations:
         self.parts = [*_parts(quantities), *([self.doses] if callable(self.doses) else [])]
         self.taken = len(params)  # functions take these; one that only stands for a quantity comes after them
         self.params = [*params, *unique(p for p in self.parts if isinstance(p, Parameter) and p not in params)]
+        _require_time_first(rhs)
         require_arguments(rhs, ["t", "y"], params, "The ODE's right-hand side")
         for part in self.parts:
             if not isinstance(part, Parameter):
                 label = "initial state" if part is self.initial else "function for a dose or a breakpoint"
                 require_arguments(part, [], params, f"The ODE's {label}")
+
+    def sources(self) -> list[object]:
+        """The user's functions and data."""
+        doses = [self.doses] if callable(self.doses) else [list(vars(dose).values()) for dose in self.doses]
+        return [self.rhs, *_without_parameters([self.initial, self.breakpoints, doses])]
+
+
+def _require_time_first(rhs: Function) -> None:
+    try:
+        names = list(inspect.signature(rhs.forward if isinstance(rhs, nn.Module) else rhs).parameters)
+    except (TypeError, ValueError):  # a built-in function with no signature
+        return
+    is_time = [name.strip("_") in ("t", "time") for name in names[:2]]
+    if is_time == [False, True]:
+        raise InputError(f"rhs takes ({', '.join(names)}), but is called with the time first: rhs(t, y, *values).")
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, int | float | str | np.generic | np.ndarray)
 
 
 def _checked(doses: Sequence[Dose]) -> Sequence[Dose]:
@@ -181,13 +204,9 @@ class Experiment:
             return self.call(quantity, *values[: self.equations.taken])
         return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
 
-    def sources(self) -> list[object]:
-        """The functions and data that its methods read."""
-        equations = self.equations
-        doses = [equations.doses] if callable(equations.doses) else [list(vars(d).values()) for d in equations.doses]
-        # The arrays of the meta are its own, but a function or an object there is still the user's.
-        shared = [x for x in self.meta.values() if not isinstance(x, int | float | str | np.ndarray)]
-        return [equations.rhs, *shared, *_without_parameters([equations.initial, equations.breakpoints, doses])]
+    def shared(self) -> list[object]:
+        """The numbers and arrays of the meta are its own, but a function or an object there is still the user's."""
+        return [x for x in self.meta.values() if not _is_data(x)]
 
     def observer(self, output: Function) -> Function:
         return lambda y, *values: [self.call(output, y, *values[: self.equations.taken])]
@@ -212,4 +231,4 @@ def state_number(number: int | None, count: int, owner: str) -> int:
 
 def require_shape(slope: tuple[int, ...], state: tuple[int, ...]) -> None:
     if slope != state and not np.prod(slope) == np.prod(state) == 1:
-        raise InputError(f"rhs gives shape {slope} for a state of shape {state}.")
+        raise InputError(f"rhs gives shape {slope} for a state of shape {state}, which is that of `initial`.")
