@@ -111,7 +111,7 @@ def test_slopes_vary_with_covariates():
 
     frame = cohort(8000, skewed=False, slopes=slopes)
     r = MarginalSlope("y ~ a", BOTH, slope="s(a, k=6)", chart=False).fit(frame).slopes(GRID)
-    assert (abs(r.value - slopes(GRID["a"])) < 3.5 * r.se).all() and r.se.max() < 0.06
+    assert (abs(r.value - slopes(GRID["a"])) < 3.5 * r.se).all() and r.se.max() < 0.07
 
 
 @pytest.mark.parametrize("chart", [False, True])

@@ -275,7 +275,7 @@ def test_a_single_value_stands_for_every_row(model):
 
 
 @pytest.mark.parametrize(
-    "terms", ["poly(x, 3) + log(x + 1):g", "s(x, k=5) + s(w, k=4) + ti(x, w, k=3)", "s(x, w, k=10)"]
+    "terms", ["poly(x, 3) + log(x + 1):g", "s(x, k=5) + s(w, k=4) + ti(x, w, k=3)", "s(x, I(w / 6), k=15)"]
 )
 def test_other_terms_and_a_computed_response(terms):
     fit = TransformationModel(f"log(y + 1) ~ {terms}", knots=3, support=None).fit(FRAME)
