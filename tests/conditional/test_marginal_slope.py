@@ -85,6 +85,19 @@ def test_survival_curves(survival):
     )
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_times_that_are_recorded_at_the_end_of_a_period(late):
+    frame = cohort(6000, K=1, skewed=False, late=late)
+    ends = np.ceil(2 * frame.exit) / 2
+    grouped = MarginalSlope(SURVIVAL, "z1", chart=False).fit(frame.assign(exit=ends.where(frame.event, frame.exit)))
+    exact = MarginalSlope(SURVIVAL, "z1", chart=False).fit(frame)
+    times = np.array([0.5, 1, 2])
+    q = grouped.index(GRID, times)
+    assert (grouped.period, exact.period) == (0.5, None)
+    assert (abs(q.value - index(GRID["a"][:, None], times)) < 3.5 * q.se).all()
+    assert_allclose(q.se, exact.index(GRID, times).se, rtol=0.25)  # little is lost
+
+
 def test_late_entry_does_not_bias_the_marginal_curve():
     frame = cohort(20_000, K=1, skewed=False, late=True, slopes=np.array([1.0, 0]))
     right, naive = (MarginalSlope(SURVIVAL, "z1", chart=False, correct_entry=flag).fit(frame) for flag in (True, False))

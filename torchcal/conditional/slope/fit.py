@@ -1,6 +1,5 @@
 """The marginal-slope likelihoods, and their penalised maximum by Gauss-Newton steps."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,8 @@ from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.conditional.slope.design import ALL, Chosen, IndexRows, Risk, Scores, SlopeDesign
+from torchcal.conditional.transformation.links import NORMAL
+from torchcal.conditional.transformation.response import Kind
 from torchcal.likelihoods.densities import log_normal_cdf, normal_hazard
 from torchcal.penalised import reduced
 from torchcal.penalised.penalties import entries_of
@@ -69,12 +70,15 @@ class Survival:
 
     def log_probs(self, at: Risk) -> Tensor:
         eta = at.eta(at.index(self.rows))
-        rate = at.c[..., self.events] * (self.rates @ at.design.steps(at.coef)[..., None])[..., 0]
-        at_events = rate.log() - (eta[..., self.events].square() + math.log(2 * math.pi)) / 2
+        at_events = self._log_events(at, eta[..., self.events])
         at_entry = log_normal_cdf(-at.eta(at.index(self.entry), self.late))
         leading = eta.shape[:-1]
         at_exit = log_normal_cdf(-eta).scatter(-1, self.events.expand(*leading, -1), at_events)
         return at_exit.index_add(-1, self.late, -at_entry.expand(*leading, -1))
+
+    def _log_events(self, at: Risk, eta: Tensor) -> Tensor:
+        rate = at.c[..., self.events] * (self.rates @ at.design.steps(at.coef)[..., None])[..., 0]
+        return rate.log() + NORMAL.log_density(eta)
 
     def pieces(self, at: Risk) -> list[Piece]:
         return [self._at_exit(at), self._log_rate(at), self._at_entry(at)]
@@ -102,6 +106,41 @@ class Survival:
         hazard = normal_hazard(eta)
         slope = self.weights[self.late] * hazard
         return Piece(self.late, at.jacobian(q, self.entry, self.late), slope, -slope * (hazard - eta), 1, q)
+
+
+@dataclass
+class GroupedSurvival(Survival):
+    """Events are recorded at the end of a period, and give log(Φ(η) − Φ(η at its start))."""
+
+    start: IndexRows  # the rows with events, at that start
+    is_first: Tensor  # whether it is time 0, where η is −∞
+
+    def _log_events(self, at: Risk, eta: Tensor) -> Tensor:
+        before = at.eta(at.index(self.start), self.events)
+        kind = torch.where(self.is_first, Kind.BELOW, Kind.BETWEEN)
+        return NORMAL.log_probs(kind, torch.where(self.is_first, eta, before), eta - before)
+
+    def pieces(self, at: Risk) -> list[Piece]:
+        """An event's information in its two η is split among each of them and their difference."""
+        events = self.events
+        weights = self.weights[events]
+        leaving = self._at_exit(at)
+        q_start = at.index(self.start)
+        q_end = leaving.by_c[events]
+        start, end = (at.eta(q, events) for q in (q_start, q_end))
+        log_prob = self._log_events(at, end)
+        on_end = (NORMAL.log_density(end) - log_prob).exp()
+        on_start = (NORMAL.log_density(start) - log_prob).exp().masked_fill(self.is_first, 0)
+        leaving.slope[events] = weights * on_end
+        leaving.information[events] = weights * on_end * (on_end - on_start + end)
+        of_start = at.jacobian(q_start, self.start, events)
+        of_gain = leaving.jacobian[events] - of_start
+        return [
+            leaving,
+            Piece(events, of_start, -weights * on_start, weights * on_start * (on_start - on_end - start), 1, q_start),
+            Piece(events, of_gain, torch.zeros_like(weights), weights * on_start * on_end, 0, q_end - q_start),
+            self._at_entry(at),
+        ]
 
 
 class Optimum(NamedTuple):

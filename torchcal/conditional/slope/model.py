@@ -18,12 +18,14 @@ from torchcal.conditional.folds import deal
 from torchcal.conditional.misfit import small_bases
 from torchcal.conditional.slope.averaging import ScoreMixture, needed_mixture
 from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, Scores, SlopeDesign, dense
-from torchcal.conditional.slope.fit import Binary, Survival, maximise
+from torchcal.conditional.slope.fit import Binary, GroupedSurvival, Survival, maximise
 from torchcal.conditional.slope.formulas import read_formulas
 from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
 from torchcal.conditional.slope.smoothing import smoothing_variance
+from torchcal.conditional.transformation.recording import found_lattice
+from torchcal.conditional.transformation.response import SLACK
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.coding import model_matrix
@@ -121,7 +123,8 @@ class MarginalSlope(Regression):
         """
         table, w, group = _training_rows(Table(frame).detached(), weights, groups)
         design = self._placed_design(table)
-        outcome = self._outcome(design, table, as_tensor(w))
+        period = self._found_period(table)
+        outcome = self._outcome(design, period, table, as_tensor(w))
         independent = table.rows if group is None else int(group.max()) + 1
         folds = deal(table, min(_FOLDS, independent), group, seed) if self.chart else None
         first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, folds)
@@ -141,6 +144,7 @@ class MarginalSlope(Regression):
             "covariance": sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0),
             "of_smoothing": smoothing_variance(optimum.last, optimum.at.coef, design.penalties()),
             "log_lambda": optimum.log_lambda,
+            "period": period,
             "freedom": None if group is None else independent - 1,
             "messages": first_stage.messages + (optimum.messages or misfits),
             "mixture": mixture and mixture.record(),
@@ -156,6 +160,7 @@ class MarginalSlope(Regression):
         self.beta = Coefficients(fit["coef"], fit["covariance"].diagonal(), design.penalties(), fit["log_lambda"])
         hold(self, covariance=fit["covariance"] + fit.get("of_smoothing", 0.0))  # which format 1 lacks
         self.mixture = ScoreMixture(**fit["mixture"]) if fit.get("mixture") else None
+        self.period = fit.get("period")  # in format 1, times are exact
         self._fit = fit
         self._messages = fit["messages"]
 
@@ -188,7 +193,15 @@ class MarginalSlope(Regression):
         X = dense(design.terms, table, exclude)
         return IndexRows(X, table.total(self._formulas.marginal.offsets, X), design.ramps(as_tensor(times, X)))
 
-    def _outcome(self, design: SlopeDesign, table: Table, weights: Tensor) -> Binary | Survival:
+    def _found_period(self, table: Table) -> float | None:
+        """The step between the times of events, if they are tied on a lattice."""
+        if not self.is_survival:
+            return None
+        times = as_numpy(self._times(table)[1][self._events(table) == 1])
+        lattice = found_lattice(times, np.ones(len(times)))
+        return None if lattice is None else lattice.step
+
+    def _outcome(self, design: SlopeDesign, period: float | None, table: Table, weights: Tensor) -> Binary | Survival:
         y = self._events(table).to(weights)
         if design.baseline is None:
             return Binary(self._index_rows(design, table), y, weights)
@@ -196,7 +209,12 @@ class MarginalSlope(Regression):
         rows = self._index_rows(design, table, leave)
         events, late = (mask.nonzero()[:, 0] for mask in (y == 1, entry > 0))
         at_entry = IndexRows(rows.X[..., late, :], rows.offset[..., late], design.ramps(entry[late]))
-        return Survival(rows, weights, events, design.baseline.rates(leave[events]), late, at_entry)
+        exact = (rows, weights, events, design.baseline.rates(leave[events]), late, at_entry)
+        if period is None:
+            return Survival(*exact)
+        start = (leave - period).where(leave - period > SLACK * period, 0).maximum(entry)[events]
+        ramps = design.ramps(start.where(start > 0, leave[events] / 2))
+        return GroupedSurvival(*exact, IndexRows(rows.X[..., events, :], rows.offset[..., events], ramps), start == 0)
 
     def _risk(self, table: Table, coef: Tensor) -> Risk:
         return Risk(self.design, coef, dense(self.design.slope_terms, table), self.first_stage(table))
@@ -339,7 +357,7 @@ class MarginalSlope(Regression):
         """
         self._require_fitted()
         table = Table(frame)
-        outcome = self._outcome(self.design, table, self._counts(table, weights))
+        outcome = self._outcome(self.design, self.period, table, self._counts(table, weights))
         log_likelihood = outcome.log_probs(self._risk(table, self.beta.value)) @ outcome.weights
         return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
 
@@ -363,7 +381,8 @@ class MarginalSlope(Regression):
         counts = None if weights is None else self._counts(table, weights)
         if self.is_survival:
             rows = dist.Unit(
-                self._outcome(self.design, table, self._counts(table, None)).log_probs(risk), validate_args=False
+                self._outcome(self.design, self.period, table, self._counts(table, None)).log_probs(risk),
+                validate_args=False,
             )
             row_site("y", rows, rows.sample(), counts, total_rows)
             return values

@@ -100,7 +100,7 @@ class Predictions(Regression):
     forward = score
 
     def score_jacobian(self, frame: Frame) -> Numbers:
-        """(rows, coefficients): the derivative of `score(frame, coef)` in `coef`, at the held coefficients."""
+        """(rows, coefficients): the derivative of the `frame`'s `score` in `coef`, at the held coefficients."""
         table = Table(frame)
         law = self._law(table, self._coef(table))
         observed = self.response.observed(*self._recorded(table)[:2])
