@@ -23,7 +23,14 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     from torchcal.declarations.uncertain_x import uncertain_x
     from torchcal.emulator import design, simulate
     from torchcal.emulator.emulator import Emulator
-    from torchcal.errors import AccuracyWarning, ConvergenceWarning, InputError, TorchcalWarning
+    from torchcal.errors import (
+        AccuracyWarning,
+        ConvergenceWarning,
+        InputError,
+        RangeWarning,
+        SpeedWarning,
+        TorchcalWarning,
+    )
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
@@ -45,10 +52,11 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
         Tweedie,
         ZeroInflated,
     )
-    from torchcal.models import Model, ODEModel
+    from torchcal.models import Dose, Model, ODEModel, SteadyState
     from torchcal.parameters import Parameter
-    from torchcal.problem import Problem, projected
+    from torchcal.problem import Derived, Problem, projected
     from torchcal.reactions import from_measurement
+    from torchcal.sequential import interpolate, scan
     from torchcal.smoothing.empirical_bayes import empirical_bayes
     from torchcal.terms import Term
     from torchcal.training import LightningFit
@@ -68,6 +76,8 @@ __all__ = [
     "Constraint",
     "ConvergenceWarning",
     "Dataset",
+    "Derived",
+    "Dose",
     "Emulator",
     "Gamma",
     "Gaussian",
@@ -85,6 +95,9 @@ __all__ = [
     "Poisson",
     "Posterior",
     "Problem",
+    "RangeWarning",
+    "SpeedWarning",
+    "SteadyState",
     "StudentT",
     "Term",
     "TermContext",
@@ -99,6 +112,7 @@ __all__ = [
     "empirical_bayes",
     "find_map",
     "from_measurement",
+    "interpolate",
     "plot",
     "predictive",
     "preimage",
@@ -106,6 +120,7 @@ __all__ = [
     "reactions",
     "sample",
     "sample_together",
+    "scan",
     "simulate",
     "smoothing",
     "terms",
@@ -122,15 +137,16 @@ _NAMES_OF = {
     "execution": "BlackBox batched",
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
-    "errors": "AccuracyWarning ConvergenceWarning InputError TorchcalWarning",
+    "errors": "AccuracyWarning ConvergenceWarning InputError RangeWarning SpeedWarning TorchcalWarning",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
     "likelihoods": (
         "Beta Binomial Censored Chi2 Gamma Gaussian Likelihood Mixture NegativeBinomial Ordered Pointwise "
         "PointwiseStudentT Poisson StudentT Tweedie ZeroInflated"
     ),
-    "models": "Model ODEModel",
+    "models": "Dose Model ODEModel SteadyState",
+    "sequential": "interpolate scan",
     "parameters": "Parameter",
-    "problem": "Problem projected",
+    "problem": "Derived Problem projected",
     "reactions": "from_measurement",
     "smoothing.empirical_bayes": "empirical_bayes",
     "declarations": "Comparison Constraint Dataset uncertain_x",

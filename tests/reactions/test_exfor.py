@@ -86,8 +86,7 @@ def test_cross_sections_against_energy_and_other_energy_headings(read):
     assert (list(data.x), list(data.y), data.meta["quantity"]) == ([10, 20], [2.5, 2], "sigma_total")
     assert (reaction.quantity, reaction.y[0], reaction.x[0]) == ("sigma_reaction", 0.9, pytest.approx(11, rel=1e-3))
     assert (natural.Einc, momentum.Einc) == (40, pytest.approx(124.76, abs=0.01))
-    with pytest.raises(tc.InputError, match="natural element"):
-        tc.from_measurement(natural)
+    assert len(tc.from_measurement(natural).meta["reaction"].isotopes) == 4
     assert tc.from_measurement(natural, Reaction((56, 26), (4, 2))).y == pytest.approx([1, 0.1])
 
 
@@ -134,8 +133,9 @@ def test_each_error_counts_once(read, errors, descriptions, percent, norm, offse
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,LEG/RS)"}, "Legendre"),
-        ({"reaction": "(20-CA-40(N,INL)20-CA-40,PAR,DA)"}, "another quantity"),
+        ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,LEG/RSD)"}, "Legendre"),
+        ({"reaction": "(20-CA-40(N,INL)20-CA-40,PAR,DA)"}, "no single level"),
+        ({"reaction": "(20-CA-40(N,INL)20-CA-40,,DA)"}, "another quantity"),
         ({"reaction": "(20-CA-40(N,EL)20-CA-40,,DA,,,CALC)"}, "not measured"),
         ({"reaction": "((1-H-1(N,EL),,DA)/(6-C-12(N,EL),,DA))"}, "combination"),
         ({"reaction": "(20-CA-CMP(N,EL),,DA)"}, "not a nucleus"),
@@ -180,3 +180,22 @@ def test_duplicates(read, tmp_path, capsys):
     assert "X0001004 n + 40Ca dXS/dA 35.8 8" in lines and "skipped X0001005: no data table" in lines
     assert "duplicate: X0001002 at 35 MeV and X0001004 at 35.8 MeV" in lines
     assert main(["exfor", str(tmp_path / "missing")]) == 2
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [
+        {"MONIT1-ERR PER-CENT": 3.0, "MONIT2-ERR PER-CENT": 4.0},
+        {"MONIT B": 2.0, "MONIT-ERR MB": 60.0, "ERR-HL PER-CENT": 4.0},
+        {"MONIT2 NO-DIM": 0.8, "MONIT2-ERR NO-DIM": 0.04},
+    ],
+)
+def test_the_errors_of_monitors_are_a_normalisation(read, errors):
+    (measurement,) = read(subentry(POINTS, errors)).measurements
+    assert measurement.systematic_norm_err == pytest.approx(0.05)
+
+
+def test_every_error_column_is_used_or_named_in_the_notes(read):
+    headings = ["ERR-EDD PER-CENT", "DATA-ERR12 MB/SR", "MONIT3-ERR MB", "POL-BM-ERR PER-CENT", "ANG-ERR ADEG"]
+    (measurement,) = read(subentry(POINTS, dict.fromkeys(headings, 2.0))).measurements
+    assert all(heading.split()[0] in " ".join(measurement.notes) for heading in headings)
