@@ -18,7 +18,7 @@ class AccuracyWarning(TorchcalWarning):
 
 
 class RangeWarning(TorchcalWarning):
-    """A published formula is used outside the range for which it was published."""
+    """A published formula or a fit is used outside the range for which it holds."""
 
 
 class SpeedWarning(TorchcalWarning):

@@ -179,6 +179,25 @@ def test_late_entry_gives_the_weibull_likelihood():
         model.leave_one_out(frame)
 
 
+def test_what_lies_beyond_follow_up_is_called_a_guess():
+    frame = drawn(lambda x: stats.weibull_min(1.5, scale=10 * np.exp(-x)), 400)
+    model = TransformationModel("Surv(y, dead) ~ x", acts_on="hazard").fit(
+        frame.assign(y=frame.y.clip(upper=5), dead=frame.y < 5)
+    )
+    assert "follow-up ends at 5" in model.summary() and model.quantile(GRID, 0.1).max() < 5
+    for beyond in (lambda: model.mean(GRID), lambda: model.quantile(GRID, 0.9), lambda: model.cdf(GRID | {"y": 6})):
+        with pytest.warns(tc.errors.RangeWarning, match="end of follow-up, 5"):
+            beyond()
+
+
+def test_a_pile_at_another_limit_is_in_the_verdict():
+    frame = drawn(lambda x: stats.norm(70 + 30 * x, 10), 400)
+    frame["y"] = frame.y.clip(upper=100)
+    with pytest.warns(tc.ConvergenceWarning, match=r"piled up at 100.* support=\(None, 100.0\)"):
+        TransformationModel("y ~ x", acts_on="score").fit(frame)
+    assert TransformationModel("y ~ x", acts_on="score", support=(None, 100)).fit(frame).converged
+
+
 def test_a_covariate_that_moves_only_the_scale():
     rng = np.random.default_rng(0)
     x, g = rng.random(11_000), rng.choice(list("abc"), 11_000)

@@ -26,6 +26,7 @@ from torchcal.modes import making_constants
 from torchcal.terms.rows import RowFactors
 from torchcal.verdict import Verdict, warn_unless_converged
 
+_FEW_ROWS = 200
 _TRAINED = "The coefficients have been trained since the fit, whose tests no longer describe them."
 
 
@@ -93,7 +94,10 @@ class ConditionalCovariance(Fitted, RowFactors):
     def verdict(self) -> Verdict:
         """Whether the fit can be trusted."""
         self._require_fitted()
-        return Verdict(self._moments.messages, [_TRAINED] if self._is_trained() else [])
+        notes = [_TRAINED] if self._is_trained() else []
+        if not self.is_conditional and self._moments.rows < _FEW_ROWS:
+            notes.append("No test fired, but with so few rows they can miss a large change.")
+        return Verdict(self._moments.messages, notes)
 
     def _parts(self, *names: str) -> dict[str, Clamped]:
         """Those that have coefficients to learn. One score has no correlation."""

@@ -70,6 +70,7 @@ class Choice:
         self.recorded = recorded
         self.counts = counts
         self.seen = np.flatnonzero(counts)
+        self.is_event = recorded.uncensored[self.seen]  # only these place knots: censored rows say little of a slope
         self.lattice = self._lattice()
         self.location = model_matrix(formula.terms, table, self.seen)
         self.offset = table.total(formula.offsets)
@@ -144,7 +145,8 @@ class Choice:
 
     def _best(self, rough: Rough, first: Candidate) -> Candidate:
         best = first
-        merit = first.merit + _MARGIN
+        # For censored times the hazard is as natural a choice as the score.
+        merit = first.merit + _MARGIN * (self.recorded.censored is None)
         for acts_on in self._alternatives():
             try:
                 other = self._candidate(first.response, rough, acts_on, merit)
@@ -232,7 +234,7 @@ class Choice:
 
     def _fixed(self, response: Response, rough: Rough, acts_on: str) -> tuple[ChartDesign, Tensor]:
         """It starts from the normal h = (w − f(x)) / σ."""
-        points = rough.w[self.seen]
+        points = rough.w[self.seen][self.is_event]
         if np.ndim(places := cast(ArrayLike, self.settings.knots)):
             knots = response.warp(as_tensor(places))[0]
             if not knots.isfinite().all():
@@ -255,12 +257,13 @@ class Choice:
         straight = self._design(Chart.placed(residuals, 2, 0), action, residuals)
         stretch = self._log_precision(straight, residuals)
         moving = straight.covariates(self.table)[self.seen, self.location.size :]
-        points = residuals * (moving @ stretch).exp()
+        every_point = residuals * (moving @ stretch).exp()
+        points = every_point[self.is_event]
         action = action._replace(freedom=float(rough.fit.edf[as_numpy(is_fixed)].sum()))
         design = self._design(self._chart(points, _MOST_KNOTS), action, points)
         # The random terms shift h, whose unit is the spread that they leave.
         gain = float(residuals.std() / (residuals - self.location.times(self.table, coef * ~is_fixed)[self.seen]).std())
-        start = gain * _normalising(design, points)
+        start = gain * _normalising(design, every_point)
         start[: len(coef)] = -torch.where(is_fixed, coef, coef * gain / residuals.std())
         start[design.members[-1]] = stretch
         return design, start

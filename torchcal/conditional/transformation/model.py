@@ -19,7 +19,7 @@ from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.fit import Sample, Solution, Weighting
 from torchcal.conditional.transformation.held_out import HeldOut, Refits
-from torchcal.conditional.transformation.misfit import misfits
+from torchcal.conditional.transformation.misfit import horizon, misfits, piles
 from torchcal.conditional.transformation.predictions import Predictions
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response, Support
@@ -109,11 +109,15 @@ class TransformationModel(Predictions):
         with making_constants():
             recorded = Recorded.read(table, self._outcome, None, is_whole=True)
             recorded.require_order()
-            choice = Choice(self._settings, self._parsed, table, recorded, _counts(table, weights))
-            response, design, sample, solution = choice.made()
+            counts = _counts(table, weights)
+            response, design, sample, solution = Choice(self._settings, self._parsed, table, recorded, counts).made()
+            law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
             complaints = solution.messages or misfits(design, sample, solution, table)
+            complaints = complaints + piles(law, response, recorded, counts)
+            last_seen = horizon(law, response, recorded, counts)
         with self._refitting():
             self._adopt(response, design, solution, complaints)
+            self.horizon = last_seen
         warn_unless_converged(self.verdict, "The transformation model")
         return self
 
@@ -289,7 +293,7 @@ class TransformationModel(Predictions):
         return figure(self.quantile, self._parsed, Table(frame), x, levels)
 
     def _findings(self) -> list[str]:
-        return findings(self._settings, self.response, self.acts_on)
+        return findings(self._settings, self.response, self.acts_on, self.horizon)
 
     def summary(self) -> str:
         """The verdict, what the terms act on, and the response's support and resolution."""
@@ -307,6 +311,7 @@ class TransformationModel(Predictions):
             "design": self.design.record(),
             "fit": self._solution._asdict(),
             "messages": self._messages,
+            "horizon": self.horizon,
             "held": self.beta.value,
             "held_slack": self.slack,
         }
@@ -319,6 +324,7 @@ class TransformationModel(Predictions):
         response = Response.from_record(record["response"]) if "response" in record else Response()
         design = ChartDesign.from_record(record["design"])
         self._adopt(response, design, solution, record.get("messages", solution.messages))
+        self.horizon = record.get("horizon")
         self._restore_held(record)
         if record.get("held_slack") is not None:
             self.slack = nn.Parameter(as_tensor(record["held_slack"]))

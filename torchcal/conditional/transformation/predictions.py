@@ -1,6 +1,7 @@
 """What a fitted transformation model says of new rows."""
 
 import math
+import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import Numbers, as_tensor
+from torchcal.arrays import Numbers, as_tensor, is_constant
 from torchcal.conditional.groups import between_groups
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
@@ -17,12 +18,14 @@ from torchcal.conditional.transformation.distribution import ChartDistribution, 
 from torchcal.conditional.transformation.law import Law
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response
-from torchcal.errors import InputError
+from torchcal.errors import InputError, RangeWarning
 from torchcal.formula.parsing import Formula
 from torchcal.formula.regression import Regression
 from torchcal.formula.table import Frame, Table
 from torchcal.internals import plain_values
 from torchcal.seeds import Seed, torch_generator
+
+_MOST_OF_A_MEAN = 0.98  # the quantile up to which a mean needs data
 
 Terms = str | Collection[str]
 
@@ -36,6 +39,7 @@ class Predictions(Regression):
     fitted_faces: Tensor
     uncertainty: Tensor | None  # the covariance that predictions use
     slack: Tensor | None  # the cone's, which `loss` trains beside `beta`
+    horizon: float | None  # the end of follow-up, if many outlive it
     _outcome: list[str]
     _parsed: Formula
 
@@ -79,6 +83,11 @@ class Predictions(Regression):
     def _distribution(self, table: Table, exclude: Terms, argument: object = None) -> ChartDistribution:
         has_graph = table.has_tensors or isinstance(argument, Tensor)
         return ChartDistribution(self._transform(table, None, exclude, has_graph=has_graph), self.placement)
+
+    def _warn_if_unseen(self, subject: str, times: Tensor) -> None:
+        if self.horizon is not None and is_constant(times) and (times > self.horizon).any():
+            message = f"{subject} beyond the end of follow-up, {self.horizon:g}, where the distribution is a guess."
+            warnings.warn(message, RangeWarning, stacklevel=3)
 
     def _recorded(self, table: Table) -> Recorded:
         return Recorded.read(table, self._outcome, self.placement, is_whole=False)
@@ -127,7 +136,10 @@ class Predictions(Regression):
     def cdf(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
         """The probability that the recorded value is at most the `frame`'s y, without the terms in `exclude`."""
         table = Table(frame)
-        return table.in_kind(self._distribution(table, exclude).cdf(table.numbers(self._parsed.response)))
+        distribution = self._distribution(table, exclude)
+        y = table.numbers(self._parsed.response)
+        self._warn_if_unseen("A time lies", y)
+        return table.in_kind(distribution.cdf(y))
 
     def quantile(self, frame: Frame, p: ArrayLike, *, exclude: Terms = ()) -> Numbers:
         """(*p.shape, rows): the least y whose `cdf` reaches each probability in `p`, for every row of the `frame`.
@@ -139,12 +151,17 @@ class Predictions(Regression):
         levels = as_tensor(p)
         if not plain_values((levels >= 0) & (levels <= 1)).all():
             raise InputError(f"p is a probability between 0 and 1, such as 0.95, not {p!s}.")
-        return table.in_kind(distribution.icdf(levels.reshape(levels.shape + (1,) * len(distribution.batch_shape))), p)
+        found = distribution.icdf(levels.reshape(levels.shape + (1,) * len(distribution.batch_shape)))
+        self._warn_if_unseen("A quantile lies", found)
+        return table.in_kind(found, p)
 
     def mean(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
         """E[Y | x] for each row of the `frame`, by quadrature, without the terms in `exclude`."""
         table = Table(frame)
-        return table.in_kind(self._distribution(table, exclude).mean)
+        distribution = self._distribution(table, exclude)
+        if self.horizon is not None:
+            self._warn_if_unseen("The mean rests on times", distribution.icdf(as_tensor(_MOST_OF_A_MEAN)))
+        return table.in_kind(distribution.mean)
 
     def sample(self, frame: Frame, n: int = 1, seed: Seed = None, *, exclude: Terms = ()) -> Numbers:
         """(n, rows): `n` new responses for each row of the `frame`, each drawn alone. A `seed` repeats them.

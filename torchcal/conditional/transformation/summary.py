@@ -4,7 +4,7 @@ from torchcal.conditional.transformation.response import Response
 from torchcal.conditional.transformation.settings import AUTO, Settings
 
 
-def findings(settings: Settings, response: Response, acts_on: str) -> list[str]:
+def findings(settings: Settings, response: Response, acts_on: str, horizon: float | None) -> list[str]:
     found = [f"acts on the {acts_on} ({'chosen' if settings.acts_on == AUTO else 'given'})"]
     if response.support != (None, None):
         lower, upper = ("None" if end is None else f"{end:g}" for end in response.support)
@@ -14,4 +14,6 @@ def findings(settings: Settings, response: Response, acts_on: str) -> list[str]:
         found.append(f"support ({lower}, {upper}) ({'inferred' if settings.support is None else 'given'}{censored})")
     if response.lattice is not None:
         found.append(f"resolution {response.lattice.step:g} ({'inferred' if settings.resolution is None else 'given'})")
+    if horizon is not None:
+        found.append(f"follow-up ends at {horizon:g}")
     return found
