@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-FORMULA, CAP = "y ~ s(x)", 25  # the peer is stopped at this many times our own time
+FORMULA, CAP = "y ~ s(x)", 10  # the peer is stopped at this many times our own time
 
 
 def simulated(n):
