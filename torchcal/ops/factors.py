@@ -104,7 +104,7 @@ def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
         raise ValueError(f"Expected shapes {expected} for {K} scores, got {shapes}.")
     if not is_only_mapping() or not len(a) or not backend.has_kernels(a.device.type):
         return _TWINS[kind](*inputs)
-    return _Factors.apply(kind, *(x[None] for x in inputs))[0]
+    return _Factors.apply(kind, *(x[None] for x in inputs)).squeeze(0)  # an index would copy the gradient
 
 
 class _Job(ctypes.Structure):
