@@ -46,6 +46,14 @@ def several(rng, rows, family="gaussian", formula="y ~ s(x) + s(z) + s(noise)"):
     return found
 
 
+def gentle(rng, rows):
+    """So gentle that a fit often finds a line."""
+    x = rng.uniform(-1, 1, rows)
+    truth = special.ndtr(np.sin(2 * x) / 2 - 0.5)
+    gam = GAM("y ~ s(x)", "binomial", "probit").fit({"x": x, "y": rng.random(rows) < truth}, progress=False)
+    return {"mean": inside(truth, gam.interval({"x": x}))}
+
+
 def group_curves(rng, groups, rows, spread, noise):
     g = np.repeat(np.arange(2 * groups), rows)  # the second half are never seen
     x = rng.random(len(g))
@@ -92,6 +100,7 @@ DESIGNS = [
     Design("Tensor product, 300 rows", partial(several, rows=300, formula="y ~ te(x, z)"), 50),
     Design("Poisson, 200 rows", partial(several, rows=200, family="poisson"), 60),
     Design("Binary, 400 rows", partial(several, rows=400, family="binomial"), 60),
+    Design("Binary, a gentle curve, 1,000 rows", partial(gentle, rows=1000), 80),
     Design("100 equally curved groups of 25", partial(group_curves, groups=100, rows=25, spread=0, noise=1), 12),
     Design("60 unequally curved groups of 25", partial(group_curves, groups=60, rows=25, spread=0.8, noise=0.5), 12, 4),
     Design("8 groups of 40", partial(group_curves, groups=8, rows=40, spread=0.5, noise=0.5), 40),

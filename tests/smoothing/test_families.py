@@ -241,12 +241,23 @@ def test_the_path_for_long_data_gives_the_same_fit(family, monkeypatch):
     frame["y"] = draws.get(family, rng.poisson(np.exp(eta)))
     exact = GAM("y ~ s(x) + f + offset(o)", family).fit(frame)
     monkeypatch.setattr(predictors, "_LONG", 1000)
+    monkeypatch.setattr("torchcal.formula.basis._MANY_ROWS", 1000)
     monkeypatch.setattr("torchcal.smoothing.families.classical.reml", None)
     long = GAM("y ~ s(x) + f + offset(o)", family).fit(frame)
     width = np.ptp(exact.interval(frame), axis=0)
     assert_allclose(np.subtract(long.interval(frame), exact.interval(frame)) / width, 0, atol=0.01)
     assert_allclose((long.result.fitted - exact.result.fitted) / width, 0, atol=0.01)
-    assert_allclose([long.aic, long.result.score], [exact.aic, exact.result.score], atol=0.05)
+    assert_allclose([long.aic, long.result.score], [exact.aic, exact.result.score], atol=0.2)
+
+
+@pytest.mark.parametrize(("skew", "noise"), [(0, 1e-6), (4, 0.1)])
+def test_long_data_are_not_rounded_where_that_would_show(skew, noise, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.random(4000) * rng.lognormal(0, skew, 4000)
+    frame = {"x": x, "y": rng.normal(np.tanh(x) if skew else x**3, noise)}
+    exact = GAM("y ~ s(x, k=18)").fit(frame)
+    monkeypatch.setattr(predictors, "_LONG", 1000)
+    assert_allclose(GAM("y ~ s(x, k=18)").fit(frame).result.fitted, exact.result.fitted, atol=noise / 50)
 
 
 @pytest.mark.parametrize(

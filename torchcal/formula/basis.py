@@ -16,7 +16,12 @@ from torchcal.formula.margin import Margin
 from torchcal.formula.surface import Kernels, Surface
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
+from torchcal.penalised.dense import Tabulated
 from torchcal.penalised.penalties import Penalty, Pooled
+
+_MANY_ROWS = 100_000
+_BINS_PER_INTERVAL = 1024
+_ROUNDING = 2e-3  # of a function's spread
 
 
 class Grouping(NamedTuple):
@@ -122,8 +127,30 @@ class Basis(nn.Module):
         """(width,): of its functions over the rows of the `table` that are `seen`."""
         share = torch.zeros(table.rows, dtype=torch.float64)
         share[seen] = 1
+        if table.rows > _MANY_ROWS and (rounded := self.tabulated(table)):
+            return rounded.transposed(share) / share.sum()
         parts = [share[rows] @ self.functions(part) for rows, part in table.chunks(self.numeric_columns)]
         return torch.stack(parts).sum(0) / share.sum()
+
+    def tabulated(self, table: Table) -> Tabulated | None:
+        """A single curve's columns on a `table`, with each row moved to the mean of a narrow bin.
+
+        It is None for any other term, and if that rounding would show.
+        """
+        if len(self.margins) != 1 or self.multipliers or self.groupings:
+            return None
+        (margin,) = self.margins
+        x = table.constant(margin.column)
+        x = margin.low + (x - margin.low) % margin.span if margin.basis.cyclic else x
+        knots = margin.low + margin.span * as_numpy(margin.basis.knots)
+        places = np.interp(as_numpy(x), knots, _BINS_PER_INTERVAL * np.arange(len(knots)))
+        index = torch.from_numpy(places.astype(np.int32))
+        means = margin.low + index.bincount(x - margin.low) / index.bincount().clamp(min=1)
+        rounded = Tabulated(self.functions(Table({margin.column: means})), index)
+        checked = torch.cat([torch.arange(0, len(x), 1 + len(x) // 2000), x.argmin()[None], x.argmax()[None]])
+        exact = self.functions(Table({margin.column: x[checked]}))
+        errors = (rounded.values[index[checked]] - exact).square().mean(0) / exact.var(0)
+        return rounded if errors.max() < _ROUNDING**2 else None
 
     @property
     def is_intercept(self) -> bool:

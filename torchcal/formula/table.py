@@ -74,7 +74,7 @@ class Table:
 
     def chunks(self, numeric: Iterable[str], labels: Iterable[str] = ()) -> Iterator[tuple[slice, "Table"]]:
         """Runs of rows that fit in the cache, with these `numeric` columns as a fit takes them, and these `labels`."""
-        columns = {name: as_numpy(self.constant(name)) for name in numeric}
+        columns = {name: self.constant(name) for name in numeric}
         parts = Table(columns | {name: self.column(name).array for name in labels}).split(_ROWS_PER_CHUNK)
         for start, part in zip(range(0, self.rows, _ROWS_PER_CHUNK), parts, strict=True):
             yield slice(start, start + _ROWS_PER_CHUNK), part

@@ -13,7 +13,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 from torchcal.memory import require_entries
-from torchcal.penalised.dense import DenseDesign
+from torchcal.penalised.dense import DenseDesign, Stored
 from torchcal.penalised.design import Design, Layout, find_atoms
 
 _LONG = 50_000  # rows
@@ -71,16 +71,21 @@ class Predictors:
         require_entries(
             (1 if self.is_long else 4.0) * rows * self.matrix.size, f"The model's {self.matrix.size} columns"
         )
-        dtype = torch.float32 if self.is_long else torch.float64
-        blocks = [torch.empty(rows, part.size, dtype=dtype) for part in self.parts]
-        for block, part in zip(blocks, self.parts, strict=True):
-            for basis, span in part.placed():
-                if basis.is_intercept:
-                    block[:, span] = 1
-                    continue
-                for run, chunk in self.table.chunks(basis.numeric_columns, [g.column for g in basis.groupings]):
-                    block[run, span] = basis.dense(chunk)
-        return DenseDesign(blocks, self.matrix.size)
+        return DenseDesign([[self._stored(part)] for part in self.parts], rows, self.matrix.size)
+
+    def _stored(self, matrix: ModelMatrix) -> Stored:
+        values = torch.ones(self.table.rows, matrix.size, dtype=torch.float32 if self.is_long else torch.float64)
+        for basis, span in matrix.placed():
+            labels = [grouping.column for grouping in basis.groupings]
+            for rows, chunk in () if basis.is_intercept else self.table.chunks(basis.numeric_columns, labels):
+                values[rows, span] = basis.dense(chunk)
+        return Stored(values)
+
+    @cached_property
+    def rounded(self) -> DenseDesign:
+        """Of a long table with one predictor. A curve's column is rounded to a thousandth of a knot's interval."""
+        parts = [basis.tabulated(self.table) or self._stored(ModelMatrix([basis])) for basis in self.matrix.bases]
+        return DenseDesign([parts], self.table.rows, self.matrix.size)
 
     @cached_property
     def design(self) -> Layout:
@@ -93,8 +98,10 @@ class Predictors:
     def at(self, coef: ArrayLike) -> list[Tensor]:
         """Each linear predictor."""
         coef = as_tensor(coef)
-        if "dense" in vars(self) and "sparse" not in vars(self):
-            products = self.dense.times(coef)
+        # From the most exact form that is already built.
+        designs = [vars(self)[name] for name in ("dense", "rounded") if name in vars(self)]
+        if designs and "sparse" not in vars(self):
+            products = designs[0].times(coef)
         else:
             products = as_tensor(np.column_stack([matrix @ as_numpy(coef) for matrix in self.sparse]))
         return [*(products + self.offsets).mT.contiguous(), *coef[len(coef) - self.constants :]]

@@ -115,6 +115,10 @@ class Response:
         """The log likelihood if each row had a main predictor of its own."""
         raise NotImplementedError
 
+    def typical(self, eta: Tensor, weights: Tensor) -> Tensor:
+        """One value of the main predictor to stand for all these."""
+        return weights @ eta / weights.sum()
+
     def null_log_likelihood(self, eta: Sequence[Tensor], offset: Tensor, data: Observations, noise: Tensor) -> float:
         """The highest with only an intercept and the `offset` in the main predictor, by Newton's method."""
 
@@ -122,7 +126,7 @@ class Response:
             value = float(self.log_likelihood([main, *eta[1:]], data, noise).sum())
             return -value, (main, value)
 
-        main, value = attempt(offset + data.weights @ (eta[0] - offset) / data.weights.sum())[1]
+        main, value = attempt(offset + self.typical(eta[0] - offset, data.weights))[1]
         for _ in range(_NULL_STEPS):
             slope, variance = (float(part.sum()) for part in self.scores([main, *eta[1:]], data, noise)[0])
             if not variance > 0 or slope**2 / variance < _NULL_TOLERANCE * abs(value):

@@ -28,7 +28,7 @@ from torchcal.smoothing.families.base import Observations, Response, Search
 from torchcal.smoothing.predictors import Predictors
 from torchcal.verdict import without_convergence_warnings
 
-_PRECISE = 1e-5  # noise below this share of the response's spread would show the rounding of a long design
+_PRECISE = 100.0  # a row's signal over its noise, above which the rounding of a long design could show
 _EDGE = 1e-15  # of a mean's range, for a saturated fit
 _HIGHEST_CORRELATION = 0.999
 
@@ -72,13 +72,15 @@ class Classical(Response):
         penalties = predictors.matrix.penalties()
         if predictors.is_long:
             fit = working.maximise(
-                OfFamily(predictors.design, predictors.offsets, (data.weights > 0).double(), family),
+                OfFamily(predictors.rounded, predictors.offsets, (data.weights > 0).double(), family),
                 penalties,
                 torch.zeros_like(predictors.offsets),
                 name=predictors.describe,
                 max_iterations=search.max_iterations,
             )
-            if not self.has_noise or fit.scale > _PRECISE**2 * float(data.response.var() * data.weights.mean()):
+            (eta,) = predictors.at(fit.coef)
+            information = float(family.information(eta[:, None] - family.origin).mean()) / fit.scale
+            if information * float((eta - predictors.offsets[:, 0]).var()) < _PRECISE**2:
                 return self, fit
         offset = predictors.offsets[:, 0]
         return self, reml(
@@ -97,15 +99,20 @@ class Classical(Response):
     def as_recorded(self, draws: Tensor, data: Observations) -> Tensor:
         return draws if self.has_noise or self.formula.pair else draws / data.positive_weights
 
-    def saturated(self, eta: Sequence[Tensor], data: Observations, noise: Tensor) -> float:
-        y = data.response
+    def _linked(self, mean: Tensor) -> Tensor:
         if isinstance(self.likelihood, Binomial):
-            share = y / as_tensor(self.likelihood.tables["trials"]).clamp(min=1)
             quantile = torch.logit if self.link == "logit" else torch.special.ndtri
-            y = quantile(share.clamp(_EDGE, 1 - _EDGE))
-        elif self.link == "log":
-            y = y.clamp(min=_EDGE).log()
-        return float(self.log_likelihood([y], data, noise).sum())
+            return quantile(mean.clamp(_EDGE, 1 - _EDGE))
+        return mean.clamp(min=_EDGE).log() if self.link == "log" else mean
+
+    def saturated(self, eta: Sequence[Tensor], data: Observations, noise: Tensor) -> float:
+        trials = (
+            as_tensor(self.likelihood.tables["trials"]).clamp(min=1) if isinstance(self.likelihood, Binomial) else 1
+        )
+        return float(self.log_likelihood([self._linked(data.response / trials)], data, noise).sum())
+
+    def typical(self, eta: Tensor, weights: Tensor) -> Tensor:
+        return self._linked(weights @ self.value(0, eta) / weights.sum())
 
     def value(self, parameter: int, eta: Tensor) -> Tensor:
         return INVERSE_LINKS[self.link](eta)

@@ -71,7 +71,7 @@ class _Partial(Expandable):
         sets = self.sets
         _, risk, at_risk = sets.risks(eta[:, 0])
         expected = sets.expected(eta[:, 0])
-        means = sets.total(self.design.blocks[0].mT * risk) / at_risk
+        means = sets.total(self.design.blocks(slice(None))[0].mT * risk) / at_risk
         squares = self.design.gram(expected[:, None, None]).corner
         information = self.design.as_arrow(squares - (means * sets.deaths) @ means.mT)
         gradient = self.design.transposed((sets.events - expected)[:, None])
