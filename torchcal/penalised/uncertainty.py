@@ -8,6 +8,7 @@ That expansion sees nothing where λ has run to infinity, although a gentle curv
 border that the data leave in doubt is integrated out instead.
 """
 
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from torchcal.penalised.criterion import NoMode, Point
 
 _PRIOR_PRECISION = 0.1  # of ρ, where the score is flat: a linear expansion says nothing of larger changes
 _IN_DOUBT = 1.5  # the score's curvature in ρ, for a curve with about three degrees of freedom beyond its line
-_REACH = 12.0
+_PRIOR_SIZE = 5.0  # its median, in standard errors
+_REACH = 14.0
 _SPACING = 0.25
 _NULL = 1e-14
 _RESOLVED = 1e-8
@@ -111,14 +113,14 @@ def _integrated(point: Point, factor: Factor, direction: Tensor) -> Tensor:
     share = torch.linalg.eigvalsh(of_prior).clamp(0, 1)  # this penalty's, of the prior's precision
     share = share.masked_fill(share > 1 - 1e-11, 1)
 
-    # At t = 0 the penalty is as strong as the data on its gentlest function, whose size has a half-Cauchy prior there.
+    # At t = 0 the penalty is as strong as the data on its gentlest function, whose size has a half-Cauchy prior.
     balance = (1 / m - 1 / of_prior.diagonal())[m > _RESOLVED * m[0]].clamp(min=_NULL).max().log()
     t = torch.arange(min(-float(balance), 0) - _REACH, _REACH, _SPACING, dtype=m.dtype)
     x = (t + balance).exp()[:, None]
     divisor = others + x * m
     k = (x - 1) / divisor
     evidence = ((1 - share + x * share).log() - divisor.log() - k * b.square()).sum(1) / 2
-    weights = (evidence - (t / 2).cosh().log()).softmax(0)
+    weights = (evidence - (t / 2 + math.log(_PRIOR_SIZE)).cosh().log()).softmax(0)
     means = singular * k * b
     return Wt.mT @ (means.mT * weights @ means + (-weights @ (m * k)).clamp(min=0).diag()) @ Wt
 

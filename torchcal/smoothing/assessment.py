@@ -86,7 +86,8 @@ def _dispersion(response: Response, eta: Sequence[Tensor], data: Observations, f
     Each row gives r² − V − κ r, with κ the ratio of its third cumulant to its variance V. That has mean zero, and is
     not upset by rare events. Whole numbers with weights are taken for repeated rows.
     """
-    if response.has_noise or response.has_dispersion:
+    is_binary = response.name == "binomial" and not data.is_weighted and bool(data.response.max() <= 1)
+    if response.has_noise or response.has_dispersion or is_binary:
         return 1.0
     y = data.response
     is_repeated = data.is_weighted and not response.formula.pair and bool((y == y.round()).all())

@@ -111,6 +111,11 @@ class Classical(Response):
         )
         return float(self.log_likelihood([self._linked(data.response / trials)], data, noise).sum())
 
+    def scores(self, eta: Sequence[Tensor], data: Observations, noise: Tensor) -> list[tuple[Tensor, Tensor]]:
+        family = self._rows(data)
+        slope, curvature = family.derivatives(eta[0][:, None] - family.origin, 2)[:2]
+        return [(slope.flatten() / noise, -curvature.flatten() / noise)]
+
     def typical(self, eta: Tensor, weights: Tensor) -> Tensor:
         return self._linked(weights @ self.value(0, eta) / weights.sum())
 
@@ -197,6 +202,9 @@ class Autoregressive(Classical):
         previous, regression, share = self._links(data, self.correlation)
         mean = eta[0] + regression * (data.y - eta[0])[..., previous]
         return super().distribution([mean], data._replace(weights=data.weights / share), noise)
+
+    def scores(self, eta: Sequence[Tensor], data: Observations, noise: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return Response.scores(self, eta, data, noise)
 
     def correlated(self, errors: Tensor, data: Observations) -> Tensor:
         """Independent errors of the right variances, (draws, rows), with the series' correlation put in."""
