@@ -8,7 +8,8 @@ WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 FROM ?= wheel
 
-.PHONY: install demo tutorials lint test test-slow test-devices test-sanitizers install-check ci gpu-check calibration
+.PHONY: install demo tutorials lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
+.PHONY: calibration
 
 install: $(INSTALLED)
 
@@ -33,6 +34,19 @@ lint: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST)
 
+LOWEST := .venv-lowest
+
+# If PYTHON has a torch, that one is tested.
+$(LOWEST)/installed: pyproject.toml constraints.txt $(shell find cuda_ext -type f)
+	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv --system-site-packages $(LOWEST)
+	$(LOWEST)/bin/python -c "import torch" 2>/dev/null || $(LOWEST)/bin/pip install --quiet --constraint constraints.txt torch
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[dev]"
+	touch $@
+
+test-lowest: $(LOWEST)/installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses $(WORKERS) --dist worksteal
+
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
 
@@ -53,7 +67,8 @@ ci: lint test test-devices test-sanitizers install-check
 gpu-check: $(INSTALLED)
 	$(BIN)/python scripts/gpu_check.py
 
-BENCHMARKS := $(addprefix bench-,conditional covariance cryoem families global_potential optical_model overhead samplers smoothing transformation)
+BENCHMARKS := $(addprefix bench-,conditional covariance cryoem families global_potential hierarchies optical_model \
+	overhead reactions samplers sequential smoothing transformation)
 JITR := .venv-jitr/bin/python
 ENTRIES ?= $(or $(TORCHCAL_REFERENCE),$(error Set TORCHCAL_REFERENCE, or ENTRIES to EXFOR entries))/reactions/exfor_nucleon_elastic.tar.xz
 
@@ -68,7 +83,9 @@ $(BENCHMARKS): bench-%: .venv/bench-installed
 
 bench-global_potential bench-optical_model bench-samplers: .venv-jitr/installed
 bench-global_potential: OPTIONS = $(ENTRIES) --peer $(JITR)
+bench-hierarchies: OPTIONS = $(POSTERIORS)
 bench-optical_model: OPTIONS = --peer $(JITR)
+bench-sequential: OPTIONS = $(if $(TORCHCAL_REFERENCE),--data $(TORCHCAL_REFERENCE)/posteriors/lotka_volterra.json)
 bench-samplers: OPTIONS = --jitr $(JITR)
 
 .venv/bench-installed: $(INSTALLED)

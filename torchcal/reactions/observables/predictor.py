@@ -14,12 +14,12 @@ from torchcal.execution import Setup, failure
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import plain_values
 from torchcal.linalg import Select
-from torchcal.models import Member, Predictor
+from torchcal.models import Member, Predictor, inner_solvers
 from torchcal.modes import default_dtype, making_constants
 from torchcal.parameters import Gather, Layout, Parameter, Prior
-from torchcal.reactions.observables.stacking import Stack, plan
+from torchcal.reactions.observables.stacking import Shared, Solve, Stack, plan
 from torchcal.reactions.solvers.amplitudes import Observable
-from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.tuning import Tuner
 
 _NEIGHBOURHOOD = 0.03
@@ -53,16 +53,35 @@ class Tuned:
 
 
 class ScatteringPredictor(Predictor):
-    """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own."""
+    """Tuned over the parameters' priors. A direct call outside that range gets a grid of its own.
 
-    def __init__(self, params: list[Parameter], tuners: Sequence[Tuner], networks: list[nn.Module]) -> None:
+    One that serves a single call is not `over_priors`, and is tuned for that call's values alone. An `objection`
+    says why it must not be compared with data.
+    """
+
+    def __init__(
+        self,
+        params: list[Parameter],
+        tuners: Sequence[Tuner],
+        networks: list[nn.Module],
+        over_priors: bool = True,
+        objection: str = "",
+    ) -> None:
         super().__init__(params)
         self.tuners = tuners
         self.networks = networks
+        self.objection = objection
         self.for_priors: Tuned | None = None
         self.for_last_call: Tuned | None = None
-        if all(p.block is not None for p in params):
-            self.for_priors = Tuned(tuners, params, _probes(tuple(params)), strict=False)
+        if all(over_priors and p.block is not None for p in params):
+            self.for_priors = self.tuned_over(_probes(tuple(params)))
+
+    def tuned_over(self, probes: np.ndarray) -> Tuned:
+        """For `probes` of the priors, the first of which is their median."""
+        if widths := self.tuners[0].plausible_widths:
+            reach = np.abs(probes - probes[0]).max(0)
+            probes = probes[0] + (probes - probes[0]) * np.minimum(1, 3 * np.array(widths) / np.maximum(reach, 1e-300))
+        return Tuned(self.tuners, self.params, probes, strict=False)
 
     @property
     def grids(self) -> list[Grid]:
@@ -71,7 +90,13 @@ class ScatteringPredictor(Predictor):
         return [observable.waves.grid for observable in tuned.observables] if tuned else []
 
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
-        return self._tuned_for(values, mapped)(values)
+        tuned = self._tuned_for(values, mapped)
+        if (complaints := inner_solvers.complaints_wanted()) is not None:
+            complaints += [self.objection] if self.objection else []
+            for tuner, observable in zip(tuned.tuners, tuned.observables, strict=True):
+                label = f"{tuner.interaction.workspace}, inside another function"
+                complaints += _complaints(tuner, observable, values, label)
+        return tuned(values)
 
     def _tuned_for(self, values: Sequence[Tensor], mapped: bool) -> Tuned:
         known = [tuned for tuned in (self.for_priors, self.for_last_call) if tuned]
@@ -93,10 +118,11 @@ class ScatteringPredictor(Predictor):
 
     def s_matrix(self, *values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """S for j = l + ½ and j = l − ½, without the Coulomb phase, at one parameter point and the first energy."""
-        if not self.tuners[0].stacks:
-            raise InputError("Only an elastic model has an S matrix.")
+        interaction = self.tuners[0].interaction
+        if not self.tuners[0].stacks or interaction.spin > 0.5:
+            raise InputError("s_matrix is for spins 0 and ½ in a spherical potential. Use model.partial_waves.")
         rows = [as_tensor(value)[None] for value in self.or_held(values)]
-        waves = self._tuned_for(rows, mapped=False).observables[0].waves
+        waves = SphericalWaves(interaction, self._tuned_for(rows, mapped=False).observables[0].waves.grid)
         plus, minus = np.split(1 + as_numpy(waves(rows)[0]), [waves.grid.lmax + 1])
         return plus, np.r_[plus[0], minus] if minus.size else plus
 
@@ -115,10 +141,12 @@ class _Solves(Compiled):
         self.gathers = nn.ModuleList()
         places = dict[tuple[int, ...], int]()
         for predictor, _, label in members:
+            if predictor.objection:
+                raise InputError(predictor.objection)
             tuned = predictor.for_priors
             columns = setup.layout.columns(predictor.params)
             if tuned is None or any(p.prior is None for p in predictor.params):  # a joint prior may set the range
-                tuned = Tuned(predictor.tuners, predictor.params, as_numpy(setup.probes)[:, columns], strict=False)
+                tuned = predictor.tuned_over(as_numpy(setup.probes)[:, columns])
             if (owner := places.setdefault(tuple(columns), len(places))) == len(self.gathers):
                 self.gathers.append(Gather(setup.layout, [predictor.params]))
             observables += tuned.observables
@@ -126,36 +154,42 @@ class _Solves(Compiled):
             self.labels += [label] * len(tuned.tuners)
             self.owners += [owner] * len(tuned.tuners)
 
-        self.parts: list[tuple[int, Stack | Observable]] = []
+        self.parts: list[tuple[int, Stack | Shared | Observable]] = []
         where: dict[int, np.ndarray] = {}
         width = 0
         for solves in plan(self.tuners, [o.waves.grid for o in observables], self.owners):
             first, *others = (i for solve in solves for i in solve.members)
-            part: Stack | Observable = observables[first]
-            if others:
-                with torch.no_grad(), default_dtype(torch.float64):
-                    part = stack = Stack(solves, self.tuners, self.gathers[self.owners[first]](setup.probes[:3]))
-                if stack.potentials.obstacle:
-                    reason = (
-                        f"the potential of {self.labels[first]} is called for each solve: {stack.potentials.obstacle}"
-                    )
-                    self.fallbacks = [*self.fallbacks, reason]
-                for i, observable in stack.observables.items():
-                    observables[i] = observable
-                    where[i] = width + stack.columns[i]
+            part: Stack | Shared | Observable = observables[first]
+            if others and self.tuners[first].stacks:
+                part = self._stack(solves, self.gathers[self.owners[first]](setup.probes[:3]))
             else:
+                part = Shared(solves[0], self.tuners) if others else part
+                self.call_count += 1
+                self.work_per_row += observables[first].waves.work
+            if isinstance(part, Observable):
                 where[first] = width + np.arange(part.size)
+            else:
+                for i, observable in part.observables.items():
+                    observables[i] = observable
+                    where[i] = width + part.columns[i]
             self.parts.append((self.owners[first], part))
             width += part.size
-            self.call_count += stack.potentials.call_count if others else 1
-            # A stack's overhead is large, so it asks for larger chunks. (p,n) keeps whole wave functions.
-            grid = solves[0].grid
-            entries = 10 if others else 30 if self.tuners[first].stacks else 12 * grid.lmax
-            self.work_per_row += len(solves) * grid.points * entries
         self.observables = observables
         self.restore = Select(np.concatenate([where[i] for i in range(len(observables))]), width)
         # A network used as a potential trains, and moves, with the problem.
         self.networks = nn.ModuleList({network: None for m in members for network in m.predictor.networks})
+
+    def _stack(self, solves: Sequence[Solve], probes: Sequence[Tensor]) -> Stack:
+        with torch.no_grad(), default_dtype(torch.float64):
+            stack = Stack(solves, self.tuners, probes)
+        if obstacle := stack.potentials.obstacle:
+            label = self.labels[solves[0].members[0]]
+            self.fallbacks = [*self.fallbacks, f"the potential of {label} is called for each solve: {obstacle}"]
+        self.call_count += stack.potentials.call_count
+        self.work_per_row += (
+            len(solves) * solves[0].grid.points * 10
+        )  # its overhead is large, so it asks for long chunks
+        return stack
 
     def forward(self, theta: Tensor) -> Tensor:
         values = [gather(theta) for gather in self.gathers]
@@ -164,15 +198,20 @@ class _Solves(Compiled):
 
     def verify(self, theta: Tensor) -> list[str]:
         values = [gather(theta) for gather in self.gathers]
-        complaints = []
-        for tuner, observable, owner, label in zip(
-            self.tuners, self.observables, self.owners, self.labels, strict=True
-        ):
-            # Now and then a point falls in a deep minimum, where a relative error means little.
-            error = float(tuner.errors(observable, values[owner]).clamp(max=1e30).quantile(0.9))
-            if error > 3 * tuner.settings.rtol:
-                complaints.append(
-                    f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "
-                    "Leave out any lmax, step or matching_radius, or move the priors to where the fit ended."
-                )
-        return complaints
+        solves = zip(self.tuners, self.observables, self.owners, self.labels, strict=True)
+        return [
+            c
+            for tuner, observable, owner, label in solves
+            for c in _complaints(tuner, observable, values[owner], label)
+        ]
+
+
+def _complaints(tuner: Tuner, observable: Observable, values: Sequence[Tensor], label: str) -> list[str]:
+    # Now and then a point falls in a deep minimum, where a relative error means little.
+    error = float(tuner.errors(observable, values).clamp(max=1e30).quantile(0.9))
+    if error <= 3 * tuner.settings.rtol:
+        return []
+    return [
+        f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "
+        "Leave out any lmax, step or matching_radius, or move the priors to where the fit ended."
+    ]
