@@ -102,6 +102,20 @@ def test_one_kind_of_date_predicts_for_another():
         assert_allclose(gam.predict({"t": moment}), gam.result.fitted[0])
 
 
+def test_mgcvs_spellings():
+    frame = D.assign(y=D.y + 3 * D.z * (D.h == "u"), n=D.h.map(ord), both=D.g + D.h)
+    for theirs, ours in [
+        ("s(z, h, bs='re') + s(x, k=-1)", "re(h, by=z) + s(x)"),
+        ("s(g, as.factor(n), bs='re')", "re(both)"),
+    ]:
+        assert_allclose(*(GAM(f"y ~ {terms}").fit(frame).predict(frame) for terms in (theirs, ours)), atol=1e-5)
+    gam = GAM("y ~ s(z, h, bs='fs', m=1, k=5)").fit(frame)
+    assert len(gam.result.log_lambda) == 2
+    assert_allclose(gam.predict(frame, exclude="s(z,h)"), gam.result.coef[0])
+    with pytest.raises(tc.InputError, match="but have 'H'"):
+        gam.predict(frame.rename(columns={"h": "H"}))
+
+
 def test_successes_and_failures():
     trials = RNG.integers(0, 9, 120)
     frame = D.assign(hits=RNG.binomial(trials, 0.3), n=trials)
@@ -124,6 +138,8 @@ def test_a_file_is_a_frame(tmp_path):
     ("formula", "message"),
     [
         ("y ~ log(z - 0.5)", r"log\(z - 0.5\) is not a finite number in row \d+, where z is"),
+        ("y ~ .", "Name them"),
+        ("y ~ s(x) * g", "by=f"),
         ("y ~ log(g)", "must hold numbers"),
         ("y ~ log(x, 2)", "one argument"),
         ("y ~ I(__import__('os').getcwd())", "Cannot read"),

@@ -22,7 +22,7 @@ def test_a_linear_model_has_the_classical_statistics():
     assert gam.deviance_explained == pytest.approx(1 - residuals.var() / D.y.var())
     sd = np.sqrt(residuals @ residuals / 297)
     assert gam.aic == pytest.approx(2 * 4 - 2 * stats.norm.logpdf(residuals, scale=sd).sum())
-    assert f"{test.pvalue:.5g}" in gam.summary()
+    assert f"{test.pvalue:.2g}" in gam.summary()
 
 
 def test_a_poisson_deviance_is_about_the_offset():
@@ -69,6 +69,11 @@ def test_a_basis_that_is_too_small_is_a_misfit(small, large):
     with pytest.warns(tc.ConvergenceWarning, match="too small"):
         assert not GAM(f"y ~ {small}").fit(frame).converged
     assert GAM(f"y ~ {large}").fit(frame).converged
+
+
+def test_curves_without_their_levels_means_are_told_so():
+    with pytest.warns(tc.ConvergenceWarning, match=r"Add f or re\(f\)"):
+        GAM("y ~ s(x, by=f)").fit(D.assign(y=D.y + 3 * (D.f == "a")))
 
 
 @pytest.fixture(scope="module")

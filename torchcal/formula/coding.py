@@ -56,7 +56,7 @@ def model_matrix(
     """
     data = _Data(table, seen)
     spanned = {frozenset([v.column]) for term in terms if _has_free_line(term) for v in term.variables}
-    sampled = {term.variables[0].column for term in terms if term.kind == "random"}
+    sampled = {term.variables[0].column for term in terms if term.kind == "random" and len(term.variables) == 1}
     has_intercept = any(not term.variables for term in terms)
     bases = []
     for term in terms:
@@ -156,17 +156,23 @@ def _by(term: Declared, data: _Data) -> tuple[list[str], list[Grouping]]:
 
 def _random(term: Declared, data: _Data) -> Basis:
     multipliers, groupings = _by(term, data)
-    groupings = [data.grouping(term.variables[0].column), *groupings]
+    # Of two columns, a factor labels the groups. The other is a slope's covariate, or a second random factor.
+    first, *others = sorted(term.variables, key=lambda variable: not data.is_categorical(variable))
+    if others and not data.is_categorical(first):
+        raise InputError(f"In {term.label}, mark the column that labels the groups, as in C({first.column}).")
+    factors = [first, *filter(data.is_categorical, others)]
+    groupings = [*(data.grouping(factor.column)._replace(random=True) for factor in factors), *groupings]
+    multipliers += [variable.column for variable in others if variable not in factors]
     size = prod(len(grouping.levels) for grouping in groupings)
     require_entries(100.0 * size, f"{term.label} has {size} coefficients, which")
     return Basis(term.label, "random", multipliers=multipliers, groupings=groupings, strengths=[[1.0]])
 
 
 def _curves_of_levels(term: Declared, data: _Data) -> Basis:
-    """All levels share three penalties: on their roughness, their heights and their slopes."""
+    """All levels share their penalties: on their roughness, their heights and, at order 2, their slopes."""
     number, factor = sorted(term.variables, key=data.is_categorical)
-    margin = placed_margin(number.column, data.numbers(number), term.k[0])
-    strengths = np.vstack([as_numpy(margin.roughness), np.eye(2, len(margin.roughness))])
+    margin = placed_margin(number.column, data.numbers(number), term.k[0], order=term.order)
+    strengths = np.vstack([as_numpy(margin.roughness), np.eye(term.order, len(margin.roughness))])
     grouping = data.grouping(factor.column)._replace(random=True)
     return Basis(term.label, "smooth", [margin], groupings=[grouping], strengths=strengths, shared=True)
 

@@ -26,6 +26,9 @@ def known_labels(given: str | Collection[str], known: Collection[str]) -> list[s
         return re.sub(r"""[\s'"`]""", "", str(label)).replace("^", "**")
 
     spellings = {plain(label): label for label in known}
+    # mgcv's labels leave the options out.
+    short = {label: re.sub(r",\w+=.*", ")", plain(label)) for label in known}
+    spellings = {name: label for label, name in short.items() if list(short.values()).count(name) == 1} | spellings
     given = [given] if isinstance(given, str) else given
     if unknown := [label for label in given if plain(label) not in spellings]:
         raise InputError(f"There is no term {unknown[0]!r}. The fitted terms are {list(known)}.")

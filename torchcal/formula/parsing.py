@@ -39,6 +39,14 @@ _GRAMMAR = (
     f"A formula takes column names, C(), {'(), '.join(_OPTIONS)}(), poly(), offset() and the functions "
     f"{', '.join(FUNCTIONS)}. Compute anything else as a column."
 )
+_INSTEAD = {
+    "s": "A smooth stands alone. For a curve for each level, write f + s(x, by=f).",
+    "t2": "Use te().",
+    "gp": "a Gaussian process is gp(x), as a term of its own.",
+    "sz": "for the levels' departures from one curve, write s(x) + f + s(x, by=f).",
+    "fx": "For a curve without a penalty, use poly().",
+    "sp": "To hold smoothing parameters, use reml(..., select=False).",
+}
 
 
 class Variable(NamedTuple):
@@ -66,6 +74,7 @@ class Declared:
     form: Literal["product", "interaction", "levels", "isotropic", "process"] = "product"
     monotone: int = 0  # the sign of the slope
     penalties: int = 5  # of an adaptive smooth
+    order: int = 2  # of the derivative that is penalised in the curves of levels
     kernel: str = "matern"
 
 
@@ -90,7 +99,10 @@ def parse(text: str, *, pairs: bool = False) -> Formula:
 
 def _parsed(text: str, pairs: bool) -> Formula:
     # In Python ^ binds less tightly than +.
-    parsed: Any = formulaic.Formula(re.sub(r"(`[^`]*`)|\^", lambda found: found[1] or "**", text))
+    spelling = {"^": "**", "as.factor(": "factor("}
+    parsed: Any = formulaic.Formula(
+        re.sub(r"`[^`]*`|\^|\bas\.factor\(", lambda found: spelling.get(found[0], found[0]), text)
+    )
     if not all(isinstance(getattr(parsed, side, None), formulaic.SimpleFormula) for side in ("lhs", "rhs")):
         raise InputError(f"A formula looks like 'y ~ s(x) + re(g) + z', not {text!r}.")
     terms = []
@@ -127,6 +139,8 @@ def _refuse_habits(text: str) -> None:
     plain = re.sub("`[^`]*`", "_", text)
     if re.search(r"\([^()]*\|[^()]*\)", plain):
         raise InputError(f"In {text!r}: write re(g) for (1|g), and re(g, by=x) for a random slope.")
+    if re.search(r"[~+-]\s*\.\s*($|[+-])", plain):
+        raise InputError(f"In {text!r}: a dot does not stand for the other columns. Name them.")
     plain = _outside_calls(plain).replace("**", "^")
     if re.search(r"\w\s*\^", plain):
         raise InputError(f"A power of a column in {text!r} would mean the column itself. Write I(x^2), or use s().")
@@ -188,7 +202,7 @@ def _variable(node: ast.expr, label: str) -> Variable:
         case ast.Call(func=ast.Name(id="I"), args=[inner], keywords=[]) if name := column_name(inner):
             return Variable(name, False)
         case ast.Call() if _function(node) not in FUNCTIONS:
-            raise InputError(f"Cannot read the term {label}. {_GRAMMAR}")
+            raise InputError(f"Cannot read the term {label}. {_INSTEAD.get(_function(node), _GRAMMAR)}")
     text = ast.unparse(node) if isinstance(node, ast.Call) else f"I({ast.unparse(node)})"
     if not columns_in(text):
         raise InputError(f"Cannot read the term {label}: {ast.unparse(node)} has no column in it.")
@@ -219,7 +233,10 @@ def _options(call: ast.Call, label: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for keyword in call.keywords:
         if keyword.arg not in _OPTIONS[function]:
-            raise InputError(f"{label} has an unknown option {keyword.arg}. {function}() takes {_OPTIONS[function]}.")
+            raise InputError(
+                f"{label} has an unknown option {keyword.arg}. {function}() takes {_OPTIONS[function]}. "
+                + _INSTEAD.get(str(keyword.arg), "")
+            )
         if keyword.arg == "by":
             options["by"] = _variable(keyword.value, label)
         elif keyword.arg == "kernel":
@@ -229,6 +246,10 @@ def _options(call: ast.Call, label: str) -> dict[str, Any]:
                 options[keyword.arg] = _literal(keyword.value)
             except (ValueError, TypeError) as error:
                 raise InputError(f"Cannot read {keyword.arg}= in {label}. Write its value out.") from error
+    if options.get("k") == -1:  # mgcv's word for the default
+        del options["k"]
+    if options.get("bs") in ("gp", "sz"):
+        raise InputError(f"In {label}: {_INSTEAD[options['bs']]}")
     if isinstance(name := options.get("bs"), str) and name in _ALIASES:
         options = _ALIASES[name][1] | options | {"bs": _ALIASES[name][0]}
     return options
@@ -249,19 +270,19 @@ def _special(call: ast.Call, label: str) -> Declared:
         raise InputError(f"In {label}: give one or more different columns.")
     if name == "re":
         allow("by")
-        if len(variables) != 1:
-            raise InputError(f"In {label}: a random effect takes one column. A random slope is re(g, by=x).")
+        if len(variables) > (1 if function == "re" else 2):
+            raise InputError(f"In {label}: a random slope is re(g, by=x), and nested factors are s(f, g, bs='re').")
         return replace(term, kind="random")
     if function == "gp":
         if (kernel := options.get("kernel", term.kernel)) is None:
             raise InputError(f"In {label}: kernel= is a name. Give the kernel itself to GAM(..., kernels={{name: k}}).")
         return replace(term, form="process", k=_single_k(label, options), kernel=kernel)
     if function == "s" and name == "fs":
-        allow("k")
-        if len(variables) != 2:
-            raise InputError(f"In {label}: bs='fs' takes a number and a factor, as in s(x, g, bs='fs').")
+        allow("k", "m")
+        if len(variables) != 2 or options.get("m", 2) not in (1, 2):
+            raise InputError(f"In {label}: bs='fs' takes a number and a factor, as in s(x, g, bs='fs'). m= is 1 or 2.")
         k = _single_k(label, options) or (10,)
-        return replace(term, form="levels", k=k, period=(False,), splines=("bs",))
+        return replace(term, form="levels", k=k, period=(False,), splines=("bs",), order=int(options.get("m", 2)))
     if function == "s" and len(variables) > 1:
         allow("k", "by", "shrink")
         if name not in (None, "tp") or len(variables) > _MOST_ISOTROPIC_COLUMNS:
@@ -300,7 +321,7 @@ def _of_splines(term: Declared, function: str, options: dict[str, Any]) -> Decla
         raise InputError(f"In {label}: a cyclic smooth cannot be {monotone}.")
     penalties = options.get("m", term.penalties)
     if "m" in options and not (is_adaptive and isinstance(penalties, int) and 2 <= penalties <= k[0] - 2):
-        raise InputError(f"In {label}: m= is the number of penalties of bs='ad', from 2 to k − 2.")
+        raise InputError(f"In {label}: m= is for bs='fs', and for bs='ad', where it is from 2 to k − 2.")
     return replace(
         term,
         form="interaction" if function == "ti" else "product",

@@ -16,8 +16,10 @@ _OUTLYING = 0.8  # of the range, in one gap
 _THIN_PLATE_KNOTS = 60  # or three for each function
 
 
-def placed_margin(column: str, x: np.ndarray, k: int, period: bool | float = False, spline: str = "bs") -> Margin:
-    """k functions, or as many as x has distinct values.
+def placed_margin(
+    column: str, x: np.ndarray, k: int, period: bool | float = False, spline: str = "bs", order: int = 2
+) -> Margin:
+    """k functions, or as many as x has distinct values. With `order` 1, the penalty of "bs" is ∫ f′².
 
     | `spline` | Functions | Penalty |
     | "bs" | Cubic B-splines, with knots at quantiles | ∫ f″² |
@@ -42,10 +44,12 @@ def placed_margin(column: str, x: np.ndarray, k: int, period: bool | float = Fal
     basis = BSplineBasis(np.linspace(0, 1, count) if spline in ("ps", "ad") else knots, degree, cyclic)
 
     space = _natural_space(basis, k) if is_natural else torch.eye(k, dtype=torch.float64)
-    flat = torch.stack([torch.ones(basis.size, dtype=space.dtype), *([] if cyclic else [basis.greville()])], 1)
+    flat = torch.stack(
+        [torch.ones(basis.size, dtype=space.dtype), *([] if cyclic or order == 1 else [basis.greville()])], 1
+    )
     straight, curved = (space @ part for part in orthonormal(_at_data(basis, u) @ space, space.mT @ flat))
     # On even knots, a second difference of the coefficients is the second derivative at a knot.
-    bends = basis(basis.knots, 2) / count**0.5 if spline in ("ps", "ad") else basis.gram_root(2)
+    bends = basis(basis.knots, 2) / count**0.5 if spline in ("ps", "ad") else basis.gram_root(order)
     if spline == "ad" and degree == 3:  # each function bends at one knot, so any weights keep the penalty diagonal
         curved = torch.linalg.solve(bends @ curved, curved, left=False)
         roughness = curved.new_ones(k - 2)

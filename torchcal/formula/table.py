@@ -151,7 +151,10 @@ class Table:
         series = self.column(name)
         if pd.api.types.infer_dtype(series) not in (*_NUMBERS, "boolean") and self.rows:
             if (days := in_days(series, name)) is None:
-                raise InputError(f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it.")
+                raise InputError(
+                    f"The column {name!r} must hold numbers, and its type is {series.dtype}. Convert it; "
+                    "for yes and no, to True and False."
+                )
             series = days
         values = series.to_numpy(dtype=float, copy=True)
         if (infinite := np.flatnonzero(np.isinf(values))).size:
@@ -212,6 +215,9 @@ class Table:
     def known_codes(self, name: str, levels: list[str]) -> np.ndarray:
         """Each row's place among the `levels`, or −1 if it has another label or none, or the column is absent."""
         if not self.has(name):
+            # Absence means a new group, so a slip in the name must not pass for it.
+            if alike := [other for other in self.names if _plain(other) == _plain(name)]:
+                raise InputError(f"The data have no column {name!r}, but have {alike[0]!r}. Rename it, or drop it.")
             return np.full(self.rows, -1)
         codes, found = pd.factorize(self._series(name))
         return np.append(pd.Index(levels).get_indexer([_label(level) for level in found.tolist()]), -1)[codes]
@@ -237,6 +243,10 @@ def _run(values: Any, rows: slice) -> ArrayLike:  # noqa: ANN401
     if isinstance(values, Tensor):
         return values if values.shape[-1:] in ((), (1,)) else values[..., rows]
     return values if _is_single(values) else values.iloc[rows] if isinstance(values, pd.Series) else values[rows]
+
+
+def _plain(name: object) -> str:
+    return "".join(filter(str.isalnum, str(name))).casefold()
 
 
 def _sets_the_rows(values: object) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.formula.basis import Basis
+from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 from torchcal.smoothing.estimation import Estimate
 from torchcal.smoothing.families.base import Observations, Response
@@ -71,13 +72,23 @@ def assess(found: Estimate, data: Observations) -> Assessment:
         p_values.append(min(len(tests) * p_value, 1.0))
         alarm = _SUSPECT_ALARM if edfs.sum() > _NEARLY_ALL * basis.size else _FALSE_ALARM
         if p_values[-1] < alarm and is_material:
-            cause = "is not monotone, or its basis" if basis.monotone else "has a basis that"
-            misfits.append(
-                f"{basis.label} {cause} is too small: the residuals still follow {', '.join(basis.extents)} "
-                f"(p = {p_values[-1]:.1g}), so its intervals are too narrow. Double its k. If that does not help, the "
-                "rows are not independent: see re() and ar1=."
-            )
+            misfits.append(_diagnosis(basis, predictors.parts[owner], p_values[-1]))
     return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
+
+
+def _diagnosis(basis: Basis, matrix: ModelMatrix, p_value: float) -> str:
+    """Why the residuals might follow a smooth of this `matrix`."""
+    finding = f"the residuals still follow it (p = {p_value:.1g}), so its intervals are too narrow."
+    with_means = {
+        g.column for other in matrix.bases if other.shared or not other.numeric_columns for g in other.groupings
+    }
+    if basis.centred and basis.groupings and (factor := basis.groupings[0].column) not in with_means:
+        return f"{basis.label} leaves out each level's mean, and {finding} Add {factor} or re({factor})."
+    cause = "is not monotone, or its basis" if basis.monotone else "has a basis that"
+    return (
+        f"{basis.label} {cause} is too small: {finding} Double its k. If that does not help, the rows are not "
+        "independent: see re() and ar1=."
+    )
 
 
 def _dispersion(response: Response, eta: Sequence[Tensor], data: Observations, freedom: float) -> float:

@@ -10,7 +10,6 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy import sparse, stats
 from torch import Tensor
 
 from torchcal.arrays import Numbers, as_numpy, as_tensor, is_constant, refer
@@ -243,21 +242,7 @@ class GAM(Predicting):
 
     def coefficients(self) -> dict[str, tuple[float, float]]:
         """The estimate and standard error of each linear coefficient, in the columns' own units and origin."""
-        result = self._held_fit()
-        count = len(self.response.formulas)
-        placed = [(*pair, owner) for pair, owner in zip(self.matrix.placed(), self.owners, strict=True)]
-        linear = [(basis, span, owner) for basis, span, owner in placed if basis.kind == "linear" and owner < count]
-        names = [basis.describe(i) for basis, _, _ in linear for i in range(basis.size)]
-        if not names:
-            return {}
-        intercepts = {owner: span.start for basis, span, owner in linear if basis.is_intercept}
-        rows = sparse.eye_array(len(result.coef), format="lil")
-        for basis, span, owner in linear:
-            if basis.centre.any() and owner in intercepts:
-                rows[intercepts[owner], span.start] = -float(basis.centre)
-        rows = rows.tocsr()[np.r_[tuple(span for _, span, _ in linear)]]
-        errors = np.sqrt(as_numpy(result.variance(rows, unconditional=True)))
-        return {name: (float(b), float(se)) for name, b, se in zip(names, rows @ result.coef, errors, strict=True)}
+        return summary.linear_coefficients(self._held_fit(), self.matrix, self.owners, len(self.response.formulas))
 
     def family_parameters(self) -> dict[str, float]:
         """The family's parameters that have no formula, such as "theta"; a Gaussian's variance "scale"; and "rho"."""
@@ -299,35 +284,16 @@ class GAM(Predicting):
 
     def summary(self) -> str:
         """The verdict, the measures of fit, the linear coefficients, and each term's degrees of freedom and tests."""
-        result = self.result
-        state = (
-            "NOT CONVERGED" if not result.converged else "Converged" if self.converged else "MISFIT, though converged"
-        )
         numbers = self.family_parameters()
         if self.response.has_noise:
             numbers = {"noise sd": numbers.pop("scale") ** 0.5} | numbers
         lines = [
-            f"{self.formula}  ({self.family}, {self.link} link, {len(result.fitted)} rows)",
-            f"{state} after {result.iterations} iterations: score {result.score:.4f}, edf {result.edf.sum():.2f}"
-            + "".join(f", {name} {value:.5g}" for name, value in numbers.items()),
+            f"{self.formula}  ({self.family}, {self.link} link, {len(self.result.fitted)} rows)",
+            *summary.heading(self.result, self.verdict, numbers, self.aic, self.deviance_explained),
+            *summary.coefficient_table(self.coefficients(), self._freedom),
+            *summary.term_table(list(self._effects()), self.term_tests()),
         ]
-        if np.isfinite(self.aic):
-            lines.append(f"AIC {self.aic:.2f}, deviance explained {self.deviance_explained:.1%}")
-        lines += [*self.verdict.messages, *(f"Note: {note}" for note in self.verdict.notes)]
-        linear = (
-            ((b, se, 2 * stats.t.sf(abs(b) / se, self._freedom)), name) for name, (b, se) in self.coefficients().items()
-        )
-        lines += summary.table(("estimate", "std. error", "p-value"), linear)
-        tests = self.term_tests()
-        terms = (
-            (
-                (round(tests.edf[e.label], 2), e.size, e.log_lambda.numel(), *tests.loc[e.label, "p_value":]),
-                e.label + (f", sd {float(e.prior_sd[0]):.4g}" if e.kind == "random" else ""),
-            )
-            for e in self._effects()
-            if e.kind != "linear" or e.size > 1
-        )
-        return "\n".join(lines + summary.table(("edf", "coefficients", "lambdas", "p-value", "basis check"), terms))
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return self.summary() if self.is_fitted else f"GAM({self.formula!r}, {self.family!r}), not fitted"

@@ -57,6 +57,19 @@ _OF_ONE_FORMULA = {"ordered": Ordered, "multinomial": Multinomial, "cox": Cox}
 _LIBRARIES = {"pyro.distributions": dist, "torch.distributions": torch.distributions}
 _WITH_VECTORS = {"Categorical": "multinomial", "OrderedLogistic": "ordered"}
 _MAIN = ("mean", "loc", "logits", "rate")  # the parameter that a lone formula is for, if a family has one of these
+_IN_MGCV = {
+    "nb": "negative_binomial",
+    "quasipoisson": "negative_binomial",
+    "gamma": "gamma",
+    "tw": "tweedie",
+    "betar": "beta",
+    "scat": "student_t",
+    "ocat": "ordered",
+    "multinom": "multinomial",
+    "zip": "zero_inflated_poisson",
+    "gaulss": "gaussian_location_scale",
+    "cox.ph": "cox",
+}
 _PAIRS = {"cbind": "binomial", "Surv": "cox"}
 
 
@@ -97,6 +110,8 @@ def response_of(formula: Formulas, family: FamilyLike, link: str | None) -> Resp
     elif isinstance(family, Likelihood) or (isinstance(family, str) and family in _CLASSICAL):
         likelihood = as_linked(family)
         response = Classical(likelihood, link, _one_formula(formula, likelihood.NAME))
+    elif isinstance(family, str) and (name := _IN_MGCV.get(family.lower().removesuffix("()"))):
+        raise InputError(f"There is no family {family!r}. Use family={name!r}.")
     elif isinstance(family, str):
         raise InputError(
             f"family is one of {[*_CLASSICAL, *_PARAMETRIC, *_OF_ONE_FORMULA]} or a distribution's class, not "
