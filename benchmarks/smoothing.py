@@ -66,7 +66,7 @@ def peak_megabytes():
 def one_size(groups):
     """Run in a process of its own, so that the peak memory is this fit's."""
     tc.smoothing.GAM(FORMULA).fit(simulated(70))
-    select, spent = selection.select, []
+    select, spent = selection.choose, []
 
     def timed(*arguments):
         start = time.process_time()
@@ -74,7 +74,7 @@ def one_size(groups):
         spent.append(time.process_time() - start)
         return result
 
-    selection.select, before, frame = timed, peak_megabytes(), simulated(groups)
+    selection.choose, before, frame = timed, peak_megabytes(), simulated(groups)
     start = time.process_time()
     fit = tc.smoothing.GAM(FORMULA).fit(frame, progress=False).result
     figures = [time.process_time() - start, spent[0], fit.iterations, peak_megabytes(), before, fit.converged]
