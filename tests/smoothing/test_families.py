@@ -292,3 +292,11 @@ def test_the_check_plot_shows_the_residuals():
     assert_allclose(figure.axes[0].lines[0].get_ydata(), np.sort(gam.residuals(frame)))
     assert [axes.get_xlabel() for axes in figure.axes[1:]] == ["linear predictor", "x"]
     GAM("y ~ s(x, n) + poly(n, 2):I(x > 0.5)", "gamma").fit(frame).plot().savefig(io.BytesIO(), dpi=20)
+
+
+def test_small_samples_converge():
+    """On so few rows one pass can undo the last one's choice of λ."""
+    for rng in map(np.random.default_rng, range(25)):
+        frame = pd.DataFrame(rng.random((40, 2)), columns=["x", "z"])
+        frame["y"] = rng.gamma(2, np.exp(np.sin(2 * np.pi * frame.x) + 3 * (frame.z - 0.5) ** 2))
+        assert GAM("y ~ s(x) + s(z)", "gamma").fit(frame).converged

@@ -38,6 +38,7 @@ _MOST_CHOICES = 60  # then λ is held, in case it cycles between near ties
 _MOST_HALVINGS = 50
 _ITERATIONS_WHILE_FAR = 4
 _HIGHEST_WHILE_FAR = 4.0  # above the balance; a λ that ran to infinity far from the maximum would stay there
+_MOST_RESETS = 12  # to that. Later ones would only undo what the last pass chose
 _REACHES = (math.inf, 3.0, 0.5)  # how far log λ may fall in a pass, if the information is indefinite
 _OPENING = 2  # passes
 _LEAST_SWING = 0.2
@@ -207,7 +208,9 @@ class _Search:
                 raise NoMode("The likelihood or its gradient is not finite. Check the response and the family.")
             is_near = is_exact or last.distance < _NEAR
             holds = rho is None and not is_near and last.distance > _FAR_PER_ROW * len(self.eta)
-            criterion, first, floor = self._approximated(expansion, rho, is_near)
+            criterion, first, floor = self._approximated(
+                expansion, rho, is_near or has_been_near or number > _MOST_RESETS
+            )
             tilt = torch.zeros_like(self.coef) if holds else self._add_drift(criterion, expansion, first)
             budget = min(max_iterations - iterations, max_iterations if is_near else _ITERATIONS_WHILE_FAR)
             chosen = selection.choose(
@@ -251,14 +254,14 @@ class _Search:
         return reported(chosen._replace(iterations=iterations, messages=messages))
 
     def _approximated(
-        self, expansion: Expansion, rho: Tensor | None, is_near: bool
+        self, expansion: Expansion, rho: Tensor | None, keeps_rho: bool
     ) -> tuple[Approximation, Tensor, Tensor | None]:
         """The criterion, where its search starts, and the lowest log λ at which it can be trusted."""
 
         def start_of(criterion: Approximation) -> Tensor:
             if rho is None:
                 return criterion.balance
-            return rho if is_near else rho.minimum(criterion.balance + _HIGHEST_WHILE_FAR)
+            return rho if keeps_rho else rho.minimum(criterion.balance + _HIGHEST_WHILE_FAR)
 
         observed = Approximation(self, expansion, expansion.information).pooled(self.pools)
         start = start_of(observed)
