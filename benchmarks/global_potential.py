@@ -31,7 +31,7 @@ def survey(entries):
         A = m.target.A or round(periodictable.elements[m.target.Z].mass)
         energies = m.x if m.Einc is None else np.full(len(m.y), m.Einc)
         inside = np.flatnonzero((energies >= 10) & (energies <= 200))
-        if m.projectile.A != 1 or A <= 4 or m.ExIAS is not None or not inside.size:
+        if m.projectile.A != 1 or A <= 4 or not m.is_elastic or m.quantity not in recipe.TYPES or not inside.size:
             continue
         inside = inside[:: 1 if m.Einc else 1 + len(inside) // 5]
         data = tc.from_measurement(m, tc.reactions.Reaction((A, m.target.Z), m.projectile))
@@ -94,10 +94,7 @@ def scores(name, problem, data, posterior):
     print(f"{name}: {len(data)} distributions, {len(y)} points, {(y_err > 0).sum()} with errors. χ² per point:")
     for label, theta in (("this fit", fitted), ("Koning-Delaroche", published)):
         pulls = ((y - problem.predict(theta)[0])[y_err > 0] / y_err[y_err > 0]) ** 2
-        print(
-            f"  {label:<18}{problem.chi2(theta) / len(y):6.3f} with the fitted model errors; "
-            f"{pulls.mean():.1f} (median {np.median(pulls):.1f}) with independent reported errors alone"
-        )
+        print(f"  {label:<18}{pulls.mean():.1f} (median {np.median(pulls):.1f}) with independent reported errors alone")
     draws = tc.predictive.predictive_draws(problem, samples[:: len(samples) // 200], n_rep=2, seed=0)
     for level in (68, 95):
         low, high = tc.predictive.predictive_band(draws, (50 - level / 2, 50 + level / 2))

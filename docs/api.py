@@ -28,6 +28,7 @@ MODULES = [
     "tc.reactions.chapel_hill",
     "tc.reactions.whitehead_lim_holt",
     "tc.reactions.dispersive",
+    "tc.reactions.global_fit",
     "tc.smoothing",
     "tc.conditional",
     "tc.preimage",

@@ -34,7 +34,8 @@ def main(ess=400):
         exact = model.bind(angles, META)(*TRUTH.values())
         data = tc.Dataset(angles, exact * (1 + error * rng.normal(size=len(angles))), error * exact, meta=META)
         comparisons.append(tc.Comparison(data, model))
-    posterior = tc.sample(tc.Problem([tc.Constraint(comparisons)]), seed=0, ess=ess)
+    # There is one mode, so a Gaussian about it, corrected by importance sampling, needs the fewest solves.
+    posterior = tc.sample(tc.Problem([tc.Constraint(comparisons)]), "laplace", seed=0, ess=ess)
     print(posterior.summary())
 
     spherical = tc.Comparison(comparisons[0].data, ElasticXS("dXS/dA", *FORMS, arguments, depths, compound=False))

@@ -32,7 +32,7 @@ def main(ess=400):
         simulated(optical, np.arange(20.0, 165, 8), {"reaction": Reaction(CALCIUM, beam), "Elab": Elab}, 0.1, rng)
         for beam, Elab in (((1, 0), 10.0), ((1, 1), 10.0), ((1, 1), 23.0))
     ]
-    potential = tc.sample(tc.Problem([tc.Constraint(elastic)]), seed=0, ess=ess)
+    potential = tc.sample(tc.Problem([tc.Constraint(elastic)]), "laplace", seed=0, ess=ess)
 
     # The transfer takes the elastic model's own potential. Every draw goes through it in one call.
     nucleon = (optical.central, optical.spin_orbit, optical.args_from_params, params)
@@ -48,7 +48,7 @@ def main(ess=400):
     S = tc.Parameter("S", stats.uniform(0, 1.5))
     transfer = TransferXS("dXS/dA", *nucleon, orbital=Orbital(nodes=1, l=1, j=1.5), spectroscopic_factor=S)
     measured = simulated(transfer, degrees, DEUTERONS, 0.05, rng)
-    posterior = tc.sample(tc.Problem([tc.Constraint([*elastic, measured])]), seed=0, ess=ess)
+    posterior = tc.sample(tc.Problem([tc.Constraint([*elastic, measured])]), "laplace", seed=0, ess=ess)
     anc = transfer.bound_state(DEUTERONS, *(posterior[p] for p in transfer.params)).anc
     print(posterior.summary())
     print(f"ANC = {anc.mean():.2f} ± {anc.std():.2f} fm^(-1/2)")

@@ -1,33 +1,86 @@
+import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
+import reference
 from exfor_text import entry, subentry
+from scipy import special, stats
 
+import torchcal as tc
 from torchcal.cli.config import Config
-from torchcal.reactions import koning_delaroche
+from torchcal.reactions import KoningDelaroche, Reaction, global_fit, koning_delaroche
 
 ROOT = Path(__file__).parents[2]
+DEGREES = np.arange(15.0, 150, 12)
 
 
-def test_the_config_builds_a_problem_with_one_model_error_for_each_type(tmp_path):
-    angles = {"ANG-CM ADEG": [15.0 * i for i in range(1, 9)]}
-    cross_section, ay = np.geomspace(900, 9, 8).round(1), np.linspace(-0.4, 0.3, 8).round(1)
-    differential = angles | {"DATA-CM MB/SR": list(cross_section), "ERR-S MB/SR": [1.0] * 8}
-    energies = {"EN MEV": list(np.linspace(1, 40, 40)), "DATA B": [2.0] * 40}
-    text = entry(
-        subentry(differential, {"EN MEV": 14.0}),
-        subentry(differential, {"EN MEV": 14.5}),  # a duplicate
-        subentry(differential, {"EN MEV": 14.0}, "(6-C-12(N,EL)6-C-12,,DA)"),  # too light
-        subentry(angles | {"DATA NO-DIM": list(ay)}, {"EN MEV": 14.0}, "(20-CA-40(N,EL)20-CA-40,,POL/DA,,ANA)"),
-        subentry(energies, reaction="(20-CA-40(N,TOT),,SIG)"),
+def distribution(Elab, factor=1.0, quantity="dXS/dA"):
+    meta = {"reaction": Reaction((40, 20), (1, 0)), "Elab": Elab}
+    y = factor * KoningDelaroche(quantity, []).bind(np.deg2rad(DEGREES), meta)()
+    unit, code = ("NO-DIM", "POL/DA,,ANA") if quantity == "Ay" else ("B/SR", "DA")
+    table = {"ANG-CM ADEG": list(DEGREES), f"DATA-CM {unit}": list(y), "ERR-S PER-CENT": [3.0] * len(y)}
+    return subentry(table, {"EN MEV": Elab}, f"(20-CA-40(N,EL)20-CA-40,,{code})")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("entries")
+    totals = subentry({"EN MEV": list(np.linspace(1, 40, 40)), "DATA B": [2.1] * 40}, reaction="(20-CA-40(N,TOT),,SIG)")
+    first = entry(distribution(14.0), distribution(17.0), distribution(14.0, quantity="Ay"), totals, distribution(5.0))
+    (folder / "a.x4").write_text(first)
+    (folder / "b.x4").write_text(entry(distribution(22.0, factor=1000.0), number="X0002"))  # in the wrong units
+    return folder
+
+
+def built(folder, name, **arguments):
+    config = Config.read(ROOT / f"configs/{name}.yaml")
+    config.arguments |= {"entries": str(folder), "most_energies": 2} | arguments
+    return config.build()
+
+
+def test_the_recipe_correlates_each_experiment_and_its_density_is_the_mixture(folder):
+    problem = built(folder, "global_potential")
+    assert problem.ndim == 44 and problem.names[41:] == ["delta_dxs", "delta_ay", "delta_sig_tot"]
+    theta = [koning_delaroche.PUBLISHED.get(name, 1.2) for name in problem.names]
+    data = [c.data for c in problem.constraints[0].comparisons]
+    y, ym, covariance = np.concatenate([d.y for d in data]), problem.predict(theta)[0], problem.covariance(theta)
+    assert (covariance[:12, 12:24] > 0).mean() > 0.9 and not covariance[:24, -12:].any()
+    is_relative = np.concatenate([[d.meta["quantity"] != "Ay"] * len(d) for d in data])
+    factor = np.linalg.cholesky(covariance)
+    whitened = np.linalg.solve(factor, np.where(is_relative, y * np.log(np.abs(y / ym)), y - ym))
+    chances, scales = 0.1 ** np.arange(7) / 1.111111, 1.2 * 2.0 ** np.arange(7)
+    sets = np.split(whitened, np.cumsum([len(d) for d in data])[:-1])
+    expected = sum(special.logsumexp(stats.norm(0, scales).logpdf(z[:, None]).sum(0), b=chances) for z in sets)
+    weight = problem.constraints[0].weight
+    assert problem.log_likelihood(theta) == pytest.approx(
+        weight * (expected - np.log(factor.diagonal()).sum()), rel=1e-6
     )
-    (tmp_path / "a.x4").write_text(text)
-    config = Config.read(ROOT / "configs/global_potential.yaml")
-    config.arguments |= {"entries": str(tmp_path), "most_energies": 2}
-    problem = config.build()
-    deltas = {"delta_dxs": 0.2, "delta_ay": 0.1, "delta_sig_tot": 0.05}
-    assert problem.ndim == 44 and problem.names[41:] == list(deltas)
-    theta = [(koning_delaroche.PUBLISHED | deltas)[name] for name in problem.names]
-    ym = problem.predict(theta)[0]
-    variances = [1e-6 + (0.1 * (cross_section / 1000 + ym[:8])) ** 2, [0.01] * 8, (0.025 * (2 + ym[16:])) ** 2]
-    np.testing.assert_allclose(problem.covariance(theta), np.diag(np.concatenate(variances)), atol=1e-12)
+
+
+def test_a_config_alone_fits_and_a_bad_data_set_is_named_and_does_no_harm(folder):
+    problem = built(folder, "optical_fit", subentries=None, free=["v1_0", "d1_0"])
+    mode = tc.find_map(problem)
+    assert np.abs((mode.theta - [59.3, 16, 0, 0, 0]) / mode.covariance.diagonal() ** 0.5)[:2].max() < 1
+    ((description, factor),) = global_fit.suspects(problem, mode.theta)
+    assert description.startswith("X0002002") and factor >= 4
+    draws = tc.predictive.predictive_draws(problem, mode.theta[None], n_rep=2000, seed=0)
+    # The log of a cross section scatters about its prediction as the covariance says, but for the rare inflations.
+    spread = stats.iqr(np.log(draws[:, 3]), scale="normal") * problem.constraints[0].y[3].item()
+    assert spread == pytest.approx(1.06 * mode.theta[2] * problem.covariance(mode.theta)[3, 3] ** 0.5, rel=0.1)
+
+
+def test_a_config_chooses_the_form_the_errors_and_the_compound_part(folder):
+    options = {"subentries": ["X0001002"], "form": "chapel_hill", "free": ["V0"], "errors": "reported"}
+    assert built(folder, "optical_fit", **options).names == ["V0"]
+    options = {"subentries": ["X0001006"], "free": ["v1_0"], "compound": "fitted"}
+    assert "compound_sigma" in built(folder, "optical_fit", **options).names
+    for changes, message in (({"compound": None, "energies": [1, 20]}, "compound="), ({"free": ["V"]}, "'V' is not")):
+        with pytest.raises(tc.InputError, match=message):
+            built(folder, "optical_fit", **options | changes)
+
+
+@pytest.mark.slow
+def test_the_errors_hold_on_experiments_that_the_fit_has_not_seen():
+    check = runpy.run_path(str(ROOT / "benchmarks/held_out_experiments.py"))
+    assert check["passes"](check["cross_validate"](reference.path("reactions/exfor_nucleon_elastic.tar.xz")))

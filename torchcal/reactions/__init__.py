@@ -1,6 +1,6 @@
 """Nuclear reactions: a differentiable optical model. Energies are in MeV, lengths in fm and angles in radians."""
 
-from torchcal.reactions import chapel_hill, dispersive, koning_delaroche, potentials, whitehead_lim_holt
+from torchcal.reactions import chapel_hill, dispersive, global_fit, koning_delaroche, potentials, whitehead_lim_holt
 from torchcal.reactions.chapel_hill import ChapelHill89
 from torchcal.reactions.ensembles import Ensemble, load_ensemble
 from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
@@ -41,6 +41,7 @@ __all__ = [
     "coulomb_waves",
     "dispersive",
     "from_measurement",
+    "global_fit",
     "koning_delaroche",
     "load_ensemble",
     "momentum_transfer",

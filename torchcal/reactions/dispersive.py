@@ -19,7 +19,7 @@ _NODES = _STEP * (np.arange(-50, 50) + 0.5)
 
 def volume(x: Scalar, A: Scalar, B: Scalar) -> tuple[Scalar, Scalar]:
     """W = A x²/(x² + B²) and its ΔV, at the energy `x` above Fermi's. They, `A` and `B` are in MeV."""
-    return A * x**2 / (x**2 + B**2), A * abs(B) * x / (x**2 + B**2)
+    return A * x**2 / (x**2 + B**2), A * (B**2) ** 0.5 * x / (x**2 + B**2)
 
 
 def surface(x: Scalar, A: Scalar, B: Scalar, C: Scalar) -> tuple[Tensor, Tensor]:

@@ -47,7 +47,7 @@ class Transmissions(Waves):
     def __call__(self, values: Sequence[Tensor]) -> Tensor:
         r, free, waves, *matching = self.tables.like(first_of(values))
         central, spin_orbit = (self.scale * u[:, None].to(free.dtype) for u in self.interaction(r, values))
-        ratio = radial_ratio(*torch.broadcast_tensors(free + central, spin_orbit), waves)
+        ratio = radial_ratio(free + central, spin_orbit.expand(-1, len(free), -1), waves)
         return flux_balance(ratio, *matching)[..., 2, :].flatten(1)
 
 

@@ -1,0 +1,6 @@
+"""A fit of one potential to many experiments, with errors that hold on those it has not seen."""
+
+from torchcal.reactions.global_fit.build import TYPES, constraint, error_scales, problem, select
+from torchcal.reactions.global_fit.likelihood import suspects
+
+__all__ = ["TYPES", "constraint", "error_scales", "problem", "select", "suspects"]

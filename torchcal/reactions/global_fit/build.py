@@ -1,0 +1,210 @@
+"""From EXFOR entries to a problem."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from scipy import stats
+
+from torchcal import terms
+from torchcal.arrays import as_numpy
+from torchcal.declarations import Comparison, Constraint, Dataset
+from torchcal.errors import InputError
+from torchcal.parameters import Parameter
+from torchcal.problem import Problem
+from torchcal.reactions.ensembles import FORMS
+from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
+from torchcal.reactions.global_fit.discrepancy import OwnPotential, covariance
+from torchcal.reactions.global_fit.likelihood import RobustSets
+from torchcal.reactions.global_form import GlobalPotential
+from torchcal.reactions.kinematics import NEUTRON
+from torchcal.reactions.koning_delaroche import KoningDelaroche
+from torchcal.reactions.levels import Level
+from torchcal.reactions.measurement import Measurement, from_measurement
+from torchcal.reactions.observables.compound import COMPOUND_LIMIT, Compound, checked_compound
+from torchcal.reactions.quantities import ANGULAR
+
+TYPES = {"dXS/dA": "dxs", "dXS/dRuth": "dxs", "Ay": "ay", "sigma_total": "sig_tot", "sigma_reaction": "sig_rxn"}
+
+# Experiments also share the form's own error on each nucleus. With this power, fits to disjoint experiments agree.
+_POWER = 0.4
+_LARGEST_BLOCK = 1000  # points that are correlated with each other, since the cost of a block grows as their square
+# The place and the width of a step in A, which has a separate mode between each pair of targets.
+_MULTIMODAL = ("d2_centre", "d2_width")
+
+
+def select(
+    entries: str | os.PathLike[str],
+    energies: Sequence[float] = (10, 200),
+    targets: Sequence[str] | None = None,
+    fewest_points: int = 8,
+    most_energies: int = 10,
+    subentries: Sequence[str | int] | None = None,
+) -> list[Dataset]:
+    """The distinct elastic, total and reaction data of nucleons.
+
+    Args:
+        entries: An EXFOR file, folder or archive.
+        energies: The range, in MeV.
+        targets: Names such as "208Pb" or "natZr". By default, those of `subentries` or else isotopes with 24 ≤ A ≤ 209.
+        fewest_points: Shorter angular distributions are left out.
+        most_energies: A cross section against energy becomes at most this many averages.
+        subentries: Numbers of entries or subentries, such as "O0032" or "13685002". By default all.
+    """
+    with warnings.catch_warnings(action="ignore", category=DuplicateDataWarning):
+        library = read_exfor(entries)
+    numbers = tuple(map(str, subentries or [""]))
+    low, high = energies
+    chosen = []
+    for m in library.distinct:
+        is_wanted = str(m.target) in targets if targets else bool(subentries) or 24 <= m.target.A <= 209
+        is_wanted &= m.subentry.startswith(numbers) and m.projectile.A == 1 and m.is_elastic and m.quantity in TYPES
+        if not is_wanted:
+            continue
+        if m.Einc is None and ((m.x >= low) & (m.x <= high)).any():
+            chosen.append(from_measurement(_positive(m.averaged(most_energies, (low, high)))))
+        elif m.Einc is not None and low <= m.Einc <= high and len((kept := _positive(m)).y) >= fewest_points:
+            chosen.append(from_measurement(kept))
+    if not chosen:
+        raise InputError(f"None of the {len(library.measurements)} measurements in {entries} meets the selection.")
+    if missing := [number for number in numbers if not any(data.label.startswith(number) for data in chosen)]:
+        raise InputError(
+            f"{missing[0]} has no distinct nucleon data that meet the selection. `torchcal exfor` lists them."
+        )
+    return chosen
+
+
+def _positive(m: Measurement) -> Measurement:
+    """A cross section that a subtraction left negative says nothing of a relative error."""
+    kept = (m.y > 0) | (m.quantity == "Ay")
+    names = ("x", "y", "statistical_err", "systematic_norm_err", "systematic_offset_err")
+    columns: dict[str, Any] = {name: np.broadcast_to(getattr(m, name), m.y.shape)[kept] for name in names}
+    return m if kept.all() else replace(m, **columns)
+
+
+def error_scales() -> dict[str, Parameter]:
+    """For each type of data, the factor on its errors. A fit may raise it, but not below what is known to hold."""
+    return {
+        kind: Parameter(f"delta_{kind}", stats.lognorm(1, loc=1, scale=0.2)) for kind in dict.fromkeys(TYPES.values())
+    }
+
+
+def constraint(
+    data: Sequence[Dataset],
+    params: Sequence[Parameter],
+    scales: Mapping[str, Parameter],
+    weight: float | None = None,
+    form: type[GlobalPotential] = KoningDelaroche,
+    compound: Compound = None,
+) -> Constraint:
+    """The correlated error model, in which the effects of each experiment are integrated out.
+
+    Args:
+        data: From `select`. The first five characters of a label name the experiment.
+        params: The free coefficients.
+        scales: From `error_scales`.
+        weight: The power of the likelihood. By default it is that at which fits to disjoint experiments agree.
+        form: The global potential.
+        compound: As for `ElasticXS`. With "fitted", each target and energy has its own.
+    """
+    comparisons = _comparisons(data, params, form, compound)
+    kinds = [TYPES[d.meta["quantity"]] for d in data]
+    for d, kind in zip(data, kinds, strict=True):
+        if kind != "ay" and not (as_numpy(d.y) > 0).all():
+            raise InputError(f"{d.label} has a cross section that is not positive. Leave that point out.")
+    experiments = defaultdict(list)
+    for comparison, kind in zip(comparisons, kinds, strict=True):
+        experiments[comparison.label[:5], kind].append(comparison)
+    own_potential = OwnPotential(form("dXS/dA", params))
+    blocks = [
+        terms.Term(covariance([c.data for c in block], kind, own_potential), on=block, name=f"discrepancy of {entry}")
+        for (entry, kind), experiment in experiments.items()
+        for block in _in_blocks(experiment)
+    ]
+    present = [kind for kind in scales if kind in kinds]
+    likelihood = RobustSets([scales[k] for k in present], list(map(present.index, kinds)), [k != "ay" for k in kinds])
+    return Constraint(comparisons, blocks, likelihood, _POWER if weight is None else weight)
+
+
+def _in_blocks(experiment: Sequence[Comparison]) -> Iterator[list[Comparison]]:
+    block: list[Comparison] = []
+    for comparison in experiment:
+        if block and sum(map(len, block)) + len(comparison) > _LARGEST_BLOCK:
+            yield block
+            block = []
+        block.append(comparison)
+    yield block
+
+
+def _comparisons(
+    data: Sequence[Dataset], params: Sequence[Parameter], form: type[GlobalPotential], compound: Compound
+) -> list[Comparison]:
+    models: dict[Hashable, GlobalPotential] = {}
+    fitted: dict[Hashable, Compound] = {}
+    comparisons = []
+    has_compound = [
+        d.meta["reaction"].projectile == NEUTRON
+        and d.meta["quantity"] != "sigma_total"
+        and np.min(d.meta["Elab"]) < COMPOUND_LIMIT
+        for d in data
+    ]
+    targets = {d.meta["reaction"].target for d, is_low in zip(data, has_compound, strict=True) if is_low}
+    if compound and compound != "fitted" and len(targets) > 1:
+        raise InputError(
+            f'Levels are those of one target, and these data are of {len(targets)}. Use compound="fitted".'
+        )
+    for d, is_low in zip(data, has_compound, strict=True):
+        quantity = d.meta["quantity"]
+        system: Hashable = is_low
+        own = compound if is_low else False
+        if own == "fitted":
+            system = (d.meta["reaction"].target, d.meta["Elab"] if quantity in ANGULAR else d.label)
+            own = fitted.setdefault(system, checked_compound(own, takes_levels=True))
+        if (quantity, system) not in models:
+            models[quantity, system] = form(quantity, params, compound=own)
+        comparisons.append(Comparison(d, models[quantity, system]))
+    return comparisons
+
+
+def problem(
+    entries: str,
+    subentries: list[str | int] | None = None,
+    form: str = "koning_delaroche",
+    free: list[str] | None = None,
+    errors: str = "correlated",
+    compound: Literal["fitted", False] | list[list[float]] | None = None,
+    energies: Sequence[float] | None = None,
+    targets: list[str] | None = None,
+    fewest_points: int = 8,
+    most_energies: int = 10,
+) -> Problem:
+    """A whole fit from plain values, for a config to name.
+
+    Args:
+        entries, subentries, targets, fewest_points, most_energies: As for `select`.
+        form: "koning_delaroche", "chapel_hill" or "whitehead_lim_holt".
+        free: The names of the coefficients to fit. By default all, but for Koning and Delaroche's step in A.
+        errors: "correlated", as in `constraint`; or "reported", for the experiments' own errors and no more.
+        compound: For neutrons below 10 MeV: "fitted", False, or the target's levels as [energy, spin, parity].
+        energies: The range in MeV. By default the form's own, from 10 MeV unless `compound` is given.
+    """
+    if form not in FORMS or errors not in ("correlated", "reported"):
+        raise InputError(
+            f"form is one of {', '.join(FORMS)}, and errors is correlated or reported; got {form} and {errors}."
+        )
+    model = FORMS[form]
+    params = model.form.parameters([n for n in model.free_by_default if n not in _MULTIMODAL] if free is None else free)
+    low, high = model.form.energies
+    energies = energies or (max(low, COMPOUND_LIMIT) if compound is None else low, high)
+    data = select(entries, energies, targets, fewest_points, most_energies, subentries)
+    given: Compound = (
+        [Level(E, spin, int(parity)) for E, spin, parity in compound] if isinstance(compound, list) else compound
+    )
+    if errors == "correlated":
+        return Problem([constraint(data, params, error_scales(), form=model, compound=given)])
+    comparisons = _comparisons(data, params, model, given)
+    return Problem([Constraint(comparisons, [term for c in comparisons for term in c.reported_terms()])])
