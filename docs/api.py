@@ -9,8 +9,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torchcal as tc
+from torchcal.conditional.transformation.predictions import Predictions
 from torchcal.formula.basis import Basis
 from torchcal.io.savable import Savable
+from torchcal.smoothing.posterior import Predicting
 from torchcal.verdict import Judged
 
 PAGE = Path(__file__).with_name("api.md")
@@ -37,7 +39,7 @@ MODULES = [
 ]
 
 # Base classes with no entry of their own, whose members are listed under each class that has them.
-SHARED = (Basis, Judged, Savable)
+SHARED = (Basis, Judged, Predicting, Predictions, Savable)
 
 
 def module(path: str) -> ModuleType:

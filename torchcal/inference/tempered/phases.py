@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcal.inference.convergence import Run
-from torchcal.inference.targets.target import State
+from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.mixture import Mixture
 from torchcal.inference.tempered.moves import Populations
@@ -82,6 +82,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Finished:
+    """It is never stored: a checkpoint keeps the chains, which a later call may want longer."""
+
     runs: tuple[Run, ...]  # one for each fit
 
 
@@ -97,4 +99,4 @@ class Snapshot:
     reference: Mixture | None  # what stands for the prior in a run from a given start: see `from_start`
 
 
-KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, Finished, History, Round, Populations, Chains, Mixture, Run)
+KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, History, Round, Populations, Chains, Mixture)
