@@ -58,6 +58,7 @@ test-sanitizers: $(INSTALLED)
 
 calibration: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m calibration $(ARGS)
+	$(if $(ARGS),,$(if $(TORCHCAL_REFERENCE),OMP_NUM_THREADS=1 $(BIN)/python benchmarks/held_out_experiments.py $(ENTRIES)))
 
 install-check: $(INSTALLED)
 	scripts/install_check.sh $(BIN)/python $(FROM)
