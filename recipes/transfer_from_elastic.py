@@ -35,8 +35,7 @@ def main(ess=400):
     potential = tc.sample(tc.Problem([tc.Constraint(elastic)]), "laplace", seed=0, ess=ess)
 
     # The transfer takes the elastic model's own potential. Every draw goes through it in one call.
-    nucleon = (optical.central, optical.spin_orbit, optical.args_from_params, params)
-    single_particle = TransferXS("dXS/dA", *nucleon, orbital=Orbital(nodes=1, l=1, j=1.5))
+    single_particle = TransferXS("dXS/dA", *optical.potential, orbital=Orbital(nodes=1, l=1, j=1.5))
     degrees = np.arange(3.0, 46, 4)
     every = len(potential.samples) // 200
     draws = single_particle.bind(np.deg2rad(degrees), DEUTERONS)(*(potential[p][::every] for p in params))
@@ -46,7 +45,7 @@ def main(ess=400):
 
     # Fitted beside the elastic data, the spectroscopic factor carries the uncertainty of the potential.
     S = tc.Parameter("S", stats.uniform(0, 1.5))
-    transfer = TransferXS("dXS/dA", *nucleon, orbital=Orbital(nodes=1, l=1, j=1.5), spectroscopic_factor=S)
+    transfer = TransferXS("dXS/dA", *optical.potential, orbital=Orbital(nodes=1, l=1, j=1.5), spectroscopic_factor=S)
     measured = simulated(transfer, degrees, DEUTERONS, 0.05, rng)
     posterior = tc.sample(tc.Problem([tc.Constraint([*elastic, measured])]), "laplace", seed=0, ess=ess)
     anc = transfer.bound_state(DEUTERONS, *(posterior[p] for p in transfer.params)).anc

@@ -291,6 +291,18 @@ def test_functions_that_write_in_place_spoil_nothing():
     assert levels(writes, deformation) == pytest.approx(clean, rel=1e-9)
 
 
+def test_an_excitation_function_crosses_the_threshold():
+    below, above = value(InelasticXS, "sigma", beam(N, 2.0), x=[1.0, 2.0], level=BAND[1], deformation=1.0)
+    assert below == 0 < above
+
+
+def test_transmission_far_below_the_barrier_converges_on_a_short_grid():
+    meta = beam(P, 0.3, (120, 50))
+    ours, fine = (ElasticXS("sigma_reaction", *FORMS, well, [], rtol=rtol).partial_waves(meta) for rtol in (1e-3, 1e-5))
+    np.testing.assert_allclose(ours.transmission[:5], fine.transmission[:5], rtol=1e-3)
+    assert 0 < ours.transmission[0] < 1e-20 and ours.l[-1] < 12
+
+
 ROTOR = {"levels": BAND, "deformation": {2: 1.0}}
 ONE_STEP = {"level": BAND[1], "deformation": 1.0}
 TRANSFER = {"orbital": Orbital(0, 2, 2.5)}
@@ -310,6 +322,8 @@ BAD = {
     "not bound": lambda: value(TransferXS, "dXS/dA", beam(D, 9.0), excitation=8.0, **TRANSFER),
     "give spins": lambda: value(TransferXS, "dXS/dA", beam(D, 9.0, (25, 12)), **TRANSFER),
     "Use TransferXS": lambda: value(ElasticXS, "dXS/dA", beam(D, 9.0) | {"ejectile": P}),
+    "not keV": lambda: Level(1454, 2, 1),
+    "Give the full one": lambda: value(TransferXS, "sigma", beam(D, 9.0), well=(1.25, 0.65, 6), **TRANSFER),
     "j = l ± 0.5": lambda: Orbital(0, 2, 0.5),
     "parity of 1 or -1": lambda: Level(1.0, 2, "+"),
     "projectile of spin 1": lambda: value(ElasticXS, "T20", beam(P, 9.0)),

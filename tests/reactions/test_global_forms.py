@@ -102,10 +102,39 @@ def test_an_ensemble_is_propagated_and_serves_as_a_prior(tmp_path, nested):
     data = tc.Dataset(ANGLES, one, 0.05 * one, meta=PROTONS)
     problem = tc.Problem([tc.Constraint([tc.Comparison(data, ensemble.model())])], priors=[ensemble.prior])
     expected = stats.multivariate_normal(samples.mean(0), np.cov(samples.T)).logpdf(samples[:3])
-    np.testing.assert_allclose(problem.log_prior(samples[:3]), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        problem.log_prior(samples[:3]), expected, atol=0.02
+    )  # for its slack on tied coefficients
     (tmp_path / "7/parameters.json").write_text("{}")
     with pytest.raises(tc.InputError, match=r"7/parameters\.json.*lacks"):
         load_ensemble(tmp_path)
+
+
+@pytest.mark.parametrize("free", [[], ["rc"]])
+def test_another_model_takes_the_whole_potential(free):
+    elastic = ChapelHill89("dXS/dA", ChapelHill89.form.parameters(free), fixed={"rc_0": 0.9})
+    values = [1.3] * len(free)
+    radius = (1.3 if free else 1.24) * 120 ** (1 / 3) + 0.9
+    np.testing.assert_allclose(
+        ElasticXS("dXS/dA", *elastic.potential).bind(ANGLES, PROTONS)(*values),
+        elastic.bind(ANGLES, PROTONS)(*values),
+        rtol=1e-12,
+    )
+    deuterons, orbital = {"reaction": Reaction((120, 50), (2, 1)), "Elab": 22.0}, tc.reactions.Orbital(1, 2, 1.5)
+    carried, by_hand = (
+        tc.reactions.TransferXS("dXS/dA", *potential, orbital=orbital).bind(ANGLES, deuterons)(*values)
+        for potential in (elastic.potential, (*elastic.potential[:4], radius))
+    )
+    np.testing.assert_allclose(carried, by_hand, rtol=4e-3)  # the residual nucleus is a little larger
+
+
+def test_coefficients_that_are_tied_still_give_a_prior():
+    samples = np.random.default_rng(0).normal(1, 0.01, (40, 22))
+    samples[:, 1] = samples[:, 0]
+    ensemble = tc.reactions.Ensemble(ChapelHill89, samples * list(chapel_hill.PUBLISHED.values()))
+    comparison = tc.Comparison(tc.Dataset(ANGLES, np.ones(3), 1.0, meta=PROTONS), ensemble.model())
+    draws = tc.Problem([tc.Constraint([comparison])], priors=[ensemble.prior]).sample_prior(200, 0)
+    assert np.corrcoef(draws[:, :2].T)[0, 1] > 0.999
 
 
 def test_the_dispersive_potential_against_frescox():

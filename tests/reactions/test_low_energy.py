@@ -84,6 +84,17 @@ def test_a_problem_is_refused_until_compound_says_what_to_do():
     problem_of(ElasticXS("dXS/dA", *FORMS, well, Wd), ANGLES, y, IRON | {"reaction": Reaction((56, 26), (1, 1))})
 
 
+def test_levels_serve_one_target():
+    model = ElasticXS("dXS/dA", *FORMS, well, [], compound=LEVELS)
+    model.bind(ANGLES, IRON)
+    with pytest.raises(tc.InputError, match="already serve 56Fe"):
+        model.bind(ANGLES, IRON | {"reaction": Reaction((54, 26), (1, 0))})
+
+
+def test_natural_uranium():
+    assert [round(share, 4) for share, _ in Reaction((0, 92), (1, 0)).isotopes] == [0.0001, 0.0072, 0.9927]
+
+
 def test_one_fitted_part_serves_one_energy():
     model = ElasticXS("dXS/dA", *FORMS, well, [tc.Parameter("Wd", stats.norm(6, 0.5))], compound="fitted")
     analysing = ElasticXS("Ay", *FORMS, well, model.params[:1], compound=model.compound)

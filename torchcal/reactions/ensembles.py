@@ -19,6 +19,8 @@ from torchcal.reactions.observables.elastic import SolverOptions
 from torchcal.reactions.whitehead_lim_holt import WhiteheadLimHolt
 
 FORMS = {"koning_delaroche": KoningDelaroche, "chapel_hill": ChapelHill89, "whitehead_lim_holt": WhiteheadLimHolt}
+# Some of WLH's coefficients are tied exactly, which no density allows. Each gets this share of its variance to itself.
+_SLACK = 1e-4
 
 
 class Ensemble:
@@ -51,9 +53,10 @@ class Ensemble:
         """For `tc.Problem(..., priors=[ensemble.prior])`: the normal with the samples' mean and covariance."""
         draws, count = self.samples.shape
         if draws <= count:
-            raise InputError(f"A prior on {count} coefficients needs more than {draws} samples.")
+            raise InputError(f"A prior on {count} coefficients needs more samples than that, not {draws}.")
+        correlation = (1 - _SLACK) * np.corrcoef(self.samples.T) + _SLACK * np.eye(count)
         # The coefficients differ in size by ten powers of ten, so it is their correlation that is factored.
-        factor = self.samples.std(0, ddof=1)[:, None] * np.linalg.cholesky(np.corrcoef(self.samples.T))
+        factor = self.samples.std(0, ddof=1)[:, None] * np.linalg.cholesky(correlation)
         return self.params, MultivariateNormal(torch.tensor(self.samples.mean(0)), scale_tril=torch.tensor(factor))
 
     def __repr__(self) -> str:

@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import ClassVar, NamedTuple, Unpack
 
-import numpy as np
 from scipy import special, stats
 from torch import Tensor
 
@@ -16,8 +15,7 @@ from torchcal.parameters import Parameter, as_parameters
 from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import Workspace
 from torchcal.reactions.observables.elastic import ElasticXS, SolverOptions
-from torchcal.reactions.observables.predictor import ScatteringPredictor
-from torchcal.reactions.solvers.tuning import Tuner
+from torchcal.reactions.observables.model import CoulombRadius, PublishedArguments
 
 PotentialArguments = tuple[tuple[Scalar, ...], tuple[Scalar, ...]]
 
@@ -86,13 +84,22 @@ class Form:
 
 
 @dataclass(frozen=True)
-class _ByName:
+class _ByName(PublishedArguments):
     """Equal for equal names, so that models of different quantities share their solves."""
 
     form_name: str
     names: tuple[str, ...]
     held: tuple[tuple[str, float], ...]
     form: Form = field(compare=False)
+
+    @property
+    def coulomb_radius(self) -> CoulombRadius:
+        return (_VaryingRadius if set(self.names) & set(self.form.of_radius) else _FixedRadius)(self)
+
+    @property
+    def plausible_widths(self) -> tuple[float, ...]:
+        self.form.require_known(self.names)
+        return tuple(self.form.coefficients[name].plausible_width for name in self.names)
 
     def given(self, values: Iterable[Tensor]) -> dict[str, Scalar]:
         return dict(self.held) | dict(zip(self.names, values, strict=False))
@@ -138,15 +145,7 @@ class GlobalPotential(ElasticXS):
         )
         names = tuple(p.name for p in listed)
         by_name = _ByName(form.name, names, tuple(fixed.items()), form)
-        if settings.get("coulomb_radius") is None:
-            settings["coulomb_radius"] = (_VaryingRadius if set(names) & set(form.of_radius) else _FixedRadius)(by_name)
         super().__init__(quantity, potentials.central, potentials.spin_orbit, by_name, listed, **settings)
-
-    def predictor(self, tuners: Iterable[Tuner], objection: str = "") -> ScatteringPredictor:
-        known = self.form.coefficients
-        params = self.params[: self.solver_count]
-        widths = tuple(known[p.name].plausible_width if p.name in known else np.inf for p in params)
-        return super().predictor([replace(tuner, plausible_widths=widths) for tuner in tuners], objection)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.quantity}]({len(self.params)} parameters)"

@@ -1,11 +1,12 @@
 """Levels of a nucleus, and the orbitals of a nucleon in one."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 
 from torchcal.errors import InputError
+
+_HIGHEST_LEVEL = 30.0  # MeV. Anything above it is in keV
 
 
 def is_spin(value: object) -> bool:
@@ -27,11 +28,11 @@ class Level:
     parity: int
 
     def __post_init__(self) -> None:
-        is_energy = isinstance(self.energy, Real) and 0 <= float(self.energy) < math.inf
+        is_energy = isinstance(self.energy, Real) and 0 <= float(self.energy) < _HIGHEST_LEVEL
         if not (is_energy and is_spin(self.spin) and self.parity in (1, -1)):
             raise InputError(
-                "A Level is (energy in MeV, spin, parity), such as Level(1.454, 2, 1), with a whole or half spin and "
-                f"a parity of 1 or -1; got {(self.energy, self.spin, self.parity)}."
+                "A Level is (energy, spin, parity), such as Level(1.454, 2, 1): in MeV and not keV, with a whole or "
+                f"half spin and a parity of 1 or -1; got {(self.energy, self.spin, self.parity)}."
             )
 
     def __str__(self) -> str:
@@ -44,6 +45,8 @@ def level_scheme(levels: Iterable[Level], role: str) -> tuple[Level, ...]:
         raise InputError(f"{role} is a list of tc.reactions.Level(energy, spin, parity); got {levels!r}.")
     if scheme[0].energy or not all(level.energy for level in scheme[1:]):
         raise InputError(f"{role} must have the ground state first, and no other level at 0 MeV.")
+    if len(set(scheme)) < len(scheme):
+        raise InputError(f"{role} lists a level twice.")
     return scheme
 
 

@@ -8,6 +8,7 @@ from periodictable import constants
 from torchcal.errors import InputError
 
 AMU = 931.49410242  # MeV
+_URANIUM = {234: 0.0054, 235: 0.7204, 238: 99.2742}  # per cent, which `periodictable` lacks
 _FARTHEST = 40  # neutrons beyond the table, which reaches past any drip line
 
 
@@ -32,6 +33,7 @@ def mass(A: int, Z: int) -> float:
 def abundances(Z: int) -> dict[int, float]:
     """The share of each mass number in the natural element."""
     percentages = {isotope.isotope: isotope.abundance for isotope in periodictable.elements[Z] if isotope.abundance}
+    percentages = _URANIUM if Z == 92 else percentages
     if not percentages:
         raise InputError(f"{periodictable.elements[Z].symbol} has no natural composition. Name the isotope as (A, Z).")
     return {A: percentage / sum(percentages.values()) for A, percentage in percentages.items()}

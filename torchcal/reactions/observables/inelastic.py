@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from torchcal.arrays import Scalar
 from torchcal.errors import InputError
@@ -19,7 +20,7 @@ from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.inelastic import Excitation, InelasticWaves
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
 from torchcal.reactions.solvers.long_range import first_reach
-from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.transitions import to_one_level
 from torchcal.reactions.solvers.tuning import Settings, Tuner
 
@@ -99,6 +100,8 @@ class InelasticXS(Measured):
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         workspace = interaction.workspace
+        if angles is None and workspace.kinematics.Ecm <= self.level_energy:
+            return Tuner(interaction, partial(_BelowThreshold, interaction), self.settings, stacks=False)
         require_open(workspace, self.excitation.level)
         is_charged = self.excitation.excites_by_charge and workspace.reaction.charge_product > 0
         excitation = self.excitation._replace(excites_by_charge=is_charged)
@@ -107,6 +110,14 @@ class InelasticXS(Measured):
         reach = first_reach(workspace, self.level_energy, least_angle, rtol) if is_charged else 0.0
         build = partial(_observable, quantity, interaction, excitation, angles, rtol)
         return Tuner(interaction, build, self.settings, stacks=False, coupling=(excitation, rtol), reach=reach)
+
+
+class _BelowThreshold(Observable):
+    def __init__(self, interaction: Interaction, grid: Grid) -> None:
+        super().__init__("sigma", SphericalWaves(interaction, grid))
+
+    def of(self, solution: Tensor) -> Tensor:
+        return 0 * solution.real[:, :1]
 
 
 def require_open(workspace: Workspace, level: Level) -> None:

@@ -11,7 +11,7 @@ from torchcal.arrays import UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.models import Predictor
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import NEUTRON, Reaction, Workspace, rutherford
+from torchcal.reactions.kinematics import NEUTRON, Nucleus, Reaction, Workspace, rutherford
 from torchcal.reactions.levels import Level
 from torchcal.reactions.observables.blend import Blend, Share
 from torchcal.reactions.observables.compound import (
@@ -56,12 +56,19 @@ class Measured(OpticalModel):
         fitted = checked if isinstance(checked, Fitted) else ()
         super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [*others, fitted])
         self.compound = checked
+        self.target_of_levels: Nucleus | None = None
         self.solver_count = len([p for p in self.params if p not in fitted])
 
     @property
     def level_energy(self) -> float:
         """That of the level which is measured, in MeV."""
         return 0.0
+
+    @property
+    def potential(self) -> tuple[Potential, Potential | None, Arguments, list[Parameter], CoulombRadius]:
+        """All of its potential, for another model to take: `TransferXS("dXS/dA", *elastic.potential, ...)`."""
+        listed = self.params[: self.listed_count]
+        return self.central, self.spin_orbit, self.args_from_params, listed, self.coulomb_radius
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         """For one quantity at one energy."""
@@ -81,8 +88,8 @@ class Measured(OpticalModel):
             Workspace(reaction, reaction.kinematics(Elab)), self.central, self.spin_orbit, keeps_spin
         )
 
-    def predictor(self, tuners: Sequence[Tuner], objection: str = "") -> ScatteringPredictor:
-        return ScatteringPredictor(self.params[: self.solver_count], tuners, self.networks(), objection=objection)
+    def solver(self, tuners: Sequence[Tuner], objection: str = "") -> ScatteringPredictor:
+        return self.predictor(tuners, objection, self.params[: self.solver_count])
 
     def bind(self, x: UserData, meta: Meta | None = None) -> Predictor:
         reaction, energies, angles = self.points(x, meta)
@@ -100,7 +107,7 @@ class Measured(OpticalModel):
 
         def direct(quantity: str, isotope: Reaction) -> Predictor:
             tuners = [self.tuner(quantity, self.interaction_at(isotope, energy), angles) for energy in energies]
-            return self.predictor(tuners, objection)
+            return self.solver(tuners, objection)
 
         is_ratio = self.quantity in ANALYSING_POWERS
         is_plain = not (has_compound and self.compound) and reaction.target.A and projection is None
@@ -147,11 +154,17 @@ class Measured(OpticalModel):
             return []
         if not reaction.target.A:
             raise InputError(f'Each isotope of {reaction.target} has levels of its own. Use compound="fitted".')
+        self.target_of_levels = self.target_of_levels or reaction.target
+        if reaction.target != self.target_of_levels:
+            raise InputError(
+                f"The levels in compound= already serve {self.target_of_levels}, and {reaction.target} has others. "
+                "Make a model for each target, with the same params."
+            )
         # A point above the limit repeats the lowest energy, and has no weight.
         solved = np.where(is_low, energies, min(energies)).tolist()
         interactions = [self.interaction_at(reaction, energy, keeps_spin=True) for energy in solved]
         return [
-            Share(sign * is_low, self.predictor([self.compound_tuner(self.compound, i, angles) for i in interactions]))
+            Share(sign * is_low, self.solver([self.compound_tuner(self.compound, i, angles) for i in interactions]))
         ]
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -15,15 +16,30 @@ from torchcal.models import Model, Predictor
 from torchcal.parameters import Parameter, as_parameters, unique
 from torchcal.reactions.kinematics import Reaction, Workspace, coulomb_radius_of
 from torchcal.reactions.observables.functions import Function, as_function, parameters_in
+from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, LEGENDRE, TENSOR_POWERS, axes_of
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential, no_potential
-from torchcal.reactions.solvers.tuning import LONGEST_RADIUS, Settings
+from torchcal.reactions.solvers.tuning import LONGEST_RADIUS, Settings, Tuner
 
 CoulombRadius = float | Parameter | Callable[..., Scalar] | None
 Meta = Mapping[str, UserData]
 
 # How far a level's energy in the data may be from the model's: in MeV, and as a fraction.
 _LEVEL_TOLERANCE = (0.005, 0.03)
+
+
+class PublishedArguments:
+    """An `args_from_params` that knows more of its potential, in whichever model it is used."""
+
+    @property
+    def coulomb_radius(self) -> CoulombRadius:
+        """The default."""
+        raise NotImplementedError
+
+    @property
+    def plausible_widths(self) -> tuple[float, ...]:
+        """Of its parameters, as for a `Tuner`."""
+        raise NotImplementedError
 
 
 class OpticalModel(Model):
@@ -40,6 +56,8 @@ class OpticalModel(Model):
         settings: Settings,
         others: Sequence[object] = (),
     ) -> None:
+        if coulomb_radius is None and isinstance(args_from_params, PublishedArguments):
+            coulomb_radius = args_from_params.coulomb_radius
         listed = as_parameters(params)
         added = [p for p in unique(parameters_in([coulomb_radius, *others])) if p not in listed]
         super().__init__(None, listed + added)
@@ -54,11 +72,16 @@ class OpticalModel(Model):
         self.args_from_params = args_from_params
         self.arguments = self.function(args_from_params, "args_from_params")
         is_fixed = not callable(coulomb_radius) or _takes_only_a_workspace(coulomb_radius)
-        self.coulomb_radius = coulomb_radius if is_fixed else None
+        self.given_radius = (coulomb_radius,)  # in a tuple, so that a parameter is not registered twice
         self.varying_radius = None if is_fixed else self.function(coulomb_radius, "coulomb_radius")
 
     def bind(self, x: UserData, meta: Meta | None = None) -> Predictor:
         raise NotImplementedError
+
+    @property
+    def coulomb_radius(self) -> CoulombRadius:
+        """As it was given, or the global potential's own."""
+        return self.given_radius[0]
 
     def function(self, given: object, role: str) -> Function:
         """`given` as f(workspace, *values). If it is a network, it becomes a part of this module."""
@@ -69,6 +92,16 @@ class OpticalModel(Model):
     def networks(self) -> list[nn.Module]:
         """Those of the user's functions that are modules."""
         return [module for module in self.children() if module is not self.held]
+
+    def predictor(
+        self, tuners: Sequence[Tuner], objection: str = "", params: list[Parameter] | None = None
+    ) -> ScatteringPredictor:
+        """Of all the model's parameters, or of `params` if the solver takes only the first of them."""
+        params = self.params if params is None else params
+        if isinstance(self.args_from_params, PublishedArguments):
+            widths = (*self.args_from_params.plausible_widths, *len(params) * [np.inf])[: len(params)]
+            tuners = [replace(tuner, plausible_widths=widths) for tuner in tuners]
+        return ScatteringPredictor(params, tuners, self.networks(), objection=objection)
 
     def radius_of_charge(self, workspace: Workspace) -> float | Function:
         radius: Any = self.coulomb_radius

@@ -70,8 +70,8 @@ class WaveTable(Observable):
         return balance.index_select(-1, *self.tables.like(balance)).flatten(1)
 
     def scale(self, reference: Tensor) -> Tensor:
-        real, imaginary, transmission = reference.unflatten(1, (3, -1)).unbind(1)
-        size = torch.hypot(real, imaginary).amax(1, keepdim=True).clamp(max=1.0).expand_as(real)
+        real, _, transmission = reference.unflatten(1, (3, -1)).unbind(1)
+        size = torch.ones_like(real)
         floor = _NEGLIGIBLE * transmission.abs().amax(1, keepdim=True)
         return torch.cat([size, size, transmission.abs() + floor], 1) + 1e-300
 

@@ -69,8 +69,11 @@ class Scattering(Measured):
             l, j = listed_waves(lmax, interaction.spin)
             table = self.once(replace(tuner, build=partial(_wave_table, tuner.build, lmax)), lmax)(*values)
             real, imaginary, transmission = (table[..., n * len(l) : (n + 1) * len(l)] for n in range(3))
-            size = np.abs(as_numpy(transmission if tuner.reach else real + 1j * imaginary))
-            is_complete = (size[..., -1] <= 1e-3 * self.settings.rtol * size.max(-1)).all()
+            T = np.abs(as_numpy(transmission))
+            # Coulomb excitation scatters every wave, however high.
+            last_scattered = 0.0 if tuner.reach else np.abs(as_numpy(real + 1j * imaginary))[..., -1].max()
+            rtol = self.settings.rtol
+            is_complete = (T[..., -1] <= 1e-3 * rtol * T.max(-1)).all() and last_scattered <= 0.1 * rtol
             if is_complete or self.settings.lmax is not None or lmax >= MOST_WAVES:
                 break
             lmax = min(math.ceil(1.3 * lmax), MOST_WAVES)

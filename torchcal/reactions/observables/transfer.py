@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchcal.arrays import Numbers, Scalar, UserData
 from torchcal.errors import InputError
+from torchcal.execution import failure
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import (
     NEUTRON,
@@ -24,7 +25,7 @@ from torchcal.reactions.kinematics import (
     warn_of_estimates,
 )
 from torchcal.reactions.levels import Orbital, is_spin
-from torchcal.reactions.observables.functions import Number
+from torchcal.reactions.observables.functions import Function, Number
 from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state, require_isotope
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS
@@ -35,6 +36,8 @@ from torchcal.reactions.solvers.radial import Grid
 from torchcal.reactions.solvers.transfer import BoundNeutron, Neutron, TransferWaves
 from torchcal.reactions.solvers.transitions import to_one_level
 from torchcal.reactions.solvers.tuning import Settings, Tuner
+
+_LEAST_WELL = 0.6  # of the usual radius
 
 
 class BoundState(NamedTuple):
@@ -142,7 +145,7 @@ class TransferXS(OpticalModel):
             build = partial(_observable, self.quantity, angles, waves)
             coupling = (proton.central, proton.spin_orbit, self.arguments, neutron, self.D0, self.spins)
             tuners.append(Tuner(deuteron, build, self.settings, stacks=False, coupling=coupling))
-        return ScatteringPredictor(self.params, tuners, self.networks())
+        return self.predictor(tuners)
 
     def bound_state(self, meta: Meta, *values: ArrayLike) -> BoundState:
         """The neutron's depth, ANC and radius for `meta`'s reaction. The `values` may have leading dimensions."""
@@ -150,6 +153,13 @@ class TransferXS(OpticalModel):
         tuner = Tuner(deuteron, partial(_Bound, deuteron, proton.workspace, neutron), self.settings, stacks=False)
         result = ScatteringPredictor(self.params, [tuner], self.networks(), over_priors=False)(*values)
         return BoundState(*(result[..., i][()] for i in range(len(BoundState._fields))))
+
+    def radius_of_charge(self, workspace: Workspace) -> float | Function:
+        """The deuteron's is that of its proton."""
+        if workspace.reaction.projectile == PROTON:
+            return super().radius_of_charge(workspace)
+        radius = super().radius_of_charge(_at_half_energy(workspace, PROTON))
+        return _OfItsProton(radius) if callable(radius) else radius
 
     def _channels(self, workspace: Workspace) -> tuple[Interaction, Interaction, Neutron]:
         require_isotope(workspace.reaction)
@@ -164,8 +174,18 @@ class TransferXS(OpticalModel):
             spin_orbit = self.spin_orbit and _BothNucleons(self.spin_orbit, share=0.25)
             deuteron = self.interaction(workspace, _BothNucleons(self.central, share=1.0), spin_orbit)
             arguments = _AtHalfEnergy(self.arguments)
+        self._check_well(workspace)
         neutron = Neutron(self.orbital, binding, self.geometry, self.strength)
         return replace(deuteron, args_from_params=arguments), proton, neutron
+
+    def _check_well(self, workspace: Workspace) -> None:
+        with failure("well"):
+            radius = float(self.geometry(workspace, *(p.value.detach() for p in self.params))[0])
+        usual = _usual_well(workspace)[0]
+        if radius < _LEAST_WELL * usual and all(p.block is not None for p in self.params):
+            raise InputError(
+                f"The well has a radius of {radius:g} fm. Give the full one, r₀ A^(1/3), near {usual:.1f}."
+            )
 
     def _binding(self, target: Nucleus) -> float:
         binding = self.binding
@@ -204,12 +224,24 @@ class _AtHalfEnergy:
     args_from_params: Arguments
 
     def __call__(self, workspace: Workspace, *values: Tensor) -> list[Sequence[Scalar]]:
-        reaction, kinematics = workspace
-        arguments = []
-        for nucleon in (NEUTRON, PROTON):
-            alone = Reaction(reaction.target, nucleon, reaction.relativistic, (nucleon.mass, reaction.masses[1]))
-            arguments.append(self.args_from_params(Workspace(alone, alone.kinematics(kinematics.Elab / 2)), *values))
+        arguments = [
+            self.args_from_params(_at_half_energy(workspace, nucleon), *values) for nucleon in (NEUTRON, PROTON)
+        ]
         return list(zip(*arguments, strict=True))
+
+
+@dataclass(frozen=True)
+class _OfItsProton:
+    function: Function
+
+    def __call__(self, workspace: Workspace, *values: Tensor) -> Scalar:
+        return self.function(_at_half_energy(workspace, PROTON), *values)
+
+
+def _at_half_energy(deuteron: Workspace, nucleon: Nucleus) -> Workspace:
+    reaction, kinematics = deuteron
+    alone = Reaction(reaction.target, nucleon, reaction.relativistic, (nucleon.mass, reaction.masses[1]))
+    return Workspace(alone, alone.kinematics(kinematics.Elab / 2))
 
 
 class _Bound(Observable):
