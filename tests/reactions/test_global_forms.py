@@ -102,9 +102,7 @@ def test_an_ensemble_is_propagated_and_serves_as_a_prior(tmp_path, nested):
     data = tc.Dataset(ANGLES, one, 0.05 * one, meta=PROTONS)
     problem = tc.Problem([tc.Constraint([tc.Comparison(data, ensemble.model())])], priors=[ensemble.prior])
     expected = stats.multivariate_normal(samples.mean(0), np.cov(samples.T)).logpdf(samples[:3])
-    np.testing.assert_allclose(
-        problem.log_prior(samples[:3]), expected, atol=0.02
-    )  # for its slack on tied coefficients
+    np.testing.assert_allclose(problem.log_prior(samples[:3]), expected, atol=0.02)  # for the slack on ties
     (tmp_path / "7/parameters.json").write_text("{}")
     with pytest.raises(tc.InputError, match=r"7/parameters\.json.*lacks"):
         load_ensemble(tmp_path)

@@ -59,6 +59,12 @@ class ElasticXS(Scattering):
     computes_compound = True
     quantities = (*ANGULAR, *LEGENDRE, "sigma_total", "sigma_elastic", "sigma_reaction", *RESONANCE_AVERAGES)
 
+    # Named again, so that the reference lists them here.
+    potential = Scattering.potential
+    moments = Scattering.moments
+    partial_waves = Scattering.partial_waves
+    transmission_table = Scattering.transmission_table
+
     def __init__(
         self,
         quantity: str,

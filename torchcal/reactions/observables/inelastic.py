@@ -91,7 +91,6 @@ class InelasticXS(Measured):
 
     @property
     def level_energy(self) -> float:
-        """That of the level which is measured, in MeV."""
         return self.excitation.level.energy
 
     def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:

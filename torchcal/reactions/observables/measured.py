@@ -61,7 +61,7 @@ class Measured(OpticalModel):
 
     @property
     def level_energy(self) -> float:
-        """That of the level which is measured, in MeV."""
+        # That of the level which is measured, in MeV.
         return 0.0
 
     @property

@@ -63,6 +63,12 @@ class CoupledXS(Scattering):
 
     quantities = ANGULAR + LEGENDRE + INTEGRAL
 
+    # Named again, so that the reference lists them here.
+    potential = Scattering.potential
+    moments = Scattering.moments
+    partial_waves = Scattering.partial_waves
+    transmission_table = Scattering.transmission_table
+
     def __init__(
         self,
         quantity: str,
@@ -106,7 +112,6 @@ class CoupledXS(Scattering):
 
     @property
     def level_energy(self) -> float:
-        """That of the level which is measured, in MeV."""
         return self.rotor.levels[self.level].energy
 
     def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:

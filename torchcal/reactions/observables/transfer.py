@@ -155,7 +155,7 @@ class TransferXS(OpticalModel):
         return BoundState(*(result[..., i][()] for i in range(len(BoundState._fields))))
 
     def radius_of_charge(self, workspace: Workspace) -> float | Function:
-        """The deuteron's is that of its proton."""
+        # A deuteron has that of its proton.
         if workspace.reaction.projectile == PROTON:
             return super().radius_of_charge(workspace)
         radius = super().radius_of_charge(_at_half_energy(workspace, PROTON))
