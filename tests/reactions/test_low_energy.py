@@ -203,5 +203,6 @@ def test_rtol_holds_over_a_random_sweep(count):
 
         ours = predictor()
         grid = ours.grids[0]
-        fine = predictor(step=grid.step / 5, matching_radius=grid.matching_radius + 25, lmax=grid.lmax + 25)
+        radius = min(grid.matching_radius + 25, 200)
+        fine = predictor(step=max(grid.step / 5, radius / 19000), matching_radius=radius, lmax=grid.lmax + 25)
         assert ours()[0] == pytest.approx(fine()[0], rel=1e-3, abs=0), (meta, Elab)
