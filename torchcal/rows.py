@@ -1,5 +1,6 @@
 """The two lowest rungs on which a function of one point runs on many: a loop, and vmap."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
@@ -63,7 +64,7 @@ def loop_advice(label: str, error: BaseException) -> str:
     """`error` is what vmap raised."""
     return (
         f"{label[0].upper()}{label[1:]} runs one row at a time, which is 10 to 50 times slower than a batch "
-        f"({brief(error)[:120]}). To batch it, write torch.where for an `if` on a value, a fixed number of steps for "
+        f"({textwrap.shorten(brief(error), 120, placeholder=' ...')}). To batch it, write torch.where for an `if` on a value, a fixed number of steps for "
         "a `while`, and torch.stack for writes into an array."
     )
 

@@ -208,6 +208,35 @@ def test_reparametrised_sites_are_reported_and_global_state_is_left_alone():
     assert torch.equal(torch.get_rng_state(), before) and torch.get_default_dtype() == torch.float32
 
 
+def test_a_pyro_module_with_a_float32_network():
+    class Bayesian(pyro.nn.PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = pyro.nn.PyroModule[torch.nn.Linear](2, 1, bias=False)
+            self.layer.weight = pyro.nn.PyroSample(dist.Normal(0.0, 2.0).expand([1, 2]).to_event(2))
+            self.noise = pyro.nn.PyroParam(torch.tensor(0.5), constraint=dist.constraints.positive)
+
+        def forward(self):
+            pyro.sample("y", dist.Normal(self.layer(X)[:, 0], self.noise).to_event(1), obs=Y)
+
+    expected = log_joint(lambda: regression(X, Y), {"beta": [0.5, 1.0]})
+    assert log_joint(Bayesian(), {"layer.weight": [0.5, 1.0]}) == pytest.approx(expected, rel=1e-6)
+    assert not pyro.get_param_store().keys()
+
+
+def test_counts_in_numpy_under_a_multinomial_run_in_a_batch():
+    def model():
+        shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+        pyro.sample("counts", dist.Multinomial(10, shares), obs=np.array([7, 0, 3]))
+
+    expected = np.log(2) + stats.multinomial(10, [0.5, 0.25, 0.25]).logpmf([7, 0, 3])
+    assert log_joint(model, {"shares": [0.5, 0.25, 0.25]}) == pytest.approx(expected)
+
+
+def test_forgotten_data_are_noted():
+    assert "this is the prior. If 'y' has data" in PyroSubject(regression, (X,), {}).notes[0]
+
+
 def unit():
     return pyro.sample("a", dist.Normal(0.0, 1.0))
 
@@ -228,6 +257,8 @@ def subsampled():
         (lambda: pyro.sample("y", dist.Poisson(unit().exp()), obs=torch.tensor(-1.0)), "'y' include -1"),
         (lambda: pyro.sample("y", dist.Normal(unit(), 1), obs=torch.tensor(math.nan)), "'y' have a NaN"),
         (lambda: unit() < 0 and pyro.sample("b", dist.Normal(0.0, 1.0)), r"\['b'\] at some points and not at others"),
+        (lambda: regression(X, Y[:, None]), "each would be scored 4 times"),
+        (lambda: pyro.sample("y", dist.Normal(unit() * X[:, 1:], 1.0), obs=Y), "each would be scored 4 times"),
         (lambda x: unit(), "arguments go in args="),
         (lambda: None, "no continuous latent site"),
     ],

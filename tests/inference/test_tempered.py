@@ -11,7 +11,7 @@ from simple import Y_ERR, X, Y, comparison, exact, normal, problem
 
 import torchcal as tc
 from torchcal.inference import convergence
-from torchcal.inference.tempered import annealing, chains, moves
+from torchcal.inference.tempered import agreement, annealing, chains, moves
 from torchcal.inference.tempered import sampler as tempered
 
 QUICK = ("aliased_sinusoid", "six_data_sets")
@@ -177,6 +177,15 @@ def test_mass_against_a_bound_is_noted():
     posterior = tc.sample(problem(comparison(model=tc.Model(hard.straight, params))), seed=0, ess=1000)
     assert posterior.converged
     assert "Note: The posterior has mass against a bound of b (upper, 0), so" in posterior.summary()
+
+
+def test_a_small_distant_mode_needs_more_draws_than_a_long_tail():
+    rng = np.random.default_rng(0)
+    two_modes = rng.normal(size=4000) + 15 * (rng.random(4000) < 0.006)
+    theta = np.column_stack([two_modes, rng.standard_t(3, 4000), rng.lognormal(size=4000)]).reshape(8, 500, 3)
+    assert agreement.has_distant_mode(theta).tolist() == [True, False, False]
+    # Its kurtosis is near 57, so these draws give its width to √(56 / 4 / 4000) = 6%, and 2.5% is asked.
+    assert agreement.width_shortfall(theta, 4000)[0] > 3
 
 
 def test_divergences_name_their_parameter():

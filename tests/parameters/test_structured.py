@@ -130,6 +130,8 @@ def test_a_circular_prior_has_one_turn(prior, bounds, start):
         (lambda mu: tc.Parameter("a", lambda mu: dist.Normal(mu, 1.0)), "needs them in given="),
         (lambda mu: tc.Parameter("a", dist.Normal(0.0, 1.0), given=mu), "is a function of those values"),
         (lambda mu: tc.Parameter("a", lambda mu: stats.norm(mu, 1), given=mu), "torch or Pyro distribution"),
+        (lambda mu: tc.Parameter("a", lambda tau, mu: dist.Normal(mu, tau), given=hyperparameters()), "reorder"),
+        (lambda mu: tc.Parameter("a", lambda mu: dist.Normal(0.0, -mu), given=mu), "zero or negative"),
         (lambda mu: tc.Parameter("a", lambda mu: dist.Poisson(mu), given=mu), "discrete"),
         (lambda mu: tc.Parameter("a", dist.Dirichlet(torch.ones(3))), "set shape="),
         (lambda mu: tc.Parameter("a", dist.Normal(1.7e9, 10.0)), "float32.*SciPy"),

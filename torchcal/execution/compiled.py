@@ -18,6 +18,7 @@ class Compiled(nn.Module):
 
     call_count = 0  # Python calls of users' functions, for each batch
     work_per_row: float = 0  # numbers held for each row, beyond its result
+    solver_work: float = 0  # what a native solver adds to a row's work, in numbers gone through
     fallbacks: Sequence[str] = ()  # why a faster way could not be taken
     loop_advice: Sequence[str] = ()  # for each function that runs one row at a time
 

@@ -20,15 +20,18 @@ def mostly_invalid(theta: np.ndarray, valid: np.ndarray, names: Sequence[str]) -
     column = most_telling(theta, valid)
     return [
         f"The likelihood is zero or undefined at {1 - valid.mean():.1%} of the draws from the prior. {names[column]} "
-        f"decides this most: it was defined from {theta[valid, column].min():.3g} to {theta[valid, column].max():.3g}. "
-        "If the model fails there by mistake, mend it; otherwise bound the prior, since log Z counts that part as zero."
+        f"decides this most: it was defined from {theta[valid, column].min():.3g} to {theta[valid, column].max():.3g} "
+        "among those draws. Unless the data rule that part out, mend the model or bound the prior, since log Z counts "
+        "it as zero."
     ]
 
 
 def against_bounds(theta: np.ndarray, bounds: np.ndarray, names: Sequence[str]) -> list[str]:
     """Names the parameters whose density at a bound is at least half of its mean over their range."""
-    reach = np.ptp(np.quantile(theta, [0.01, 0.99], axis=0), axis=0) / 20
-    near = (np.abs(theta[:, :, None] - bounds) < reach[:, None]).mean(0) > 0.025
+    near = np.zeros(bounds.shape, dtype=bool)
+    for i in np.flatnonzero(np.isfinite(bounds).any(1)):
+        reach = np.ptp(np.quantile(theta[:, i], [0.01, 0.99])) / 20
+        near[i] = (np.abs(theta[:, i, None] - bounds[i]) < reach).mean(0) > 0.025
     found = [f"{names[i]} ({('lower', 'upper')[side]}, {bounds[i, side]:g})" for i, side in np.argwhere(near)]
     if not found:
         return []

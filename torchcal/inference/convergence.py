@@ -44,6 +44,7 @@ class Run:
     log_z_err: float | None = None
     complaints: list[str] = field(default_factory=list)
     mixing: Mixing | None = None  # if the sampler has already worked it out
+    is_void: bool = False  # it stopped before it had real draws, so that diagnostics would only mislead
 
 
 def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:

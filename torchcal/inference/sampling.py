@@ -239,8 +239,9 @@ class _Fit:
             ]
         if self.is_late:
             advice = f"The time ran out. Raise max_seconds={going_on}."
-            if target.ledger.overdrawn:  # some moves were refused for that alone
-                return replace(run, complaints=[advice, *run.complaints])
+            if target.ledger.overdrawn:  # its moves were refused for that alone
+                complaint = f"These are not yet draws of the posterior. {advice}"
+                return Run(run.theta, run.diverging, complaints=[complaint], is_void=True)
             target.ledger.notes = [advice, *target.ledger.notes]
             target.budget = math.inf if self.max_evaluations is None else self.max_evaluations
         elif target.ledger.overdrawn:

@@ -14,7 +14,7 @@ from torchcal.errors import InputError
 from torchcal.parameters.bijection import Bijection, Extent
 from torchcal.parameters.families import Family, Marginals, as_family, is_frozen
 from torchcal.parameters.joint import Joint, LogOf, PriorLike, prior_block
-from torchcal.parameters.screening import refuse_coarse_arguments, refuse_held_values
+from torchcal.parameters.screening import refuse_coarse_arguments, refuse_held_values, refuse_swapped_arguments
 from torchcal.parameters.structured import OntoSupport, Structured, is_structured
 
 Value = TypeVar("Value")
@@ -88,6 +88,8 @@ class Parameter(nn.Module):
                 f"With given=, the prior of {owner} is a function of those values, such as "
                 "lambda mu, tau: dist.Normal(mu, tau)."
             )
+        if self.given and callable(prior):
+            refuse_swapped_arguments(prior, [p.name for p in self.given], owner)
         if self.given or is_structured(prior):
             typical = [as_tensor(p.extent.median).reshape(p.shape) for p in self.given]
             return Structured(cast(Distribution, prior), typical, self.bounds, owner)

@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 from torchcal.errors import InputError
 from torchcal.parameters.centring import Centring, Frames
-from torchcal.parameters.supports import enclosing_box, innermost, onto, plain_support, tensors_in
+from torchcal.parameters.supports import enclosing_box, innermost, is_interval, onto, plain_support, tensors_in
 
 # A lognormal is one too, in the logarithm that its support gives it.
 _LOCATION_SCALE = (
@@ -48,6 +48,7 @@ class Placement:
                 f"{owner} has the distribution {type(innermost(distribution)).__name__}, onto whose support there is "
                 "no smooth map. Sample an unconstrained value, and compute this one from it."
             ) from None
+        self.is_interval = is_interval(support)
         self.columns = slice(start, start + self.free_shape.numel())
         self.is_dependent = any(tensor.requires_grad for tensor in tensors_in(distribution))
         inner = innermost(distribution)

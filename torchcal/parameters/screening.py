@@ -1,5 +1,6 @@
 """Priors that would silently not be what their author meant."""
 
+import inspect
 from collections.abc import Callable
 
 import numpy as np
@@ -25,6 +26,18 @@ def refuse_held_values(prior: object, owner: str) -> None:
             f"The prior of {owner} is built from another parameter, and would be frozen at its present value. Write "
             "tc.Parameter(name, lambda mu, tau: dist.Normal(mu, tau), given=[mu, tau]), or .detach() what is meant "
             "as a constant."
+        )
+
+
+def refuse_swapped_arguments(prior: Callable[..., object], given: list[str], owner: str) -> None:
+    try:
+        arguments = list(inspect.signature(prior).parameters)[: len(given)]
+    except (TypeError, ValueError):  # a built-in function has no signature
+        return
+    if arguments != given and sorted(arguments) == sorted(given):
+        raise InputError(
+            f"The prior of {owner} takes ({', '.join(arguments)}), but given= is ({', '.join(given)}). Values are "
+            "passed by position: reorder one list, or rename the arguments."
         )
 
 

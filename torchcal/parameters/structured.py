@@ -81,6 +81,11 @@ class Structured(nn.Module):
         self.is_looped = False
         self.advice: list[str] = []
         self._probe()
+        if self(self.middle[:1], self.typical).isnan().any():
+            raise InputError(
+                f"The prior of {owner} is not valid where those that it is given have their medians, "
+                f"{self.typical[0, :8].tolist()}. Is a scale zero or negative there?"
+            )
 
     def _probe(self) -> None:
         given = self.typical.expand(2, -1)

@@ -96,9 +96,9 @@ def is_interval(support: constraints.Constraint) -> bool:
 
 def onto(support: constraints.Constraint) -> Transform:
     """Raises NotImplementedError for a support that has no such map."""
-    if support is constraints.lower_cholesky:
+    if isinstance(support, type(constraints.lower_cholesky)):  # a copy of a parameter has a copy of its support
         return _Triangular()
-    if support is constraints.positive_definite:
+    if isinstance(support, type(constraints.positive_definite)):
         return distributions.ComposeTransform([_Triangular(), _Gram()])
     return biject_to(support)
 

@@ -1,8 +1,7 @@
 """Trains a guide by Pyro's `SVI`, with a falling learning rate, until the ELBO stops rising."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyro
@@ -13,18 +12,10 @@ from torch import Tensor
 from torchcal.inference.request import Request
 from torchcal.inference.targets.of_pyro.running import Site
 from torchcal.inference.targets.target import Target
-from torchcal.modes import exclusive
 
 _MOST_ROUNDS = 100
 _HALVINGS = 4  # of the learning rate, once for each round without progress
 _LEAST_PROGRESS = 0.002
-
-
-@contextmanager
-def own_param_store() -> Iterator[None]:
-    """What Pyro's global store gains in this block is forgotten afterwards."""
-    with exclusive(), (store := pyro.get_param_store()).scope(store.get_state()):
-        yield
 
 
 def negative_elbo(target: Target, z: Tensor, log_guide: Tensor) -> Tensor:

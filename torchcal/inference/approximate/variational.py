@@ -17,9 +17,10 @@ from torchcal.errors import InputError
 from torchcal.inference.approximate import autoguides
 from torchcal.inference.approximate.importance import corrected, transported
 from torchcal.inference.approximate.laplace import peaks
-from torchcal.inference.approximate.training import negative_elbo, own_param_store, train
+from torchcal.inference.approximate.training import negative_elbo, train
 from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
+from torchcal.inference.targets.of_pyro.running import own_param_store
 from torchcal.inference.targets.target import Target
 from torchcal.modes import default_dtype
 from torchcal.problem.validity import where_finite

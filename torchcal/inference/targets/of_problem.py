@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
+from torchcal.execution import Compiled
 from torchcal.execution.failures import Fallible
 from torchcal.inference.targets.subject import Reported, Subject
 from torchcal.linalg.indexing import joined
@@ -34,8 +35,12 @@ class ProblemSubject(Subject):
         self.ndim = self.hierarchy.ndim if self.hierarchy else problem.ndim
         self.like = problem.probes
         self.bounds = problem.bounds
+        self.shaped = np.zeros(problem.ndim, dtype=bool)
+        for level in prior.levels:
+            self.shaped[level.columns] = not level.block.is_interval
         self.chunk_rows = problem.chunk_rows
-        self.work = problem.ndim + sum(map(len, problem.constraints))
+        solver_work = sum(module.solver_work for module in problem.modules() if isinstance(module, Compiled))
+        self.work = problem.ndim + sum(map(len, problem.constraints)) + solver_work
         self.differentiable = problem.differentiable
         self.solvers = [module for module in problem.modules() if isinstance(module, Fallible)]
         self.has_solvers = bool(self.solvers)

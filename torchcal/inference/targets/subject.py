@@ -34,6 +34,7 @@ class Subject(ABC):
     ndim: int  # of z
     like: Tensor  # has the device and the dtype
     bounds: np.ndarray  # (columns of θ, 2), which are equal for one that cannot vary
+    shaped: np.ndarray  # for each column of θ, whether its bounds only follow from a support such as a simplex
     chunk_rows: int  # how many are best evaluated at once
     work: float  # about how many numbers one row's evaluation goes through
     overhead: float = 1e-3  # about how many seconds of a gradient go on Python, whatever the rows

@@ -28,10 +28,18 @@ def width_shortfall(theta: np.ndarray, ess: float) -> np.ndarray:
     moments, kurtosis = _batch_moments(theta)
     halves = moments[:, :, 1].reshape(-1, theta.shape[-1])
     independent = (kurtosis - 1) / 4
-    allowed = np.where(has_distant_mode(theta), _WIDTH_VARIANCE, np.maximum(_WIDTH_VARIANCE, independent))
-    # The few visits to such a mode make the batches' spread noisy, and too low just when the width is.
-    variance = np.maximum(halves.var(0, ddof=1) / len(halves), independent / (theta.size / theta.shape[-1]))
-    return variance / (allowed / ess)
+    variance = halves.var(0, ddof=1) / len(halves)
+    # The few visits to such a mode make the batches' spread too low just when the width is.
+    between_populations = np.ptp(moments[:, :, 1].mean(1), axis=0) ** 2 / 4
+    cautious = np.max([variance, between_populations, independent * theta.shape[-1] / theta.size], axis=0)
+    usual = variance / np.maximum(_WIDTH_VARIANCE, independent)
+    return ess * np.where(has_distant_mode(theta), cautious / _WIDTH_VARIANCE, usual)
+
+
+def in_distant_mode(rows: np.ndarray) -> np.ndarray:
+    """Which of these draws lie far out in a column that has one."""
+    own = rows[:, has_distant_mode(rows)]
+    return (np.abs(own - np.median(own, 0)) > _DISTANT * own.std(0)).any(1)
 
 
 def has_distant_mode(theta: np.ndarray) -> np.ndarray:
@@ -42,9 +50,10 @@ def has_distant_mode(theta: np.ndarray) -> np.ndarray:
     for u in (standardised, -standardised):
         for column in np.flatnonzero((u > _DISTANT).any(0)):
             far = np.unique(u[u[:, column] > _DISTANT / 2, column])  # a chain that stuck is one visit
-            distance = np.median(far[far > _DISTANT])
+            kurtosis = np.cumsum(far**4)
+            distance = far[np.searchsorted(kurtosis, kurtosis[-1] / 2)]  # in a tail, that of one of the last few
             (on_the_way, _, there), _ = np.histogram(far / distance, [0.5, 0.75, 0.8, 1.2])
-            found[column] |= there >= _FEWEST_VISITS and on_the_way < there / 2
+            found[column] |= distance > _DISTANT and there >= _FEWEST_VISITS and on_the_way < there
     return found
 
 

@@ -34,6 +34,7 @@ from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
+from torchcal.inference.tempered.agreement import in_distant_mode
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.from_start import BatchFromStart
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
@@ -262,13 +263,16 @@ class Tempered:
             return Finished(review.runs)
 
         # Chains linger where the mixture is thin, so their draws teach it just what it lacks.
-        is_slow = review.slowness > schedule.shortfall_for_refit
+        # For a small distant mode they must first have run long enough to have some draws in it.
+        can_forecast = length >= schedule.length_for_forecast * phase.ideal_length
+        is_slow = review.slowness > schedule.shortfall_for_refit or (
+            can_forecast and review.shortfall > max(schedule.shortfall_for_refit, review.slowness)
+        )
         if is_slow and phase.round.refits < schedule.most_refits and self._affords_refit():
             this_round = replace(phase.round, refits=phase.round.refits + 1)
             return _refining(_taught(history, self._lesson(phase.chains)), this_round, phase.populations)
 
         # At this rate they would never get there.
-        can_forecast = length >= schedule.length_for_forecast * phase.ideal_length
         if can_forecast and length * review.shortfall > schedule.hopeless_length * phase.ideal_length:
             return Finished(review.runs)
 
@@ -276,8 +280,14 @@ class Tempered:
         return replace(phase, goal=math.ceil(length * growth))
 
     def _lesson(self, chains: Chains) -> Tensor:
-        """(populations, points, ndim): a selection of each population's draws."""
-        return _thinned(torch.cat(chains.z, 2).flatten(1, 2), self.schedule.most_fitted_points)
+        """(populations, points, ndim): a selection of each population's draws, with extra ones of any small mode."""
+        draws = torch.cat(chains.z, 2).flatten(1, 2)
+        lesson = _thinned(draws, self.schedule.most_fitted_points)
+        places = np.arange(0, lesson.shape[1], self.schedule.lesson_rows_per_distant_draw)
+        for own, taught in zip(draws, lesson, strict=True):
+            if len(distant := np.flatnonzero(in_distant_mode(as_numpy(own)))):
+                taught[places] = own[distant[np.linspace(0, len(distant) - 1, len(places), dtype=int)]]
+        return lesson
 
     def _mixture_of(self, z: Tensor) -> Mixture:
         z = _thinned(z, max(self.schedule.most_fitted_points, self.schedule.fitted_points_per_dimension * self.ndim))

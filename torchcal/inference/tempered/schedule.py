@@ -67,6 +67,7 @@ class Schedule:
     # When the chains mix too slowly, the mixture is fitted again, to their draws.
     shortfall_for_refit: float = 4.0
     most_refits: int = 2
+    lesson_rows_per_distant_draw: int = 5  # so that a small mode gets a component of its own
     cost_of_a_refit: float = 0.5  # over all that went before it
     refit_evaluations_per_ess: float = 6.0  # and at least this many
     length_after_refit: float = 1.5  # the next chains run this much longer before their first review

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -43,7 +44,7 @@ class Runner:
 
     def run(self, choose: Choose) -> None:
         """Under whatever handlers are active."""
-        with _Chooser(choose, self.params):
+        with own_param_store(), _Chooser(choose, self.params):
             self.model(*copied(self.args), **copied(self.kwargs))
 
 
@@ -58,6 +59,13 @@ def isolated() -> Iterator[None]:
         poutine.block(),
         _Accommodating(),
     ):
+        yield
+
+
+@contextmanager
+def own_param_store() -> Iterator[None]:
+    """What Pyro's global store gains in this block is forgotten afterwards."""
+    with exclusive(), (store := pyro.get_param_store()).scope(store.get_state()):
         yield
 
 
@@ -95,16 +103,13 @@ class _Chooser(Messenger):
             raise InputError(f"The site {name!r} has {site['fn']!r}, which is not a torch or Pyro distribution.")
         elif site["value"] is None and not is_computed(site):
             site["value"] = self.choose(site)
+        elif site["value"] is not None and not isinstance(site["value"], Tensor):
+            site["value"] = torch.as_tensor(np.array(site["value"]))
 
     def _pyro_param(self, site: Site) -> None:
         name = site["name"]
         if name not in self.params:
-            store = pyro.get_param_store()
-            is_stored = name in store
-            value = site["fn"](*site["args"], **site["kwargs"])
-            self.params[name] = value.detach().to(torch.float64)
-            if not is_stored:
-                del store[name]
+            self.params[name] = site["fn"](*site["args"], **site["kwargs"]).detach().to(torch.float64)
         site["value"] = self.params[name]
 
 

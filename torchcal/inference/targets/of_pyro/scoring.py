@@ -86,7 +86,8 @@ def _log_prob(distribution: Distribution, value: Tensor, is_observed: bool, mask
         return torch.where(mask, result, 0.0) if isinstance(mask, Tensor) else result
 
     distribution = _compact(distribution)
-    result = distribution.log_prob(value)
+    is_multinomial = type(distribution).log_prob is distributions.Multinomial.log_prob
+    result = _multinomial(distribution.logits, value) if is_multinomial else distribution.log_prob(value)  # type: ignore[attr-defined]
     if is_observed and any(isinstance(edge, Tensor) for edge in edges(_support(distribution))):
         lower, upper = edges(_support(distribution))
         result = result.masked_fill((value < lower) | (value > upper), -torch.inf)
@@ -96,6 +97,13 @@ def _log_prob(distribution: Distribution, value: Tensor, is_observed: bool, mask
             lower, upper = edges(constraint)
             result = result + torch.where((argument < lower) | (argument > upper), torch.nan, 0.0)
     return result
+
+
+def _multinomial(logits: Tensor, counts: Tensor) -> Tensor:
+    """torch's own writes through a mask, which vmap cannot follow."""
+    counts = counts.to(logits)
+    powers = torch.where(counts > 0, logits, 0.0) * counts
+    return (counts.sum(-1) + 1).lgamma() + (powers - (counts + 1).lgamma()).sum(-1)
 
 
 def _support(distribution: Distribution) -> constraints.Constraint:

@@ -49,6 +49,10 @@ class PyroSubject(Subject):
         self.centrable = np.concatenate([np.full(p.size, p.is_centrable) for p in placements])
         self.joint_columns = np.empty(0, dtype=np.int64)
         self.notes: list[str] = []
+        if set(sites) == {*self.placements, *self.survey.discrete, *self.survey.computed}:
+            last = [*self.placements][-1]
+            self.notes.append(f"No site is observed, so this is the prior. If {last!r} has data, pass them.")
+        self.shaped = np.concatenate([np.full(p.shape.numel(), not p.is_interval) for p in placements])
         if self.runner.params:
             self.notes.append(f"The pyro.param sites {list(self.runner.params)[:8]} are held at their values.")
 

@@ -52,6 +52,7 @@ class Survey:
 
     def _check_observations(self, name: str, site: Site) -> None:
         value = site["value"]
+        _refuse_crossed_shapes(site)
         if value.requires_grad:  # it is computed from latent sites
             return
         is_used = torch.ones_like(value, dtype=torch.bool)
@@ -76,6 +77,22 @@ class Survey:
             lower = torch.as_tensor(edges(support)[0]).max().nan_to_num(neginf=0)
             valid = value.expand(is_valid.shape)[is_valid]
             self.stand_ins[name] = (is_valid, valid[0] if len(valid) else lower.to(value))
+
+
+def _refuse_crossed_shapes(site: Site) -> None:
+    """A column against a row would silently score every observation against every prediction."""
+    own = site["value"].shape[: site["value"].ndim - site["fn"].event_dim]
+    batch = site["fn"].batch_shape
+    whole = torch.broadcast_shapes(own, batch)
+    plates = {frame.dim for frame in site["cond_indep_stack"] if frame.vectorized}
+    is_repeated = [whole[d] > 1 and (d < -len(own) or own[d] == 1) for d in range(-len(whole), 0)]
+    is_undeclared = [whole[d] > 1 and d not in plates for d in range(-len(whole), 0)]
+    if own.numel() > 1 and any(is_repeated) and any(is_undeclared):
+        raise InputError(
+            f"The observations of {site['name']!r} have the batch shape {tuple(own)}, and their distribution "
+            f"{tuple(batch)}, so each would be scored {whole.numel() // own.numel()} times. Give both one shape, as "
+            "by squeeze(-1). If this is meant, declare each dimension by a plate."
+        )
 
 
 def _require_enumerable(site: Site) -> None:
