@@ -3,7 +3,6 @@
 import math
 
 import gpytorch
-import numpy as np
 import pyro
 import pytest
 import torch
@@ -28,6 +27,18 @@ def test_mapped_values_are_told_from_plain_ones_and_can_be_read():
     torch.vmap(look)(torch.arange(3.0))
     assert seen == {"outside": False, "inside": True, "x": True, "other": False, "values": [0, 1, 2]}
     assert not internals.is_transforming()
+
+
+def test_vmap_is_told_from_other_transforms():
+    seen = [internals.is_only_mapping()]
+
+    def look(x):
+        seen.append(internals.is_only_mapping())
+        return x
+
+    torch.vmap(look)(torch.ones(2))
+    torch.vmap(torch.func.grad(look))(torch.ones(2))
+    assert seen == [True, True, False]
 
 
 def test_torch_exports_its_parallel_loop():
@@ -75,14 +86,20 @@ def test_a_transformed_gpytorch_prior_is_recognised():
     assert not internals.has_transform(gpytorch.priors.NormalPrior(0.0, 1.0))
 
 
-def test_a_dormand_prince_step_and_its_interpolant_follow_an_exponential():
-    start = torch.ones(1, dtype=torch.float64)
-    method = internals.DormandPrince(start)
-    end, slope, error, stages = method.unit_step(lambda _, y: y / 10, start, start / 10)
-    np.testing.assert_allclose([end.item(), 10 * slope.item()], math.exp(0.1), atol=1e-9)  # of order 0.1⁶ / 3600
-    assert 0 < error.abs() < 1e-7
-    middle = sum(c * 0.5**power for power, c in enumerate(method.interpolant(start, end, stages)))
-    np.testing.assert_allclose(middle, math.exp(0.05), atol=1e-7)
+def test_a_mode_sees_operators_unless_it_is_left():
+    class Listing(internals.OperatorMode):
+        def handle(self, operator, args, kwargs):
+            seen.append(operator)
+            return operator(*args, **kwargs)
+
+    seen, x = [], torch.ones(2)
+    with Listing():
+        torch.nn.functional.silu(x)
+        with internals.outside_modes():
+            x.exp()
+    assert seen == [torch.ops.aten.silu.default]
+    assert internals.argument_names(seen[0]) == ["self"]
+    torch.testing.assert_close(internals.decomposition(seen[0])(x), x.sigmoid())
 
 
 def test_writes_operators_and_the_jit_are_seen_for_what_they_are():
