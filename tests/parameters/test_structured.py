@@ -96,6 +96,15 @@ def test_a_simplex_is_fitted_and_has_a_mode():
     assert problem.log_prior([0.5, 0.5, 0.5]) == -np.inf
 
 
+def test_what_takes_z_for_theta_refuses_a_hierarchy():
+    mu, tau = hyperparameters()
+    problem = problem_of(tc.Parameter("a", dist.Normal, given=[mu, tau]))
+    with pytest.raises(tc.InputError, match="given="):
+        tc.empirical_bayes(problem, [tau])
+    with pytest.raises(tc.InputError, match="given="):
+        tc.sample_together([problem], fixed={mu: np.zeros(1)})
+
+
 def test_a_held_value_stays_on_its_support_and_is_saved():
     w, other = (tc.Parameter("w", dist.Dirichlet(torch.ones(3)), shape=3) for _ in range(2))
     w.assign([0.25, 0.25, 0.5])

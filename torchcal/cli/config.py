@@ -26,7 +26,7 @@ class Config(pydantic.BaseModel, extra="forbid"):
     problem: str  # file.py:function or module:function
     arguments: dict[str, Any] = {}
     directory: str = "."  # where the problem is built and run, from the config's folder
-    method: str = "tempered"
+    method: str = "auto"
     ess: pydantic.PositiveFloat = 4000
     seed: pydantic.NonNegativeInt | None = None
     chains: pydantic.PositiveInt | None = None
