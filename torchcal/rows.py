@@ -64,8 +64,8 @@ def loop_advice(label: str, error: BaseException) -> str:
     """`error` is what vmap raised."""
     return (
         f"{label[0].upper()}{label[1:]} runs one row at a time, which is 10 to 50 times slower than a batch "
-        f"({textwrap.shorten(brief(error), 120, placeholder=' ...')}). To batch it, write torch.where for an `if` on a value, a fixed number of steps for "
-        "a `while`, and torch.stack for writes into an array."
+        f"({textwrap.shorten(brief(error), 120, placeholder=' ...')}). To batch it, write torch.where for an `if` on "
+        "a value, a fixed number of steps for a `while`, and torch.stack for writes into an array."
     )
 
 

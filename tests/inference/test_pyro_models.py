@@ -233,6 +233,14 @@ def test_counts_in_numpy_under_a_multinomial_run_in_a_batch():
     assert log_joint(model, {"shares": [0.5, 0.25, 0.25]}) == pytest.approx(expected)
 
 
+def test_a_distribution_that_fills_an_array_runs_in_a_batch():
+    def model():
+        pyro.sample("y", dist.OrderedLogistic(unit(), torch.tensor([-1.0, 2.0])), obs=torch.tensor(1))
+
+    expected = stats.norm.logpdf(0.5) + np.log(special.expit(1.5) - special.expit(-1.5))
+    assert log_joint(model, {"a": 0.5}) == pytest.approx(expected)
+
+
 def test_forgotten_data_are_noted():
     assert "this is the prior. If 'y' has data" in PyroSubject(regression, (X,), {}).notes[0]
 

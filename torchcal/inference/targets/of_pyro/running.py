@@ -1,7 +1,7 @@
 """Runs a Pyro model as its author wrote it, with values of our choosing at its latent sites."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchcal.copies import copied
 from torchcal.errors import InputError
+from torchcal.internals import is_mapped
 from torchcal.modes import default_dtype, exclusive, unvalidated
 from torchcal.parameters.supports import innermost
 
@@ -32,6 +33,7 @@ class Runner:
         self.args = tuple(args)
         self.kwargs = dict(kwargs)
         self.params: dict[str, Tensor] = {}  # the values at which `pyro.param` sites are held
+        self.fills_arrays = False  # whether it writes varying values into arrays that it makes
 
     def __call__(self, choose: Choose, enumerate_from: int | None = None) -> dict[str, Site]:
         """`enumerate_from` is the first dimension, counted from the right, that no site uses."""
@@ -44,7 +46,14 @@ class Runner:
 
     def run(self, choose: Choose) -> None:
         """Under whatever handlers are active."""
-        with own_param_store(), _Chooser(choose, self.params):
+        arrays = _MappedArrays()
+
+        def watched(site: Site) -> Tensor | None:
+            if (value := choose(site)) is not None and is_mapped(value):
+                arrays.like = value
+            return value
+
+        with own_param_store(), _Chooser(watched, self.params), arrays if self.fills_arrays else nullcontext():
             self.model(*copied(self.args), **copied(self.kwargs))
 
 
@@ -135,6 +144,20 @@ class _Accommodating(TorchFunctionMode):
             args = (*args[:kept], *map(_widened, args[kept:]))
             kwargs = {name: value if name == "out" else _widened(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)
+
+
+class _MappedArrays(TorchFunctionMode):
+    """Gives each row of a batch its own copy of a new array, since vmap cannot write rows into a shared one."""
+
+    like: Tensor | None = None  # any value that vmap maps over
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        if self.like is not None and func in (torch.zeros, torch.ones, torch.empty) and result.is_floating_point():
+            return result + self.like.new_zeros(result.shape)
+        return result
 
 
 def _is_tensor(value: object) -> bool:

@@ -99,6 +99,10 @@ class PyroSubject(Subject):
                 "pyro.sample, put networks in eval() mode, and change no array outside the model."
             )
         try:
+            try:
+                self.log_densities(z, centring)
+            except RuntimeError:  # perhaps it fills an array, as Pyro's own OrderedLogistic does
+                self.runner.fills_arrays = True
             batch = torch.stack(self.log_densities(z, centring), 1)
             if self.differentiable and not torch.allclose(batch, one_by_one[:, :2], rtol=1e-6, equal_nan=True):
                 raise ValueError("in a batch it gives another density")
@@ -108,6 +112,7 @@ class PyroSubject(Subject):
                 raise ValueError("it writes over values that its gradient needs")
         except Exception as error:
             self.is_looped = True
+            self.runner.fills_arrays = False
             self.notes.append(loop_advice("the model", error))
         if self.is_looped and self.differentiable:
             require_whole_gradient(
