@@ -96,6 +96,15 @@ def test_a_simplex_is_fitted_and_has_a_mode():
     assert problem.log_prior([0.5, 0.5, 0.5]) == -np.inf
 
 
+def test_what_takes_z_for_theta_refuses_a_hierarchy():
+    mu, tau = hyperparameters()
+    problem = problem_of(tc.Parameter("a", dist.Normal, given=[mu, tau]))
+    with pytest.raises(tc.InputError, match="given="):
+        tc.empirical_bayes(problem, [tau])
+    with pytest.raises(tc.InputError, match="given="):
+        tc.sample_together([problem], fixed={mu: np.zeros(1)})
+
+
 def test_a_held_value_stays_on_its_support_and_is_saved():
     w, other = (tc.Parameter("w", dist.Dirichlet(torch.ones(3)), shape=3) for _ in range(2))
     w.assign([0.25, 0.25, 0.5])
@@ -130,6 +139,8 @@ def test_a_circular_prior_has_one_turn(prior, bounds, start):
         (lambda mu: tc.Parameter("a", lambda mu: dist.Normal(mu, 1.0)), "needs them in given="),
         (lambda mu: tc.Parameter("a", dist.Normal(0.0, 1.0), given=mu), "is a function of those values"),
         (lambda mu: tc.Parameter("a", lambda mu: stats.norm(mu, 1), given=mu), "torch or Pyro distribution"),
+        (lambda mu: tc.Parameter("a", lambda tau, mu: dist.Normal(mu, tau), given=hyperparameters()), "reorder"),
+        (lambda mu: tc.Parameter("a", lambda mu: dist.Normal(0.0, -mu), given=mu), "zero or negative"),
         (lambda mu: tc.Parameter("a", lambda mu: dist.Poisson(mu), given=mu), "discrete"),
         (lambda mu: tc.Parameter("a", dist.Dirichlet(torch.ones(3))), "set shape="),
         (lambda mu: tc.Parameter("a", dist.Normal(1.7e9, 10.0)), "float32.*SciPy"),

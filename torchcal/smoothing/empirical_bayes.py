@@ -85,9 +85,7 @@ def empirical_bayes(
     if problem.probes.dtype != torch.float64 or problem.probes.device.type != "cpu":
         raise InputError('empirical_bayes runs in float64 on the CPU. Call problem.to("cpu", torch.float64).')
     if problem.prior.levels:
-        raise InputError(
-            "empirical_bayes takes no parameter with given=, or with a prior that is no box. Use tc.sample."
-        )
+        raise InputError("empirical_bayes takes no parameter with given=, or on a support such as a simplex.")
     params = unique(as_parameters(params))
     if not params or any(p.shape.numel() != 1 for p in params) or max_rounds < 1:
         raise InputError(

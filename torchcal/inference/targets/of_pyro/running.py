@@ -1,9 +1,10 @@
 """Runs a Pyro model as its author wrote it, with values of our choosing at its latent sites."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchcal.copies import copied
 from torchcal.errors import InputError
+from torchcal.internals import is_mapped
 from torchcal.modes import default_dtype, exclusive, unvalidated
 from torchcal.parameters.supports import innermost
 
@@ -31,6 +33,7 @@ class Runner:
         self.args = tuple(args)
         self.kwargs = dict(kwargs)
         self.params: dict[str, Tensor] = {}  # the values at which `pyro.param` sites are held
+        self.fills_arrays = False  # whether it writes varying values into arrays that it makes
 
     def __call__(self, choose: Choose, enumerate_from: int | None = None) -> dict[str, Site]:
         """`enumerate_from` is the first dimension, counted from the right, that no site uses."""
@@ -43,7 +46,14 @@ class Runner:
 
     def run(self, choose: Choose) -> None:
         """Under whatever handlers are active."""
-        with _Chooser(choose, self.params):
+        arrays = _MappedArrays()
+
+        def watched(site: Site) -> Tensor | None:
+            if (value := choose(site)) is not None and is_mapped(value):
+                arrays.like = value
+            return value
+
+        with own_param_store(), _Chooser(watched, self.params), arrays if self.fills_arrays else nullcontext():
             self.model(*copied(self.args), **copied(self.kwargs))
 
 
@@ -58,6 +68,13 @@ def isolated() -> Iterator[None]:
         poutine.block(),
         _Accommodating(),
     ):
+        yield
+
+
+@contextmanager
+def own_param_store() -> Iterator[None]:
+    """What Pyro's global store gains in this block is forgotten afterwards."""
+    with exclusive(), (store := pyro.get_param_store()).scope(store.get_state()):
         yield
 
 
@@ -95,16 +112,13 @@ class _Chooser(Messenger):
             raise InputError(f"The site {name!r} has {site['fn']!r}, which is not a torch or Pyro distribution.")
         elif site["value"] is None and not is_computed(site):
             site["value"] = self.choose(site)
+        elif site["value"] is not None and not isinstance(site["value"], Tensor):
+            site["value"] = torch.as_tensor(np.array(site["value"]))
 
     def _pyro_param(self, site: Site) -> None:
         name = site["name"]
         if name not in self.params:
-            store = pyro.get_param_store()
-            is_stored = name in store
-            value = site["fn"](*site["args"], **site["kwargs"])
-            self.params[name] = value.detach().to(torch.float64)
-            if not is_stored:
-                del store[name]
+            self.params[name] = site["fn"](*site["args"], **site["kwargs"]).detach().to(torch.float64)
         site["value"] = self.params[name]
 
 
@@ -130,6 +144,20 @@ class _Accommodating(TorchFunctionMode):
             args = (*args[:kept], *map(_widened, args[kept:]))
             kwargs = {name: value if name == "out" else _widened(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)
+
+
+class _MappedArrays(TorchFunctionMode):
+    """Gives each row of a batch its own copy of a new array, since vmap cannot write rows into a shared one."""
+
+    like: Tensor | None = None  # any value that vmap maps over
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        if self.like is not None and func in (torch.zeros, torch.ones, torch.empty) and result.is_floating_point():
+            return result + self.like.new_zeros(result.shape)
+        return result
 
 
 def _is_tensor(value: object) -> bool:
