@@ -128,12 +128,3 @@ def test_what_it_cannot_choose_is_refused():
     ]:
         with pytest.raises(tc.InputError, match=message):
             tc.empirical_bayes(tc.Problem([tc.Constraint([comparison(model, X)], terms, **settings)]), params)
-
-
-def test_a_prior_with_levels_is_refused():
-    top = tc.Parameter("top", stats.norm())
-    slope = tc.Parameter("slope", lambda top: torch.distributions.Normal(top, 1.0), given=[top])
-    size = tc.Parameter("log_size", stats.norm())
-    comparison = tc.Comparison(tc.Dataset([1, 2], [1, 2], 0.1), tc.Model(lambda x, m: m * x, [slope]))
-    with pytest.raises(tc.InputError, match="given="):
-        tc.empirical_bayes(tc.Problem(tc.Constraint(comparison, [tc.terms.offset(size)])), size)

@@ -84,10 +84,6 @@ def empirical_bayes(
         raise InputError(f"Expected a Problem, not {type(problem).__name__}. Build it with tc.Problem([constraint]).")
     if problem.probes.dtype != torch.float64 or problem.probes.device.type != "cpu":
         raise InputError('empirical_bayes runs in float64 on the CPU. Call problem.to("cpu", torch.float64).')
-    if problem.prior.levels:
-        raise InputError(
-            "empirical_bayes takes no parameter with given=, or with a prior that is no box. Use tc.sample."
-        )
     params = unique(as_parameters(params))
     if not params or any(p.shape.numel() != 1 for p in params) or max_rounds < 1:
         raise InputError(
