@@ -241,6 +241,16 @@ def test_a_distribution_that_fills_an_array_runs_in_a_batch():
     assert log_joint(model, {"a": 0.5}) == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_new_counts_follow_their_own_draws():
+    def model():
+        share = pyro.sample("share", dist.Beta(1.0, 1.0))
+        pyro.sample("y", dist.Binomial(torch.tensor([10.0, 20.0]), share).to_event(1), obs=torch.ones(2))
+
+    shares = torch.tensor([[[0.0], [1.0], [0.0]]], dtype=torch.float64)
+    assert PyroSubject(model, (), {}).reported(shares, 0).predictive["y"].tolist() == [[[0, 0], [10, 20], [0, 0]]]
+
+
 def test_forgotten_data_are_noted():
     assert "this is the prior. If 'y' has data" in PyroSubject(regression, (X,), {}).notes[0]
 

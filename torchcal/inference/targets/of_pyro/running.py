@@ -134,6 +134,8 @@ class _Accommodating(TorchFunctionMode):
         if func is torch.linalg.cholesky:  # which raises for all rows if one fails
             factor, failure = torch.linalg.cholesky_ex(*args, **kwargs)
             return factor.masked_fill((failure != 0)[..., None, None], torch.nan)
+        if func is torch.binomial and len(args) == 2:  # which warns if vmap maps the probabilities alone
+            return func(args[0].double() + 0 * args[1], args[1].double())
         if func is Tensor.float and args[0].dtype == torch.float64:
             return args[0]
         # Data are usually float32. Beside a float64 value they would either raise, or round the result.
