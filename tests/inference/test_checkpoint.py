@@ -11,6 +11,7 @@ from simple import Y, comparison, exact, normal, problem
 
 import torchcal as tc
 from torchcal.cli import main
+from torchcal.cli.config import Config
 from torchcal.inference import checkpoint
 
 
@@ -169,7 +170,7 @@ def project(tmp_path, monkeypatch):
 
 def assert_as_if_run_plainly(project):
     result = tc.Posterior.load("runs/line/posterior.nc")
-    plain = tc.sample(tc.cli.config.Config.read(project / "line.yaml").build(), seed=result.seed, ess=500)
+    plain = tc.sample(Config.read(project / "line.yaml").build(), seed=result.seed, ess=500)
     np.testing.assert_allclose(result.samples, plain.samples, rtol=1e-9)
 
 
