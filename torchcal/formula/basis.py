@@ -154,6 +154,7 @@ class Basis(nn.Module):
 
     @property
     def is_intercept(self) -> bool:
+        """Whether it is the constant term."""
         return not (self.numeric_columns or self.groupings)
 
     @property

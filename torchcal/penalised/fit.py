@@ -180,7 +180,9 @@ def search(
     return selection.Selection(point, point.gradient, 0, [])
 
 
-def reported(chosen: selection.Selection, inputs: tuple[object, ...] = (), *, is_estimated: bool = True) -> Fit:
+def reported(
+    chosen: selection.Selection, inputs: tuple[object, ...] = (), *, is_estimated: bool = True, integrates: bool = True
+) -> Fit:
     """The fit in the columns of X. A λ that `is_estimated` has an uncertainty, and one that was given has none."""
     point = chosen.point
     design = point.design
@@ -202,7 +204,7 @@ def reported(chosen: selection.Selection, inputs: tuple[object, ...] = (), *, is
         return CoefficientCovariance(local, Q @ spread.root.numpy()[design.slot]).scaled(point.scale)
 
     narrow = Spread(factor.block_inverse, factor.root())
-    wide = widened(point, factor) if is_estimated and len(point.rho) else narrow
+    wide = widened(point, factor, integrates) if is_estimated and len(point.rho) else narrow
     information = point.penalties.added_to(factor.matrix, -point.lam)
     conditional = covariance(narrow)
     return Fit(

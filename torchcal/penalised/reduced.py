@@ -74,10 +74,13 @@ class Step(NamedTuple):
     information: Tensor
     chosen: Selection
 
-    def covariance(self, unconditional: bool = True) -> Tensor:
-        """Dense: with the uncertainty of λ, taken as estimated from these data, or else given λ."""
+    def covariance(self, unconditional: bool = True, integrates: bool = True) -> Tensor:
+        """Dense: with the uncertainty of λ, taken as estimated from these data, or else given λ.
+
+        `integrates` is as for `uncertainty.widened`.
+        """
         with torch.no_grad():
-            fit = reported(self.chosen) if unconditional else self.fit
+            fit = reported(self.chosen, integrates=integrates) if unconditional else self.fit
         return as_tensor(fit.covariance(unconditional).dense())
 
 

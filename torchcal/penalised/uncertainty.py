@@ -41,8 +41,11 @@ class Spread(NamedTuple):
         return float((self.blocks * matrix.blocks).sum() + of_atoms + (shared * (matrix.corner @ shared)).sum())
 
 
-def widened(point: Point, factor: Factor) -> Spread:
-    """`factor` is of the penalised information at this `point`, which minimises the score."""
+def widened(point: Point, factor: Factor, integrates: bool = True) -> Spread:
+    """`factor` is of the penalised information at this `point`, which minimises the score.
+
+    Unless it `integrates`, every λ is expanded.
+    """
     penalties = point.penalties
     nothing = factor.matrix.zeros()
     inverse = factor.block_inverse
@@ -61,7 +64,7 @@ def widened(point: Point, factor: Factor) -> Spread:
     hessian = _hessian(point, joint)
     is_expanded = torch.ones(len(joint), dtype=torch.bool)
     for i, direction in enumerate(joint):
-        if hessian[i, i] < _IN_DOUBT and _is_alone_on_border(point, direction):
+        if integrates and hessian[i, i] < _IN_DOUBT and _is_alone_on_border(point, direction):
             stretch += _integrated(point, factor, direction)
             is_expanded[i] = False
 

@@ -201,6 +201,8 @@ class ChartLikelihood(Reducible):
 
     def solution(self, maximum: Maximum) -> Solution:
         size = self.design.size
-        given, unconditional = (maximum.last.covariance(flag)[:size, :size] for flag in (False, True))
+        given = maximum.last.covariance(unconditional=False)[:size, :size]
+        # Most of a chart's λ are rightly infinite. A broad prior on each would blur the density of new responses.
+        unconditional = maximum.last.covariance(integrates=False)[:size, :size]
         log_lambda = as_numpy(maximum.last.fit.log_lambda)
         return Solution(maximum.coef, given, log_lambda, self.edf(maximum), maximum.messages, unconditional)
