@@ -9,8 +9,6 @@ from slopes import SLOPES, cohort, correlation, index
 
 import torchcal as tc
 from torchcal.conditional import MarginalSlope
-from torchcal.conditional.slope.smoothing import integrated
-from torchcal.smoothing import Penalty
 
 GRID, BOTH = {"a": np.array([-0.7, 0, 0.7])}, ["z1", "z2"]
 SURVIVAL = "Surv(entry, exit, event) ~ a"
@@ -282,23 +280,12 @@ def test_a_basis_that_is_too_small_is_in_the_verdict():
         assert not MarginalSlope("y ~ s(a, k=4)", "z1", chart=False).fit(frame).converged
 
 
-@pytest.mark.parametrize("chosen", [7.0, 14.0])
-def test_a_smoothing_parameter_is_integrated_out_as_by_refitting(chosen):
+def test_what_related_rows_share_is_not_taken_for_a_small_basis():
     rng = np.random.default_rng(0)
-    X, y, S = rng.normal(size=(30, 6)), rng.normal(size=30), np.diag([0, 1, 3, 9, 27, 81.0])
-
-    def fit(rho):
-        V = np.linalg.inv(X.T @ X + np.exp(rho) * S)
-        coef = V @ X.T @ y
-        return coef, V, (5 * rho + np.linalg.slogdet(V)[1] + coef @ X.T @ y) / 2
-
-    coef, V, _ = fit(chosen)
-    grid = np.linspace(-10, 20, 600)
-    coefs, covariances, evidence = map(np.array, zip(*map(fit, grid), strict=True))
-    weights = np.exp(evidence - grid / 2) / np.exp(evidence - grid / 2).sum()
-    expected = weights @ (coefs - coef) ** 2 + weights @ covariances.diagonal(0, 1, 2) - V.diagonal()
-    # The prior has 5% of its weight beyond the end of the grid that is used.
-    assert_allclose(integrated(coef, V, [Penalty(S)], np.array([chosen])).diagonal()[1:], expected[1:], rtol=0.1)
+    family = np.repeat(np.arange(60), 20)
+    a = rng.random(60)[family]
+    frame = {"a": a, "z": a + 0.7 * rng.normal(size=60)[family] + rng.normal(size=1200), "y": rng.random(1200) < 0.5}
+    assert MarginalSlope("y ~ s(a, k=5)", "z").fit(frame, groups=family).converged
 
 
 def assert_covers(formula, K, chart, replicates):

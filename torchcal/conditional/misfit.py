@@ -15,13 +15,20 @@ _ROWS_A_BIN = 5
 
 
 def small_bases(
-    matrix: ModelMatrix, table: Table, pulls: np.ndarray, weights: np.ndarray, harmless: float
+    matrix: ModelMatrix,
+    table: Table,
+    pulls: np.ndarray,
+    weights: np.ndarray,
+    harmless: float,
+    groups: np.ndarray | None = None,
 ) -> list[str]:
     """`pulls` are the weighted residuals. They should add up to about zero in bins that are finer than the knots.
 
     A pattern that explains only a `harmless` share of their variance is let pass, however many rows show it.
+    Rows that have the same number in `groups` are related, and what they share is no evidence of a pattern.
     """
     seen = weights > 0
+    group = (np.arange(len(seen)) if groups is None else groups)[seen]
     messages = []
     for basis in matrix.bases:
         if basis.kind != "smooth":
@@ -33,7 +40,7 @@ def small_bases(
             x = as_numpy(table.constant(column))[seen]
             cell = cell * bins + np.searchsorted(np.quantile(x, np.arange(1, bins) / bins), x)
         multiplier = math.prod(as_numpy(table.constant(name)) for name in basis.multipliers)
-        if (share := _share_between(cell, (pulls * multiplier)[seen])) > harmless:
+        if (share := _share_between(cell, group, (pulls * multiplier)[seen])) > harmless:
             messages.append(
                 f"The basis of {basis.label} is too small: {share:.1%} of the residuals' variance follows its "
                 "covariates. Raise its k=."
@@ -41,9 +48,10 @@ def small_bases(
     return messages
 
 
-def _share_between(cell: np.ndarray, pulls: np.ndarray) -> float:
+def _share_between(cell: np.ndarray, group: np.ndarray, pulls: np.ndarray) -> float:
     """Of their variance that lies between the cells, beyond chance. It is 0 unless a robust χ² test fires."""
-    squares = np.bincount(cell, pulls**2)
+    _, first, part = np.unique(cell * (group.max() + 1) + group, return_index=True, return_inverse=True)
+    squares = np.bincount(cell[first], np.bincount(part, pulls) ** 2)  # a group's rows in a cell count as one
     used = squares > 0
     statistic = (np.bincount(cell, pulls)[used] ** 2 / squares[used]).sum()
     return float((statistic - used.sum()) / len(cell)) if chdtrc(used.sum(), statistic) < _LEVEL else 0.0

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any, ClassVar, Self
@@ -44,12 +44,16 @@ class Savable:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """What `save` wrote to `path`, on the CPU. No code is run. A damaged or foreign file is an `InputError`."""
+        return cls._read(path, cls.from_record)
+
+    @classmethod
+    def _read(cls, path: PathLike, build: Callable[[Record], Self]) -> Self:
         expected = Format(cls.KIND, FORMAT)
         with expected.reading(path) as file:
             content = file.read()
             contents = _read_sealed(content) if _MARK in content[-_SEAL_LENGTH:] else _read_rewritten(content)
             expected.check(path, contents.attributes)
-            return cls.from_record(_record(contents))
+            return build(_record(contents))
 
 
 def _write(path: PathLike, form: Format, record: Record) -> None:

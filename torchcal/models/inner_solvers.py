@@ -1,27 +1,34 @@
 """Lets a solver that a user's function calls join the verdict, although a problem cannot see it."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from threading import Event
+from dataclasses import dataclass, field
 
-_COMPLAINTS: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
-# Until a solver has been called there is none to find, and users' functions are spared the extra call.
-_EVER_CALLED = Event()
+
+@dataclass
+class Watch:
+    checks: bool
+    saw_a_solver: bool = False
+    complaints: list[str] = field(default_factory=list)
+
+
+_WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 def complaints_wanted() -> list[str] | None:
     """A predictor asks at each call. If there is a list, it checks itself at that call's values and adds to it."""
-    _EVER_CALLED.set()
-    return _COMPLAINTS.get()
+    if (watch := _WATCH.get()) is None:
+        return None
+    watch.saw_a_solver = True
+    return watch.complaints if watch.checks else None
 
 
-def complaints_during(evaluate: Callable[[], object]) -> list[str]:
-    if not _EVER_CALLED.is_set():
-        return []
-    complaints: list[str] = []
-    token = _COMPLAINTS.set(complaints)
+@contextmanager
+def watching(checks: bool) -> Iterator[Watch]:
+    """Notes the solvers that are called in this block. With `checks`, they also check themselves."""
+    token = _WATCH.set(watch := Watch(checks))
     try:
-        evaluate()
+        yield watch
     finally:
-        _COMPLAINTS.reset(token)
-    return list(dict.fromkeys(complaints))
+        _WATCH.reset(token)

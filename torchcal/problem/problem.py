@@ -77,8 +77,9 @@ class Problem(Movable):
         self.prior = Prior(self.layout, self.priors + self.default_priors)
         self._check_assumed_logs()
         hold(self, probes=self.prior.probes())
-        with torch.no_grad(), default_dtype(torch.float64):
+        with torch.no_grad(), default_dtype(torch.float64), inner_solvers.watching(checks=False) as watch:
             self.density = Density(self.constraints, Setup(self.layout, self.probes))
+        self._has_inner_solver = watch.saw_a_solver
         self._probe()
         if self.differentiable:  # a black box may be a simulation with noise of its own
             self._require_repeatable()
@@ -341,8 +342,12 @@ class Problem(Movable):
         """What is wrong, if anything, with the accuracy of the problem's numerical solvers at the rows of `theta`."""
         rows = as_tensor(theta, self.probes).reshape(-1, self.ndim)
         solvers = [module for module in self.density.modules() if isinstance(module, Stacked)]
-        inner = inner_solvers.complaints_during(lambda: self._log_likelihood(rows.detach()))
-        return [complaint for solver in solvers for complaint in solver.verify(rows)] + inner
+        complaints = [complaint for solver in solvers for complaint in solver.verify(rows)]
+        if self._has_inner_solver:
+            with inner_solvers.watching(checks=True) as watch:
+                self._log_likelihood(rows.detach())
+            complaints += dict.fromkeys(watch.complaints)
+        return complaints
 
     # The spellings that the black-box-bayes command line expects.
     NDIM = ndim

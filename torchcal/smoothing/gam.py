@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.sites import batch_factor, for_a_shared_site, row_site, shared_site
 from torchcal.formula.surface import Kernels
 from torchcal.formula.table import Column, Frame, Table
-from torchcal.io import PathLike, Savable
+from torchcal.io import PathLike
 from torchcal.io.savable import Record
 from torchcal.penalised.fit import Fit
 from torchcal.seeds import Seed
@@ -343,24 +343,16 @@ class GAM(Predicting):
     @classmethod
     def load(cls, path: PathLike, *, family: FamilyLike | None = None, kernels: "Kernels | None" = None) -> Self:
         """What `save` wrote to `path`. Files hold no code, so give a `family` or `kernels` of your own again."""
-        record = _Contents.load(path).contents
-        model = cls(**record["settings"] | ({"family": family} if family else {}), kernels=kernels)
-        if model.family != record["settings"]["family"]:
-            raise InputError(f"{path} has the family {record['settings']['family']}, not {model.family}.")
-        with model._refitting():
-            model._restore(record)
-        return model
 
+        def build(record: Record) -> Self:
+            model = cls(**record["settings"] | ({"family": family} if family else {}), kernels=kernels)
+            if model.family != record["settings"]["family"]:
+                raise InputError(f"{path} has the family {record['settings']['family']}, not {model.family}.")
+            with model._refitting():
+                model._restore(record)
+            return model
 
-@dataclass
-class _Contents(Savable):
-    KIND = GAM.KIND
-
-    contents: Record
-
-    @classmethod
-    def from_record(cls, record: Record) -> Self:
-        return cls(record)
+        return cls._read(path, build)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

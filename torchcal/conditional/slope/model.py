@@ -23,7 +23,6 @@ from torchcal.conditional.slope.formulas import read_formulas
 from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
-from torchcal.conditional.slope.smoothing import smoothing_variance
 from torchcal.conditional.transformation.recording import found_lattice
 from torchcal.conditional.transformation.response import SLACK
 from torchcal.distributions import is_predicting
@@ -127,7 +126,7 @@ class MarginalSlope(Regression):
         outcome = self._outcome(design, period, table, as_tensor(w))
         independent = table.rows if group is None else int(group.max()) + 1
         folds = deal(table, min(_FOLDS, independent), group, seed) if self.chart else None
-        first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, folds)
+        first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, group, folds)
 
         optimum = maximise(design, outcome, dense(design.slope_terms, table), scores)
         feedback = torch.zeros_like(optimum.information)
@@ -138,11 +137,11 @@ class MarginalSlope(Regression):
         if isinstance(outcome, Survival) and corrects_entry and not optimum.messages:
             optimum, feedback = first_stage.correct_for_entry(table, outcome, scores, optimum)
         influence = first_stage.influence(table, w, scores, optimum, is_normal=mixture is None)
-        misfits = small_bases(design.terms, table, as_numpy(optimum.residuals()), w, _HARMLESS_MISFIT)
+        misfits = small_bases(design.terms, table, as_numpy(optimum.residuals()), w, _HARMLESS_MISFIT, group)
         fit = {
             "coef": as_numpy(optimum.at.coef),
             "covariance": sandwich(optimum, influence, feedback, group, robust=np.ptp(w) > 0),
-            "of_smoothing": smoothing_variance(optimum.last, optimum.at.coef, design.penalties()),
+            "of_smoothing": as_numpy(optimum.last.covariance() - optimum.last.covariance(unconditional=False)),
             "log_lambda": optimum.log_lambda,
             "period": period,
             "freedom": None if group is None else independent - 1,

@@ -55,7 +55,13 @@ class FirstStage(nn.Module):
 
     @classmethod
     def fitted(
-        cls, names: list[str], given: str, table: Table, weights: np.ndarray, folds: np.ndarray | None
+        cls,
+        names: list[str],
+        given: str,
+        table: Table,
+        weights: np.ndarray,
+        groups: np.ndarray | None,
+        folds: np.ndarray | None,
     ) -> tuple["FirstStage", Scores]:
         """With `folds` the scores are charted, unless they are tied. Those returned are then cross-fitted."""
         terms = model_matrix(parse(f"y ~ {given}").terms, table)
@@ -66,7 +72,7 @@ class FirstStage(nn.Module):
             if folds is not None and not _is_tied(columns[j]):
                 # Within bounds, a new score beyond one would be infinite.
                 chart = TransformationModel(f"`{name}` ~ {given}", acts_on="score", support=None, resolution=None)
-                charts.append(chart.fit(table.frame, counts))
+                charts.append(chart.fit(table.frame, counts, groups=groups))
                 columns[j] = as_tensor(chart.cross_fit(table.frame, counts, folds=folds).score)
         values = torch.stack(columns, 1)
         a = _covariates(terms, table)

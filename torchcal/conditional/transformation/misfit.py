@@ -24,7 +24,7 @@ _HARMLESS_UNSEEN = 0.02  # likewise, beyond the end of follow-up
 _HARMLESS_GAP = 0.05  # between the scores' distribution function and the normal one
 
 
-def misfits(design: ChartDesign, sample: Sample, solution: Solution, table: Table) -> list[str]:
+def misfits(design: ChartDesign, sample: Sample, solution: Solution, table: Table, groups: np.ndarray) -> list[str]:
     law = sample.law(design, solution.coef)
     kind = sample.observed.kind
     geometry = law.geometry(sample.observed)
@@ -32,7 +32,7 @@ def misfits(design: ChartDesign, sample: Sample, solution: Solution, table: Tabl
     pulls = sample.weights * law.mean_score(kind, *geometry).where(sample.weights != 0, 0)
     residuals = pulls.new_zeros(table.rows).index_add(0, sample.owner, pulls)
     weights = as_numpy(sample.weights[: table.rows])
-    messages = small_bases(design.location, table, as_numpy(residuals), weights, _HARMLESS_SHARE)
+    messages = small_bases(design.location, table, as_numpy(residuals), weights, _HARMLESS_SHARE, groups)
     if len(kind) > table.rows:  # the scores of entrants are not normal
         return messages
     gap, typical = _largest_gap(kind, *law.normal_geometry(kind, *geometry), weights)

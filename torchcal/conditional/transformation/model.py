@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.chart import Chart
-from torchcal.conditional.folds import deal
+from torchcal.conditional.folds import deal, group_numbers
 from torchcal.conditional.outcome import read_outcome
 from torchcal.conditional.transformation.choice import FEWEST_VALUES, Choice
 from torchcal.conditional.transformation.cone import Cone
@@ -98,12 +98,13 @@ class TransformationModel(Predictions):
         self.knots = settings.knots
         self.degree = settings.degree
 
-    def fit(self, frame: Frame, weights: Column | None = None) -> Self:
+    def fit(self, frame: Frame, weights: Column | None = None, *, groups: Column | None = None) -> Self:
         """Places the knots, and chooses the smoothing parameters and the coefficients. It returns the model.
 
         Args:
             frame: A data frame, or a dict of columns.
             weights: An array or a column's name. A row of weight 2 counts as two rows.
+            groups: Likewise, labels that mark related rows, for the check that each basis is large enough.
         """
         table = Table(frame).detached()
         with making_constants():
@@ -112,7 +113,7 @@ class TransformationModel(Predictions):
             counts = _counts(table, weights)
             response, design, sample, solution = Choice(self._settings, self._parsed, table, recorded, counts).made()
             law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
-            complaints = solution.messages or misfits(design, sample, solution, table)
+            complaints = solution.messages or misfits(design, sample, solution, table, group_numbers(table, groups))
             complaints = complaints + piles(law, response, recorded, counts)
             last_seen = horizon(law, response, recorded, counts)
         with self._refitting():

@@ -10,7 +10,6 @@ from pyro.infer import SVI
 from torch import Tensor
 
 from torchcal.inference.request import Request
-from torchcal.inference.targets.of_pyro.running import Site
 from torchcal.inference.targets.target import Target
 
 _MOST_ROUNDS = 100
@@ -43,8 +42,9 @@ def train(
     def loss_and_gradients(*arguments: object, **keywords: object) -> float:
         with pyro.poutine.trace(param_only=True) as seen:
             value = loss(*arguments, **keywords)
-        sites: list[Site] = list(seen.trace.nodes.values())
-        weights = list(dict.fromkeys(site["value"].unconstrained() for site in sites))
+        # Running a Pyro target scopes the store, which strips `unconstrained` from its values until they are read.
+        store = pyro.get_param_store()
+        weights = list(dict.fromkeys(store[name].unconstrained() for name in seen.trace.nodes))
         if value.isfinite():
             value.backward(inputs=weights)
             if torch.nn.utils.clip_grad_norm_(weights, longest_gradient).isfinite():
