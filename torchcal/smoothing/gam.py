@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -344,7 +344,7 @@ class GAM(Predicting):
     def load(cls, path: PathLike, *, family: FamilyLike | None = None, kernels: "Kernels | None" = None) -> Self:
         """What `save` wrote to `path`. Files hold no code, so give a `family` or `kernels` of your own again."""
 
-        def build(record: Record) -> Self:
+        def build(record: Record) -> "GAM":
             model = cls(**record["settings"] | ({"family": family} if family else {}), kernels=kernels)
             if model.family != record["settings"]["family"]:
                 raise InputError(f"{path} has the family {record['settings']['family']}, not {model.family}.")
@@ -352,7 +352,7 @@ class GAM(Predicting):
                 model._restore(record)
             return model
 
-        return cls._read(path, build)
+        return cast(Self, GAM._read(path, build))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

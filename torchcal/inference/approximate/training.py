@@ -44,7 +44,7 @@ def train(
             value = loss(*arguments, **keywords)
         # Running a Pyro target scopes the store, which strips `unconstrained` from its values until they are read.
         store = pyro.get_param_store()
-        weights = list(dict.fromkeys(store[name].unconstrained() for name in seen.trace.nodes))
+        weights = list(dict.fromkeys(store[name].unconstrained() for name in seen.trace.nodes))  # type: ignore[attr-defined]
         if value.isfinite():
             value.backward(inputs=weights)
             if torch.nn.utils.clip_grad_norm_(weights, longest_gradient).isfinite():
