@@ -51,8 +51,8 @@ class Surface(nn.Module):
         raise NotImplementedError
 
     def forward(self, table: Table) -> Tensor:
-        x = torch.stack(torch.broadcast_tensors(*(table.numbers(name).double() for name in self.columns)), -1)
-        u = ((x.to(self.origin.device) - self.origin) / self.unit).to(self.mixing)
+        columns = [table.numbers(name).to(self.origin.device, torch.float64) for name in self.columns]
+        u = ((torch.stack(torch.broadcast_tensors(*columns), -1) - self.origin) / self.unit).to(self.mixing)
         return torch.cat([self.parts(chunk) @ self.mixing for chunk in u.split(_ROWS_PER_CHUNK, -2)], -2)
 
     def record(self) -> Record:
