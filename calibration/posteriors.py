@@ -2,12 +2,17 @@
 
 from functools import partial
 
+import gpytorch
 import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
 from scipy import stats
 
 import torchcal as tc
 from calibration.runner import Design, inside
 from torchcal import terms as T
+from torchcal.seeds import seeded
 
 TITLE = "Posteriors and predictive draws"
 LIMITS = (2.5, 97.5)
@@ -58,6 +63,51 @@ def counts(rng, points):
     return judged(rng, problem, truth, new, "tempered")[0]
 
 
+def discrepancy(rng, points):
+    """A line plus a Gaussian process of known size. The band is for their sum, between the points and beyond."""
+    x = np.linspace(0, 4, points)
+    grid = np.linspace(0, 6, 20)
+    both = np.r_[x, grid]
+    process = rng.multivariate_normal(0 * both, np.exp(-((both - both[:, None]) ** 2) / 2))
+    truth = rng.normal(0, 5) * both + process
+    kernel = gpytorch.kernels.RBFKernel().double().initialize(lengthscale=1.0).requires_grad_(False)
+    term = T.kernel(kernel)
+    line = tc.Model(lambda x, m: m * x, [tc.Parameter("m", stats.norm(0, 5))])
+    problem = tc.Problem(
+        tc.Constraint(tc.Comparison(tc.Dataset(x, rng.normal(truth[:points], 0.2), 0.2), line), [term])
+    )
+    samples = tc.sample(problem, "laplace", rng, ess=400, progress=False).samples
+    band = tc.predictive.total_predictive_band(problem, term, line.bind(grid), grid, samples, LIMITS, seed=rng)
+    return {"total band": inside(truth[points:], band)}
+
+
+def schools(rng, groups):
+    """A Pyro model, written in its centred form."""
+    errors = rng.uniform(0.5, 2, groups)
+    effects = rng.normal(rng.normal(0, 5), abs(rng.normal()), groups)
+
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
+        with pyro.plate("groups", groups):
+            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(mean, spread)), torch.tensor(errors)), obs=y)
+
+    posterior = tc.sample(model, seed=rng, ess=400, args=(torch.tensor(rng.normal(effects, errors)),), progress=False)
+    return {"effects": inside(effects, np.percentile(posterior["effect"], LIMITS, 0))}
+
+
+def bayesian_smooth(rng, rows):
+    x = rng.random(rows)
+    frame = {"x": x, "y": rng.normal(np.sin(5 * x), 0.3)}
+    gam = tc.smoothing.GAM("y ~ s(x, k=8)").fit(frame)
+    posterior = tc.sample(gam.pyro_model, seed=rng, ess=200, args=(frame,), progress=False)
+    new = np.linspace(0, 1, 200)
+    with seeded(rng):
+        draws = pyro.infer.Predictive(gam.pyro_model, posterior.sites(), parallel=True)({"x": new})["y"]
+    limits = np.percentile(draws.reshape(-1, len(new)), LIMITS, 0)
+    return {"new data": inside(rng.normal(np.sin(5 * new), 0.3, (NEW_SETS, len(new))), limits)}
+
+
 def offsets(rng, sets, points):
     """Data sets share one unknown size of offset. The slope's interval is its posterior's at the chosen size."""
     x = np.linspace(1, 2, points)
@@ -77,6 +127,11 @@ DESIGNS = [
     Design("Tempered, on 200 points", partial(unknown_noise, points=200, method="tempered"), 12),
     Design("HMC, on 30 points", partial(unknown_noise, points=30, method="hmc"), 8),
     Design("Laplace, on 30 points", partial(unknown_noise, points=30, method="laplace"), 20, quick=4),
+    Design("SVI, on 30 points", partial(unknown_noise, points=30, method="svi"), 8),
+    Design("NUTS, on 30 points", partial(unknown_noise, points=30, method="nuts"), 4),
+    Design("A discrepancy process on 12 points", partial(discrepancy, points=12), 30),
+    Design("A Pyro hierarchy of 12 groups", partial(schools, groups=12), 8),
+    Design("A GAM's `pyro_model` on 80 rows", partial(bayesian_smooth, rows=80), 5),
     Design("Tempered, negative binomial counts on 20 points", partial(counts, points=20), 12, discrete=("new data",)),
     Design("Empirical Bayes, the offsets of 6 data sets", partial(offsets, sets=6, points=5), 40),
 ]

@@ -386,3 +386,15 @@ def test_prior_draws_of_a_transformation_model_are_increasing_or_missing():
     assert 0 < is_drawn.sum() < 60
     for beta in draws["beta"][is_drawn]:
         assert (model.score({"x": 0.9, "y": np.linspace(-2, 4, 50)}, beta.flatten()).diff() > 0).all()
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.ConvergenceWarning")
+@pytest.mark.parametrize("name", ["GAM", "chart quantile", "covariance", "slope"])
+def test_our_samplers_take_its_pyro_model(name):
+    """So short a run only shows that every site is found, and that the density is not zero."""
+    module, data = module_of(name), CASES[name].data(frame(0))
+    posterior = tc.sample(module.pyro_model, "hmc", seed=0, args=data, chains=4, max_evaluations=200, progress=False)
+    with seeded(0):
+        sites = pyro.poutine.trace(module.pyro_model).get_trace(*data).stochastic_nodes
+    assert set(posterior.shapes) == {site for site in sites if not site.endswith("_rows")}
+    assert np.isfinite(posterior.samples).all()

@@ -48,16 +48,19 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             waiting += vars(part).values()
 
 
-def converted(value: Part, convert: Callable[[Tensor], Tensor]) -> Part:
+def converted(value: Part, convert: Callable[[Tensor], Tensor], twins: dict[int, object] | None = None) -> Part:
     """A copy of a distribution with each tensor converted, which does not raise outside its support."""
     if isinstance(value, Tensor):
         return cast(Part, convert(value))
     if type(value) in (list, tuple):
-        return type(value)(converted(item, convert) for item in value)  # type: ignore[call-arg, attr-defined]
+        return type(value)(converted(item, convert, twins) for item in value)  # type: ignore[call-arg, attr-defined]
     if not isinstance(value, Distribution | Transform):
         return value
-    twin = copy.copy(value)
-    vars(twin).update({name: converted(field, convert) for name, field in vars(value).items()})
+    twins = {} if twins is None else twins
+    if id(value) in twins:  # a transform and its inverse refer to each other
+        return twins[id(value)]  # type: ignore[return-value]
+    twin = twins[id(value)] = copy.copy(value)
+    vars(twin).update({name: converted(field, convert, twins) for name, field in vars(value).items()})
     if isinstance(twin, Distribution):
         stop_validating(twin)
     return twin
