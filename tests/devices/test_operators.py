@@ -27,8 +27,9 @@ def assert_agree(found, expected):
 
 def test_a_kernel_matches_its_twin(name, dtype, device, monkeypatch):
     on_cpu, launched, run = kernels.case(name, dtype), [], backend.run
-    monkeypatch.setattr(backend, "run", lambda *arguments: launched.append(run(*arguments)))
     native, twin, inputs, flops = on_cpu.to(device)
+    native(*inputs)  # its trial launches too
+    monkeypatch.setattr(backend, "run", lambda *arguments: launched.append(run(*arguments)))
     found = evaluate(native, inputs)
     assert len(launched) == len(flops), "the twin stood in for the kernel"
     assert_agree(found, evaluate(twin, inputs))

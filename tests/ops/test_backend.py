@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 )
 def test_missing_cuda_kernels_give_way_to_the_twins_and_say_why(folder, name, reason):
     (folder / name).write_text("nvcc is old")
-    assert reason in backend.cuda_status()
+    assert reason in tc.ops.cuda_status()
     with pytest.warns(TorchcalWarning, match=reason):
         assert not backend.has_kernels.__wrapped__("cuda")
 

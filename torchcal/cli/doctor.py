@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from torchcal import ops
+from torchcal.ops import trial
 
 _PACKAGES = (
     "torchcal",
@@ -26,8 +27,10 @@ def doctor() -> int:
     facts = {"Python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
     for extra, modules in _EXTRAS.items():
         facts[f"[{extra}]"] = "installed" if all(map(find_spec, modules)) else "not installed"
-    facts["CPU kernels"] = f"native, {ops.cpu_kernels()}, {torch.get_num_threads()} thread(s)"
+    facts["CPU kernels"] = f"{ops.cpu_kernels()}, {torch.get_num_threads()} thread(s)"
     facts["CUDA kernels"] = ops.cuda_status()
+    if trial.failures:
+        facts["Given way"] = "; ".join(f"{part}: {reason}" for part, reason in trial.failures.items())
     for name, fact in facts.items():
         print(f"{name:<14}{fact}")
     return 0

@@ -1,9 +1,10 @@
 """Native operators, each with a plain-torch twin."""
 
-from torchcal.ops.backend import cpu_kernels, cuda_status
+from torchcal.ops.backend import cpu_kernels
 from torchcal.ops.coupled import Blocks, coupled_wave, coupled_wave_twin
 from torchcal.ops.factors import factor_log_prob, factor_quadratic, factor_stack
 from torchcal.ops.radial import radial_ratio, radial_ratio_twin, radial_wave, radial_wave_twin, wave_table
+from torchcal.ops.status import cuda_status
 
 __all__ = [
     "Blocks",

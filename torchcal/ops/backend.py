@@ -17,6 +17,10 @@ from torchcal.internals import parallel_for_address
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 
+class LaunchError(RuntimeError):
+    """CUDA refused to start a kernel."""
+
+
 def _load() -> ModuleType | str:
     """The CPU kernels, or why there are none."""
     try:
@@ -40,8 +44,8 @@ def cpu_kernels() -> str:
     return {64: "AVX-512", 32: "AVX2", 16: "128-bit vectors"}[_VECTOR_BYTES]
 
 
-def cuda_status() -> str:
-    """Whether CUDA tensors reach the native kernels, and if not, why."""
+def cuda_obstacles() -> list[str]:
+    """What keeps every CUDA kernel from being tried."""
     obstacles = []
     if torch.version.cuda is None:
         obstacles.append("this build of torch has no CUDA")
@@ -49,7 +53,7 @@ def cuda_status() -> str:
         obstacles.append("torch finds no GPU or no driver")
     if isinstance(library := _cuda(), str):
         obstacles.append(library)
-    return "not active: " + "; ".join(obstacles) if obstacles else f"active on {torch.cuda.get_device_name()}"
+    return obstacles
 
 
 @cache
@@ -91,4 +95,4 @@ def launch(library: ctypes.CDLL | str, name: str, job: ctypes.Structure, device:
     function = getattr(library, name)
     function.restype = ctypes.c_char_p
     if error := function(ctypes.byref(job), ctypes.c_int(device), ctypes.c_void_p(stream)):
-        raise RuntimeError(f"The CUDA kernel {name} failed: {error.decode()}")
+        raise LaunchError(f"CUDA refused {name}: {error.decode()}")

@@ -19,6 +19,7 @@ from torch import Tensor
 from torchcal.autograd import Mapped, Saved
 from torchcal.internals import is_only_mapping, is_transforming
 from torchcal.ops import backend
+from torchcal.ops.trial import Kernel, Normal, with_gradients
 
 _STACK, _QUADRATIC, _LOG_PROB = range(3)
 _SCRATCH_BYTES = 2**28
@@ -102,7 +103,7 @@ def _evaluate(kind: int, *inputs: Tensor) -> Tensor:
     expected = [tuple(a.shape), (K * (K + 1) // 2, 1 + a.shape[1]), (len(coef), 2), *[(len(a), K)] * len(vectors)]
     if (shapes := [tuple(x.shape) for x in inputs]) != expected:
         raise ValueError(f"Expected shapes {expected} for {K} scores, got {shapes}.")
-    if not is_only_mapping() or not len(a) or not backend.has_kernels(a.device.type):
+    if not is_only_mapping() or not len(a) or not KERNEL.serves(a.device):
         return _TWINS[kind](*inputs)
     return _Factors.apply(kind, *(x[None] for x in inputs)).squeeze(0)  # an index would copy the gradient
 
@@ -197,3 +198,17 @@ class _Factors(torch.autograd.Function):
         _run("factors_adjoint", ctx.setting, inputs, scratch, result=cotangent, **outputs)
         coef_grad, bounds_grad = coef_grads.sum(1).tensor_split([-2], -1)
         return None, a_grad, coef_grad, bounds_grad, *[vectors_grad] * len(vectors)
+
+
+def _exercise(normal: Normal) -> list[Tensor]:
+    # Sixteenths make the predictors exact, so that rounding cannot put one on the other side of a bound.
+    a, coef, vectors = (((8 * normal(*shape)).round() / 16).requires_grad_() for shape in [(70, 2), (6, 3), (70, 3)])
+    bounds = a.new_tensor([[-0.6, 0.8]] * len(coef))
+    return [
+        *with_gradients(factor_stack(a, coef, bounds), [a, coef], normal),
+        *with_gradients(factor_quadratic(a, coef, bounds, vectors), [a, coef, vectors], normal),
+        *with_gradients(factor_log_prob(a, coef, bounds, vectors), [a, coef, vectors], normal),
+    ]
+
+
+KERNEL = Kernel("factors", _exercise)

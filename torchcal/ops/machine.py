@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 
 from torchcal.ops import backend
+from torchcal.ops.trial import Kernel, Normal
 
 OPERATIONS = (
     *("copy", "add", "sub", "mul", "div", "mul_add", "mul_sub", "scale", "scale_add", "product", "product_add"),
@@ -141,3 +142,40 @@ def _run_with_scratch(code: Code, job: _Job, targets: list[Tensor]) -> None:
         code.tape_length *= 4
         for target, original in zip(targets, originals, strict=True):
             target.copy_(original)
+
+
+_FORMULAS = {
+    "mul_add": lambda a, b: a * b + a,
+    "less": lambda a, b: (a < b).to(a),
+    "max": torch.maximum,
+    "div": torch.div,
+    "pow": torch.pow,
+    "atan2": torch.atan2,
+    "exp": lambda a, b: a.exp(),
+    "log": lambda a, b: a.log(),
+    "sin": lambda a, b: a.sin(),
+    "erf": lambda a, b: a.erf(),
+}
+
+
+def _exercise(normal: Normal) -> list[Tensor]:
+    """Each row reads a and b. It passes each of the `_FORMULAS` through its tape, and writes them side by side."""
+    operands = normal(70, 2).double().exp()
+    if not KERNEL.serves(operands.device):
+        return [formula(*operands.T) for formula in _FORMULAS.values()]
+    # The first registers hold their own numbers, which serve as places and as a true condition.
+    constants = torch.arange(len(_FORMULAS), dtype=torch.float64)
+    a, b, value, taped = range(len(constants), len(constants) + 4)
+    source, target = range(2)
+    listing = [("read", a, 0, source, 0), ("read", b, 1, source, 0)]
+    for place, name in enumerate(_FORMULAS):
+        listing += [(name, value, a, b, a), ("push", 0, value, 0, 0), ("pop", taped, 0, 0, 0)]
+        listing += [("write", target, place, taped, 1)]
+    instructions = [(OPERATIONS.index(name), *registers) for name, *registers in [*listing, ("halt", 0, 0, 0, 0)]]
+    code = Code(torch.tensor(instructions, dtype=torch.int32), constants, constants, taped + 1, has_tape=True)
+    results = operands.new_zeros(len(operands), len(_FORMULAS))
+    run(code, {source: operands}, {target: results})
+    return list(results.T)
+
+
+KERNEL = Kernel("machine", _exercise)

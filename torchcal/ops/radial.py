@@ -19,6 +19,7 @@ from torch import Tensor
 from torchcal.autograd import Mapped, Saved
 from torchcal.internals import is_transforming
 from torchcal.ops import backend
+from torchcal.ops.trial import Kernel, Normal, with_gradients
 
 # The w₀/w₁ from which the recurrence at t = 2/i² goes over into the regular solution, i².
 # Starting from zero costs an error of order step^(2l+1), which matters only for l = 1.
@@ -64,7 +65,7 @@ def _solve(
         raise ValueError(f"Expected two shapes (..., N >= 2), got {central.shape} and {spin_orbit.shape}.")
     if waves.ndim != 2 or waves.shape[0] != 3 or waves.shape[1] == 0 or waves.requires_grad:
         raise ValueError("waves must be a constant of shape (3, channels), as wave_table() gives.")
-    if not backend.has_kernels(central.device.type):
+    if not KERNEL.serves(central.device):
         return twin(central, spin_orbit, waves)
     is_plain = torch.is_inference_mode_enabled() and not is_transforming()
     return (native.forward if is_plain else native.apply)(central, spin_orbit, waves)
@@ -223,3 +224,19 @@ class _Adjoint(torch.autograd.Function):
         info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor
     ) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
         return _Adjoint.apply(*_batch_first(info.batch_size, in_dims, *inputs)), (0, 0)
+
+
+def _exercise(normal: Normal) -> list[Tensor]:
+    rows, points, channels = 3, 20, 67  # more channels than a block has threads
+    central = (0.02 * torch.complex(*normal(2, rows, points)) - 0.2 - 0.05j).requires_grad_()
+    spin_orbit = (0.001 * torch.complex(*normal(2, rows, points))).requires_grad_()
+    l = (normal(channels) * 3).abs().round()
+    waves = wave_table(l, l * normal(channels).sign())
+    return [
+        result
+        for operator in (radial_ratio, radial_wave)
+        for result in with_gradients(operator(central, spin_orbit, waves), [central, spin_orbit], normal)
+    ]
+
+
+KERNEL = Kernel("radial", _exercise)

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchcal.ops import backend
+from torchcal.ops.trial import Kernel, Normal
 
 MOST_TERMS = 12
 
@@ -48,7 +49,7 @@ def fresh(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 def voxel_insert(grid: Tensor, values: Tensor, weights: Tensor, slices: Slices) -> None:
     """Adds complex `values` and real `weights`, of shape (particles, 2 reach + 1, reach + 1), to `grid` in place."""
     _check(grid, values, weights, slices)
-    if backend.has_kernels(grid.device.type):
+    if KERNEL.serves(grid.device):
         _run("voxel_insert", grid, values.resolve_conj().contiguous(), weights.resolve_neg().contiguous(), slices)
     else:
         voxel_insert_twin(grid, values, weights, slices)
@@ -59,7 +60,7 @@ def voxel_gather(grid: Tensor, reach: int, slices: Slices, dtype: torch.dtype = 
     weights = grid.new_zeros(len(slices.planes), 2 * reach + 1, reach + 1, dtype=dtype)
     values = torch.zeros_like(weights, dtype=dtype.to_complex())
     _check(grid, values, weights, slices)
-    if not backend.has_kernels(grid.device.type):
+    if not KERNEL.serves(grid.device):
         exact_values, exact_weights = voxel_gather_twin(grid, reach, slices)
         return exact_values.to(values), exact_weights.to(weights)
     _run("voxel_gather", grid, values, weights, slices)
@@ -78,7 +79,7 @@ def voxel_solve(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> tuple[
         raise ValueError(f"Cannot keep {kept} of {terms} terms (at most {MOST_TERMS}) from {grid.shape[-1]} channels.")
     _require_grid(grid)
     _refuse_derivatives(grid)
-    if not backend.has_kernels(grid.device.type):
+    if not KERNEL.serves(grid.device):
         solution, weight = voxel_solve_twin(grid, terms, ridge, kept)
         return solution.to(torch.complex64), weight.float()
     systems = grid.shape[-1] // width
@@ -234,3 +235,20 @@ def _run(name: str, grid: Tensor, values: Tensor, weights: Tensor, slices: Slice
         is_double=weights.dtype == torch.float64,
     )
     backend.run(name, job, grid.device)
+
+
+def _exercise(normal: Normal) -> list[Tensor]:
+    """One system of two terms, so that all three operators work on the same grid."""
+    particles, reach = 12, 3
+    planes = torch.linalg.qr(normal(particles, 3, 2).double()).Q.mT
+    slope = normal(particles, 1, 1).double()
+    data = torch.cat([slope**0, slope], -1)
+    density = torch.cat([data, slope**2], -1)
+    slices = Slices(planes, data, density, band_of=planes.new_zeros(reach**2 + 1, dtype=torch.int64))
+    re, im, weights = normal(3, particles, 2 * reach + 1, reach + 1)
+    grid = planes.new_zeros(8, 8, 5, 7)
+    voxel_insert(grid, torch.complex(re, im), weights.abs(), slices)
+    return [grid.to(re), *voxel_gather(grid, reach, slices, re.dtype), *voxel_solve(grid, terms=2, ridge=1.0, kept=2)]
+
+
+KERNEL = Kernel("voxel", _exercise)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchcal.arrays import as_tensor
 from torchcal.errors import InputError, SpeedWarning
 from torchcal.internals import tree_flatten, tree_flatten_with_path
-from torchcal.ops import backend
+from torchcal.ops import machine
 from torchcal.sequential.expressions import ONE, Expr, as_expr, hoist, read, variable, variables
 from torchcal.sequential.lowering import lower
 from torchcal.sequential.program import Block, Program, Stream, Write, loop
@@ -182,7 +182,7 @@ class _Call:
         fixed = [*self.carry.tensors, *captured]
         everything = [*fixed, *self.inputs.tensors]
         device = next((x.device for x in everything if not x.is_cpu), torch.device("cpu"))
-        if not backend.has_kernels(device.type):
+        if not machine.KERNEL.serves(device):
             return self.in_a_loop()
         # Numbers became float64 scalars, which do not decide the precision.
         floats = [x for x in everything if x.is_floating_point()]

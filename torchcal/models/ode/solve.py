@@ -12,7 +12,7 @@ from torchcal.models.ode.inputs import Readings, Solver, Tolerances
 from torchcal.models.ode.plan import Plan
 from torchcal.models.ode.stepping import Failure
 from torchcal.modes import default_dtype
-from torchcal.ops import backend
+from torchcal.ops import machine
 
 _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
 _WORK_OF_A_SOLVE = 1500  # numbers that torch would go through in the time of a typical native gradient
@@ -56,7 +56,7 @@ class Solve(Compiled):
         return super().__getstate__() | {"plans": {}}  # type: ignore[no-any-return, no-untyped-call]
 
     def plan(self, device: torch.device, checks_all: bool = False) -> Plan:
-        solver = self.solver if backend.has_kernels(device.type) else "torchdiffeq"
+        solver = self.solver if machine.KERNEL.serves(device) else "torchdiffeq"
         plan = self.plans.get(solver)
         if plan is None or not plan.watch.is_current(checks_all):
             self.plans.pop(solver, None)  # in case the new function is refused
