@@ -26,3 +26,9 @@ def pytest_configure(config):
 def device(request):
     """A device that is not there is an error, never a skip."""
     return torch.empty(0, device=request.config.getoption("device")).device
+
+
+@pytest.fixture(scope="session")
+def pretend(device):
+    if device.type != "pretend":
+        pytest.skip("make test-devices runs this")

@@ -34,7 +34,6 @@ _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincoun
 _WAITING |= {"unique_consecutive", "_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_matrix_exp"}
 _MEMORY_QUERIES = {
     "mem_get_info": lambda device: (hardware.free_bytes, hardware.total_bytes),
-    "get_device_properties": lambda device: SimpleNamespace(total_memory=hardware.total_bytes),
     "memory_reserved": lambda device: 0,
     "memory_allocated": lambda device: 0,
 }

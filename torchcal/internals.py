@@ -67,6 +67,12 @@ def parallel_for_address() -> int | None:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 
 
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """What the end of a CUDA graph's capture tells the allocator. It raises if that has been told."""
+    if device.type == "cuda":
+        torch.cuda.memory._cuda_endAllocateToPool(device.index, pool)  # type: ignore[attr-defined]
+
+
 def validates_by_default() -> bool:
     """Whether new distributions check their arguments."""
     return Distribution._validate_args

@@ -23,8 +23,9 @@ __global__ void run_kernel(Job job) {
     const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
     if (thread >= job.threads) return;
     for (int64_t row = thread; row < job.rows; row += job.threads) {
+        if (job.chosen && job.chosen[row] < 0) continue;
         Memory memory(job, thread);
-        if (!Interpreter<1, 1, Memory>(job, memory, row, 1).run()) atomicAdd(job.overflowed, 1.0);
+        if (!Interpreter<1, 1, Memory>(job, memory, row, 1).run()) job.overflowed[row] = true;
     }
 }
 

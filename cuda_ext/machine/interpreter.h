@@ -36,9 +36,9 @@ struct Job {
     const Instruction* code;
     const double* constants;  // the values of the first registers
     const double* tables;
-    const int64_t* chosen;  // the rows to run, or null for all
+    const int64_t* chosen;  // the rows to run, or null for all. CUDA passes over a negative one
     double* scratch;        // CUDA alone: the registers and the tape of every thread
-    double* overflowed;     // CUDA alone: counts the rows whose tape was too short
+    bool* overflowed;       // CUDA alone: marks the rows whose tape was too short
     int64_t rows, constant_count, register_count, table_length, threads, tape_length;
     Stream streams[stream_count];
 };

@@ -8,11 +8,7 @@ import torch
 import torchcal as tc
 from torchcal import arrays
 
-
-@pytest.fixture(autouse=True)
-def only_on_it(device):
-    if device.type != "pretend":
-        pytest.skip("make test-devices runs this")
+pytestmark = pytest.mark.usefixtures("pretend")
 
 
 @pytest.mark.parametrize(

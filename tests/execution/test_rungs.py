@@ -9,7 +9,7 @@ from simple import Y_ERR, X, Y, comparison, normal, problem
 
 import torchcal as tc
 from torchcal.inference.judging import _rescored
-from torchcal.inference.targets.rungs import Rung
+from torchcal.inference.targets.rungs import Batch, Rung, Wanted
 from torchcal.inference.targets.target import Target
 
 
@@ -74,7 +74,7 @@ def test_a_failed_factorisation_spoils_only_its_own_row():
 def climbed(p, rung):
     target = Target(p)
     z = target.draw(8, 0)
-    target.ledger.rung = rung
+    target.ledger.rungs = ((8, Wanted.GRADIENT, rung),)
     target.expect(z, 0)
     return target
 
@@ -96,7 +96,7 @@ def test_a_record_is_exact_far_from_where_it_was_made(rung):
         comparison(model=model), tc.Term(matern, [normal("log_length", 0, 0.1)]), tc.terms.noise(normal("s", 0, 0.1))
     )
     target = climbed(p, rung)
-    assert target.ladder.rung == rung, target.ladder.obstacle
+    assert target.ladder.of(Batch(8, Wanted.GRADIENT)).rung == rung, target.ladder.obstacle
     z = 25 * torch.randn(8, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     z[:2, :2] = torch.tensor([[30.0, 0.0], [0.0, 40.0]])
     found, expected = target(z), Target(p)(z)
@@ -118,7 +118,7 @@ def test_a_record_is_exact_far_from_where_it_was_made(rung):
 def test_a_function_that_reads_a_value_is_never_recorded(is_far):
     line = tc.batched(lambda x, m: (0 if is_far(m) else m[:, None]) * x)
     ladder = climbed(problem(comparison(model=tc.Model(line, [normal("m")]))), Rung.RECORDED).ladder
-    assert ladder.record is None and ladder.obstacle
+    assert not ladder.recorded() and ladder.obstacle
 
 
 def test_the_verdict_scores_the_draws_again_without_the_record():

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from torchcal import ops
+from torchcal.execution.graphs import graph_status
 from torchcal.ops import trial
 
 _PACKAGES = (
@@ -29,6 +30,8 @@ def doctor() -> int:
         facts[f"[{extra}]"] = "installed" if all(map(find_spec, modules)) else "not installed"
     facts["CPU kernels"] = f"{ops.cpu_kernels()}, {torch.get_num_threads()} thread(s)"
     facts["CUDA kernels"] = ops.cuda_status()
+    if torch.cuda.is_available():
+        facts["CUDA graphs"] = graph_status(torch.device("cuda", torch.cuda.current_device()))
     if trial.failures:
         facts["Given way"] = "; ".join(f"{part}: {reason}" for part, reason in trial.failures.items())
     for name, fact in facts.items():

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from torchcal.errors import InputError, TorchcalWarning, brief
 from torchcal.inference.targets.identity import Witnesses, reproduces
+from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.state import State
-from torchcal.inference.targets.target import Ledger, Target
+from torchcal.inference.targets.target import Target
 from torchcal.io import PathLike, atomic_path, user_path
 from torchcal.io.header import Format
 from torchcal.parameters.centring import Centring

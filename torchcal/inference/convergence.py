@@ -13,6 +13,10 @@ RHAT_LIMIT = 1.01
 DIVERGENT_SHARE = 0.002
 LOG_Z_ERROR = 0.05
 
+# So many chains are judged in groups, each of which began at one point (Margossian et al., "Nested R-hat", 2024).
+MANY_CHAINS = 256
+SUPERCHAINS = 32
+_CHANCE_SPREAD = 2.5  # the factor by which the variance of 32 means is too high once in 100,000 times
 
 _SUSPECTS = 12  # columns that are judged first, since judging one takes milliseconds
 _NUMBERS_AT_ONCE = 2**22
@@ -26,7 +30,14 @@ class Mixing(NamedTuple):
 
     @classmethod
     def of(cls, chains: np.ndarray) -> "Mixing":
-        return cls(diagnostic("rhat", chains), diagnostic("ess", chains))
+        return cls(rhat(chains), diagnostic("ess", chains))._capped(len(chains))
+
+    def _capped(self, chains: int) -> "Mixing":
+        """Chains that still remember a common start are worth no more than the spread of their superchains shows."""
+        if not is_nested(chains):
+            return self
+        with np.errstate(divide="ignore"):
+            return self._replace(ess=np.minimum(self.ess, _CHANCE_SPREAD * SUPERCHAINS / (self.rhat**2 - 1)))
 
     def shortfall(self, ess: float) -> float:
         """By what factor well-mixed chains must grow to meet the targets; at most 1 once they do."""
@@ -55,6 +66,18 @@ def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:
         return np.asarray(getattr(array_stats, name)(chains, chain_axis=0, draw_axis=1, **options))
 
 
+def is_nested(chains: int) -> bool:
+    """Whether so many chains form superchains, of adjacent ones."""
+    return chains >= MANY_CHAINS and chains % SUPERCHAINS == 0
+
+
+def rhat(chains: np.ndarray) -> np.ndarray:
+    """The usual one needs about 100 effective draws from each chain. The nested one needs them from each superchain."""
+    if not is_nested(len(chains)):
+        return diagnostic("rhat", chains)
+    return diagnostic("rhat_nested", chains, superchain_ids=np.arange(SUPERCHAINS).repeat(len(chains) // SUPERCHAINS))
+
+
 def review(chains: np.ndarray, ess: float) -> tuple[float, Mixing | None]:
     """The shortfall. The mixing of all columns is worked out only if the likeliest to fail do not."""
     if chains.shape[2] > 2 * _SUSPECTS and (factor := Mixing.of(chains[..., _suspects(chains)]).shortfall(ess)) > 1:
@@ -78,11 +101,11 @@ def _suspects(chains: np.ndarray) -> np.ndarray:
 def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:
     found = list(run.complaints)
     mixing = run.mixing or Mixing.of(run.theta)
-    rhat = np.nan_to_num(mixing.rhat, nan=np.inf, posinf=np.inf)
+    apart = np.nan_to_num(mixing.rhat, nan=np.inf, posinf=np.inf)
     size = np.nan_to_num(mixing.ess)
-    if rhat.max() > RHAT_LIMIT:
+    if apart.max() > RHAT_LIMIT:
         found.append(
-            f"The chains disagree about {names[rhat.argmax()]} (R-hat {rhat.max():.4g}, above {RHAT_LIMIT}). "
+            f"The chains disagree about {names[apart.argmax()]} (R-hat {apart.max():.4g}, above {RHAT_LIMIT}). "
             "There may be separate modes: look at the corner plot, and use priors that pick one"
             + (', or method="tempered".' if run.log_z is None else ".")
         )

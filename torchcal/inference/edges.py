@@ -42,14 +42,14 @@ def leaning(target: Target, theta: Tensor, beta: float, spent: float, rng: np.ra
     acceptance, beyond = _crossing(target, start[rows], step[rows], beta)
     beyond = target.subject.constrain(beyond, target.centring)
     acceptance = acceptance.masked_fill(target.subject.is_outside(beyond), 0)
-    missing = float(failed.double().mean() * acceptance.mean()) / _RETURNING
+    missing = float(failed.float().mean() * acceptance.mean()) / _RETURNING
     if missing <= MISSING_SHARE:
         return []
     pressed = beyond[acceptance >= acceptance.mean()]
     amount = f"About {missing:.0%}" if missing < 0.15 else "Much"
     return [
         f"The posterior is cut off where its density is NaN, {_region(target, theta, pressed)}. {amount} of the mass "
-        f"would lie beyond: {failed.double().mean():.0%} of trial steps from the draws failed. "
+        f"would lie beyond: {failed.float().mean():.0%} of trial steps from the draws failed. "
         + target.subject.why_undefined(pressed[:8])
     ]
 
@@ -62,10 +62,10 @@ def unexplored(target: Target, rng: np.random.Generator) -> list[str]:
     z = target.draw(_FEWEST_STEPS, rng)
     failed = target.evaluate(z).is_unknown()
     theta = subject.constrain(z, target.centring)
-    if failed.double().mean() < _UNEXPLORED_SHARE:
+    if failed.float().mean() < _UNEXPLORED_SHARE:
         return []
     failed &= ~subject.is_outside(theta)
-    if (share := failed.double().mean()) < _UNEXPLORED_SHARE or not (cause := subject.why_solver_fails(theta[failed])):
+    if (share := failed.float().mean()) < _UNEXPLORED_SHARE or not (cause := subject.why_solver_fails(theta[failed])):
         return []
     return [
         f"A solver gives up on {share:.0%} of the prior, {_region(target, theta[~failed], theta[failed], 0.9)}, so "

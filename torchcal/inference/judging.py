@@ -18,7 +18,6 @@ from torchcal.inference.targets.target import Target
 Fixed = Mapping[int, float]  # columns of θ that a run held at these values, and lacks
 
 _VERIFIED = 32  # draws
-_RESCORED_BATCHES = 8
 
 
 def _whole(theta: np.ndarray, target: Target, fixed: Fixed) -> Tensor:
@@ -38,13 +37,14 @@ def probed(run: Run, target: Target, seed: int, fixed: Fixed, beta: float = 1.0,
 
 
 def _rescored(target: Target, theta: Tensor, rng: np.random.Generator) -> list[str]:
-    """Scores some draws, half of them the outermost in a column, both with the run's record and without it."""
-    if target.ladder.record is None:
-        return []
-    count = _RESCORED_BATCHES * target.batch_rows
-    outermost = as_numpy(torch.cat([theta.argmin(0), theta.argmax(0)]))
-    rows = np.concatenate([rng.permutation(outermost)[: count // 2], rng.integers(len(theta), size=count)])[:count]
-    if all(target.ladder.agrees([z, *target.centring]) for z in target.z(theta[rows]).split(target.batch_rows)):
+    """Scores some draws, half of them the outermost in a column, both with the run's records and without them."""
+
+    def draws(count: int) -> Tensor:
+        outermost = as_numpy(torch.cat([theta.argmin(0), theta.argmax(0)]))
+        rows = np.concatenate([rng.permutation(outermost)[: count // 2], rng.integers(len(theta), size=count)])
+        return target.z(theta[rows[:count]])
+
+    if target.records_hold(draws):
         return []
     return [
         "The model no longer gives the densities that were recorded from it, so it depends on something besides its "

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 import torch
 
+from torchcal.inference import convergence
 from torchcal.inference.convergence import diagnostic
 from torchcal.io import Savable
 from torchcal.io.results import UNSAVED
@@ -228,7 +229,7 @@ def _statistics(chains: np.ndarray) -> dict[str, np.ndarray]:
         "mcse": diagnostic("mcse", chains),
         "ess_bulk": diagnostic("ess", chains),
         "ess_tail": diagnostic("ess", chains, method="tail", prob=(0.05, 0.95)),
-        "r_hat": diagnostic("rhat", chains),
+        "r_hat": convergence.rhat(chains),
     }
 
 

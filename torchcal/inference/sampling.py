@@ -23,12 +23,13 @@ from torchcal.inference.judging import judged, probed
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.of_problem import ProblemSubject
 from torchcal.inference.targets.of_pyro.subject import PyroSubject
 from torchcal.inference.targets.ranks import SharedTarget
 from torchcal.inference.targets.rungs import Rung
 from torchcal.inference.targets.subject import Subject
-from torchcal.inference.targets.target import GradientError, Init, Ledger, Target
+from torchcal.inference.targets.target import GradientError, Init, Target
 from torchcal.inference.tempered import sampler as tempered
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
@@ -191,7 +192,7 @@ class _Fit:
         target = self.target
         target.ledger = Ledger(target.evaluations)  # with no centring, as `start` has
         target.init = start
-        target.ladder.record = None
+        target.ladder.forget()
         store.begin_again()
         run = self._run("tempered", seed, store)
         target.ledger.notes = [f'{reason} So the method is "tempered".', *target.ledger.notes]
@@ -232,7 +233,7 @@ class _Fit:
         target = self.target
         going_on = "" if self.checkpoint is None else ", and the same call goes on from the checkpoint"
         if target.ladder.obstacle:
-            verb = "compiled" if target.ladder.record else "recorded"
+            verb = "compiled" if target.ladder.ceiling > Rung.EAGER else "recorded"
             target.ledger.notes = [
                 *target.ledger.notes,
                 f"It would run faster {verb}, but {target.ladder.obstacle[:160]}",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchcal.inference.convergence import Mixing, Run
+from torchcal.inference.convergence import Run, diagnostic, is_nested
 from torchcal.inference.targets.target import Target
 
 _ALWAYS_TEMPERED = 20  # dimensions, in which a mixture can follow even a hierarchy's shape
@@ -30,4 +30,6 @@ def can_temper(target: Target) -> bool:
 
 
 def found_several_modes(run: Run) -> bool:
-    return bool(np.nanmax((run.mixing or Mixing.of(run.theta)).rhat, initial=0) > _SEPARATE_RHAT)
+    # Not the nested R-hat, since each superchain may have some chains in every mode.
+    rhat = run.mixing.rhat if run.mixing and not is_nested(len(run.theta)) else diagnostic("rhat", run.theta)
+    return bool(np.nanmax(rhat, initial=0) > _SEPARATE_RHAT)

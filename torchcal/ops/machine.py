@@ -26,6 +26,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from torchcal.devices import Pace, pace
 from torchcal.ops import backend
 from torchcal.ops.trial import Kernel, Normal
 
@@ -40,6 +41,7 @@ Number = TypeVar("Number", bound=int)
 _STREAM_COUNT = 9
 _SCRATCH_NUMBERS = 2**26
 _FIRST_TAPE_LENGTH = 4096
+_TAPE_GROWTH = 4
 
 
 @dataclass
@@ -81,12 +83,16 @@ _NO_STREAMS = (_Stream * _STREAM_COUNT)(*[_Stream(repeat=1)] * _STREAM_COUNT)
 def run(
     code: Code, sources: Mapping[Number, Tensor], targets: Mapping[Number, Tensor], chosen: Tensor | None = None
 ) -> None:
-    """Runs `code` on every row of the `targets`, or on those with the numbers `chosen`.
+    """Runs `code` on every row of the `targets`, or on those that the mask `chosen` marks.
 
     Streams are given by their numbers, as float64 of shape (rows, length). A source may have fewer rows, each of
     which then serves several in succession.
     """
     rows, device = next((len(target), target.device) for target in targets.values())
+    if chosen is not None and needs_scratch(device):  # to count them, the host would have to wait
+        chosen = torch.arange(rows, device=device).where(chosen, -1)
+    elif chosen is not None:
+        chosen = chosen.nonzero()[:, 0].contiguous()
     if not rows:
         return
     instructions, constants, tables = code.on(device)
@@ -125,23 +131,37 @@ def _with_adjacent_entries(source: Tensor) -> Tensor:
 
 
 def _run_with_scratch(code: Code, job: _Job, targets: list[Tensor]) -> None:
-    """Runs again with a longer tape until every row's fits."""
-    originals = [target.clone() for target in targets] if code.has_tape else []
-    code.tape_length = max(code.tape_length, code.has_tape * _FIRST_TAPE_LENGTH)
-    while True:
-        each = code.register_count + code.tape_length
-        job.threads = max(1, min(job.rows, _SCRATCH_NUMBERS // each))
-        job.tape_length = code.tape_length
-        scratch = targets[0].new_empty(job.threads * each)
-        overflowed = scratch.new_zeros(())
-        job.scratch = scratch.data_ptr()
-        job.overflowed = overflowed.data_ptr()
-        backend.run("machine_run", job, scratch.device)
-        if not code.has_tape or not overflowed:
-            return
-        code.tape_length *= 4
+    """Runs again with a longer tape until every row's fits.
+
+    A host that may not wait cannot know. It allows more than has been needed so far, and a row that outgrows it is NaN.
+    """
+    if not code.has_tape:
+        _launch(code, job, 0, targets[0])
+        return
+    code.tape_length = max(code.tape_length, _FIRST_TAPE_LENGTH)
+    if pace() is not Pace.WAITING:
+        overflowed = _launch(code, job, _TAPE_GROWTH * code.tape_length, targets[0])
+        for target in targets:
+            target.masked_fill_(overflowed[:, None], torch.nan)
+        return
+    originals = [target.clone() for target in targets]
+    while _launch(code, job, code.tape_length, targets[0]).any():
+        code.tape_length *= _TAPE_GROWTH
         for target, original in zip(targets, originals, strict=True):
             target.copy_(original)
+
+
+def _launch(code: Code, job: _Job, tape_length: int, like: Tensor) -> Tensor:
+    """Which rows overflowed their tape."""
+    each = code.register_count + tape_length
+    job.threads = max(1, min(job.rows, _SCRATCH_NUMBERS // each))
+    job.tape_length = tape_length
+    scratch = like.new_empty(job.threads * each)
+    overflowed = like.new_zeros(job.rows, dtype=torch.bool)
+    job.scratch = scratch.data_ptr()
+    job.overflowed = overflowed.data_ptr()
+    backend.run("machine_run", job, like.device)
+    return overflowed
 
 
 _FORMULAS = {

@@ -13,13 +13,12 @@ from torchcal.declarations import Constraint
 from torchcal.execution import Setup
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import Movable
+from torchcal.memory import entries_per_chunk
 from torchcal.models import Model
 from torchcal.problem.domain import Domain
 from torchcal.problem.group import Group, grouped
 from torchcal.problem.learned import LearnedGroup
 from torchcal.problem.predictions import Placed, Predictions
-
-_ENTRIES_PER_CHUNK = 2**22
 
 
 class Density(Movable):
@@ -51,8 +50,9 @@ class Density(Movable):
 
     def moved(self) -> None:
         # On a CPU, dense blocks are built and factored twice as fast in chunks that stay in the cache.
-        on_cpu = all(buffer.is_cpu for buffer in self.buffers())
-        self.chunk_rows = max(1, int(_ENTRIES_PER_CHUNK // (self.entries + 7 * on_cpu * self.factored)))
+        device = self.predictions.stand_in.device
+        entries = self.entries + 7 * (device.type == "cpu") * self.factored
+        self.chunk_rows = max(1, int(entries_per_chunk(device) // entries))
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from torchcal.execution.calls import Varying
 from torchcal.execution.repeatable import require_repeated
 from torchcal.internals import Movable
 from torchcal.io.frames import in_order, is_pandas
+from torchcal.memory import Chunks
 from torchcal.models import inner_solvers
 from torchcal.models.predictor import Stacked
 from torchcal.modes import default_dtype
@@ -369,7 +370,8 @@ class Problem(Movable):
             )
 
         def evaluate(points: Tensor) -> Tensor:
-            result = fn(points.reshape(points.shape[:-1].numel(), self.ndim))
+            rows = points.reshape(points.shape[:-1].numel(), self.ndim)
+            result = Chunks(len(rows)).over(fn, rows)
             return result.reshape(points.shape[:-1] + result.shape[1:])
 
         with (
@@ -398,7 +400,7 @@ class Problem(Movable):
         lines += dict.fromkeys(reason for part in compiled for reason in part.fallbacks)
         lines += self.loop_advice
         if self.differentiable and not self.is_looped:
-            lines.append("Rows run together under vmap. A long Hamiltonian run records that, and a longer compiles it.")
+            lines.append("Rows run together under vmap. A long run records that, and a longer compiles it.")
         calls = sum(part.call_count for part in compiled)
         return "\n".join([*lines, f"{calls} Python call(s) of models, spaces and terms for each batch"])
 

@@ -11,6 +11,9 @@ from torchcal.execution.recording import is_recording
 def on_valid(density: Callable[[Tensor], Tensor], rows: Tensor, valid: Tensor) -> Tensor:
     """`density` of the valid rows, and −inf with a zero gradient for the rest."""
     if is_recording():
+        if not rows.is_cpu:  # where an index out of range would end the process, and one slow row holds up the rest
+            stand_in = rows.detach().index_select(0, valid.byte().argmax(0, keepdim=True))
+            rows = torch.where(valid[:, None], rows, stand_in)
         return torch.where(valid, density(rows), -torch.inf)
     if valid.all():
         return density(rows)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal.autograd import Mapped, Saved
+from torchcal.devices import Pace, pace
 from torchcal.internals import is_transforming
 from torchcal.ops import backend, machine
 from torchcal.sequential.assembly import Tables, assemble
@@ -86,16 +87,17 @@ class Routine:
         results = {name: fixed.new_zeros(shape) for name, shape in self.shapes(order, in_series, fixed, series).items()}
         status = results[Stream.STATUS] if order == 0 else fixed.new_zeros(len(fixed), 1)
         targets = {Stream.STATUS: status, **results}
+        may_wait = pace() is Pace.WAITING  # if not, every method is launched, though perhaps for no row
         chosen = None
         for method in self.methods:
             machine.run(self.code(method, order, in_series), sources, targets, chosen)
-            if not self.is_adaptive or not status.any():
+            if not self.is_adaptive or (may_wait and not status.any()):
                 return list(results.values())
-            chosen = (status[:, 0] == TRY_NEXT_METHOD).nonzero()[:, 0].contiguous()
-            if not len(chosen) or method is self.methods[-1]:
+            chosen = status[:, 0] == TRY_NEXT_METHOD
+            if method is self.methods[-1] or (may_wait and not chosen.any()):
                 break
             for target in targets.values():
-                target[chosen] = 0
+                target.masked_fill_(chosen[:, None], 0)
         failed = status != DONE
         for name, result in results.items():
             if name != Stream.STATUS:

@@ -17,6 +17,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError, brief
 from torchcal.execution import CallFunction, Context, batched
 from torchcal.internals import has_transform
+from torchcal.memory import is_out_of_memory
 from torchcal.modes import exclusive
 from torchcal.parameters.families import as_typed
 from torchcal.parameters.joint import LogOf
@@ -105,6 +106,8 @@ class Gram(CallFunction):
         try:
             return self._one(part, x, *values)
         except RuntimeError as error:  # vmap cannot follow this kernel
+            if is_out_of_memory(error):
+                raise
             matrix = batched(self._looped)(part, x, *values)
             self.fallbacks = [f"{type(self.kernel).__name__} is evaluated row by row: {brief(error)}"]
             return matrix

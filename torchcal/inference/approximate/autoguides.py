@@ -13,7 +13,7 @@ from torch import Tensor
 from torchcal.errors import InputError
 from torchcal.inference.approximate.importance import Proposal
 from torchcal.inference.approximate.laplace import Peak
-from torchcal.inference.approximate.training import negative_elbo, train
+from torchcal.inference.approximate.training import Trainer, negative_elbo
 from torchcal.inference.request import Request
 from torchcal.inference.targets.of_pyro.running import sample_sites
 from torchcal.inference.targets.target import Target
@@ -22,6 +22,8 @@ from torchcal.rows import randomly
 
 _PARTICLES = 64
 _ROWS_AT_ONCE = 4096
+_RATE = 0.05
+_SINGLE_DRAW_STEPS = 200  # in a round
 
 
 def from_class(make: Callable[..., Callable[..., object]], target: Target, peak: Peak, request: Request) -> Proposal:
@@ -43,16 +45,14 @@ def from_class(make: Callable[..., Callable[..., object]], target: Target, peak:
 
     with default_dtype(peak.z.dtype):
         guide()  # which sets it up, and must not be inside the plate
-    _require_spread(propose(2)[0], guide)
-    train(
-        model,
-        guide,
-        lambda *_: negative_elbo(target, *propose(_PARTICLES)),
-        request,
-        rate=0.05,
-        steps_per_round=50,
-        longest_gradient=10 * math.sqrt(target.ndim),
-    )
+    z, _ = propose(_PARTICLES)
+    _require_spread(z, guide)
+
+    def loss(*_: object) -> Tensor:
+        return negative_elbo(target, *propose(_PARTICLES))
+
+    trainer = Trainer(model, guide, loss, peak.z, _RATE, longest_gradient=10 * math.sqrt(target.ndim))
+    trainer.train_on(target, z, list, request)  # its noise is the default generator's, which a graph advances
     return propose
 
 
@@ -83,10 +83,8 @@ def from_instance(guide: pyro.infer.autoguide.AutoGuide, target: Target, request
     _require_spread(propose(2)[0], guide)
     if not is_trained:
         held = poutine.block(model, hide_types=["param"])
-        loss = Trace_ELBO().differentiable_loss
-        train(
-            held, guide, loss, request, rate=0.05, steps_per_round=200, longest_gradient=1e3, args=args, kwargs=kwargs
-        )
+        trainer = Trainer(held, guide, Trace_ELBO().differentiable_loss, target.like, _RATE, longest_gradient=1e3)
+        trainer.train(lambda _: [trainer.step(*args, **kwargs) for _ in range(_SINGLE_DRAW_STEPS)], request)
     return propose
 
 

@@ -56,7 +56,7 @@ def corrected(
     ratios = []
     while True:
         for z, log_proposal in zip(*(part.split(target.subject.chunk_rows) for part in propose(more)), strict=True):
-            ratio = as_numpy(torch.add(*target.log_densities(z)) - log_proposal).astype(float)
+            ratio = as_numpy(target(z, gradient=False).log_density() - log_proposal).astype(float)
             points.append(z)
             ratios.append(np.where(np.isfinite(ratio), ratio, -np.inf))
             request.bar.update(0)

@@ -17,7 +17,7 @@ from torchcal.errors import InputError
 from torchcal.inference.approximate import autoguides
 from torchcal.inference.approximate.importance import corrected, transported
 from torchcal.inference.approximate.laplace import peaks
-from torchcal.inference.approximate.training import negative_elbo, train
+from torchcal.inference.approximate.training import Trainer, negative_elbo
 from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.of_pyro.running import own_param_store
@@ -28,7 +28,6 @@ from torchcal.seeds import Seed, seeded, torch_generator
 
 GUIDES = ("full-rank", "flow")
 _PARTICLES = 64
-_STEPS_PER_ROUND = 50
 
 
 class Guide(nn.Module):
@@ -56,16 +55,18 @@ class Guide(nn.Module):
         x = self.shift + self.log_scale.exp() * (x + x @ self.shear.tril(-1).mT / math.sqrt(len(self.centre)))
         return self.centre + x @ self.root.mT, log_jacobian + self.log_scale.sum() + self.root.diagonal().log().sum()
 
-    def draw(self, particles: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """z and log q."""
+    def noise(self, particles: int, generator: torch.Generator) -> Tensor:
         like = self.centre
-        noise = torch.randn(particles, len(like), generator=generator, dtype=like.dtype, device=like.device)
+        return torch.randn(particles, len(like), generator=generator, dtype=like.dtype, device=like.device)
+
+    def draw(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """z and log q."""
         z, log_jacobian = self(noise)
         return z, -0.5 * (noise.square() + math.log(2 * math.pi)).sum(1) - log_jacobian
 
     def elbo(self, target: Target, particles: int, generator: torch.Generator) -> Tensor:
         """log p − log q at each of the draws where the posterior is not zero. It reaches the model's networks too."""
-        z, log_q = self.draw(particles, generator)
+        z, log_q = self.draw(self.noise(particles, generator))
         terms = where_finite(lambda rows: torch.add(*target.log_densities(rows)), z) - log_q
         return terms[terms.isfinite()]
 
@@ -108,22 +109,24 @@ def checked_kind(guide: str) -> str:
     return guide
 
 
+def trainer_of(guide: Guide, target: Target) -> Trainer:
+    """Its steps take the guide's noise."""
+
+    def draw(noise: Tensor) -> tuple[Tensor, Tensor]:
+        pyro.module("torchcal guide", guide)
+        return guide.draw(noise)
+
+    def loss(model: Target, draw: Callable[[Tensor], tuple[Tensor, Tensor]], noise: Tensor) -> Tensor:
+        return negative_elbo(model, *draw(noise))
+
+    rate = 0.04 if guide.flow is None else 0.01
+    return Trainer(target, draw, loss, target.like, rate, longest_gradient=10 * math.sqrt(target.ndim))
+
+
 def _train(guide: Guide, target: Target, rng: np.random.Generator, request: Request) -> None:
     generator = torch_generator(rng, guide.centre.device)
-
-    def draw() -> tuple[Tensor, Tensor]:
-        pyro.module("torchcal guide", guide)
-        return guide.draw(_PARTICLES, generator)
-
-    train(
-        target,
-        draw,
-        lambda model, guide: negative_elbo(model, *guide()),
-        request,
-        rate=0.04 if guide.flow is None else 0.01,
-        steps_per_round=_STEPS_PER_ROUND,
-        longest_gradient=10 * math.sqrt(target.ndim),
-    )
+    z, _ = guide(guide.noise(_PARTICLES, torch_generator(0, guide.centre.device)))
+    trainer_of(guide, target).train_on(target, z, lambda: [guide.noise(_PARTICLES, generator)], request)
 
 
 def run(target: Target, request: Request, guide: GuideLike = "full-rank") -> Run:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcal.inference.hamiltonian.metric import Dense, LowRank, Metric, dense_root, low_rank, spans
 from torchcal.inference.hamiltonian.path import PathCriterion
-from torchcal.inference.hamiltonian.transition import Transition, transition, uniform
+from torchcal.inference.hamiltonian.transition import Transition, host_uniform, transition
 from torchcal.inference.targets.state import State, stacked
 from torchcal.inference.targets.target import Target
 
@@ -95,7 +95,7 @@ class Ensemble:
 
     def advance(self) -> tuple[Transition, float]:
         """One transition, and its length. Jitter in the length breaks periodic orbits."""
-        jitter = 0.4 + 1.2 * float(uniform(self.state.z[0, 0], self.generator))
+        jitter = 0.4 + 1.2 * host_uniform(self.state.z, self.generator)
         leaps = min(max(1, round(jitter * self.path / self.step)), _MOST_LEAPS)
         move = transition(self.target, self.state, self.metric, self.step, leaps, self.generator)
         self.state = move.state
@@ -202,7 +202,7 @@ class Ensemble:
             start = self.state.z
             move, duration = self.advance()
             # A wall shortens the path, and the step only once the path is one step.
-            is_walled = self.path < 1.5 * self.step and move.is_blocked.double().mean() > 0.5
+            is_walled = self.path < 1.5 * self.step and move.is_blocked.float().mean() > 0.5
             acceptance = move.acceptance if is_walled else move.acceptance.masked_fill(move.is_blocked, _ACCEPTANCE)
             self.step *= math.exp(3 * (float(acceptance.mean()) - _ACCEPTANCE) / math.sqrt(1 + i / 4))
             self.path *= math.exp(_PATH_RATE * criterion.slope(start, move, duration))

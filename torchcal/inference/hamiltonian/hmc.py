@@ -10,6 +10,7 @@ from torchcal.inference.convergence import Run
 from torchcal.inference.hamiltonian.lengthening import Batch, begun, lengthen, warmed_up
 from torchcal.inference.hamiltonian.transition import Transition
 from torchcal.inference.request import Request
+from torchcal.inference.sizing import filling_chains, free_rows
 from torchcal.inference.targets.subject import Subject
 from torchcal.inference.targets.target import Target
 
@@ -19,10 +20,12 @@ _HEAVY_WORK = 50_000  # in one row, past which warming up more than the fewest c
 
 def usual_chains(subject: Subject, ess: float) -> int:
     """As many as come nearly free, but no more than can each have the 100 or so effective draws that R-hat needs."""
+    if free_rows(subject):
+        return filling_chains(subject, ess)
     if subject.is_looped or subject.work > _HEAVY_WORK:
         return 4
     most = 64 if ess >= 2000 and subject.ndim <= 50 else 32
-    return most if not subject.like.is_cpu else min(most, 2 ** max(3, int(math.log2(_FREE_WORK / subject.work))))
+    return min(most, 2 ** max(3, int(math.log2(_FREE_WORK / subject.work))))
 
 
 def run(target: Target, request: Request) -> Run:

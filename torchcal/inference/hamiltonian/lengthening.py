@@ -14,6 +14,7 @@ from torchcal.inference.convergence import DIVERGENT_SHARE, Run, review
 from torchcal.inference.hamiltonian.adaptation import KINDS, Ensemble, Tuned, Warming
 from torchcal.inference.hamiltonian.metric import Dense
 from torchcal.inference.request import Request
+from torchcal.inference.sizing import shortest_chain
 from torchcal.inference.targets.target import Target
 from torchcal.seeds import torch_generator
 
@@ -86,7 +87,7 @@ def begun(ensemble: Ensemble, request: Request, positions: Tensor | None = None)
 
 
 def _first_goal(ess: float, chains: int) -> int:
-    return max(_SHORTEST, math.ceil(ess / chains))
+    return max(shortest_chain(chains, _SHORTEST), math.ceil(ess / chains))
 
 
 def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, drawn: Drawn, request: Request) -> Run:

@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from torchcal.devices import precise
+
 _LEAST_STRETCH = 1.3  # of a direction's width over its diagonal one, or the reverse; less is mostly noise
 _MOST_DIRECTIONS = 192
 _MOST_POINTS = 512  # for a low-rank metric, whose cost is their cube
@@ -71,7 +73,7 @@ def dense_root(z: Tensor, gradient: Tensor, complete: bool = False) -> Tensor:
 def low_rank(z: Tensor, gradient: Tensor) -> LowRank:
     """Within the span of the points and their gradients, the directions that a diagonal gets most wrong."""
     scale, x, slope = _scaled(z, gradient)
-    rows = torch.linspace(0, len(z) - 1, min(len(z), _MOST_POINTS), device=z.device).long()
+    rows = torch.linspace(0, len(z) - 1, min(len(z), _MOST_POINTS), device=x.device).long()
     x, slope = ((values - values.mean(0))[rows] for values in (x, slope))
     basis, triangle = torch.linalg.qr(torch.cat([x, slope]).mT)
     ridge = _RIDGE * torch.eye(len(triangle), dtype=x.dtype, device=x.device)
@@ -85,8 +87,8 @@ def low_rank(z: Tensor, gradient: Tensor) -> LowRank:
 
 def _scaled(z: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The best diagonal, and the points and gradients in its units."""
-    z = z.double()
-    gradient = gradient.double()
+    z = precise(z)
+    gradient = precise(gradient)
     # A few enormous gradients, far from the bulk, would set the scale for all.
     size = (gradient / gradient.abs().median(0).values.clamp(min=1e-100)).norm(dim=1)
     gradient = gradient * (10 * size.median() / size).clamp(max=1).nan_to_num(1)[:, None]

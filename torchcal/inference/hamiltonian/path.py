@@ -39,7 +39,7 @@ class PathCriterion:
             # Over √path. Without that cost, paths drift up wherever the criterion is flat.
             slope = (change_slope - change / 2) / (self.usual_change + 1e-300)
         # No derivative shows that a longer path more often ends beyond a wall.
-        slope += 2 * math.log1p(-0.99 * float(move.is_blocked.double().mean()))
+        slope += 2 * math.log1p(-0.99 * float(move.is_blocked.float().mean()))
         return min(max(slope, -_STEEPEST), _STEEPEST)
 
     def _radial_change(self, start: Tensor, move: Transition, duration: float) -> list[float]:

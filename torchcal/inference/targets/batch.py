@@ -10,11 +10,13 @@ from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
+from torchcal.execution.graphs import Replayer
 from torchcal.inference.targets.state import State
+from torchcal.inference.targets.steps import Density
 from torchcal.inference.targets.target import Target
 
 
-class FitBatch:
+class FitBatch(Density):
     """Takes z of shape (fits, rows, free columns). Fits with the same target share one call of its density.
 
     A fit's likelihood is raised to its entry of `weights`, and `fixed` maps columns to each fit's value for them.
@@ -27,18 +29,14 @@ class FitBatch:
         fixed: dict[int, np.ndarray] | None = None,
     ) -> None:
         self.first = targets[0]
-        self.count = len(targets)
         fixed = fixed or {}
         if any(target.names != self.first.names for target in targets):
             raise InputError("Problems that are fitted together must have the same parameters, in the same order.")
-        self.members: dict[Target, list[int]] = defaultdict(list)
-        for i, target in enumerate(targets):
-            self.members[target].append(i)
-        self.order = np.argsort(np.concatenate(list(self.members.values())))
-        self.targets = list(targets)
         self.like = self.first.like
+        self._assign(targets)
         self.weights = as_tensor(np.ones(self.count) if weights is None else weights, self.like)[:, None]
         self.free = [column for column in range(self.first.ndim) if column not in fixed]
+        self.free_columns = torch.tensor(self.free, device=self.like.device)
         self.names = [name for column, name in enumerate(self.first.names) if column not in fixed]
         self.differentiable = all(target.subject.differentiable for target in self.members)
         self.fixed = None
@@ -46,6 +44,27 @@ class FitBatch:
             theta = self.first.theta(self.like.new_zeros(self.count, self.first.ndim))
             theta[:, list(fixed)] = as_tensor(np.column_stack(list(fixed.values())), theta)
             self.fixed = torch.cat([target.z(row) for target, row in zip(targets, theta[:, None], strict=True)])
+
+    def _assign(self, targets: Sequence[Target]) -> None:
+        """A target to each fit."""
+        members = defaultdict(list)
+        for i, target in enumerate(targets):
+            members[target].append(i)
+        self.targets = list(targets)
+        self.count = len(targets)
+        self.members = {target: torch.tensor(own, device=self.like.device) for target, own in members.items()}
+        self.order = torch.cat(list(self.members.values())).argsort()
+        self.replayer = Replayer(self.like.device)
+
+    def accountable(self) -> Sequence[Target]:
+        return list(self.members)
+
+    def expect(self, z: Tensor, calls: float, gradient: bool) -> None:
+        """Prepares for about that many more calls like this one."""
+        whole = self._whole(z)
+        for target, members in self.members.items():
+            rows = whole[members].flatten(0, 1)
+            target.expect(rows, calls, torch.ones_like(rows[:, 0]), gradient)
 
     @property
     def follows_one_prior(self) -> bool:
@@ -62,10 +81,7 @@ class FitBatch:
         """Each fit several times in a row."""
         twin = copy.copy(self)
         fit = np.arange(self.count).repeat(times)
-        twin.count = len(fit)
-        twin.targets = [self.targets[i] for i in fit]
-        twin.members = {target: np.flatnonzero(np.isin(fit, own)).tolist() for target, own in self.members.items()}
-        twin.order = np.argsort(np.concatenate(list(twin.members.values())))
+        twin._assign([self.targets[i] for i in fit])
         twin.weights = self.weights[fit]
         twin.fixed = None if self.fixed is None else self.fixed[fit]
         return twin
@@ -73,9 +89,7 @@ class FitBatch:
     def _whole(self, z: Tensor) -> Tensor:
         if self.fixed is None:
             return z
-        whole = self.fixed[:, None].repeat(1, z.shape[1], 1)
-        whole[..., self.free] = z
-        return whole
+        return self.fixed[:, None].expand(-1, z.shape[1], -1).index_copy(2, self.free_columns, z)
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
         whole = self._whole(z)
@@ -91,7 +105,7 @@ class FitBatch:
             fields = [torch.cat(field).unflatten(0, z.shape[:2])[self.order] for field in zip(*states, strict=True)]
         log_prior, log_likelihood, slope = fields
         return State(
-            z, log_prior, self.weights * log_likelihood, slope if self.fixed is None else slope[..., self.free]
+            z, log_prior, self.weights * log_likelihood, slope if self.fixed is None else slope[..., self.free_columns]
         )
 
     def draw(self, n: int, rng: np.random.Generator) -> Tensor:

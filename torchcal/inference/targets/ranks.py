@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_tensor
+from torchcal.devices import for_collective
 from torchcal.errors import InputError
 from torchcal.inference.targets.identity import reproduces
+from torchcal.inference.targets.rungs import Rung
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.subject import Subject
 from torchcal.inference.targets.target import Target
@@ -29,6 +31,7 @@ class SharedTarget(Target):
 
     def __init__(self, subject: Subject, fabric: "Fabric") -> None:
         super().__init__(subject)
+        self.ladder.ceiling = Rung.EAGER  # ranks pay when the model is the cost, and every call waits for them
         self.fabric = fabric
         self.local = Target(subject)
         self.gathering = False
@@ -46,12 +49,9 @@ class SharedTarget(Target):
         self.fabric.broadcast(("evaluate", request))
         return self._gathered(*request)
 
-    def expect(self, z: Tensor, calls: float) -> None:
-        """Ranks pay when the model is the cost, so their shares stay on the rung of vmap."""
-
     def _from_all(self, own: Tensor) -> Tensor:
         """(ranks, ...)"""
-        return cast(Tensor, self.fabric.all_gather(own))
+        return cast(Tensor, self.fabric.strategy.all_gather(for_collective(own))).to(own.device)
 
     def _gathered(self, z: Tensor, beta: Tensor, gradient: bool, centring: Tensor) -> State:
         z = z.to(self.like)

@@ -1,16 +1,20 @@
-"""Moves the gradient of a long run up the rungs, from counts of its work and never from the clock.
+"""Moves the density of a long run up the rungs, from counts of its work and never from the clock.
 
 The times here are those of an ordinary core. They only weigh one cost against another, so a seed repeats a run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchcal.devices import Pace, going_at, pace
 from torchcal.errors import brief
-from torchcal.execution.recording import Function, Record
+from torchcal.execution.graphs import go_without
+from torchcal.execution.recording import Function, Record, UnrecordableError
+from torchcal.memory import is_out_of_memory
 
 _SECONDS_TO_RECORD = 1.5
 _SECONDS_TO_COMPILE = 12.0
@@ -27,16 +31,29 @@ class Rung(IntEnum):
     COMPILED = 2
 
 
-class Ladder:
-    """`fn` takes rows of z and further tensors, and gives the log prior, the log likelihood and the gradient."""
+class Wanted(IntEnum):
+    """Besides the log prior and the log likelihood."""
+
+    NOTHING = 0
+    GRADIENT = 1
+    TEMPERED_GRADIENT = 2  # at a β for each row, which is the input after z
+
+
+class Batch(NamedTuple):
+    """A record holds for one kind of batch."""
+
+    rows: int
+    wanted: Wanted
+
+
+class Climb:
+    """One kind of batch on its way up. `fn` takes rows of z and further tensors, and gives what the batch wants."""
 
     def __init__(self, fn: Function, overhead: float) -> None:
         self.fn = fn
         self.overhead = overhead
         self.record: Record | None = None
         self.rung = Rung.EAGER
-        self.ceiling = Rung.COMPILED
-        self.obstacle = ""  # why the ceiling is lower
 
     def worthwhile(self, calls: float) -> Rung:
         """The next rung, if this many more calls would repay it, or else the present one."""
@@ -47,46 +64,87 @@ class Ladder:
         cost = _SECONDS_TO_COMPILE + operations * _SECONDS_TO_COMPILE_AN_OPERATION
         return Rung.COMPILED if saving > cost and operations <= _MOST_COMPILED_OPERATIONS else self.rung
 
-    def climb(self, rung: Rung, inputs: Sequence[Tensor]) -> None:
-        """As far as works. Each rung is checked against the function, at other rows than it was made at."""
+    def step_up(self, inputs: Sequence[Tensor]) -> None:
+        """Raises, and stays as it was, unless the next rung matches the function at other rows than it was made at."""
         z, *others = inputs
-        while self.rung < min(rung, self.ceiling):
-            below = self.record and self.record.replay
-            try:
-                if self.record is None:
-                    self.record = Record(self.fn, [z.roll(1, 0).lerp(z, 0.25), *others])
-                else:
-                    self.record.compile(inputs)
-                if not self.agrees(inputs):
-                    raise ArithmeticError("it gave other values than the function")
-                self.rung = Rung(self.rung + 1)
-            except Exception as error:  # being unable to speed a function up is no reason to refuse it
-                self.ceiling = self.rung
-                self.obstacle = brief(error)
-                if self.record is not None and below is not None:
-                    self.record.replay = below
-                else:
-                    self.record = None
+        below = self.record and self.record.replay
+        try:
+            if self.record is None:
+                self.record = Record(self.fn, [z.roll(1, 0).lerp(z, 0.25), *others])
+            else:
+                self.record.compile(inputs)
+            if not self.agrees(inputs):
+                raise ArithmeticError("it gave other values than the function")
+        except Exception:
+            if self.record is not None and below is not None:
+                self.record.replay = below
+            else:
+                self.record = None
+            raise
+        self.rung = Rung(self.rung + 1)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self.record is not None:
             try:
                 return self.record(*inputs)
-            except (RuntimeError, IndexError):  # a record also evaluates the rows that the function would leave out
-                pass
+            except (RuntimeError, IndexError) as error:  # a record also evaluates rows that the function leaves out
+                if is_out_of_memory(error):
+                    raise
+        if pace() is Pace.CAPTURING:  # a graph would bake in all that a record refuses to
+            raise UnrecordableError("the density is not recorded")
         return self.fn(*inputs)
 
     def agrees(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the record gives what the function does, in the rows where that is finite."""
-        *found_parts, found_gradient = self(*inputs)
-        *parts, gradient = self.fn(*inputs)
-        found = torch.add(*found_parts)
-        expected = torch.add(*parts)
+        found_prior, found_likelihood, *found_gradient = self(*inputs)
+        log_prior, log_likelihood, *gradient = self.fn(*inputs)
+        found = found_prior + found_likelihood
+        expected = log_prior + log_likelihood
         is_finite = expected.isfinite()
         tolerance = _TOLERANCE if expected.dtype == torch.float64 else _TOLERANCE**0.5
-        found_gradient, gradient = (rows[is_finite].nan_to_num(0, 0, 0) for rows in (found_gradient, gradient))
-        return (
-            torch.equal(found.isfinite(), is_finite)
-            and torch.allclose(found[is_finite], expected[is_finite], tolerance / 100, 100 * tolerance)
-            and bool(((found_gradient - gradient).norm(dim=1) <= 100 * tolerance * gradient.norm(dim=1)).all())
-        )
+        if gradient:
+            ours, theirs = (rows[is_finite].nan_to_num(0, 0, 0) for rows in (*found_gradient, *gradient))
+            if not ((ours - theirs).norm(dim=1) <= 100 * tolerance * theirs.norm(dim=1)).all():
+                return False
+        is_close = torch.allclose(found[is_finite], expected[is_finite], tolerance / 100, 100 * tolerance)
+        return is_close and torch.equal(found.isfinite(), is_finite)
+
+
+class Ladder:
+    """The rungs of each kind of batch that a run has. `function_for` gives the eager code."""
+
+    def __init__(self, function_for: Callable[[Wanted], Function], overhead: float, ceiling: Rung) -> None:
+        self.function_for = function_for
+        self.overhead = overhead
+        self.ceiling = ceiling
+        self.obstacle = ""  # why the ceiling is lower than it was
+        self.climbs: dict[Batch, Climb] = {}
+        self.replacements = 0  # of one record by another, which a graph of the first does not follow
+
+    def of(self, batch: Batch) -> Climb:
+        if batch not in self.climbs:
+            self.climbs[batch] = Climb(self.function_for(batch.wanted), self.overhead)
+        return self.climbs[batch]
+
+    def climb(self, batch: Batch, rung: Rung, inputs: Sequence[Tensor]) -> None:
+        """As far as works."""
+        climb = self.of(batch)
+        while climb.rung < min(rung, self.ceiling):
+            try:
+                with going_at(Pace.WAITING):
+                    climb.step_up(inputs)
+                self.replacements += climb.rung > Rung.RECORDED
+            except Exception as error:  # being unable to speed a function up is no reason to refuse it
+                if is_out_of_memory(error):
+                    raise
+                self.ceiling = climb.rung
+                self.obstacle = brief(error)
+                if climb.record is None:
+                    go_without(inputs[0].device, f"the density cannot be recorded ({self.obstacle[:160]})")
+
+    def recorded(self) -> list[Batch]:
+        return [batch for batch, climb in self.climbs.items() if climb.record is not None]
+
+    def forget(self) -> None:
+        self.climbs = {}
+        self.replacements += 1

@@ -1,8 +1,9 @@
 """A subject during one run: with gradients, a budget, and a record of what went wrong."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -11,13 +12,20 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
+from torchcal.devices import Pace, pace
 from torchcal.errors import InputError
+from torchcal.execution.graphs import Replayer
+from torchcal.execution.recording import Function
 from torchcal.inference.advice import mostly_invalid
+from torchcal.inference.sizing import leaders
 from torchcal.inference.targets.identity import Witnesses
+from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.of_problem import ProblemSubject
-from torchcal.inference.targets.rungs import Ladder, Rung
+from torchcal.inference.targets.rungs import Batch, Ladder, Rung, Wanted
 from torchcal.inference.targets.state import State, stacked
+from torchcal.inference.targets.steps import Account, Density
 from torchcal.inference.targets.subject import Subject
+from torchcal.memory import Chunks, part_of
 from torchcal.parameters import Parameter
 from torchcal.parameters.centring import Centring
 from torchcal.problem import Problem
@@ -25,6 +33,8 @@ from torchcal.seeds import Seed
 
 _MOST_INITS = 64
 _MOST_EXAMINED = 256  # valid draws from the prior, for one whose covariance is regular
+_RESCORED_BATCHES = 8
+_MOST_RESCORED = 512  # rows, unless one batch has more
 
 # One θ, rows of them, or a value for each parameter or its name.
 Init: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]
@@ -38,20 +48,34 @@ def seed_from(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
-@dataclass
-class Ledger:
-    """What a target has learnt and spent during a run."""
+def _eager(subject: Subject, jacobian: bool, wanted: Wanted) -> Function:
+    @torch.no_grad()
+    def values(z: Tensor, *centring: Tensor) -> tuple[Tensor, Tensor]:
+        return subject.log_densities(z, Centring(*centring), jacobian)
 
-    evaluations: int = 0
-    overdrawn: bool = False
-    notes: list[str] = field(default_factory=list)
-    failures: int = 0  # evaluations that gave NaN
-    last_failure: Tensor | None = None  # its z
-    centring: Centring | None = None
-    rung: int = 0  # on which the gradient of the chains' batch runs
+    @torch.enable_grad()
+    def tempered(z: Tensor, beta: Tensor | None, *centring: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z = z.detach().requires_grad_()
+        log_prior, log_likelihood = subject.log_densities(z, Centring(*centring), jacobian)
+        log_density = log_prior + (log_likelihood if beta is None else beta * log_likelihood)
+        (slope,) = torch.autograd.grad(log_density.sum(), z)
+        return log_prior.detach(), log_likelihood.detach(), slope
+
+    def plain(z: Tensor, *centring: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return tempered(z, None, *centring)
+
+    functions: list[Function] = [values, plain, tempered]
+    return functions[wanted]
 
 
-class Target:
+class _Seen(Witnesses):
+    """All the rows of one step, since to select among them the host would have to wait."""
+
+    def add(self, state: State) -> None:
+        self.states.append(state)
+
+
+class Target(Density):
     """prior × likelihood^β over z. It counts the rows that it evaluates, and a call evaluates none past `budget`.
 
     Its θ and `names` leave out the columns that cannot vary, such as a correlation matrix's diagonal.
@@ -73,10 +97,12 @@ class Target:
         self.init: Tensor | None = None  # rows of z
         self.witnesses: Witnesses | None = None  # kept only for a checkpoint
         self.non_centred = Centring.none(self.ndim, self.like)
-        self.ladder = Ladder(self._with_gradient, self.subject.overhead)
-        if self.subject.is_looped or not self.subject.differentiable or self.like.device.type not in ("cpu", "cuda"):
-            self.ladder.ceiling = Rung.EAGER
-        self.batch_rows = 0  # the one number of rows that the ladder serves
+        ceiling = Rung.COMPILED if self.like.device.type in ("cpu", "cuda") else Rung.RECORDED
+        if self.subject.is_looped or not self.subject.differentiable:
+            ceiling = Rung.EAGER
+        self.ladder = Ladder(partial(_eager, self.subject, jacobian), self.subject.overhead, ceiling)
+        self.chunks = Chunks.fitting(self.subject.chunk_rows, self.like.device)
+        self.replayer = Replayer(self.like.device)
 
     @property
     def evaluations(self) -> int:
@@ -102,8 +128,7 @@ class Target:
         self.witnesses = self.witnesses and Witnesses()
 
     def theta(self, z: Tensor) -> Tensor:
-        rows = z.reshape(-1, self.ndim).split(self.subject.chunk_rows)
-        theta = torch.cat([self.subject.constrain(chunk, self.centring) for chunk in rows])
+        theta = self.chunks.over(lambda rows: self.subject.constrain(rows, self.centring), z.reshape(-1, self.ndim))
         return (theta if theta.shape[1] == len(self.names) else theta[:, self.varying]).reshape(*z.shape[:-1], -1)
 
     def whole(self, theta: Tensor) -> Tensor:
@@ -123,17 +148,15 @@ class Target:
         """The log prior and log likelihood, which may be NaN, for the caller to differentiate."""
         self.evaluations += len(z)
         log_prior, log_likelihood = self.subject.log_densities(z, self.centring, self.jacobian)
-        self.ledger.failures += int((log_prior + log_likelihood).isnan().sum())
+        self._count_failures(z.detach(), (log_prior + log_likelihood).isnan())
         return log_prior, log_likelihood
 
     def __call__(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = True) -> State:
         """An invalid row has a log likelihood of −inf and no gradient. `beta` may be one for each row."""
         if len(z) <= self.remaining:
             state = self.evaluate(z, beta, gradient)
-            if not math.isfinite(state.log_density().sum() + state.gradient.sum()):
-                if len(failed := state.z[state.is_unknown()]):
-                    self.ledger.failures += len(failed)
-                    self.ledger.last_failure = failed[-1:]
+            if not z.is_cpu or not math.isfinite(state.log_density().sum() + state.gradient.sum()):
+                self._count_failures(state.z, state.is_unknown())
                 state = state.cleaned()
             if self.witnesses:
                 self.witnesses.add(state)
@@ -145,43 +168,120 @@ class Target:
         unpaid = State(z[n:], nothing, nothing, torch.zeros_like(z[n:]))
         return stacked([self(z[:n], as_tensor(beta, z).expand(len(z))[:n], gradient), unpaid]) if n else unpaid
 
+    def _count_failures(self, z: Tensor, failed: Tensor) -> None:
+        ledger = self.ledger
+        if z.is_cpu:
+            if count := int(failed.sum()):
+                ledger.failures = ledger.failures + count
+                ledger.last_failure = z[failed][-1:]
+        elif len(z):
+            _, failures, last = self.account()
+            has_failed, row = failed.max(0, keepdim=True)
+            ledger.failures = failures + failed.sum()
+            ledger.last_failure = torch.where(has_failed, z.index_select(0, row), last)
+
     def evaluate(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = False) -> State:
         """Whatever the budget, and with any NaN left in."""
-        if len(z) > (rows := self.subject.chunk_rows):
-            chunks = zip(z.split(rows), as_tensor(beta, z).expand(len(z)).split(rows), strict=True)
-            return stacked([self.evaluate(*chunk, gradient) for chunk in chunks])
         self.evaluations += len(z)
         z = z.detach()
-        if not gradient:
-            with torch.no_grad():
-                return State(z, *self.subject.log_densities(z, self.centring, self.jacobian), torch.zeros_like(z))
-        if len(z) != self.batch_rows or isinstance(beta, Tensor) or beta != 1:
-            return State(z, *self._with_gradient(z, *self.centring, beta=beta))
-        return State(z, *self.ladder(z, *self.centring))
 
-    @torch.enable_grad()
-    def _with_gradient(self, z: Tensor, *centring: Tensor, beta: Tensor | float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
-        z = z.detach().requires_grad_()
-        log_prior, log_likelihood = self.subject.log_densities(z, Centring(*centring), self.jacobian)
-        (slope,) = torch.autograd.grad((log_prior + beta * log_likelihood).sum(), z)
-        return log_prior.detach(), log_likelihood.detach(), slope
+        def of_chunk(chunk: slice) -> State:
+            batch, inputs = self._batch(z, beta, gradient, chunk)
+            if pace() is Pace.AHEAD:  # the eager code would wait
+                self.ladder.climb(batch, Rung.RECORDED, inputs)
+            values = self.ladder.of(batch)(*inputs)
+            return State(inputs[0], *values) if gradient else State(inputs[0], *values, torch.zeros_like(inputs[0]))
 
-    def expect(self, z: Tensor, calls: float) -> None:
-        """Prepares for about that many more gradients at rows like these."""
-        if len(z) > self.subject.chunk_rows:
-            return
-        self.batch_rows = len(z)
+        states = self.chunks.map(of_chunk, len(z))
+        return states[0] if len(states) == 1 else stacked(states)
+
+    def _batch(self, z: Tensor, beta: Tensor | float, gradient: bool, chunk: slice) -> tuple[Batch, list[Tensor]]:
+        """Its kind, and the inputs of its function."""
+        rows = part_of(z, chunk)
+        if gradient and (isinstance(beta, Tensor) or beta != 1):
+            powers = as_tensor(beta, z).expand(len(z))[chunk]
+            return Batch(len(rows), Wanted.TEMPERED_GRADIENT), [rows, powers, *self.centring]
+        return Batch(len(rows), Wanted.GRADIENT if gradient else Wanted.NOTHING), [rows, *self.centring]
+
+    def expect(self, z: Tensor, calls: float, beta: Tensor | float = 1.0, gradient: bool = True) -> None:
+        """Prepares for about that many more calls like this one. With none, a resumed run returns to its rung."""
         calls = min(calls, self.remaining / len(z))
-        for _ in Rung:
-            self.ladder.climb(Rung(self.ledger.rung), [z, *self.centring])
-            self.ledger.rung = max(self.ledger.rung, int(self.ladder.worthwhile(calls)))
+
+        def prepare(chunk: slice) -> None:
+            batch, inputs = self._batch(z, beta, gradient, chunk)
+            rungs = {(rows, wanted): rung for rows, wanted, rung in self.ledger.rungs}
+            for _ in Rung:
+                self.ladder.climb(batch, Rung(rungs.get(batch, 0)), inputs)
+                rung = self.ladder.of(batch).worthwhile(calls * (len(z) // batch.rows))
+                if rung > rungs.get(batch, 0):
+                    rungs[batch] = rung
+            self.ledger.rungs = tuple((rows, int(wanted), int(rung)) for (rows, wanted), rung in rungs.items())
+
+        self.chunks.map(prepare, min(len(z), self.chunks.rows))
+
+    def records_hold(self, draws: Callable[[int], Tensor]) -> bool:
+        """Whether every record still gives what the eager code does. `draws` gives so many rows of z."""
+        for batch in self.ladder.recorded():
+            count = batch.rows * int(np.clip(_MOST_RESCORED // batch.rows, 1, _RESCORED_BATCHES))
+            for z in draws(count).split(batch.rows) if batch.rows <= self.chunks.rows else ():
+                beta = torch.ones_like(z[:, 0]) if batch.wanted is Wanted.TEMPERED_GRADIENT else 1.0
+                _, inputs = self._batch(z, beta, batch.wanted is not Wanted.NOTHING, slice(0, len(z)))
+                if not self.ladder.of(batch).agrees(inputs):
+                    return False
+        return True
+
+    # Steps on an accelerator.
+
+    def accountable(self) -> Sequence["Target"]:
+        return [self]
+
+    def runs_ahead(self, rows: int) -> bool:
+        """Whether the host can queue that many evaluations without waiting for any."""
+        return not self.like.is_cpu and self.ladder.ceiling > Rung.EAGER and rows <= self.remaining
+
+    def way(self) -> Hashable:
+        """It changes when the same call would launch other kernels."""
+        return self.chunks.rows, self.ladder.replacements, self.witnesses is None
+
+    def account(self) -> Account:
+        failures = self.ledger.failures
+        last = self.ledger.last_failure
+        return Account(
+            self.centring,
+            failures if isinstance(failures, Tensor) else self.like.new_full((), failures, dtype=torch.long),
+            self.like.new_zeros(1, self.ndim) if last is None else last,
+        )
+
+    @contextmanager
+    def on_account(self, account: Account) -> Iterator[tuple[Ledger, list[State]]]:
+        """Within it calls go into a ledger and a list of witnesses of their own, since a step may be a mere trial."""
+        ledger = self.ledger
+        witnesses = self.witnesses
+        seen = _Seen()
+        self.ledger = Ledger(**account._asdict())
+        self.witnesses = witnesses and seen
+        try:
+            yield self.ledger, seen.states
+        finally:
+            self.ledger = ledger
+            self.witnesses = witnesses
+
+    def book(self, account: Account, evaluations: int, witnesses: list[State]) -> None:
+        self.evaluations += evaluations
+        self.ledger.failures = account.failures
+        self.ledger.last_failure = account.last_failure
+        for state in witnesses:
+            if self.witnesses:
+                self.witnesses.add(state)
+
+    # What went wrong.
 
     def require_gradient(self, z: Tensor) -> None:
         """Refuses to go on if it is NaN at half of these rows, where the density is finite."""
         if len(z) > self.remaining:
             return
         is_nan = self.evaluate(z, gradient=True).gradient.isnan()
-        if is_nan.any(1).double().mean() >= 0.5:
+        if is_nan.any(1).float().mean() >= 0.5:
             names = list(dict.fromkeys(np.compress(as_numpy(is_nan.any(0)), self.subject.coordinate_names())))
             raise GradientError(
                 f"The density is finite, but its gradient in {', '.join(names[:8])} is NaN, as at "
@@ -191,7 +291,7 @@ class Target:
             )
 
     def why_last_failed(self) -> str:
-        if (z := self.ledger.last_failure) is None:
+        if (z := self.ledger.last_failure) is None or not self.ledger.failures:
             return ""
         return f"One was {self.describe(z[0])}. {self.subject.why_undefined(self.whole(self.theta(z)))}"
 
@@ -236,28 +336,37 @@ class Target:
 
     def survey(self, z: Tensor, valid: Tensor) -> None:
         """Takes note of where draws from the prior were invalid, and refuses a density that is only rounding."""
-        if 0 < valid.double().mean() < 0.9:
+        if 0 < valid.float().mean() < 0.9:
             self.subject.refuse_singular(self.whole(self.theta(z[valid][:_MOST_EXAMINED])))
-        theta = as_numpy(self.theta(z)) if valid.double().mean() < 0.5 else np.empty(0)
+        theta = as_numpy(self.theta(z)) if valid.float().mean() < 0.5 else np.empty(0)
         self.ledger.notes = mostly_invalid(theta, as_numpy(valid), self.names)
 
     @torch.no_grad()
     def starts(self, n: int, generator: torch.Generator) -> Tensor:
+        """One for each of n chains. Those of a superchain are scattered closely about one point."""
+        leader = leaders(n, self.like.device)
+        distinct = self._distinct_starts(int(leader[-1]) + 1, generator)
+        return distinct if len(distinct) == n else self._scattered(distinct[leader], generator)
+
+    def _noise(self, count: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(count, self.ndim, generator=generator, dtype=self.like.dtype, device=self.like.device)
+
+    def _scattered(self, centres: Tensor, generator: torch.Generator) -> Tensor:
+        z = centres + 0.01 * self._noise(len(centres), generator)
+        return torch.where(self(z, gradient=False).log_density().isfinite()[:, None], z, centres)
+
+    def _distinct_starts(self, n: int, generator: torch.Generator) -> Tensor:
         """Points about `init`, or else the n most probable of several times as many prior draws."""
-        like = self.like
+        if self.init is not None:
+            return self._scattered(self.init[torch.arange(n, device=self.like.device) % len(self.init)], generator)
         found = []
         before = self.evaluations
-
-        def noise(count: int) -> Tensor:
-            return torch.randn(count, self.ndim, generator=generator, dtype=like.dtype, device=like.device)
-
-        if self.init is not None:
-            centres = self.init[torch.arange(n, device=like.device) % len(self.init)]
-            z = centres + 0.01 * noise(n)
-            return torch.where(self(z, gradient=False).log_density().isfinite()[:, None], z, centres)
         for wanted, can_draw in [(8 * n, self.subject.can_draw), (64 * n, self.subject.can_draw), (8 * n, False)]:
             count = int(min(wanted, self.remaining / 3))
-            z = self.draw(count, seed_from(generator)) if can_draw else self.subject.guesses(noise(count))
+            if can_draw:
+                z = self.draw(count, seed_from(generator))
+            else:
+                z = self.subject.guesses(self._noise(count, generator))
             density = self(z, gradient=False).log_density()
             if can_draw:
                 self.survey(z, density.isfinite())

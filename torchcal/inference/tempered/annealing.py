@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.devices import precise
 from torchcal.inference.hamiltonian.transition import uniform
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import seed_from
@@ -24,6 +25,7 @@ _SMALLEST_LOG_STEP = -8.0  # relative to log β, so that β cannot stall
 _SMALLEST_LOG_BETA = -700.0  # near the end of float64
 _MOST_STAGES = 300
 _REMEMBERED_STAGES = 4
+_SWEEPS_TO_COME = 2  # for each stage so far: a guess that the rest takes about as long again
 
 # A stage's mixture is used briefly, so it is kept simple and fitted roughly.
 _MOST_COMPONENTS = 16
@@ -75,6 +77,8 @@ def swept(moves: Moves, phase: Annealing) -> Annealing:
         phase = cooled(moves, phase, _next_beta(phase.populations))
         phase = replace(phase, origin=phase.populations.particles, memory=1.0, stage=phase.stage + 1)
 
+    sweeps = _SWEEPS_TO_COME * phase.stage
+    moves.expect(phase.populations, jumps=sweeps, walks=sweeps)
     populations = moves.jump(phase.populations)
     acceptance = populations.low_acceptance
     if acceptance < _ACCEPTANCE_FOR_WALKS:
@@ -119,9 +123,9 @@ def _halves(values: Tensor) -> Tensor:
 
 def _next_beta(populations: Populations) -> Tensor:
     """For each population, the largest β whose weights keep enough of the effective sample."""
-    log_likelihood = populations.particles.log_likelihood.double()
+    log_likelihood = precise(populations.particles.log_likelihood)
     valid = log_likelihood.isfinite().sum(1, keepdim=True)
-    beta = populations.beta.double()
+    beta = precise(populations.beta)
 
     def is_gentle(log_step: Tensor) -> Tensor:
         weights = (log_step.exp() * log_likelihood).softmax(1)

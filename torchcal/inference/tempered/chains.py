@@ -11,8 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.devices import precise
 from torchcal.inference.hamiltonian.transition import uniform
-from torchcal.inference.tempered.moves import Moves, Populations, extended, take
+from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.state import State
+from torchcal.inference.tempered.mixture import Noise
+from torchcal.inference.tempered.moves import Guidance, Moves, Populations, extended, proposals, take
 
 _JUMPS = 16
 _FEW_JUMPS = 2  # where hardly any is accepted, and the walks do the work
@@ -62,43 +66,65 @@ class Chains:
     def advanced(self, moves: Moves) -> "Chains":
         """After one more run of jumps and a walk."""
         populations = self.populations
-        count = populations.particles.z.shape[1]
-        # Option 0 of a chain is where it is, and option j is its j-th proposal.
-        options = extended(populations.particles, moves.proposals(populations.mixture, self.jumps * count))
-        log_ratio = populations.log_ratio(options).unflatten(1, (-1, count))
-        chosen = self._chosen_options(log_ratio, moves.generator)
-        rows = chosen * count + torch.arange(count, device=chosen.device)[:, None]
-
-        populations, diverged = moves.walk(replace(populations, particles=take(options, rows[..., -1])))
+        ends = populations.particles
+        count = ends.z.shape[1]
+        noise = moves.noise_for_draws(populations.mixture, self.jumps * count)
+        coins = uniform(ends.log_prior[:, None].expand(-1, 1 + self.jumps, -1), moves.generator)
+        ends, (z, log_ratios, proposed) = moves.fits.run(
+            _jumps, ends, populations.guidance, noise, coins, self.kept, rows=noise.choice.numel()
+        )
+        populations, diverged = moves.walk(replace(populations, particles=ends))
         if populations.redraws:
             populations, _ = moves.redraw(populations, self.jumps // 2)
-        is_last = torch.arange(self.kept, device=rows.device) == self.kept - 1
+        is_last = torch.arange(self.kept, device=z.device) == self.kept - 1
         return replace(
             self,
             populations=populations,
-            z=(*self.z, options.z.take_along_dim(rows.flatten(1)[..., None], 1).unflatten(1, (count, -1))),
-            log_ratios=(*self.log_ratios, log_ratio.flatten(1).gather(1, rows.flatten(1)).view_as(rows)),
-            proposed=(*self.proposed, log_ratio[:, 1:].mT),
+            z=(*self.z, z),
+            log_ratios=(*self.log_ratios, log_ratios),
+            proposed=(*self.proposed, proposed),
             diverged=(*self.diverged, diverged[..., None] & is_last),
         )
 
-    def _chosen_options(self, log_ratio: Tensor, generator: torch.Generator) -> Tensor:
-        """(populations, chains, kept): the option that each chain is at, under Metropolis's rule for each in turn."""
-        thresholds = log_ratio - uniform(log_ratio, generator).log()
-        current = log_ratio[:, 0]
-        option = torch.zeros_like(current, dtype=torch.long)
-        chosen = []
-        for jump in range(1, self.jumps + 1):
-            accepted = thresholds[:, jump] > current
-            current = torch.where(accepted, log_ratio[:, jump], current)
-            option = option.masked_fill(accepted, jump)
-            if jump % (self.jumps // self.kept) == 0:
-                chosen.append(option)
-        return torch.stack(chosen, 2)
+    def expect(self, moves: Moves, length: int) -> None:
+        """Prepares for growing to that length."""
+        runs = (length - self.length) / self.kept
+        moves.fits.expect(self.populations.particles.z.repeat(1, self.jumps, 1), runs, gradient=False)
+        moves.expect(self.populations, jumps=0, walks=runs)
 
     def evidence(self) -> tuple[Tensor, Tensor]:
         """Each population's log Z, and its error."""
-        return bridge(torch.cat(self.log_ratios, 2).double(), torch.cat(self.proposed, 2).double())
+        return bridge(precise(torch.cat(self.log_ratios, 2)), precise(torch.cat(self.proposed, 2)))
+
+
+def _jumps(
+    fits: FitBatch, ends: State, guidance: Guidance, noise: Noise, coins: Tensor, kept: int
+) -> tuple[State, tuple[Tensor, Tensor, Tensor]]:
+    """Also gives this run's entries of `Chains.z`, `log_ratios` and `proposed`."""
+    count = ends.z.shape[1]
+    # Option 0 of a chain is where it is, and option j is its j-th proposal.
+    options = extended(ends, proposals(fits, guidance.mixture, noise))
+    log_ratio = guidance.log_ratio(options).unflatten(1, (-1, count))
+    rows = _chosen_options(log_ratio, coins, kept) * count + torch.arange(count, device=coins.device)[:, None]
+    z = options.z.take_along_dim(rows.flatten(1)[..., None], 1).unflatten(1, (count, -1))
+    at_draws = log_ratio.flatten(1).gather(1, rows.flatten(1)).view_as(rows)
+    return take(options, rows[..., -1]), (z, at_draws, log_ratio[:, 1:].mT)
+
+
+def _chosen_options(log_ratio: Tensor, coins: Tensor, kept: int) -> Tensor:
+    """(populations, chains, kept): the option that each chain is at, under Metropolis's rule for each in turn."""
+    jumps = log_ratio.shape[1] - 1
+    thresholds = log_ratio - coins.log()
+    current = log_ratio[:, 0]
+    option = torch.zeros_like(current, dtype=torch.long)
+    chosen = []
+    for jump in range(1, jumps + 1):
+        accepted = thresholds[:, jump] > current
+        current = torch.where(accepted, log_ratio[:, jump], current)
+        option = option.masked_fill(accepted, jump)
+        if jump % (jumps // kept) == 0:
+            chosen.append(option)
+    return torch.stack(chosen, 2)
 
 
 def bridge(drawn: Tensor, proposed: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,9 +29,16 @@ def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> 
     return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def choose(log_weights: Tensor, generator: torch.Generator) -> Tensor:
+def choose(log_weights: Tensor, uniforms: Tensor) -> Tensor:
     """One index along the last dimension, by the Gumbel-max trick."""
-    return (log_weights - (-uniform(log_weights, generator).log()).log()).argmax(-1)
+    return (log_weights - (-uniforms.log()).log()).argmax(-1)
+
+
+class Noise(NamedTuple):
+    """The random numbers of one proposal for each point."""
+
+    choice: Tensor  # of a component: its number, or a uniform number for each
+    normals: Tensor  # (batch, points, d + degrees of freedom)
 
 
 class Mixture(NamedTuple):
@@ -59,25 +66,36 @@ class Mixture(NamedTuple):
     def log_prob(self, z: Tensor) -> Tensor:
         return self.log_joint(self.distances(z)).logsumexp(1)
 
-    def _noise(self, component: Tensor, squares: Tensor | float, dof: int, generator: torch.Generator) -> Tensor:
-        """Normal noise with a component's shape, and the variance `squares` / χ²(dof)."""
+    def _scatter(self, component: Tensor, squares: Tensor | float, normals: Tensor) -> Tensor:
+        """Normal noise with a component's shape, and the variance `squares` / χ²."""
         d = self.mean.shape[-1]
-        draws = normal((*component.shape, d + dof), self.mean, generator)
-        white = draws[..., :d] * (squares / draws[..., d:].square().sum(-1)).sqrt()[..., None]
+        white = normals[..., :d] * (squares / normals[..., d:].square().sum(-1)).sqrt()[..., None]
         return (white[:, None] @ self.root.mT).take_along_dim(component[:, None, :, None], 1)[:, 0]
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
-        component = torch.multinomial(self.log_weight.exp(), n, replacement=True, generator=generator)
-        return self.mean.take_along_dim(component[..., None], 1) + self._noise(component, self.dof, self.dof, generator)
+        return self.drawn(self.noise_for_draws(n, generator))
 
-    def nearby(self, z: Tensor, stride: Tensor, generator: torch.Generator) -> Tensor:
+    def noise_for_draws(self, n: int, generator: torch.Generator) -> Noise:
+        component = torch.multinomial(self.log_weight.exp(), n, replacement=True, generator=generator)
+        return Noise(component, normal((*component.shape, self.mean.shape[-1] + self.dof), self.mean, generator))
+
+    def drawn(self, noise: Noise) -> Tensor:
+        component, normals = noise
+        return self.mean.take_along_dim(component[..., None], 1) + self._scatter(component, self.dof, normals)
+
+    def noise_for_steps(self, n: int, generator: torch.Generator) -> Noise:
+        batch, _, d = self.mean.shape
+        choice = uniform(self.log_weight[:, None].expand(-1, n, -1), generator)
+        return Noise(choice, normal((batch, n, 2 * d + self.dof), self.mean, generator))
+
+    def nearby(self, z: Tensor, stride: Tensor, noise: Noise) -> Tensor:
         """A Crank-Nicolson step within z's own component, which is reversible for the mixture."""
         distances = self.distances(z)
-        component = choose(self.log_joint(distances).mT, generator)
+        component = choose(self.log_joint(distances).mT, noise.choice)
         mean = self.mean.take_along_dim(component[..., None], 1)
         squares = self.dof + distances.take_along_dim(component[:, None], 1)[:, 0]
-        noise = self._noise(component, squares, self.dof + z.shape[-1], generator)
-        return mean + (1 - stride**2).sqrt()[..., None] * (z - mean) + stride[..., None] * noise
+        scatter = self._scatter(component, squares, noise.normals)
+        return mean + (1 - stride**2).sqrt()[..., None] * (z - mean) + stride[..., None] * scatter
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         first = self._replace(log_weight=self.log_weight + math.log(1 - share))
@@ -101,7 +119,8 @@ class Mixture(NamedTuple):
         # k-means++ seeds, which are likely to land on a small, distant mode.
         distances = torch.ones_like(weights)[:, None]
         for k in range(components):
-            seed = white.take_along_dim(choose((weights * distances.amin(1)).log(), generator)[:, None, None], 1)
+            row = choose((weights * distances.amin(1)).log(), uniform(weights, generator))
+            seed = white.take_along_dim(row[:, None, None], 1)
             new = (white - seed).square().sum(-1)[:, None]
             distances = torch.cat([distances, new], 1) if k else new
         shares = (distances == distances.amin(1, keepdim=True)).to(z)

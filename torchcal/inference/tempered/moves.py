@@ -1,17 +1,22 @@
-"""The moves of the tempered sampler. Each leaves prior × likelihood^β as it is."""
+"""The moves of the tempered sampler. Each leaves prior × likelihood^β as it is.
+
+`Moves` draws the random numbers, and the steps at the end of this file do the rest, as an accelerator can replay them.
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.execution.graphs import Step
 from torchcal.inference.hamiltonian.metric import Dense, dense_root
-from torchcal.inference.hamiltonian.transition import transition, uniform
+from torchcal.inference.hamiltonian.transition import host_uniform, transition, uniform
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import seed_from
-from torchcal.inference.tempered.mixture import Mixture
+from torchcal.inference.tempered.mixture import Mixture, Noise
 
 # Below this acceptance of jumps the mixture is too rough a guide, and gradients are worth their cost.
 _POOR_ACCEPTANCE = 0.15
@@ -26,6 +31,22 @@ _TRAJECTORY_ACCEPTANCE = 0.75
 _FINAL_TRAJECTORY_ACCEPTANCE = 0.9  # at β = 1, where a divergence counts against the fit
 _PATH = (1.0, 1.5)  # a trajectory's least length, in standard deviations, and the range of its random addition
 _MOST_LEAPS = 24
+
+
+class Guidance(NamedTuple):
+    """Where each population is heading, and the likeness of that which guides it."""
+
+    beta: Tensor
+    mixture: Mixture
+
+    def by_mixture(self, values: Tensor) -> Tensor:
+        """(populations, particles, ...) regrouped, with a row for each mixture."""
+        return values.reshape(len(self.mixture.mean), -1, *values.shape[2:])
+
+    def log_ratio(self, points: State) -> Tensor:
+        """The log of the tempered target over the mixture."""
+        log_mixture = self.mixture.log_prob(self.by_mixture(points.z)).view_as(points.log_prior)
+        return points.log_density(self.beta) - log_mixture
 
 
 @dataclass(frozen=True)
@@ -59,14 +80,9 @@ class Populations:
     def guided_by(self, mixture: Mixture) -> "Populations":
         return replace(self, mixture=mixture, root=None)
 
-    def by_mixture(self, values: Tensor) -> Tensor:
-        """(populations, particles, ...) regrouped, with a row for each mixture."""
-        return values.reshape(len(self.mixture.mean), -1, *values.shape[2:])
-
-    def log_ratio(self, points: State) -> Tensor:
-        """The log of the tempered target over the mixture."""
-        log_mixture = self.mixture.log_prob(self.by_mixture(points.z)).view_as(points.log_prior)
-        return points.log_density(self.beta) - log_mixture
+    @property
+    def guidance(self) -> Guidance:
+        return Guidance(self.beta, self.mixture)
 
 
 def swapped_in_pairs(values: Tensor) -> Tensor:
@@ -91,48 +107,56 @@ class Moves:
         self.generator = generator
 
     def uses_gradients(self, populations: Populations) -> bool:
-        is_rough = populations.low_acceptance < _POOR_ACCEPTANCE
-        return self.fits.differentiable and is_rough and len(self.fits.free) > _FEW_DIMENSIONS
+        can_gain = self.fits.differentiable and len(self.fits.free) > _FEW_DIMENSIONS
+        return can_gain and populations.low_acceptance < _POOR_ACCEPTANCE
 
-    def proposals(self, mixture: Mixture, count: int) -> State:
-        """Independent draws from the mixture, `count` for each population."""
-        z = mixture.sample(count * self.fits.count // len(mixture.mean), self.generator)
-        return self.fits(z.reshape(self.fits.count, count, -1), gradient=False)
+    def expect(self, populations: Populations, jumps: float, walks: float) -> None:
+        """Prepares for about that many more of each."""
+        z = populations.particles.z
+        if self.uses_gradients(populations):
+            leaps = _leaps(populations, _PATH[0] + _PATH[1] / 2)
+            self.fits.expect(z, walks * (1 + leaps), gradient=True)
+            self.fits.expect(z, jumps, gradient=False)
+        else:
+            self.fits.expect(z, jumps + walks, gradient=False)
+
+    def noise_for_draws(self, mixture: Mixture, count: int) -> Noise:
+        """For `count` independent draws for each population."""
+        return mixture.noise_for_draws(count * self.fits.count // len(mixture.mean), self.generator)
 
     def jump(self, populations: Populations) -> Populations:
         """To an independent draw from the mixture, which crosses between modes."""
-        proposal = self.proposals(populations.mixture, populations.particles.z.shape[1])
-        particles, acceptance = self._metropolis(populations, proposal)
+        start = populations.particles
+        noise = self.noise_for_draws(populations.mixture, start.z.shape[1])
+        particles, acceptance = self._run(_jump, populations, noise)
         return replace(populations, particles=particles, acceptance=acceptance)
 
     def walk(self, populations: Populations) -> tuple[Populations, Tensor]:
         """To a nearby point, which reaches where the mixture is thin. Also says which particles diverged."""
         if self.uses_gradients(populations):
             return self._trajectory(populations)
-        start = populations.particles
-        strides = (populations.stride * 2 * uniform(start.log_prior, self.generator)).clamp(max=1)
-        z = populations.mixture.nearby(populations.by_mixture(start.z), populations.by_mixture(strides), self.generator)
-        particles, acceptance = self._metropolis(populations, self.fits(z.view_as(start.z), gradient=False))
         stride = populations.stride
+        sizes = uniform(populations.particles.log_prior, self.generator)
+        mixture = populations.mixture
+        noise = mixture.noise_for_steps(sizes.numel() // len(mixture.mean), self.generator)
+        particles, acceptance = self._run(_walk, populations, stride, sizes, noise)
         if populations.adapting:
             stride = _adapted(stride, acceptance, _WALK_ACCEPTANCE).clamp(max=1)
-        return replace(populations, particles=particles, stride=stride), torch.zeros_like(strides, dtype=torch.bool)
+        return replace(populations, particles=particles, stride=stride), torch.zeros_like(sizes, dtype=torch.bool)
 
     def hop(self, populations: Populations) -> Populations:
         """By a share of the difference between two particles of the other half, in all coordinates or in one.
 
         This follows narrow modes that the mixture has merged, and finds those that lie on a lattice with known ones.
         """
-        start = populations.particles
-        z = populations.by_mixture(start.z)
-        _, count, ndim = z.shape
-        first, second, size, how, which = uniform(z[..., :1].expand(-1, -1, 5), self.generator).split(1, -1)
-        here, there = (swapped_in_pairs(z).take_along_dim((u * count).long(), 1) for u in (first, second))
-        share = (2 - 7 * size).exp().clamp(max=1)  # the whole difference two times in seven, and else down to e⁻⁵
-        moved = (how < 0.5) | ((which * ndim).long() == torch.arange(ndim, device=z.device))
-        proposal = self.fits((z + moved * share * (here - there)).view_as(start.z), gradient=False)
-        accepted = self._accepts(proposal.log_density(populations.beta) - start.log_density(populations.beta))
-        return replace(populations, particles=proposal.where(accepted, start))
+        z = populations.guidance.by_mixture(populations.particles.z)
+        particles, _ = self._run(_hop, populations, uniform(z[..., :1].expand(-1, -1, 5), self.generator))
+        return replace(populations, particles=particles)
+
+    def _run(self, step: Step[State, Tensor], populations: Populations, *given: object) -> tuple[State, Tensor]:
+        """The moved particles, and each population's acceptance."""
+        coins = uniform(populations.particles.log_prior, self.generator)
+        return self.fits.run(step, populations.particles, populations.guidance, coins, *given, rows=coins.numel())
 
     def redraw(self, populations: Populations, times: int) -> tuple[Populations, Tensor]:
         """To draws of a hierarchy from its prior, which reach the bottom of its funnel. Also says which ones moved."""
@@ -144,28 +168,22 @@ class Moves:
         moved = torch.zeros_like(particles.log_prior, dtype=torch.bool)
         for parts in zip(*(field.split(count, 1) for field in self.fits(z, gradient=False)), strict=True):
             proposal = State(*parts)
-            accepted = self._accepts(populations.beta * (proposal.log_likelihood - particles.log_likelihood))
+            log_odds = populations.beta * (proposal.log_likelihood - particles.log_likelihood)
+            accepted = uniform(log_odds, self.generator).log() < log_odds
             particles = proposal.where(accepted, particles)
             moved = moved | accepted
         return replace(populations, particles=particles), moved
 
-    def _accepts(self, log_odds: Tensor) -> Tensor:
-        return uniform(log_odds, self.generator).log() < log_odds
-
-    def _metropolis(self, populations: Populations, proposal: State) -> tuple[State, Tensor]:
-        """For a proposal that is reversible for the mixture. Also gives each population's acceptance."""
-        accepted = self._accepts(populations.log_ratio(proposal) - populations.log_ratio(populations.particles))
-        return proposal.where(accepted, populations.particles), accepted.to(proposal.z).mean(1, keepdim=True)
-
     def _trajectory(self, populations: Populations) -> tuple[Populations, Tensor]:
         beta = populations.beta
         step = populations.step
-        start = self.fits(populations.particles.z, beta)
+        start, _ = self.fits.run(
+            _with_gradients, populations.particles, beta, rows=populations.particles.log_prior.numel()
+        )
         root = populations.root
         if root is None:
             root = torch.stack(list(map(dense_root, start.z, start.gradient)))
-        path = _PATH[0] + _PATH[1] * float(uniform(step[0, 0], self.generator))
-        leaps = min(max(1, round(path / float(step.median()))), _MOST_LEAPS)
+        leaps = _leaps(populations, _PATH[0] + _PATH[1] * host_uniform(step, self.generator))
         move = transition(self.fits, start, Dense(root), step, leaps, self.generator, beta)
         if populations.adapting:
             aim = torch.where(beta < 1, _TRAJECTORY_ACCEPTANCE, _FINAL_TRAJECTORY_ACCEPTANCE)
@@ -175,3 +193,46 @@ class Moves:
 
 def _adapted(size: Tensor, acceptance: Tensor, aim: Tensor | float) -> Tensor:
     return size * (_ADAPTATION_RATE * (acceptance - aim)).exp()
+
+
+def _leaps(populations: Populations, path: float) -> int:
+    return min(max(1, round(path / float(populations.step.median()))), _MOST_LEAPS)
+
+
+def proposals(fits: FitBatch, mixture: Mixture, noise: Noise) -> State:
+    return fits(mixture.drawn(noise).reshape(fits.count, -1, len(fits.free)), gradient=False)
+
+
+def _jump(fits: FitBatch, start: State, guidance: Guidance, coins: Tensor, noise: Noise) -> tuple[State, Tensor]:
+    proposal = proposals(fits, guidance.mixture, noise)
+    return _metropolis(start, proposal, guidance.log_ratio(proposal) - guidance.log_ratio(start), coins)
+
+
+def _walk(
+    fits: FitBatch, start: State, guidance: Guidance, coins: Tensor, stride: Tensor, sizes: Tensor, noise: Noise
+) -> tuple[State, Tensor]:
+    strides = (stride * 2 * sizes).clamp(max=1)
+    z = guidance.mixture.nearby(guidance.by_mixture(start.z), guidance.by_mixture(strides), noise)
+    proposal = fits(z.view_as(start.z), gradient=False)
+    return _metropolis(start, proposal, guidance.log_ratio(proposal) - guidance.log_ratio(start), coins)
+
+
+def _hop(fits: FitBatch, start: State, guidance: Guidance, coins: Tensor, uniforms: Tensor) -> tuple[State, Tensor]:
+    z = guidance.by_mixture(start.z)
+    _, count, ndim = z.shape
+    first, second, size, how, which = uniforms.split(1, -1)
+    here, there = (swapped_in_pairs(z).take_along_dim((u * count).long(), 1) for u in (first, second))
+    share = (2 - 7 * size).exp().clamp(max=1)  # the whole difference two times in seven, and else down to e⁻⁵
+    moved = (how < 0.5) | ((which * ndim).long() == torch.arange(ndim, device=z.device))
+    proposal = fits((z + moved * share * (here - there)).view_as(start.z), gradient=False)
+    return _metropolis(start, proposal, proposal.log_density(guidance.beta) - start.log_density(guidance.beta), coins)
+
+
+def _with_gradients(fits: FitBatch, start: State, beta: Tensor) -> tuple[State, None]:
+    return fits(start.z, beta), None
+
+
+def _metropolis(start: State, proposal: State, log_odds: Tensor, coins: Tensor) -> tuple[State, Tensor]:
+    """Also gives each population's acceptance."""
+    accepted = coins.log() < log_odds
+    return proposal.where(accepted, start), accepted.to(coins).mean(1, keepdim=True)

@@ -31,6 +31,7 @@ from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
+from torchcal.inference.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
@@ -165,7 +166,7 @@ class Tempered:
         populations = phase.populations
         if len(self.fits.hierarchical) and self._affords_sweep(phase.history, schedule.reserve_after_refining):
             populations, moved = self.moves.redraw(populations, schedule.redraws_per_sweep)  # a trial of that move
-            populations = replace(populations, redraws=bool(moved.double().mean() > schedule.useful_redraws))
+            populations = replace(populations, redraws=bool(moved.float().mean() > schedule.useful_redraws))
         return _refining(phase.history, this_round, populations)
 
     def _refine(self, phase: Refining) -> Refining | Sampling:
@@ -176,6 +177,7 @@ class Tempered:
             self._mixture_of(z).blended(phase.round.broad_mixture, schedule.broad_share)
         )
         visited = phase.visited
+        self.moves.expect(populations, jumps=schedule.sweeps_per_fit, walks=schedule.sweeps_per_fit)
         for _ in range(schedule.sweeps_per_fit):
             if self._affords_sweep(phase.history, schedule.reserve_after_refining):
                 populations = self._swept(populations)
@@ -215,11 +217,14 @@ class Tempered:
         schedule = self.schedule
         is_long = self.ess >= schedule.ess_for_many_chains and self.fits.differentiable
         usual = schedule.many_chains if is_long or self.moves.uses_gradients(phase.populations) else schedule.few_chains
+        if free_rows(self.target.subject) and self.fits.count == 2:  # a lone fit on an accelerator
+            usual = max(usual, filling_chains(self.target.subject, self.ess))
         count = math.ceil((self.asked_chains or usual) / 2)  # in each population
-        shape = (self.fits.count, count)
-        rows = torch.randint(phase.history.particles, shape, generator=self.generator, device=self.fits.like.device)
+        device = self.fits.like.device
+        rows = torch.randint(phase.history.particles, (self.fits.count, count), generator=self.generator, device=device)
+        rows = rows[:, leaders(2 * count, device)[:count]]
 
-        ideal_length = max(self.ess / (2 * count), schedule.shortest_chain)
+        ideal_length = max(self.ess / (2 * count), shortest_chain(2 * count, schedule.shortest_chain))
         goal = math.ceil(schedule.length_after_refit**phase.round.refits * ideal_length)
         chains = Chains.starting_at(phase.populations, rows)
         return Sampling(phase.history, phase.round, phase.populations, chains, ideal_length, goal)
@@ -229,6 +234,7 @@ class Tempered:
         chains = phase.chains
         must_stop = self._is_spent(chains) and chains.length >= self.schedule.shortest_judged_chain
         if chains.length < phase.goal and not must_stop:
+            chains.expect(self.moves, phase.goal)
             return replace(phase, chains=chains.advanced(self.moves))
         return self._after_review(phase, reviewed(phase, self.fits, self.ess, self.schedule))
 
@@ -303,7 +309,9 @@ class Tempered:
         wanted = max(self.ess / ess_per_particle, schedule.particles_per_dimension * self.ndim)
         constant, per_dimension = schedule.evaluations_per_particle
         affordable = self.target.budget / 4 / (constant + per_dimension * self.ndim)  # two populations, of two halves
-        return 2 * int(np.clip(affordable, schedule.fewest_particles, np.clip(wanted, *schedule.usual_particles)))
+        free = min(free_rows(self.target.subject) / (2 * self.fits.count), schedule.most_free_particles)
+        wanted = max(np.clip(wanted, *schedule.usual_particles), free)
+        return 2 * int(np.clip(affordable, schedule.fewest_particles, wanted))
 
     def _affords_sweep(self, history: History, reserve: float) -> bool:
         """Whether a jump and a walk of both populations would leave that share of the budget."""

@@ -17,6 +17,7 @@ class Schedule:
     ess_per_costly_particle: int = 32  # without gradients
     particles_per_dimension: int = 12  # enough to fit a covariance
     usual_particles: tuple[int, int] = (128, 1024)  # fewer miss small modes, and more add little
+    most_free_particles: int = 2048  # on an accelerator that has room for them, since more find smaller modes
     fewest_particles: int = 8  # however small the budget
     evaluations_per_particle: tuple[int, int] = (40, 6)  # in annealing and refining: a constant, and for each dimension
     forecast_per_particle: tuple[int, int] = (16, 8)  # likewise without gradients, where the user is told beforehand

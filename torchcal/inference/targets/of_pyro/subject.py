@@ -24,12 +24,11 @@ from torchcal.inference.targets.of_pyro.running import Runner, Site, is_discrete
 from torchcal.inference.targets.of_pyro.scoring import log_prob, masks, total
 from torchcal.inference.targets.of_pyro.survey import Survey
 from torchcal.inference.targets.subject import Reported, Subject
+from torchcal.memory import entries_per_chunk
 from torchcal.parameters.centring import Centring, Frames
 from torchcal.parameters.supports import innermost
 from torchcal.rows import loop_advice, over_rows, overwrites_its_past, randomly, require_whole_gradient
 from torchcal.seeds import Seed, seeded
-
-_NUMBERS_PER_CHUNK = 2**21
 
 
 class PyroSubject(Subject):
@@ -86,7 +85,7 @@ class PyroSubject(Subject):
             ) from error
         self.summed = {name for name, score in scores.items() if score.ndim >= -self.survey.first_free_dimension}
         self.work = self.ndim + sum(max(scores[name].numel(), site["value"].numel()) for name, site in sites.items())
-        self.chunk_rows = max(1, _NUMBERS_PER_CHUNK // int(self.work))
+        self.chunk_rows = max(1, entries_per_chunk(self.like.device) // int(2 * self.work))
 
         with watching_for_black_boxes() as black_boxes, torch.enable_grad():
             self._log_densities(z[0].clone().requires_grad_(), centring)
