@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist works
 FROM ?= wheel
 
 .PHONY: install demo tutorials lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
-.PHONY: calibration
+.PHONY: calibration compile-cuda
 
 install: $(INSTALLED)
 
@@ -63,10 +63,24 @@ calibration: $(INSTALLED)
 install-check: $(INSTALLED)
 	scripts/install_check.sh $(BIN)/python $(FROM)
 
-ci: lint test test-devices test-sanitizers install-check
+# In an environment of its own, since its CUDA runtime would replace that of a torch for GPUs.
+NVCC := .venv-nvcc/nvidia/cu13/bin/nvcc
+KERNELS := $(patsubst cuda_ext/%/cuda.cu,build/cuda/%.o,$(wildcard cuda_ext/*/cuda.cu))
+
+$(NVCC): | $(INSTALLED)
+	$(BIN)/pip install --quiet --target .venv-nvcc "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
+
+build/cuda/%.o: cuda_ext/%/cuda.cu $(shell find cuda_ext -name '*.h') | $(NVCC)
+	mkdir -p $(@D)
+	$(NVCC) -std=c++17 -Icuda_ext --Werror all-warnings -c $< -o $@ \
+		-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90
+
+compile-cuda: $(KERNELS)
+
+ci: lint test test-devices test-sanitizers compile-cuda install-check
 
 gpu-check: $(INSTALLED)
-	$(BIN)/python scripts/gpu_check.py
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 BENCHMARKS := $(addprefix bench-,conditional covariance cryoem families global_potential hierarchies optical_model \
 	overhead reactions samplers sequential smoothing transformation)

@@ -1,5 +1,6 @@
-"""Builds torchcal, tests it on a GPU and times its kernels. Needs neither make, a virtual environment nor a network.
+"""Builds torchcal, tests it on a GPU, and times its kernels and whole fits.
 
+It needs neither make, a virtual environment nor a network.
 Everything is installed into a temporary folder. The status is zero only if every chosen step ran and passed.
 """
 
@@ -19,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOR_THE_TESTS = ["pytest", "hypothesis", "mrcfile", "starfile"]
 SANITIZER_TOOLS = ["memcheck", "initcheck", "racecheck", "synccheck"]
-STEPS = ["operators", "sanitizer", "modules", "timing"]
+STEPS = ["operators", "sanitizer", "modules", "timing", "fits"]
 
 
 def run(*command: object, **environment: str) -> bool:
@@ -62,7 +63,7 @@ def install(site: Path, wheels: Path | None, on_gpu: bool) -> None:
         sys.exit("Nothing was checked: the build failed.")
 
 
-def check(site: Path, device: str, steps: list[str], size: int) -> dict[str, bool]:
+def check(site: Path, device: str, steps: list[str], size: int, fits: list[str]) -> dict[str, bool]:
     # -S and -P keep an editable install and the checkout from hiding the new build.
     python = [sys.executable, "-S", "-P"]
     path = {"PYTHONPATH": os.pathsep.join([str(site), *sys.path[1:]])}
@@ -84,7 +85,15 @@ def check(site: Path, device: str, steps: list[str], size: int) -> dict[str, boo
         others = [f"--ignore={operators}", "--ignore=tests/devices/test_pretend_device.py"]
         passed["modules"] = run(*pytest, "tests/devices", *others, **path)
     if "timing" in steps:
-        passed["timing"] = run(*python, "benchmarks/gpu.py", f"--device={device}", f"--size={size}", **path)
+        passed["timing", "fits"] = run(*python, "benchmarks/gpu.py", f"--device={device}", f"--size={size}", **path)
+    if "fits" in steps:
+        options = [
+            f"--device={device}",
+            *(["--fits", *fits] if fits else []),
+            *(["--small"] if device == "cpu" else []),
+        ]
+        # Unlike the others, it imports its neighbours.
+        passed["fits"] = run(sys.executable, "-S", "benchmarks/whole_fits.py", *options, **path)
     return passed
 
 
@@ -93,6 +102,7 @@ def main() -> int:
     parser.add_argument("--wheels", type=Path, help="a folder of wheels of the packages that this Python lacks")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="run only these, after the build")
     parser.add_argument("--size", type=int, help="scales the timed inputs (default: 64, or 1 in a rehearsal)")
+    parser.add_argument("--fits", nargs="+", default=[], help="time only these fits of benchmarks/whole_fits.py")
     parser.add_argument("--rehearse", action="store_true", help="use the CPU as the device, and no sanitizer")
     arguments = parser.parse_args()
     on_gpu = not arguments.rehearse
@@ -103,7 +113,8 @@ def main() -> int:
         sys.exit("Nothing was checked: put the CUDA toolkit's compute-sanitizer on the PATH, or choose other --steps.")
     with tempfile.TemporaryDirectory() as folder:
         install(Path(folder), arguments.wheels, on_gpu)
-        passed = check(Path(folder), "cuda" if on_gpu else "cpu", steps, arguments.size or (64 if on_gpu else 1))
+        size = arguments.size or (64 if on_gpu else 1)
+        passed = check(Path(folder), "cuda" if on_gpu else "cpu", steps, size, arguments.fits)
     print("\nOn the GPU:" if on_gpu else "\nA rehearsal on the CPU, which says nothing of a GPU:")
     for step, ok in passed.items():
         print(f"  {step:<12}{'passed' if ok else 'FAILED'}")

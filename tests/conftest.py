@@ -22,6 +22,11 @@ def pytest_configure(config):
         pretend_device.register()
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") == "cpu":
+        items[:] = [item for item in items if not item.get_closest_marker("accelerator")]
+
+
 @pytest.fixture(scope="session")
 def device(request):
     """A device that is not there is an error, never a skip."""

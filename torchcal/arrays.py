@@ -27,6 +27,8 @@ UserData: TypeAlias = Any
 
 StateDict = dict[str, Any]  # tensors, and modules' extra state
 
+CPU = torch.device("cpu")
+
 Converter = Callable[[object], object]
 Result = TypeVar("Result")
 
@@ -40,6 +42,31 @@ def as_tensor(value: object, like: Tensor | None = None) -> Tensor:
 
 def as_numpy(value: object) -> np.ndarray:
     return value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+
+
+def device_of(*values: object) -> torch.device:
+    """That of the first tensor that is not on the CPU, or else the CPU."""
+    return next((value.device for value in values if isinstance(value, Tensor) and not value.is_cpu), CPU)
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:  # as Apple's GPUs raise
+        return False
+    return True
+
+
+def device_for_float64(*values: object) -> torch.device:
+    """Where to compute on these in float64: on their own device, if it can."""
+    device = device_of(*values)
+    return device if has_float64(device) else CPU
+
+
+def beside(result: Tensor, *inputs: object) -> Tensor:
+    """On the device of the `inputs`, in float32 if that has nothing wider."""
+    device = device_of(*inputs)
+    return result.to(device, result.dtype if has_float64(device) else torch.float32)
 
 
 def numeric_or_opaque(value: UserData) -> UserData:

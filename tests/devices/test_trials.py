@@ -11,11 +11,11 @@ from odes import of_vector, unknowns
 import torchcal as tc
 from torchcal.ops import backend, status, trial
 
+pytestmark = pytest.mark.accelerator
+
 
 @pytest.fixture(autouse=True)
-def untried(device, monkeypatch):
-    if device.type == "cpu":
-        pytest.skip("only an accelerator's kernels are tried")
+def untried(monkeypatch):
     monkeypatch.setattr(trial, "failures", {})
     for kernel in status.KERNELS:
         monkeypatch.setattr(kernel, "faults", {})

@@ -41,7 +41,7 @@ class Margin(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # In x's own precision if that is higher, since it may lie far from zero.
-        x = x.to(self.mixing.device, torch.promote_types(x.dtype, self.mixing.dtype))
+        x = x.to(torch.promote_types(x.dtype, self.mixing.dtype))
         u = ((x - self.low) / self.span).to(self.mixing)
         return (self.basis.pieces(u) if self.polynomial else self.basis(u)) @ self.mixing
 

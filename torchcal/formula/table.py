@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of, is_constant
+from torchcal.arrays import Numbers, as_numpy, as_tensor, device_for_float64, in_kind_of, is_constant
 from torchcal.errors import InputError
 from torchcal.formula.dates import in_days
 from torchcal.formula.expressions import columns_in, evaluate, tree_of
@@ -44,13 +44,13 @@ class Table:
         self.frame = frame
         self.names = list(frame if isinstance(frame, Mapping) else frame.columns)
         columns = [frame[name] for name in self.names]
-        tensors = [values for values in columns if isinstance(values, Tensor)]
-        self.has_tensors = bool(tensors)
+        self.tensors = [values for values in columns if isinstance(values, Tensor)]
+        self.has_tensors = bool(self.tensors)
         self._first = next((values for values in columns if _sets_the_rows(values)), None)
         if self._first is not None:
             self.rows = len(cast(Sized, self._first))
         else:
-            self.rows = max((values.shape[-1] for values in tensors if values.ndim), default=min(1, len(columns)))
+            self.rows = max((values.shape[-1] for values in self.tensors if values.ndim), default=min(1, len(columns)))
 
     def has(self, name: str) -> bool:
         """Whether this column is there, or all that this expression reads."""
@@ -64,8 +64,8 @@ class Table:
                 return self.frame[name]
             raise InputError(f"The data have no column {name!r}. They have {self.names[:30]}.")
         columns = {column: self.numbers(column) for column in columns_in(name)}
-        device = next((values.device for values in columns.values() if values.device.type != "cpu"), "cpu")
-        values = evaluate(tree, lambda column: columns[column].to(device, torch.float64))
+        device = device_for_float64(*columns.values())
+        values = evaluate(tree, lambda column: columns[column].to(device).double())
         if is_constant(values) and not (finite := values.isfinite()).all():
             where = tuple((~finite).nonzero()[0].tolist())
             inputs = ", ".join(f"{key} is {float(x.expand_as(values)[where]):g}" for key, x in columns.items())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import StateDict, as_numpy, freeze, hold
+from torchcal.arrays import StateDict, as_numpy, device_for_float64, device_of, freeze, has_float64, hold
 from torchcal.errors import InputError
 from torchcal.io.savable import FORMAT, Record, Savable
 from torchcal.verdict import Judged, Verdict
@@ -52,6 +52,15 @@ class Fitted(nn.Module, Savable, Judged):
     def _require_fitted(self) -> None:
         if not self.is_fitted:
             raise InputError(self.UNFITTED.format(type(self).__name__))
+
+    def _follow(self, *data: object) -> torch.device:
+        """Moves to the device of the `data`, if that is an accelerator, and says where to fit them.
+
+        Fits need float64, so on a device that lacks it they run on the CPU.
+        """
+        device = device_of(*data, self.placement)
+        self.to(device, self.placement.dtype if has_float64(device) else torch.float32)
+        return device_for_float64(self.placement)
 
     @contextmanager
     def _refitting(self) -> Iterator[None]:

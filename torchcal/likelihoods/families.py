@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from torch.special import log_ndtr, ndtr
 
+from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.likelihoods.densities import log_poisson, log_ways, normal_hazard
 
@@ -189,5 +190,5 @@ def _log_ndtr_derivatives(x: Tensor) -> list[Tensor]:
 
 
 def require_rows(valid: Tensor, y: Tensor, rule: str) -> None:
-    if (bad := np.flatnonzero(~valid.numpy())).size:
+    if (bad := np.flatnonzero(~as_numpy(valid))).size:
         raise InputError(f"{rule}, but row {bad[0]} has {float(y[bad[0]]):g}.")

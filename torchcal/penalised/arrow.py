@@ -87,10 +87,10 @@ def _contracted(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _inverse(lower: Tensor) -> Tensor:
-    return solve_triangular(lower, torch.eye(lower.shape[-1], dtype=lower.dtype), upper=False)
+    return solve_triangular(lower, torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device), upper=False)
 
 
 def _pivots(lower: Tensor, failure: Tensor) -> Tensor:
     """The diagonal, with a zero where the factorisation stopped."""
-    stopped = torch.arange(1, lower.shape[-1] + 1) == failure[..., None]
+    stopped = torch.arange(1, lower.shape[-1] + 1, device=lower.device) == failure[..., None]
     return lower.diagonal(dim1=-2, dim2=-1).masked_fill(stopped, 0)

@@ -15,6 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torchcal.arrays import device_of
 from torchcal.errors import InputError
 from torchcal.likelihoods.families import Family
 from torchcal.penalised.arrow import Arrow, Factor
@@ -37,7 +38,7 @@ class NoMode(InputError):
 class Criterion:
     """`name` describes a column for messages. `prior` is a log density of ρ, in torch, which V then includes.
 
-    V also includes the priors of the `pools`.
+    V also includes the priors of the `pools`. It is computed on the device of the `offset`.
     """
 
     design: Layout
@@ -57,12 +58,12 @@ class Criterion:
         entries, self.rotation, unit = rotated(entries, p)
         if self.rotation.nnz > p:
             matrices = [matrix @ self.rotation for matrix in matrices]
-        self.design = design = Design(matrices, find_atoms(matrices, unit))
+        self.design = design = Design(matrices, find_atoms(matrices, unit), device_of(offset))
         self.penalties = Penalties(entries, design)
         self.family = family
         self.name = name
         self.prior = prior
-        zero = torch.zeros(n, len(matrices), dtype=torch.float64)
+        zero = design.padding.new_zeros(n, len(matrices))
         self.base = zero + offset - family.origin
         self.coef = None if coef is None else design.packed(self.rotation.T @ coef)
         eta = zero if self.coef is None else self.base + design.times(self.coef)
@@ -89,7 +90,7 @@ class Criterion:
 
     def _describe(self, size: Tensor) -> str:
         """The column in which a vector of the solver's coefficients is largest."""
-        return self.name(int(np.argmax(abs(self.rotation) @ size.numpy()[self.design.slot])))
+        return self.name(int(np.argmax(abs(self.rotation) @ self.design.by_column(size))))
 
     def require_identified(self) -> None:
         # Penalties as strong as this leave only their null spaces to the data, and are still far from rounding.

@@ -10,11 +10,13 @@ from torch import Tensor
 from torchcal.penalised.arrow import Arrow
 from torchcal.penalised.design import Layout
 
-_ROWS_PER_CHUNK = 2048
+_ROWS_PER_RUN = 2048
+_ENTRIES_PER_LAUNCH = 2**25  # an accelerator gains nothing from its cache, and pays for each launch
 
 
-def _runs(rows: int) -> Iterator[slice]:
-    return (slice(start, start + _ROWS_PER_CHUNK) for start in range(0, rows, _ROWS_PER_CHUNK))
+def _runs(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+    length = _ROWS_PER_RUN if device.type == "cpu" else max(_ROWS_PER_RUN, _ENTRIES_PER_LAUNCH // columns)
+    return (slice(start, start + length) for start in range(0, rows, length))
 
 
 class Stored:
@@ -28,10 +30,12 @@ class Stored:
         return self.values[rows].double()
 
     def times(self, coef: Tensor) -> Tensor:
-        return torch.cat([self.at(rows) @ coef for rows in _runs(len(self.values))])
+        return torch.cat([self.at(rows) @ coef for rows in _runs(len(self.values), self.width, coef.device)])
 
     def transposed(self, vector: Tensor) -> Tensor:
-        return torch.stack([vector[rows] @ self.at(rows) for rows in _runs(len(vector))]).sum(0)
+        return torch.stack(
+            [vector[rows] @ self.at(rows) for rows in _runs(len(vector), self.width, vector.device)]
+        ).sum(0)
 
 
 class Tabulated(Stored):
@@ -40,6 +44,9 @@ class Tabulated(Stored):
     def __init__(self, values: Tensor, index: Tensor) -> None:
         super().__init__(values.contiguous())
         self.index = index
+
+    def to(self, device: torch.device) -> "Tabulated":
+        return Tabulated(self.values.to(device), self.index.to(device))
 
     def at(self, rows: slice) -> Tensor:
         return self.values.index_select(0, self.index[rows])
@@ -55,7 +62,7 @@ class DenseDesign(Layout):
     """Each of the `predictors` is some sets of columns. Together they are the first of the `size` columns, in turn."""
 
     def __init__(self, predictors: Sequence[Sequence[Stored]], rows: int, size: int) -> None:
-        super().__init__(np.full(size, -1))
+        super().__init__(np.full(size, -1), predictors[0][0].values.device)
         self.predictors = predictors
         self.rows = rows
         widths = (sum(part.width for part in parts) for parts in predictors)
@@ -83,7 +90,7 @@ class DenseDesign(Layout):
 
     def gram(self, weights: Tensor) -> Arrow:
         total = weights.new_zeros(self.size, self.size)
-        for rows in _runs(self.rows):
+        for rows in _runs(self.rows, self.size, self.device):
             blocks = self.blocks(rows)
             for i, j in self._pairs():
                 total[self.spans[i], self.spans[j]] += blocks[i].mT @ (weights[rows, i, j, None] * blocks[j])
@@ -94,7 +101,7 @@ class DenseDesign(Layout):
 
     def leverages(self, matrix: Arrow) -> Tensor:
         values = matrix.corner.new_empty(self.rows, len(self.predictors), len(self.predictors))
-        for rows in _runs(self.rows):
+        for rows in _runs(self.rows, self.size, self.device):
             blocks = self.blocks(rows)
             for i, j in self._pairs():
                 products = torch.linalg.vecdot(blocks[i] @ matrix.corner[self.spans[i], self.spans[j]], blocks[j])

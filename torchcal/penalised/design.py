@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torchcal.arrays import as_numpy
 from torchcal.memory import require_entries
 from torchcal.penalised.arrow import Arrow
 from torchcal.penalised.blocks import components, rank_within, scattered
@@ -60,9 +61,11 @@ class Layout:
     """One matrix for each linear predictor, all in the same coefficients. Values on rows are (rows, predictors).
 
     Coefficients are in the order of an `Arrow`: `slot` has each column's place, and unused places are padding.
+    The structure is found on the host, and all the arithmetic of a fit then happens on the `device`.
     """
 
-    def __init__(self, atom: np.ndarray) -> None:
+    def __init__(self, atom: np.ndarray, device: torch.device) -> None:
+        self.device = device
         local = np.flatnonzero(atom >= 0)
         rank = rank_within(atom[local])
         self.atoms = max(int(atom.max()) + 1, 1)
@@ -74,17 +77,24 @@ class Layout:
         self.slot[atom < 0] = np.arange(self.size - self.border, self.size)
         self.padding = 1 - self.packed(np.ones(len(atom)))
 
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
     def packed(self, values: np.ndarray) -> Tensor:
         vector = np.zeros(self.size)
         vector[self.slot] = values
-        return torch.from_numpy(vector)
+        return self.tensor(vector)
+
+    def by_column(self, values: Tensor) -> np.ndarray:
+        """The inverse of `packed`, along the first axis."""
+        return as_numpy(values)[self.slot]
 
     def unpacked(self, blocks: Tensor, corner: Tensor) -> sparse.csr_array:
         """A block-diagonal matrix, in the columns' own order."""
         column = np.full(self.size, -1)
         column[self.slot] = np.arange(len(self.slot))
         local, shared = np.split(column, [self.size - self.border])
-        stacks = [(local.reshape(self.atoms, self.width), blocks.numpy()), (shared[None], corner.numpy()[None])]
+        stacks = [(local.reshape(self.atoms, self.width), as_numpy(blocks)), (shared[None], as_numpy(corner)[None])]
         return scattered(len(self.slot), stacks)
 
     def times(self, coef: Tensor) -> Tensor:
@@ -107,8 +117,8 @@ class Layout:
 class Design(Layout):
     """Each atom's rows are cut into chunks of one length, so that all products are batched whatever their sizes."""
 
-    def __init__(self, matrices: Sequence[sparse.csr_array], atom: np.ndarray) -> None:
-        super().__init__(atom)
+    def __init__(self, matrices: Sequence[sparse.csr_array], atom: np.ndarray, device: torch.device) -> None:
+        super().__init__(atom, device)
         n = matrices[0].shape[0]
         self.predictors = len(matrices)
         require_entries(
@@ -125,14 +135,14 @@ class Design(Layout):
         self.length = -(-n // self.atoms)
         chunks = -(-np.bincount(row_atom, minlength=self.atoms) // self.length)
         place = (np.cumsum(chunks) - chunks)[row_atom] * self.length + rank_within(row_atom)
-        self.place = torch.from_numpy(place)
-        self.owner = torch.from_numpy(np.repeat(np.arange(self.atoms), chunks))
+        self.place = self.tensor(place)
+        self.owner = self.tensor(np.repeat(np.arange(self.atoms), chunks))
         A, B = (np.zeros((chunks.sum() * self.length, self.predictors, k)) for k in (self.width, self.border))
         for i, (matrix, part) in enumerate(zip(matrices, entries, strict=True)):
             A[place[part.row], i, rank[part.col]] = part.data
             B[place, i] = matrix[:, shared].toarray()
-        self.local = torch.from_numpy(A)
-        self.shared = torch.from_numpy(B)
+        self.local = self.tensor(A)
+        self.shared = self.tensor(B)
 
     def _chunked(self, values: Tensor) -> Tensor:
         return values.reshape(len(self.owner), self.length * self.predictors, values.shape[-1])

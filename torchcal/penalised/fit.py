@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from torch import Tensor
 
-from torchcal.arrays import Array, Numbers, array_in_kind_of, as_numpy, in_kind_of
+from torchcal.arrays import Array, Numbers, array_in_kind_of, as_numpy, beside, device_for_float64, in_kind_of
 from torchcal.errors import InputError
 from torchcal.io import Savable
 from torchcal.io.frames import real_tensor, require_aligned
@@ -84,7 +84,7 @@ class Fit(Savable, Judged):
         rows = _matrix(X)
         if rows.shape[1] != len(self.coef):
             raise InputError(f"X needs {len(self.coef)} columns, and has {rows.shape[1]}.")
-        return in_kind_of(torch.from_numpy(self.covariance(unconditional).of_matrix(rows)), X)
+        return in_kind_of(beside(torch.from_numpy(self.covariance(unconditional).of_matrix(rows)), X), X)
 
     def record(self) -> Record:
         covariances = self.covariance().record() | {"unconditional": self.unconditional.record()}
@@ -123,6 +123,8 @@ def reml(
 ) -> Fit:
     """Minimises deviance + Σ λⱼ βᵀSⱼβ, with the λ that minimise the REML or Laplace score.
 
+    It runs on the device of its tensors.
+
     Args:
         X: (rows, columns), dense or scipy.sparse. Under a `Family` it may be a list, with one for each linear
             predictor.
@@ -146,11 +148,12 @@ def reml(
     if len({matrix.shape for matrix in matrices}) != 1 or 0 in matrices[0].shape:
         raise InputError(f"X needs rows and columns, alike for each predictor; it has {[m.shape for m in matrices]}.")
     n, p = matrices[0].shape
+    device = device_for_float64(*parts, y, weights, offset)
     if not isinstance(family, Family):
         if y is None:
             raise InputError("y is None. Only a Family, which holds its own data, goes without it.")
-        weights = None if weights is None else _vector(weights, "weights", (n,))
-        family = named_family(family, link, _vector(y, "y", (n,)), weights)
+        weights = None if weights is None else _vector(weights, "weights", (n,)).to(device)
+        family = named_family(family, link, _vector(y, "y", (n,)).to(device), weights)
     elif y is not None or weights is not None or link is not None:
         raise InputError("A Family holds its own data. Pass y=None, and no weights or link.")
     shift = _vector(0.0 if offset is None else offset, "offset", (n, len(matrices)) if several else (n,)).reshape(n, -1)
@@ -160,7 +163,7 @@ def reml(
     with torch.no_grad():
         start = None if coef is None else _vector(coef, "coef", (p,)).numpy()
         penalties = [penalties] if isinstance(penalties, Penalty) else penalties
-        criterion = Criterion(matrices, entries_of(penalties, p), family, shift, start, name)
+        criterion = Criterion(matrices, entries_of(penalties, p), family, shift.to(device), start, name)
         chosen = search(criterion.pooled(pools_of(penalties)), log_lambda, select, max_iterations, progress)
         fit = reported(chosen, (*parts, y), is_estimated=select)
     warn_unless_converged(fit.verdict, "The smoothing fit")
@@ -172,7 +175,8 @@ def search(
 ) -> selection.Selection:
     """`log_lambda` is where the search starts or, without `select`, the values to use."""
     balance = criterion.balance
-    point = criterion.at(balance if log_lambda is None else _vector(log_lambda, "log_lambda", (len(balance),)))
+    start = balance if log_lambda is None else _vector(log_lambda, "log_lambda", (len(balance),))
+    point = criterion.at(start.to(balance))
     if log_lambda is not None:
         point = selection.with_estimated_pools(point)
     if select:
@@ -194,14 +198,14 @@ def reported(
     arrays = {
         "log_lambda": point.rho,
         "gradient": chosen.gradient,
-        "coef": torch.from_numpy(Q @ point.coef.numpy()[design.slot]),
+        "coef": torch.from_numpy(Q @ design.by_column(point.coef)),
         "fitted": family.mean(point.eta),
         "edf": torch.from_numpy(1 - ((Q @ shrinkage) * Q).sum(1)),
     }
 
     def covariance(spread: Spread) -> CoefficientCovariance:
         local = Q @ design.unpacked(spread.blocks, torch.zeros_like(S.corner)) @ Q.T
-        return CoefficientCovariance(local, Q @ spread.root.numpy()[design.slot]).scaled(point.scale)
+        return CoefficientCovariance(local, Q @ design.by_column(spread.root)).scaled(point.scale)
 
     narrow = Spread(factor.block_inverse, factor.root())
     wide = widened(point, factor, integrates) if is_estimated and len(point.rho) else narrow
@@ -217,7 +221,7 @@ def reported(
         selection_edf=wide.trace_with(information) - narrow.trace_with(information),
         iterations=chosen.iterations,
         messages=chosen.messages,
-        **{name: array_in_kind_of(values, *inputs) for name, values in arrays.items()},
+        **{name: array_in_kind_of(beside(values, *inputs), *inputs) for name, values in arrays.items()},
     )
 
 
@@ -239,7 +243,7 @@ def _matrix(X: Matrix) -> sparse.csr_array:
 
 
 def _numbers(values: ArrayLike, name: str) -> np.ndarray:
-    return as_numpy(real_tensor(values, name))
+    return as_numpy(real_tensor(values.cpu() if isinstance(values, Tensor) else values, name))
 
 
 def _vector(values: ArrayLike, name: str, shape: tuple[int, ...]) -> Tensor:

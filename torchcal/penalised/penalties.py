@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from torch import Tensor
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.penalised.arrow import Arrow, Factor
 from torchcal.penalised.blocks import Blocks, scattered
@@ -142,18 +142,16 @@ class Penalties:
         place = np.where(
             row < local, row * width + column % max(width, 1), (row - local) * design.border + column - local
         )
-        self.axis, self.row, self.column, self.value, self.place = map(
-            torch.from_numpy, (axis, row, column, value, place)
-        )
+        self.axis, self.row, self.column, self.value, self.place = map(design.tensor, (axis, row, column, value, place))
         uses = np.bincount(row, minlength=design.size)
-        self.unpenalised = torch.from_numpy((uses == 0).astype(float))
+        self.unpenalised = design.tensor((uses == 0).astype(float))
         self.null_dimension = int((self.unpenalised - design.padding).sum())
         self.is_diagonal = bool((row == column).all())
 
         atom = np.where(row < local, row // max(width, 1), -1)
         some_atom = np.zeros(self.count, dtype=np.int64)
         some_atom[axis] = atom
-        self.border_axes = torch.from_numpy(np.unique(axis[(atom < 0) | (atom != some_atom[axis])]))
+        self.border_axes = design.tensor(np.unique(axis[(atom < 0) | (atom != some_atom[axis])]))
 
     def _by_axis(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.count).index_add_(0, self.axis, values)
@@ -196,11 +194,11 @@ class Penalties:
         """The log λ at which each penalty is as strong as the data on its median column, given their information."""
         ratios = (information[self.row] / self.value).log()
         counted = (self.row == self.column) & ratios.isfinite()
-        axis = self.axis[counted].numpy()
-        ratio = ratios[counted].numpy()
+        axis = as_numpy(self.axis[counted])
+        ratio = as_numpy(ratios[counted])
         counts = np.bincount(axis, minlength=self.count)
         ordered = np.append(ratio[np.lexsort([ratio, axis])], 0.0)
-        return torch.from_numpy(ordered[np.where(counts, np.cumsum(counts) - 1 - counts // 2, -1)])
+        return as_tensor(ordered[np.where(counts, np.cumsum(counts) - 1 - counts // 2, -1)], information)
 
 
 class PseudoDeterminant:

@@ -3,6 +3,7 @@ whose model matrix would not fit in memory.
 
 Each pass over the data reduces the likelihood to a quadratic in the coefficients, which is a regression with one row
 for each coefficient. On that, `reml` chooses λ and finds the step. The step is halved until the true likelihood gains.
+The passes run on the device of the coefficients, and the small regression on the host.
 
 Distances are squared, and in standard errors: a step of 1 changes the log likelihood by about ½.
 """
@@ -81,7 +82,7 @@ class Step(NamedTuple):
         """
         with torch.no_grad():
             fit = reported(self.chosen, integrates=integrates) if unconditional else self.fit
-        return as_tensor(fit.covariance(unconditional).dense())
+        return as_tensor(fit.covariance(unconditional).dense(), self.change)
 
 
 class Maximum(NamedTuple):
@@ -139,10 +140,10 @@ def next_step(likelihood: Reducible, coef: Tensor, log_lambda: np.ndarray | None
             raise NoMode("The likelihood's derivatives are not finite. Rescale the data, or remove extreme values.")
         entries = entries_of(likelihood.penalties, len(coef))
         family = _Reduced(len(root), barrier.weight)
-        criterion = Criterion([X], entries, family, offset, as_numpy(coef), likelihood.describe)
+        criterion = Criterion([X], entries, family, offset.cpu(), as_numpy(coef), likelihood.describe)
         chosen = search(criterion.pooled(pools_of(likelihood.penalties)), log_lambda, select)
         fit = reported(chosen, is_estimated=False)
-    change = as_tensor(fit.coef) - coef
+    change = as_tensor(fit.coef, coef) - coef
     distance = float((root @ change).square().sum()) + _penalty(likelihood, fit.log_lambda, len(coef))(change)
     return Step(fit, change, distance, root.mT @ root, chosen)
 
@@ -167,8 +168,8 @@ def _advanced(likelihood: Reducible, coef: Tensor, value: float, step: Step) -> 
 def _penalty(likelihood: Reducible, log_lambda: ArrayLike, size: int) -> Callable[[Tensor], float]:
     """β ↦ Σ λⱼ βᵀSⱼβ"""
     entries = entries_of(likelihood.penalties, size)
-    weights = as_tensor(np.exp(as_numpy(log_lambda))[entries.axis] * entries.value)
-    return lambda coef: float(weights @ (coef[entries.row] * coef[entries.column]))
+    weights = np.exp(as_numpy(log_lambda))[entries.axis] * entries.value
+    return lambda coef: float(as_tensor(weights, coef) @ (coef[entries.row] * coef[entries.column]))
 
 
 def _as_regression(information: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:

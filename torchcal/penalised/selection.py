@@ -88,7 +88,8 @@ def joint_directions(point: Point) -> Tensor:
 
     They are the axes of the border, if those are few, and the other axes of each pool as one.
     """
-    single = torch.arange(len(point.rho)) if _is_dense(point) else point.penalties.border_axes
+    axes = torch.arange(len(point.rho), device=point.rho.device)
+    single = axes if _is_dense(point) else point.penalties.border_axes
     if len(single) >= DENSE_BELOW:
         single = single[:0]
     pools = point.criterion.pools
@@ -96,7 +97,7 @@ def joint_directions(point: Point) -> Tensor:
     for row, pool in enumerate(pools, len(single)):
         directions[row, pool.axes] = 1
     directions[:, single] = 0
-    directions[torch.arange(len(single)), single] = 1
+    directions[axes[: len(single)], single] = 1
     return directions[directions.any(1)]
 
 

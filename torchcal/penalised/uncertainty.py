@@ -50,7 +50,7 @@ def widened(point: Point, factor: Factor, integrates: bool = True) -> Spread:
     nothing = factor.matrix.zeros()
     inverse = factor.block_inverse
     blocks = inverse.clone()
-    stretch = torch.eye(len(factor.corner_root), dtype=inverse.dtype)
+    stretch = torch.eye(len(factor.corner_root), dtype=inverse.dtype, device=inverse.device)
     shifts = []
 
     def pull(direction: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def widened(point: Point, factor: Factor, integrates: bool = True) -> Spread:
 
     joint = selection.joint_directions(point)
     hessian = _hessian(point, joint)
-    is_expanded = torch.ones(len(joint), dtype=torch.bool)
+    is_expanded = joint.new_ones(len(joint), dtype=torch.bool)
     for i, direction in enumerate(joint):
         if integrates and hessian[i, i] < _IN_DOUBT and _is_alone_on_border(point, direction):
             stretch += _integrated(point, factor, direction)
@@ -88,7 +88,7 @@ def _hessian(point: Point, directions: Tensor) -> Tensor:
         rows = [directions @ point.hessian_times(direction) for direction in directions]
         if rows and (hessian := torch.stack(rows)).isfinite().all():
             return (hessian + hessian.mT) / 2
-    return 1e30 * torch.eye(len(directions), dtype=directions.dtype)
+    return 1e30 * torch.eye(len(directions)).to(directions)
 
 
 def _is_alone_on_border(point: Point, direction: Tensor) -> bool:
@@ -118,7 +118,7 @@ def _integrated(point: Point, factor: Factor, direction: Tensor) -> Tensor:
 
     # At t = 0 the penalty is as strong as the data on its gentlest function, whose size has a half-Cauchy prior.
     balance = (1 / m - 1 / of_prior.diagonal())[m > _RESOLVED * m[0]].clamp(min=_NULL).max().log()
-    t = torch.arange(min(-float(balance), 0) - _REACH, _REACH, _SPACING, dtype=m.dtype)
+    t = torch.arange(min(-float(balance), 0) - _REACH, _REACH, _SPACING, dtype=m.dtype, device=m.device)
     x = (t + balance).exp()[:, None]
     divisor = others + x * m
     k = (x - 1) / divisor

@@ -169,7 +169,7 @@ class _Search:
         self.penalties = Penalties(entries_of(penalties, columns), self.design)
         self.pools = pools_of(penalties)
         self.rotation = sparse.eye_array(columns, format="csr")
-        self.restricted = torch.from_numpy(self.design.slot[list(restricted)])
+        self.restricted = self.design.tensor(self.design.slot[list(restricted)])
         self.anchor, self.precision = map(self.design.packed, anchor or np.zeros((2, columns)))
         self.name = name
 
@@ -180,12 +180,12 @@ class _Search:
         """At the penalised least-squares fit to `start`. It refuses a design that is not identifiable."""
         design = self.design
         offset = self.likelihood.offset
-        self.coef = torch.zeros(design.size, dtype=torch.float64)
+        self.coef = offset.new_zeros(design.size)
         self.eta = offset
         last = slice(design.size - len(constants), design.size)
         is_constant = torch.zeros_like(self.coef)
         is_constant[last] = 1
-        weights = self.likelihood.counted[:, None, None] * torch.eye(start.shape[1], dtype=start.dtype)
+        weights = self.likelihood.counted[:, None, None] * torch.eye(start.shape[1]).to(start)
         gram = design.gram(weights).plus_diagonal(is_constant)
         slope = design.transposed(self.likelihood.counted[:, None] * (start - offset))
         squares = Approximation(self, Expansion(0.0, slope, gram, lambda: gram), gram)

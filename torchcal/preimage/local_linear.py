@@ -71,7 +71,7 @@ class LocalLinear(Fitted):
     def fit(self, latent: ArrayLike, values: ArrayLike, latent_sd: ArrayLike | None = None) -> Self:
         """`latent` is (n, d) or (n,), and `values` is (n, ...). `latent_sd` is the noise of the latent, if any."""
         require_aligned(latent=latent, values=values, latent_sd=latent_sd)
-        z = as_latent(latent)
+        z = as_latent(latent).to(self._follow(latent, values))
         z = z if latent_sd is None else as_tensor(posterior_mean(z, latent_sd), z)
         y = real_tensor(values, "The values").to(z)
         n, d = z.shape
@@ -85,8 +85,6 @@ class LocalLinear(Fitted):
         variance = z.var(0)
         scale = torch.where(z.amax(0) > z.amin(0), variance, 1).sqrt()
         rows = torch.randperm(n, generator=torch_generator(0))[:_HELD_OUT].to(z.device)
-        if not z.is_cpu:
-            self.placement = self.placement.to(z.device)
         with self._refitting():
             self._hold(y.clone(), latent=(z - centre) / scale, centre=centre, scale=scale, held_out=rows)
             self.columns = column_names(latent)

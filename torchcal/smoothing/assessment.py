@@ -43,7 +43,7 @@ class Assessment:
 def assess(found: Estimate, data: Observations) -> Assessment:
     response, predictors, fit = found
     eta = predictors.at(fit.coef)
-    noise = as_tensor(fit.scale)
+    noise = as_tensor(fit.scale, data.weights)
     log_likelihood = float(response.log_likelihood(eta, data, noise).sum())
     explained = response.deviance_explained(eta, predictors.offsets[:, 0], data, noise, log_likelihood)
 
@@ -135,17 +135,18 @@ class _Rows:
 
     def __init__(self, basis: Basis, table: Table, slope: Tensor, variance: Tensor, counted: Tensor) -> None:
         for column in basis.multipliers:
-            values = table.constant(column)
+            values = table.constant(column).to(slope)
             slope = slope * values
             variance = variance * values.square()
         self.summands = slope, slope.square(), variance
         self.levels = basis.levels
         self.count = int(counted.sum())
         self.sampled = counted.nonzero()[:: 1 + self.count // _ROWS_FOR_EDGES, 0]
-        self.level = torch.zeros(table.rows, dtype=torch.long)
+        level = np.zeros(table.rows, dtype=np.int64)
         for grouping in basis.groupings:
-            self.level = self.level * len(grouping.levels) + torch.from_numpy(grouping.codes(table, basis.label))
-        self.columns = {column: table.constant(column) for column in basis.extents}
+            level = level * len(grouping.levels) + grouping.codes(table, basis.label)
+        self.level = torch.from_numpy(level).to(slope.device)
+        self.columns = {column: table.constant(column).to(slope) for column in basis.extents}
         for margin in basis.margins:
             if margin.basis.cyclic:
                 self.columns[margin.column] = (self.columns[margin.column] - margin.low) % margin.span
@@ -160,13 +161,13 @@ class _Rows:
         count = max(2, round(min(wanted, self.count / self.levels / _ROWS_PER_WAVE) ** (1 / len(columns))))
         bins = count * (_BINS_PER_WAVE if len(columns) < 3 else 2)
         along_one = as_tensor(np.cos(np.pi * np.outer(np.arange(bins) + 0.5, np.arange(count)) / bins))
-        waves = reduce(torch.kron, [along_one] * len(columns))
+        waves = reduce(torch.kron, [along_one] * len(columns)).to(self.level.device)
         levels = min(self.levels, max(1, _MOST_ENTRIES // waves.numel()))
 
         cell = self.level
         for x in map(self.columns.__getitem__, columns):
             edges = np.quantile(as_numpy(x[self.sampled]), np.arange(1, bins) / bins, method="lower")
-            cell = cell * bins + torch.bucketize(x, torch.from_numpy(edges))
+            cell = cell * bins + torch.bucketize(x, as_tensor(edges, x))
         size = levels * len(waves)
         sums, own, expected = (cell.bincount(values, size)[:size].view(levels, -1) for values in self.summands)
 

@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
 
 def estimate(response: Response, table: Table, data: Observations, kernels: Kernels, search: Search) -> Estimate:
     def at(stretches: Mapping[str, float]) -> Estimate:
-        predictors = _predictors(response, table, np.flatnonzero(data.weights), kernels, stretches)
+        predictors = _predictors(response, table, data, kernels, stretches)
         fitted, fit = response.estimate(predictors, data, search)
         return Estimate(fitted, predictors, fit)
 
@@ -63,9 +63,10 @@ def estimate(response: Response, table: Table, data: Observations, kernels: Kern
 
 
 def _predictors(
-    response: Response, table: Table, seen: np.ndarray, kernels: Kernels, stretches: Mapping[str, float]
+    response: Response, table: Table, data: Observations, kernels: Kernels, stretches: Mapping[str, float]
 ) -> Predictors:
     """The terms of any parameter but the main one are labelled with its name, as in "scale: s(z)"."""
+    seen = np.flatnonzero(as_numpy(data.weights))
     bases: list[Basis] = []
     owners = []
     for owner, parameter in enumerate(response.parameters):
@@ -79,7 +80,7 @@ def _predictors(
             raise InputError(f"The {response.name} family has no intercept, so the formula needs another term.")
         bases += own
         owners += [owner] * len(own)
-    offsets = torch.stack([table.total(formula.offsets) for formula in response.formulas], 1)
+    offsets = torch.stack([table.total(formula.offsets, data.weights) for formula in response.formulas], 1)
     return Predictors(ModelMatrix(bases), owners, table, offsets)
 
 

@@ -101,6 +101,8 @@ class GAM(Predicting):
     ) -> Self:
         """Places the knots, and chooses the smoothing parameters and the coefficients. It returns the model.
 
+        It runs on the device of the frame's tensors, to which the model moves, or else on the model's own.
+
         Args:
             frame: A data frame, a dict of columns, or a file's name.
             weights: An array or a column's name: inverse variances up to a factor for a Gaussian, gamma or Tweedie
@@ -111,7 +113,9 @@ class GAM(Predicting):
             max_iterations: Of the search for the smoothing parameters.
             progress: Whether a long search shows a bar.
         """
-        table = Table(frame).detached()
+        table = Table(frame)
+        device = self._follow(*table.tensors, weights)
+        table = table.detached()
         if not table.rows:
             raise InputError("The data have no rows.")
         response = (self._declared if ar1 is False else Autoregressive(self._declared, ar1)).placed(table)
@@ -119,6 +123,7 @@ class GAM(Predicting):
         if not data.weights.any():
             raise InputError("All the weights are zero.")
         response.require_valid(data)
+        data = data.to(data.weights.to(device))
         with torch.no_grad():
             found = estimate(response, table, data, self.kernels, Search(max_iterations, progress))
         assessment = assess(found, data)

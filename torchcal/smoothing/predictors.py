@@ -25,6 +25,7 @@ class Predictors:
     """`matrix` has the terms of all linear predictors in turn, and `owners` says whose each term is.
 
     `offsets`, (rows, formulas), has a column for each predictor that has a formula. The others are one number each.
+    The columns are evaluated on the host, and the designs lie on the device of the `offsets`.
     """
 
     def __init__(self, matrix: ModelMatrix, owners: Sequence[int], table: Table, offsets: Tensor) -> None:
@@ -32,6 +33,7 @@ class Predictors:
         self.owners = owners
         self.table = table
         self.offsets = offsets
+        self.device = offsets.device
         self.parts = [
             ModelMatrix(basis for basis, owner in zip(matrix.bases, owners, strict=True) if owner == number)
             for number in range(offsets.shape[1])
@@ -79,12 +81,15 @@ class Predictors:
             labels = [grouping.column for grouping in basis.groupings]
             for rows, chunk in () if basis.is_intercept else self.table.chunks(basis.numeric_columns, labels):
                 values[rows, span] = basis.dense(chunk)
-        return Stored(values)
+        return Stored(values.to(self.device))
 
     @cached_property
     def rounded(self) -> DenseDesign:
         """Of a long table with one predictor. A curve's column is rounded to a thousandth of a knot's interval."""
-        parts = [basis.tabulated(self.table) or self._stored(ModelMatrix([basis])) for basis in self.matrix.bases]
+        parts: list[Stored] = []
+        for basis in self.matrix.bases:
+            curve = basis.tabulated(self.table)
+            parts.append(curve.to(self.device) if curve else self._stored(ModelMatrix([basis])))
         return DenseDesign([parts], self.table.rows, self.matrix.size)
 
     @cached_property
@@ -93,15 +98,15 @@ class Predictors:
             return self.dense
         size = self.matrix.size - self.constants
         atom = find_atoms([matrix[:, :size] for matrix in self.sparse], np.arange(size))
-        return Design(self.sparse, np.r_[atom, np.full(self.constants, -1)])
+        return Design(self.sparse, np.r_[atom, np.full(self.constants, -1)], self.device)
 
     def at(self, coef: ArrayLike) -> list[Tensor]:
         """Each linear predictor."""
-        coef = as_tensor(coef)
+        coef = as_tensor(coef, self.offsets)
         # From the most exact form that is already built.
         designs = [vars(self)[name] for name in ("dense", "rounded") if name in vars(self)]
         if designs and "sparse" not in vars(self):
             products = designs[0].times(coef)
         else:
-            products = as_tensor(np.column_stack([matrix @ as_numpy(coef) for matrix in self.sparse]))
+            products = as_tensor(np.column_stack([matrix @ as_numpy(coef) for matrix in self.sparse]), coef)
         return [*(products + self.offsets).mT.contiguous(), *coef[len(coef) - self.constants :]]

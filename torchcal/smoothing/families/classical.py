@@ -59,11 +59,10 @@ class Classical(Response):
         return Observations(shares, trials * table.weights(weights), True, {})
 
     def _rows(self, data: Observations) -> Family:
-        weights = as_tensor(data.weights).cpu() if data.is_weighted else None
-        return self.likelihood.of_rows(as_tensor(data.response).cpu(), weights, self.link)
+        return self.likelihood.of_rows(data.response, data.weights if data.is_weighted else None, self.link)
 
     def require_valid(self, data: Observations) -> None:
-        self._rows(data)
+        self._rows(data.to(as_tensor(0.0)))
 
     def estimate(self, predictors: Predictors, data: Observations, search: Search) -> tuple[Self, Fit]:
         if self.has_noise and not data.is_weighted:
@@ -107,7 +106,9 @@ class Classical(Response):
 
     def saturated(self, eta: Sequence[Tensor], data: Observations, noise: Tensor) -> float:
         trials = (
-            as_tensor(self.likelihood.tables["trials"]).clamp(min=1) if isinstance(self.likelihood, Binomial) else 1
+            as_tensor(self.likelihood.tables["trials"], noise).clamp(min=1)
+            if isinstance(self.likelihood, Binomial)
+            else 1
         )
         return float(self.log_likelihood([self._linked(data.response / trials)], data, noise).sum())
 
@@ -151,7 +152,7 @@ class Autoregressive(Classical):
         else:
             labels = np.zeros(table.rows) if self.series is True else np.arange(table.rows)
         previous = np.full(table.rows, -1.0)
-        counted = np.flatnonzero(data.weights > 0)
+        counted = np.flatnonzero(as_numpy(data.weights))
         previous[counted] = pd.Series(counted).groupby(labels[counted]).shift(fill_value=-1)
         return data._replace(known={"previous": as_tensor(previous)})
 
@@ -173,12 +174,11 @@ class Autoregressive(Classical):
         def score(z: float) -> float:
             previous, regression, share = map(as_numpy, self._links(data, np.tanh(z)))
             lagged = sparse.csr_array((regression, (np.arange(len(y)), previous)), shape=(len(y), len(y)))
-            weights = as_numpy(data.weights) / share
             fits[z] = reml(
                 X - lagged @ X,
                 y - lagged @ y,
                 penalties,
-                weights=weights,
+                weights=data.weights / as_tensor(share, data.weights),
                 max_iterations=search.max_iterations,
                 progress=False,
                 name=predictors.describe,

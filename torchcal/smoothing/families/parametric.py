@@ -12,7 +12,7 @@ import torch
 from torch import Size, Tensor
 from torch.distributions import Distribution, constraints, transform_to
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import as_numpy, as_tensor
 from torchcal.copies import on_copies
 from torchcal.errors import InputError, brief
 from torchcal.formula.parsing import Formula
@@ -79,7 +79,7 @@ class ByAutogradResponse(Response):
             predictors.design,
             offsets,
             data.weights,
-            lambda eta: self.log_likelihood(eta, data, _ONE),
+            lambda eta: self.log_likelihood(eta, data, offsets.new_ones(())),
             len(start) - count,
         )
         fit = working.maximise(
@@ -178,7 +178,7 @@ class Parametric(ByAutogradResponse):
         if self.definition.start is not None:
             values = self.definition.start(y)
             return [
-                float(link.inv(_ONE * values[name])) for name, link in zip(self.parameters, self.links, strict=True)
+                float(link.inv(as_tensor(values[name]))) for name, link in zip(self.parameters, self.links, strict=True)
             ]
         rows = counted[y.argsort()[torch.linspace(0, len(y) - 1, min(len(y), _TRIAL_ROWS)).long()]]
         return self._best_guess(y, rows, data)
@@ -192,7 +192,7 @@ class Parametric(ByAutogradResponse):
             "log": [0, spread, -spread, size, -size, 2 * spread, -2 * spread, 2],
         }
         options = [guesses.get(_link_name(self.constraints[name]), [0, -2, 2]) for name in self.parameters]
-        trials = torch.tensor(list(product(*options)), dtype=torch.float64)
+        trials = y.new_tensor(list(product(*options)))
         trials = trials[:: 1 + len(trials) // _MOST_TRIALS]
         known = {name: column[rows] for name, column in data.known.items()}
         eta = [column[:, None].expand(-1, len(rows)) for column in trials.mT]
