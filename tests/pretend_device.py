@@ -102,10 +102,11 @@ def _tensors(values):
 
 def _captured(graph, op, args, kwargs, written):
     """Runs it for its shapes, and leaves its results as rubbish until the graph is replayed."""
-    graph.undoing += [partial(_write, tensor, tensor.clone()) for tensor in written]
+    graph.undoing += [partial(_write, tensor, tensor.clone()) for tensor in written if tensor.numel()]
+    resized = [tensor for tensor in written if not tensor.numel()]
     result = op(*args, **kwargs)
     made = [tensor.detach() for tensor in _tensors(result)] if not written else []
-    graph.undoing += [partial(_write, tensor, torch.full_like(tensor, 7)) for tensor in made]
+    graph.undoing += [partial(_write, tensor, torch.full_like(tensor, 7)) for tensor in made + resized]
     args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
 
     def again():

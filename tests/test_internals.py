@@ -12,6 +12,10 @@ from torch.distributions import Normal
 from torchcal import internals
 
 
+def test_the_allocator_can_be_told_that_a_capture_is_over():
+    assert callable(torch.cuda.memory._cuda_endAllocateToPool)
+
+
 def test_mapped_values_are_told_from_plain_ones_and_can_be_read():
     constant, seen = torch.ones(2), {}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.copies import copied, kept
+from torchcal.devices import has_float64
 from torchcal.errors import InputError, brief
 from torchcal.internals import AnyModule, is_mapped, is_transforming
 from torchcal.modes import default_dtype, exclusive
@@ -47,14 +48,6 @@ def as_numpy(value: object) -> np.ndarray:
 def device_of(*values: object) -> torch.device:
     """That of the first tensor that is not on the CPU, or else the CPU."""
     return next((value.device for value in values if isinstance(value, Tensor) and not value.is_cpu), CPU)
-
-
-def has_float64(device: torch.device) -> bool:
-    try:
-        torch.empty(0, dtype=torch.float64, device=device)
-    except TypeError:  # as Apple's GPUs raise
-        return False
-    return True
 
 
 def device_for_float64(*values: object) -> torch.device:

@@ -39,8 +39,8 @@ def going_at(chosen: Pace) -> Iterator[None]:
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs have not, for one."""
     try:
-        torch.empty(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
         return False
     return True
 

@@ -54,7 +54,7 @@ SUBJECTS = {
     "global": (lambda device: global_potential().to(device), 500),
 }
 # The most kernels that a step adds to those, and the most that are launched one by one around its graph.
-AROUND = {"leap": (35, 75), "jump": (130, 35), "walk": (170, 45), "hop": (80, 30), "jumps": (170, 90), "svi": (200, 10)}
+AROUND = {"leap": (35, 75), "jump": (80, 30), "walk": (110, 40), "hop": (50, 30), "jumps": (90, 75), "svi": (170, 12)}
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)
@@ -71,7 +71,6 @@ def assert_replayed(name, act, kernels):
         act(), act()
     graphs = counts.launches["graph"]
     inside, outside = AROUND[name]
-    print(name, counts.replayed / max(graphs, 1), (counts.launches.total() - graphs) / 2)
     assert not counts.waits and not counts.captures and graphs >= 2
     assert counts.launches.total() - graphs <= 2 * outside
     assert counts.replayed <= graphs * (kernels + inside)
@@ -98,11 +97,10 @@ def test_the_moves_of_annealing_and_of_its_chains(case, device, monkeypatch):
     assert_replayed("jumps", lambda: chains.advanced(moves), kernels)
 
 
-@pytest.mark.parametrize("kind", ["full-rank"])
-def test_a_step_of_svi(case, device, kind):
+def test_a_step_of_svi(case, device):
     target, kernels = case
     centre = target.draw(1, 0)[0]
-    guide = Guide(centre, 0.01 * torch.eye(len(centre)).to(centre), kind)
+    guide = Guide(centre, 0.01 * torch.eye(len(centre)).to(centre))
     trainer = trainer_of(guide, target)
     generator = torch_generator(0, device)
     with own_param_store():

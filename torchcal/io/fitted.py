@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import StateDict, as_numpy, device_for_float64, device_of, freeze, has_float64, hold
+from torchcal.arrays import StateDict, as_numpy, device_for_float64, device_of, freeze, hold
+from torchcal.devices import has_float64
 from torchcal.errors import InputError
 from torchcal.io.savable import FORMAT, Record, Savable
 from torchcal.verdict import Judged, Verdict
