@@ -24,12 +24,13 @@ if(NOT Python_FOUND)
         "Fedora: dnf install python3-devel).")
 endif()
 Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI
-    module.cpp radial/cpu.cpp coupled/cpu.cpp factors/cpu.cpp voxel/cpu.cpp machine/cpu.cpp)
+    module.cpp radial/cpu.cpp woods_saxon/cpu.cpp coupled/cpu.cpp factors/cpu.cpp voxel/cpu.cpp machine/cpu.cpp)
 target_include_directories(_cpu PRIVATE .)
 # Wide vectors cross function boundaries only before inlining, so the ABI note does not apply.
 target_compile_options(_cpu PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast)
 # Or loops with a choice or a square root in them stay scalar. Neither flag changes a result.
-set_source_files_properties(machine/cpu.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+set_source_files_properties(machine/cpu.cpp woods_saxon/cpu.cpp
+    PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 install(TARGETS _cpu DESTINATION torchcal/ops)
 
 include(find_nvcc.cmake)
@@ -38,7 +39,7 @@ if(NOT WHY_NO_CUDA)
         set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
     endif()
     enable_language(CUDA)
-    add_library(torchcal_cuda MODULE radial/cuda.cu factors/cuda.cu voxel/cuda.cu machine/cuda.cu)
+    add_library(torchcal_cuda MODULE radial/cuda.cu woods_saxon/cuda.cu factors/cuda.cu voxel/cuda.cu machine/cuda.cu)
     target_include_directories(torchcal_cuda PRIVATE .)
     set_target_properties(torchcal_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
     install(TARGETS torchcal_cuda DESTINATION torchcal/ops)

@@ -9,6 +9,7 @@
 #include "machine/interpreter.h"
 #include "radial/numerov.h"
 #include "voxel/moments.h"
+#include "woods_saxon/terms.h"
 
 namespace torchcal {
 namespace {
@@ -43,6 +44,8 @@ PyMethodDef methods[] = {
     {"limit_vector_bytes", limit_vector_bytes, METH_O, "Use vectors of at most this size; returns the size in use."},
     {"radial_forward", call<radial::Job, radial::forward>, METH_O, nullptr},
     {"radial_adjoint", call<radial::Job, radial::adjoint>, METH_O, nullptr},
+    {"woods_saxon_forward", call<woods_saxon::Job, woods_saxon::forward>, METH_O, nullptr},
+    {"woods_saxon_adjoint", call<woods_saxon::Job, woods_saxon::adjoint>, METH_O, nullptr},
     {"coupled_solve", call<coupled::Job, coupled::solve>, METH_O, nullptr},
     {"voxel_insert", call<voxel::Job, voxel::insert>, METH_O, nullptr},
     {"voxel_gather", call<voxel::Job, voxel::gather>, METH_O, nullptr},

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchcal.ops import factors, radial, voxel
+from torchcal.ops import factors, radial, voxel, woods_saxon
 
 
 class Case(NamedTuple):
@@ -34,6 +34,14 @@ def _radial(name, per_step, normal, size):
     inputs = [(0.02 * central - 0.2 - 0.05j).requires_grad_(), (0.001 * spin_orbit).requires_grad_(), waves]
     flops = tuple(n * rows * points * channels for n in per_step)
     return Case(getattr(radial, name), getattr(radial, f"{name}_twin"), inputs, flops)
+
+
+def _woods_saxon(normal, size):
+    rows, points = 700 * size, 70
+    numbers = 0.1 * normal(rows, woods_saxon.TERMS, 3)
+    inputs = [(numbers + numbers.new_tensor([0.2, 25.0, 2.0])).requires_grad_()]
+    both = (partial(fn, points=points) for fn in (woods_saxon.woods_saxon_terms, woods_saxon.woods_saxon_terms_twin))
+    return Case(*both, inputs, (250 * rows * points, 330 * rows * points))
 
 
 def _factors(name, normal, size):
@@ -92,6 +100,7 @@ def _solve(normal, size):
 BUILDERS = {
     "radial_ratio": partial(_radial, "radial_ratio", (61, 133)),
     "radial_wave": partial(_radial, "radial_wave", (101, 228)),
+    "woods_saxon_terms": _woods_saxon,
     **{name: partial(_factors, name) for name in ("factor_stack", "factor_quadratic", "factor_log_prob")},
     "voxel_insert": _insert,
     "voxel_gather": _gather,

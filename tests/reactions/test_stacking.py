@@ -8,8 +8,8 @@ import torch
 from scipy import stats
 
 import torchcal as tc
-from torchcal.reactions import ElasticXS, Reaction, potentials
-from torchcal.reactions.observables import stacking
+from torchcal.reactions import ChapelHill89, ElasticXS, KoningDelaroche, Reaction, WhiteheadLimHolt, potentials
+from torchcal.reactions.observables import equations, stacking
 from torchcal.reactions.solvers import radial as solver
 
 SYSTEMS = [((40, 20), 14.0), ((40, 20), 26.0), ((58, 28), 17.0), ((90, 40), 20.0)]
@@ -63,20 +63,52 @@ def test_one_solver_call_serves_all(monkeypatch, arguments, python_calls):
         shapes.append(central.shape[:-1])
         return solve(central, *rest)
 
-    for module in (solver, stacking):
+    for module in (solver, equations):
         monkeypatch.setattr(module, "radial_ratio", counted)
     problem.log_likelihood(problem.sample_prior(5, 0))
     assert shapes == [(len(SYSTEMS), 5)]  # three quantities to a solve
     assert sum(getattr(m, "call_count", 0) for m in problem.density.predictions.models.modules()) == python_calls
 
 
-def test_given_grids_are_kept_exactly():
-    found = comparisons(plain, (1, 1), step=0.1, matching_radius=18.0, lmax=25)
+def with_every_argument(w, V, W):
+    return (V, 5.0, 0.65, 2.0, 5.3, 0.7, W, 5.2, 0.55, 0.3 * W), (6.0, 4.4, 0.6, -0.1 * W, 4.0, V / 100)
+
+
+def with_a_complex_depth(w, V, W):
+    return plain(w, V, W)[0], (6 - 0.1j * W, 4.4, 0.6)
+
+
+@pytest.mark.parametrize("arguments", [plain, with_every_argument, with_a_complex_depth])
+def test_given_grids_are_kept_exactly(arguments):
+    found = comparisons(arguments, (1, 1), step=0.1, matching_radius=18.0, lmax=25)
     assert_agree(tc.Problem([tc.Constraint(found)]), found, 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("form", "free"),
+    [(KoningDelaroche, ["v1_0", "rc_0"]), (ChapelHill89, ["Ws0", "rw"]), (WhiteheadLimHolt, ["rv0_p", "us0_p"])],
+)
+def test_a_published_form_is_one_program_with_two_derivatives(form, free):
+    params = form.form.parameters(free)
+    model = form("dXS/dRuth", params, step=0.1, matching_radius=22.0, lmax=25)
+    metas = [{"reaction": Reaction(target, (1, 1)), "Elab": E} for target, E in (((58, 28), 25.0), ((120, 50), 16.0))]
+    found = [tc.Comparison(tc.Dataset([0.5, 1.5], [1.0, 1.0], 1.0, meta=meta), model) for meta in metas]
+    problem = copy.deepcopy(tc.Problem([tc.Constraint(found)]))
+    assert not any(getattr(module, "fallbacks", ()) for module in problem.modules())
+
+    def together(theta):
+        return problem.predict(theta)[0].sum()
+
+    def alone(theta):
+        return sum(c.predictor(*theta).sum() for c in found)
+
+    theta = 1.01 * torch.stack([p.value.detach() for p in params])
+    for derivative in (torch.autograd.functional.jacobian, torch.autograd.functional.hessian):
+        torch.testing.assert_close(derivative(together, theta), derivative(alone, theta))
+
+
 def test_unlike_sizes_projectiles_and_parameters(monkeypatch):
-    monkeypatch.setattr(stacking, "_CALL_COST", 1000)
+    monkeypatch.setattr(stacking, "_USUAL_CALL_COST", 1000)
     systems = [((40, 20), 12.0), ((208, 82), 65.0), ((44, 20), 12.0)]
     found = comparisons(plain, (1, 1), systems)
     params = found[0].params

@@ -3,11 +3,12 @@
 import ctypes
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,9 @@ from torchcal.errors import TorchcalWarning
 from torchcal.internals import parallel_for_address
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
+Launch = TypeVar("Launch", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("torchcal", "FRAGMENT")
 
 
 class LaunchError(RuntimeError):
@@ -81,6 +85,22 @@ def quick_apply(function: Function) -> Function:
     """`Function.apply` inspects `forward` at every call, which costs more than a small kernel unless it is cached."""
     function.forward.__signature__ = inspect.signature(function.forward)  # type: ignore[attr-defined]
     return function
+
+
+def recordable(outline: Callable[..., object]) -> Callable[[Launch], Launch]:
+    """Makes an annotated function an operator of torch's, since a record would not see the launch inside it.
+
+    `outline` takes the same arguments, and gives empty results. Derivatives are left to an `autograd.Function`.
+    """
+
+    def register(function: Launch) -> Launch:
+        name = function.__name__
+        _LIBRARY.define(torch.library.infer_schema(function, op_name=name, mutates_args=()))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchcal::{name}", outline, lib=_LIBRARY)
+        return getattr(torch.ops.torchcal, name).default
+
+    return register
 
 
 def run(name: str, job: ctypes.Structure, device: torch.device) -> None:

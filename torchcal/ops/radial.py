@@ -140,6 +140,39 @@ def _scratch(central: Tensor, channels: int) -> Tensor:
     return central.new_empty(blocks, points, channels)
 
 
+def _empty_result(central: Tensor, spin_orbit: Tensor, waves: Tensor, whole: bool) -> Tensor:
+    return central.new_empty(*(central.shape if whole else central.shape[:-1]), waves.shape[1])
+
+
+def _empty_gradients(central: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return central.new_empty(central.shape), central.new_empty(central.shape)
+
+
+@backend.recordable(outline=_empty_result)
+def radial_forward(central: Tensor, spin_orbit: Tensor, waves: Tensor, whole: bool) -> Tensor:
+    result = _empty_result(central, spin_orbit, waves, whole)
+    _run("radial_forward", central=central, spin_orbit=spin_orbit, waves=waves, ratio=result)
+    return result
+
+
+@backend.recordable(outline=_empty_gradients)
+def radial_adjoint(central: Tensor, spin_orbit: Tensor, cotangent: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
+    central_grad, spin_orbit_grad = _empty_gradients(central)
+    scratch = _scratch(central, waves.shape[1] * (2 if cotangent.ndim > central.ndim else 1))
+    _run(
+        "radial_adjoint",
+        blocks=len(scratch),
+        central=central,
+        spin_orbit=spin_orbit,
+        waves=waves,
+        ratio=cotangent,
+        central_grad=central_grad,
+        spin_orbit_grad=spin_orbit_grad,
+        scratch=scratch,
+    )
+    return central_grad, spin_orbit_grad
+
+
 def _batch_first(size: int, in_dims: tuple[int | None, ...], *inputs: Tensor) -> list[Tensor]:
     *tensors, waves = inputs
     if in_dims[-1] is not None:
@@ -152,9 +185,7 @@ def _batch_first(size: int, in_dims: tuple[int | None, ...], *inputs: Tensor) ->
 class _Ratio(torch.autograd.Function):
     @staticmethod
     def forward(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-        ratio = central.new_empty(*central.shape[:-1], waves.shape[1])
-        _run("radial_forward", central=central, spin_orbit=spin_orbit, waves=waves, ratio=ratio)
-        return ratio
+        return radial_forward(central, spin_orbit, waves, False)
 
     @staticmethod
     def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -174,9 +205,7 @@ class _Ratio(torch.autograd.Function):
 class _Wave(_Ratio):
     @staticmethod
     def forward(central: Tensor, spin_orbit: Tensor, waves: Tensor) -> Tensor:
-        result = central.new_empty(*central.shape, waves.shape[1])
-        _run("radial_forward", central=central, spin_orbit=spin_orbit, waves=waves, ratio=result)
-        return result
+        return radial_forward(central, spin_orbit, waves, True)
 
     @staticmethod
     def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
@@ -189,21 +218,7 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def forward(central: Tensor, spin_orbit: Tensor, cotangent: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
-        central_grad = central.new_empty(central.shape)
-        spin_orbit_grad = central.new_empty(central.shape)
-        scratch = _scratch(central, waves.shape[1] * (2 if cotangent.ndim > central.ndim else 1))
-        _run(
-            "radial_adjoint",
-            blocks=len(scratch),
-            central=central,
-            spin_orbit=spin_orbit,
-            waves=waves,
-            ratio=cotangent,
-            central_grad=central_grad,
-            spin_orbit_grad=spin_orbit_grad,
-            scratch=scratch,
-        )
-        return central_grad, spin_orbit_grad
+        return radial_adjoint(central, spin_orbit, cotangent, waves)
 
     @staticmethod
     def setup_context(ctx: Saved, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -2,9 +2,9 @@
 
 import torch
 
-from torchcal.ops import backend, factors, machine, radial, voxel
+from torchcal.ops import backend, factors, machine, radial, voxel, woods_saxon
 
-KERNELS = (radial.KERNEL, factors.KERNEL, voxel.KERNEL, machine.KERNEL)
+KERNELS = (radial.KERNEL, woods_saxon.KERNEL, factors.KERNEL, voxel.KERNEL, machine.KERNEL)
 
 
 def cuda_status() -> str:

@@ -137,7 +137,12 @@ class OpticalModel(Model):
         if spin_orbit is None and keeps_spin:
             spin_orbit = no_potential
         spin_orbit = spin_orbit if projectile.spin else None
-        return Interaction(workspace, central, spin_orbit, self.arguments, self.radius_of_charge(workspace))
+        radius = self.radius_of_charge(workspace)
+        published = self.args_from_params
+        is_published = isinstance(published, PublishedArguments) and (
+            not callable(radius) or self.coulomb_radius == published.coulomb_radius
+        )
+        return Interaction(workspace, central, spin_orbit, self.arguments, radius, is_published)
 
     def reaction_in(self, meta: Meta | None, with_energy: bool = True) -> Reaction:
         meta = meta or {}

@@ -17,7 +17,7 @@ from torchcal.linalg import Select
 from torchcal.models import Member, Predictor, inner_solvers
 from torchcal.modes import default_dtype, making_constants
 from torchcal.parameters import Gather, Layout, Parameter, Prior
-from torchcal.reactions.observables.stacking import Shared, Solve, Stack, plan
+from torchcal.reactions.observables.stacking import Part, Shared, Solve, Stack, plan
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.tuning import Tuner
@@ -154,46 +154,44 @@ class _Solves(Compiled):
             self.labels += [label] * len(tuned.tuners)
             self.owners += [owner] * len(tuned.tuners)
 
-        self.parts: list[tuple[int, Stack | Shared | Observable]] = []
-        where: dict[int, np.ndarray] = {}
-        width = 0
+        self.parts: list[Part] = []
+        spherical = []
         for solves in plan(self.tuners, [o.waves.grid for o in observables], self.owners):
             first, *others = (i for solve in solves for i in solve.members)
-            part: Stack | Shared | Observable = observables[first]
             if others and self.tuners[first].stacks:
-                part = self._stack(solves, self.gathers[self.owners[first]](setup.probes[:3]))
-            else:
-                part = Shared(solves[0], self.tuners) if others else part
-                self.call_count += 1
-                self.work_per_row += observables[first].waves.work
-            if isinstance(part, Observable):
-                where[first] = width + np.arange(part.size)
-            else:
-                for i, observable in part.observables.items():
-                    observables[i] = observable
-                    where[i] = width + part.columns[i]
-            self.parts.append((self.owners[first], part))
-            width += part.size
-        self.observables = observables
-        self.restore = Select(np.concatenate([where[i] for i in range(len(observables))]), width)
+                spherical.append(solves)
+                continue
+            own = {i: self.tuners[i].build(solves[0].grid) if others else observables[i] for i in (first, *others)}
+            self.parts.append(Shared(own, self.owners))
+            self.call_count += 1
+            self.work_per_row += observables[first].waves.work
+        if spherical:
+            self.parts.append(self._stack(spherical, setup.probes[:3]))
+
+        built = {i: observable for part in self.parts for i, observable in part.observables.items()}
+        self.observables = [built[i] for i in range(len(built))]
+        *starts, width = np.cumsum([0, *(part.size for part in self.parts)]).tolist()
+        where = {
+            i: start + own for part, start in zip(self.parts, starts, strict=True) for i, own in part.columns.items()
+        }
+        self.restore = Select(np.concatenate([where[i] for i in range(len(where))]), width)
         # A network used as a potential trains, and moves, with the problem.
         self.networks = nn.ModuleList({network: None for m in members for network in m.predictor.networks})
 
-    def _stack(self, solves: Sequence[Solve], probes: Sequence[Tensor]) -> Stack:
+    def _stack(self, families: Sequence[list[Solve]], probes: Tensor) -> Stack:
         with torch.no_grad(), default_dtype(torch.float64):
-            stack = Stack(solves, self.tuners, probes)
-        if obstacle := stack.potentials.obstacle:
-            label = self.labels[solves[0].members[0]]
-            self.fallbacks = [*self.fallbacks, f"the potential of {label} is called for each solve: {obstacle}"]
-        self.call_count += stack.potentials.call_count
-        self.work_per_row += (
-            len(solves) * solves[0].grid.points * 10
-        )  # its overhead is large, so it asks for long chunks
+            stack = Stack(families, self.tuners, self.owners, [gather(probes) for gather in self.gathers])
+        for family, equations in zip(families, stack.equations, strict=True):
+            self.call_count += sum(systems.call_count for systems in equations.systems)
+            if obstacle := max(systems.obstacle for systems in equations.systems):
+                label = self.labels[family[0].members[0]]
+                self.fallbacks = [*self.fallbacks, f"the potential of {label} is called for each solve: {obstacle}"]
+        self.work_per_row += 10 * stack.radii  # its overhead is large, so it asks for long chunks
         return stack
 
     def forward(self, theta: Tensor) -> Tensor:
         values = [gather(theta) for gather in self.gathers]
-        parts = [part(values[owner]).to(theta).expand(len(theta), -1) for owner, part in self.parts]
+        parts = [part(values).to(theta).expand(len(theta), -1) for part in self.parts]
         return self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
     def verify(self, theta: Tensor) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchcal.arrays import Scalar
 from torchcal.copies import on_copies
 from torchcal.errors import InputError
+from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import HBARC, Workspace
 from torchcal.reactions.potentials import charged_sphere
 
@@ -61,6 +62,17 @@ class Interaction:
     spin_orbit: Potential | None
     args_from_params: Arguments
     coulomb_radius: float | Callable[..., Scalar]
+    is_published: bool = False  # whether `args_from_params`, and any function for the radius, are of our own forms
+
+    @property
+    def is_usual(self) -> bool:
+        return self.central is potentials.central and self.spin_orbit in (potentials.spin_orbit, no_potential, None)
+
+    def usual_numbers(self, *values: Tensor) -> list[Scalar]:
+        """If it `is_usual`, the numbers of `ops.woods_saxon_terms` in MeV and fm. The sphere's are 1 where fixed."""
+        central, spin_orbit = self._arguments(values)
+        radius = self.coulomb_radius(self.workspace, *values) if callable(self.coulomb_radius) else 1.0
+        return [*_central_numbers(*central), *_spin_orbit_numbers(*spin_orbit), 1.0, radius, 1.0]
 
     @property
     def strength(self) -> float:
@@ -95,9 +107,9 @@ class Interaction:
         return central + charged_sphere(r, self.workspace.reaction.charge_product, self.charge_radius(values))
 
     def at_point(self, r: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        potentials = [self.central] if self.spin_orbit is None else [self.central, self.spin_orbit]
+        forms = [self.central] if self.spin_orbit is None else [self.central, self.spin_orbit]
         return tuple(
-            _checked(protected(f, r, *args), r) for f, args in zip(potentials, self._arguments(values), strict=False)
+            _checked(protected(f, r, *args), r) for f, args in zip(forms, self._arguments(values), strict=False)
         )
 
     def central_at_point(self, r: Tensor, *values: Tensor) -> Tensor:
@@ -116,6 +128,22 @@ class Interaction:
                 "(central_args, spin_orbit_args), or (central_args,) when spin_orbit is None."
             )
         return (arguments[0], ()) if needed == 1 else arguments
+
+
+def _central_numbers(*arguments: Scalar) -> tuple[Scalar, ...]:
+    Vv, Rv, av, Wv, Rw, aw, Wd, Rd, ad, Vd = (*arguments, *(0.0, 1.0, 1.0, 0.0)[len(arguments) - 6 :])
+    return Vv, Rv, av, Wv, Rw, aw, Vd, Rd, ad, Wd, Rd, ad
+
+
+def _spin_orbit_numbers(
+    V: Scalar = 0.0,
+    R: Scalar = 1.0,
+    a: Scalar = 1.0,
+    W: Scalar = 0.0,
+    Rw: Scalar | None = None,
+    aw: Scalar | None = None,
+) -> tuple[Scalar, ...]:
+    return V, R, a, W, R if Rw is None else Rw, a if aw is None else aw
 
 
 def _checked(potential: Tensor, r: Tensor) -> Tensor:

@@ -138,15 +138,10 @@ class SphericalWaves(Waves):
         norm = np.where(reaches, np.abs(inner), 1.0)
         inner = np.where(reaches, inner, 0.0) / norm
         outer = np.where(reaches, outer, 1.0) / norm
-        self.tables = Tables(
-            grid.radii,
-            (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j,
-            wave_table(*torch.tensor(np.array([self.l, self.l_dot_sigma]), dtype=torch.float64)),
-            inner,
-            outer,
-            -2j * inner.imag,
-            -2j * outer.imag,
-        )
+        self.free = (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j
+        self.channels = wave_table(*torch.tensor(np.array([self.l, self.l_dot_sigma]), dtype=torch.float64)).numpy()
+        self.matching = np.array([inner, outer, -2j * inner.imag, -2j * outer.imag])
+        self.tables = Tables(grid.radii, self.free, self.channels, *self.matching)
         self.wronskian = Tables((inner * outer.conj()).imag * norm)
 
     def _equation(self, values: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], list[Tensor]]:
