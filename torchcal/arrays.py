@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.copies import copied, kept
-from torchcal.devices import has_float64
+from torchcal.devices import has_float64, widest
 from torchcal.errors import InputError, brief
 from torchcal.internals import AnyModule, is_mapped, is_transforming
 from torchcal.modes import default_dtype, exclusive
@@ -35,10 +35,10 @@ Result = TypeVar("Result")
 
 
 def as_tensor(value: object, like: Tensor | None = None) -> Tensor:
-    """`value` with the dtype and device of `like`, by default float64. A tensor keeps its graph."""
+    """`value` with the dtype and device of `like`, by default float64 where that exists. A tensor keeps its graph."""
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.array(value, dtype=np.float64))
-    return value.to(torch.float64) if like is None else value.to(like)
+    return widest(value) if like is None else value.to(like)
 
 
 def as_numpy(value: object) -> np.ndarray:

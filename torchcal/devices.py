@@ -50,6 +50,11 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu().double()
 
 
+def widest(tensor: Tensor) -> Tensor:
+    """In float64 if its device has that, and otherwise in float32."""
+    return tensor.double() if tensor.is_cpu or has_float64(tensor.device) else tensor.float()
+
+
 def for_collective(tensor: Tensor) -> Tensor:
     """`tensor` itself if torch.distributed's backend serves its device, and otherwise a copy on one that it does."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]  # as "cpu:gloo,cuda:nccl"

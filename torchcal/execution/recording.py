@@ -29,6 +29,7 @@ aten = torch.ops.aten
 _OF_SHAPE_ALONE = {
     op.default for op in (aten.full_like, aten.new_full, aten.new_ones, aten.new_zeros, aten.ones_like, aten.zeros_like)
 }
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _IDLE_AT_ONE = (aten.pow.Tensor_Scalar, aten.mul.Tensor, aten.mul.Scalar)
 _recording = ContextVar("recording", default=False)
 
@@ -61,6 +62,7 @@ class Record:
             _recording.reset(token)
         with torch.no_grad():
             self.operations, self.numbers = _simplify(self.graph, [tensor.detach() for tensor in inputs])
+        _bring_indices_along(self.graph, inputs[0].device)
         self.replay: Function = self.graph.forward
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -97,6 +99,22 @@ def _refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
             sys.setprofile(previous)
     if readers:
         raise UnrecordableError(f"it takes values out of torch, by {readers[0]}()")
+
+
+def _bring_indices_along(module: fx.GraphModule, device: torch.device) -> None:
+    """Constant indices become numbers on the device. For an array on the CPU, or for a mask, the host would wait."""
+    if device.type == "cpu":
+        return
+    graph = module.graph
+    for node in [node for node in graph.nodes if node.target in _INDEXING]:
+        for index in {index for index in node.args[1] if index is not None and index.op == "get_attr"}:
+            values = operator.attrgetter(index.target)(module)
+            if values.dtype == torch.bool and values.ndim == 1:
+                values = values.nonzero()[:, 0]
+            module.register_buffer(name := f"brought_{node.name}_{index.name}", values.to(device))
+            with graph.inserting_before(node):
+                node.replace_input_with(index, graph.get_attr(name))
+    module.recompile()
 
 
 class _Inspection(fx.Interpreter):

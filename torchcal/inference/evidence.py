@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_tensor
+from torchcal.devices import precise
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered.chains import bridge
@@ -30,7 +31,7 @@ def with_evidence(run: Run, target: Target, seed: int) -> Run:
     proposal = Mixture.single(fitted, torch.ones_like(fitted[..., 0]))
     proposed = proposal.sample(drawn.shape[1], torch_generator(seed, drawn.device))
     log_ratios = (
-        (target(z[0], gradient=False).log_density() - proposal.log_prob(z)).view(1, chains, -1).double()
+        precise(target(z[0], gradient=False).log_density() - proposal.log_prob(z)).view(1, chains, -1)
         for z in (drawn, proposed)
     )
     log_z, error = map(float, bridge(*log_ratios))

@@ -12,6 +12,7 @@ from torchcal.inference.advice import against_bounds
 from torchcal.inference.convergence import Run, complaints
 from torchcal.inference.edges import leaning, unexplored
 from torchcal.inference.posterior import Posterior
+from torchcal.inference.rounding import with_rounding
 from torchcal.inference.targets.subject import Reported
 from torchcal.inference.targets.target import Target
 
@@ -33,7 +34,8 @@ def probed(run: Run, target: Target, seed: int, fixed: Fixed, beta: float = 1.0,
     theta = _whole(run.theta, target, fixed).flatten(0, 1)
     rng = np.random.default_rng(seed)
     found = leaning(target, theta, beta, target.evaluations / fits, rng) or unexplored(target, rng)
-    return replace(run, complaints=[*found, *_rescored(target, theta, rng), *run.complaints])
+    run = replace(run, complaints=[*found, *_rescored(target, theta, rng), *run.complaints])
+    return with_rounding(run, target, theta, rng)
 
 
 def _rescored(target: Target, theta: Tensor, rng: np.random.Generator) -> list[str]:

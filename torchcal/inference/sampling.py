@@ -34,6 +34,7 @@ from torchcal.inference.tempered import sampler as tempered
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
+from torchcal.problem.moving import moved
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, integer_seed
 from torchcal.verdict import warn_unless_converged
@@ -279,7 +280,7 @@ def _subject(
     if isinstance(problem, Problem):
         if len(args) or kwargs:
             raise InputError("args= and kwargs= are for a Pyro model. A Problem holds its own data.")
-        with _moved(problem, device):
+        with moved(problem, device):
             yield ProblemSubject(problem)
         return
     if not callable(problem) or type(problem).__module__.startswith("torchcal."):
@@ -291,22 +292,6 @@ def _subject(
     if device is not None:
         raise InputError("device= is for a Problem. A Pyro model runs where its tensors are.")
     yield PyroSubject(problem, args, kwargs or {})
-
-
-@contextmanager
-def _moved(problem: Problem, device: str | torch.device | None) -> Iterator[None]:
-    home = problem.probes.device
-    try:
-        there = home if device is None else problem.probes.to(device).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise InputError(f"The device {device!r} cannot be used: {error}. `torchcal doctor` may say why.") from error
-    try:
-        if there != home:
-            problem.to(there)
-        yield
-    finally:
-        if there != home:
-            problem.to(home)
 
 
 @torch.no_grad()

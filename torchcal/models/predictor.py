@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import Numbers, as_numpy, as_tensor, in_kind_of
+from torchcal.devices import widest
 from torchcal.execution import Concatenation, Setup, batched
 from torchcal.internals import is_mapped
 from torchcal.modes import default_dtype
@@ -55,7 +56,7 @@ class Predictor(Parametric):
                 return as_numpy(self.rows(torch.from_numpy(np.array(values)[:, None]).unbind(), mapped=False))[0]
         like = next((v for v in values if isinstance(v, Tensor) and v.is_floating_point()), None)
         if not (mapped := is_mapped(*values)) and like is not None and like.dtype != torch.float64:
-            like = like.double()  # torch.tensor(45.0) is float32, which is no reason to lose precision
+            like = widest(like)  # torch.tensor(45.0) is float32, which is no reason to lose precision
         tensors = [as_tensor(v, like) for v in values]
         leading = [t.shape[: t.ndim - len(shape)] for t, shape in zip(tensors, shapes, strict=True)]
         if len(set(leading)) > 1:

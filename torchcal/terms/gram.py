@@ -114,7 +114,7 @@ class Gram(CallFunction):
 
     def product(self) -> list[kernels.Kernel]:
         """The two factors of a product kernel, perhaps scaled, if they act on different inputs; otherwise none."""
-        inner = self.kernel.base_kernel if isinstance(self.kernel, kernels.ScaleKernel) else self.kernel
+        inner = _unscaled(self.kernel)
         if not isinstance(inner, kernels.ProductKernel) or inner.active_dims is not None or len(inner.kernels) != 2:
             return []
         dims = [part.active_dims for part in inner.kernels]
@@ -136,10 +136,14 @@ class Gram(CallFunction):
                 if part is None:
                     return _dense(self.kernel, x)
                 scale = self.kernel.outputscale if part == 0 and isinstance(self.kernel, kernels.ScaleKernel) else 1
-                return scale * _dense(self.product()[part], x)
+                return scale * _dense(_unscaled(self.kernel).kernels[part], x)
             finally:
                 for (module, raw, _), buffer in zip(self.slots, saved, strict=True):
                     setattr(module, raw, buffer)
+
+
+def _unscaled(kernel: kernels.Kernel) -> kernels.Kernel:
+    return kernel.base_kernel if isinstance(kernel, kernels.ScaleKernel) else kernel
 
 
 def _walk(
@@ -196,6 +200,8 @@ def _dense(kernel: kernels.Kernel, x: Tensor) -> Tensor:
             return torch.exp(distance.square() * (-0.5 / length**2))
         s = distance * (-((2 * kernel.nu) ** 0.5) / length)
         return s.exp() if kernel.nu == 0.5 else s.exp() * (1 - s if kernel.nu == 1.5 else 1 + s * (s / 3 - 1))
+    if type(kernel) is kernels.LinearKernel:  # gpytorch's compares its inputs' values, which cannot be recorded
+        return (x * kernel.variance) @ x.mT
     return to_dense(kernel.forward(x, x))
 
 

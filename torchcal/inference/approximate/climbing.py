@@ -26,7 +26,8 @@ def climb(target: Target, state: State, reach: Tensor, progress: bool) -> State:
             promised = (s * state.gradient).sum(1)
             # A start far behind the leader is dropped when it no longer promises to close the gap.
             gap = state.log_density().max() - state.log_density()
-            if not (promised > 1e-10 + 1e-5 * gap).any():
+            rounding = torch.finfo(gap.dtype).eps * (1 + state.log_density().abs())
+            if not (promised > rounding.clamp(min=1e-10) + 1e-5 * gap).any():
                 break
             trial = target(state.z + s)
             improved = trial.log_density() >= state.log_density() + 1e-4 * promised
@@ -55,4 +56,5 @@ def polish(target: Target, start: Tensor) -> Tensor:
         state = target(z[None])
         return -state.log_density(), -state.gradient[0]
 
-    return newton(loss, with_gradient, start, target.subject.chunk_rows, tolerance=1e-9).z
+    tolerance = 1e-9 if start.dtype == torch.float64 else 1e-2
+    return newton(loss, with_gradient, start, target.subject.chunk_rows, tolerance).z

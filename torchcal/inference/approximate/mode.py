@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
+from torchcal.devices import precise
 from torchcal.errors import InputError
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
 from torchcal.inference.targets.target import Init, Target
@@ -91,8 +92,8 @@ def _inverse(precision: Tensor) -> Tensor:
 
 
 def _complaints(precision: Tensor, gradient: Tensor, names: list[str]) -> list[str]:
-    precision = precision.double().nan_to_num(0, 0, 0)
-    gradient = gradient.double()
+    precision = precise(precision).nan_to_num(0, 0, 0)
+    gradient = precise(gradient)
     scale = precision.diagonal().abs().clamp(min=1e-300).rsqrt()
     values, vectors = torch.linalg.eigh(scale[:, None] * precision * scale)
     if values[0] < 1e-13:
