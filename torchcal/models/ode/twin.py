@@ -23,7 +23,7 @@ from torchcal.sequential.routine import DONE, NO_SOLUTION
 
 MAX_STEPS = 2000
 BLIND_CUTS = 64  # where a pulse cannot be seen. The verdict checks with many more
-_FEWEST_STEPS = 16
+_BLIND_CUTS_A_STEP = 4  # in the longest step, whose own stages sample it about as finely
 _NUDGE = 0.1
 _SETTLING_HORIZONS = (1, 4, 16, 64, 256)  # times the span. An explicit method cannot afford the native solver's
 
@@ -104,7 +104,7 @@ class Twin:
         if self.is_blind:
             cuts.append(as_tensor(np.linspace(0, span, blind_cuts), inputs).expand(len(y), -1))
         ends, order = torch.cat(cuts, 1).nan_to_num(0).clamp(0, span).sort(stable=True)
-        path = self.path(slope, y, ends, doses, _Solver(y, span, tolerances))
+        path = self.path(slope, y, ends, doses, _Solver(y, span * _BLIND_CUTS_A_STEP / blind_cuts, tolerances))
         at_times = path.gather(1, order.argsort(1)[:, : len(self.times), None].expand(-1, -1, y.shape[1]))
         return torch.cat([self.observed(r, at_times.reshape(*times.shape, *shape), values) for r in self.readings], 1)
 
@@ -187,13 +187,13 @@ class Twin:
 class _Solver:
     """Calls torchdiffeq on one piece after another, and keeps account of which rows ask for the steps."""
 
-    def __init__(self, y: Tensor, span: float, tolerances: Tolerances) -> None:
-        self.span = span
+    def __init__(self, y: Tensor, longest_step: float, tolerances: Tolerances) -> None:
+        self.longest_step = longest_step
         self.tolerances = tolerances
         self.scale = y.detach().abs()
         self.effort = torch.zeros_like(y[:, 0])  # about the number of steps that each row would have needed alone
         self.errors = self.effort
-        self.last_step = span / _FEWEST_STEPS
+        self.last_step = longest_step
 
     def piece(
         self, slope: Callable[..., Tensor], y: Tensor, start: Tensor, end: Tensor, low: Tensor, high: Tensor
@@ -229,7 +229,7 @@ class _Solver:
         unit = torch.tensor([0.0, 1.0], dtype=torch.float64, device=y.device)
         options = {
             "first_step": min(1.0, self.last_step / longest),
-            "max_step": self.span / _FEWEST_STEPS / longest,
+            "max_step": self.longest_step / longest,
             "step_t": unit[1:],
             "norm": self.norm,
         }
