@@ -43,17 +43,17 @@ def test_predictions_and_leave_one_out_match_a_dense_calculation(emulator):
     outputs = tc.simulate(simulator, design) - response.average.detach().numpy()
     scores = np.linalg.lstsq((basis[:, 1:] / outputs[:, 1:].std(0)).T, (outputs[:, 1:] / outputs[:, 1:].std(0)).T)[0]
 
-    def predict(runs, theta):
+    def predict(runs, theta, optimism=1):
         points, means, variances = np.vstack([design[runs], theta]) / design.std(0, ddof=1), [], []
         for j, score in enumerate(scores):
             gaps = (points[:, None] - points) / surface.lengths[j].numpy()
             k = surface.variance[j].item() * np.exp(-(gaps**2).sum(2) / 2) + surface.noise[j].item() * np.eye(len(gaps))
             gain = np.linalg.solve(k[:-1, :-1], k[-1, :-1])
             means.append(gain @ score[runs])
-            variances.append(surface.inflation[j].item() * (k[-1, -1] - gain @ k[-1, :-1]))
+            variances.append(optimism * surface.inflation[j].item() * (k[-1, -1] - gain @ k[-1, :-1]))
         return means @ basis, basis.T * variances @ basis + np.cov((outputs - scores.T @ basis).T, ddof=0)
 
-    mean, cov = predict(np.arange(24), [2.2, 4.1])
+    mean, cov = predict(np.arange(24), [2.2, 4.1], (24 + 4) / (24 - 4))
     np.testing.assert_allclose(emulator.mean([2.2, 4.1]), response.average.detach().numpy() + mean, atol=1e-6)
     np.testing.assert_allclose(emulator.covariance([2.2, 4.1]), cov, atol=1e-3 * cov.max())
     (mean, cov), check = predict(np.arange(1, 24), design[0]), emulator.leave_one_out()

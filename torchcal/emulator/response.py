@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.arrays import as_tensor, hold
-from torchcal.emulator.surface import Surface, fit_hyperparameters
+from torchcal.emulator.surface import Surface, fit_hyperparameters, optimism_of
 from torchcal.io.savable import Record
 from torchcal.models.surrogate import Surrogate
 
@@ -29,7 +29,9 @@ class Response(Surrogate):
     residuals: Tensor
     truncated: Tensor  # a root of the covariance of the residuals
 
-    def __init__(self, scores: Tensor, hyperparameters: Tensor | None = None, **arrays: Tensor) -> None:
+    def __init__(
+        self, scores: Tensor, optimism: Tensor, hyperparameters: Tensor | None = None, **arrays: Tensor
+    ) -> None:
         super().__init__(design := arrays["design"], len(arrays["average"]))
         hold(self, centre=design.mean(0), width=design.std(0), design=design)
         hold(self, spread=arrays["spread"], residuals=arrays["residuals"], truncated=arrays["truncated"])
@@ -38,7 +40,7 @@ class Response(Surrogate):
         inputs = self.standardised(design)
         if hyperparameters is None:
             hyperparameters = torch.stack([fit_hyperparameters(inputs, column) for column in scores.mT])
-        self.surface = Surface(inputs, scores, hyperparameters)
+        self.surface = Surface(inputs, scores, hyperparameters, optimism)
         self.work_per_row = 2 * self.surface.weights.numel()
 
     @classmethod
@@ -52,7 +54,8 @@ class Response(Surrogate):
         scores = left * root_n
         basis = sizes[:, None] * right * spread / root_n
         left_out = {"truncated": basis[count:], "residuals": scores[:, count:] @ basis[count:]}
-        return cls(scores[:, :count], design=design, average=average, spread=spread, basis=basis[:count], **left_out)
+        arrays = {"design": design, "average": average, "spread": spread, "basis": basis[:count]}
+        return cls(scores[:, :count], optimism_of(design), **arrays, **left_out)
 
     def standardised(self, theta: Tensor) -> Tensor:
         return (theta - self.centre) / self.width
@@ -71,8 +74,9 @@ class Response(Surrogate):
     def record(self) -> Record:
         """Without the factors, which are runs × runs for each component and quick to make again."""
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        return {"scores": self.surface.scores, "hyperparameters": self.surface.hyperparameters, **arrays}
+        return arrays | {name: getattr(self.surface, name) for name in ("scores", "hyperparameters", "optimism")}
 
     @classmethod
     def from_record(cls, record: Record) -> "Response":
+        record = {"optimism": [1.0]} | record  # which format 1 lacks
         return cls(**{name: as_tensor(values) for name, values in record.items()})

@@ -36,10 +36,11 @@ class Surface(nn.Module):
     whitener: Tensor
     weights: Tensor
     inflation: Tensor
+    optimism: Tensor  # by which the variance of a new run's error exceeds that of a run that the fit has seen
 
-    def __init__(self, inputs: Tensor, scores: Tensor, hyperparameters: Tensor) -> None:
+    def __init__(self, inputs: Tensor, scores: Tensor, hyperparameters: Tensor, optimism: Tensor) -> None:
         super().__init__()
-        hold(self, inputs=inputs, scores=scores, hyperparameters=hyperparameters)
+        hold(self, inputs=inputs, scores=scores, hyperparameters=hyperparameters, optimism=optimism)
         hold(self, noise=hyperparameters[:, :1], variance=hyperparameters[:, 1:2], lengths=hyperparameters[:, None, 2:])
         identity = torch.eye(len(inputs), dtype=inputs.dtype)
         factor, logdet = cholesky(self._kernel(inputs) + self.noise[..., None] * identity)
@@ -64,7 +65,7 @@ class Surface(nn.Module):
 
     def variances(self, points: Tensor) -> Tensor:
         explained = (self._kernel(points) @ self.whitener).square().sum(2)
-        return (self.inflation * ((self.variance - explained).clamp(min=0) + self.noise)).mT
+        return (self.optimism * self.inflation * ((self.variance - explained).clamp(min=0) + self.noise)).mT
 
     def left_out(self) -> tuple[Tensor, Tensor]:
         """Each run less its prediction from the others, and that prediction's variance, as (runs, processes)."""
@@ -83,6 +84,13 @@ class _Process(gpytorch.models.ExactGP):
 
     def forward(self, inputs: Tensor) -> gpytorch.distributions.MultivariateNormal:
         return gpytorch.distributions.MultivariateNormal(inputs.new_zeros(len(inputs)), self.kernel(inputs))
+
+
+def optimism_of(inputs: Tensor) -> Tensor:
+    """Akaike's final prediction error: p fitted numbers take p/n from n runs' squared errors, and add it to others."""
+    runs, ndim = inputs.shape
+    fitted = ndim + 2
+    return inputs.new_tensor([(runs + fitted) / (runs - fitted)])
 
 
 @torch.enable_grad()
