@@ -190,8 +190,29 @@ def test_what_lies_beyond_follow_up_is_called_a_guess():
             beyond()
 
 
-def test_a_pile_at_another_limit_is_in_the_verdict():
-    frame = drawn(lambda x: stats.norm(70 + 30 * x, 10), 400)
+@pytest.mark.parametrize(("least", "greatest", "middle"), [(1, 5, 2.6), (1, 5, 3.5), (-3, 3, -0.7), (0, 10, 7.5)])
+def test_the_ends_of_a_rating_scale(least, greatest, middle, tmp_path):
+    def law(x):
+        return stats.norm(middle + 1.5 * x, (greatest - least) / 4)
+
+    frame = drawn(law, 400)
+    model = TransformationModel("y ~ x").fit(frame := frame.assign(y=frame.y.round().clip(least, greatest)))
+    assert model.converged and f"end at {greatest}" in model.summary()
+    within = model.cdf(frame.assign(y=greatest)) - model.cdf(frame.assign(y=least - 1))
+    assert (1 - within).sum() < (0.2 if least >= 0 else 2)  # rows. A thin tail, as at −3, leaves about one or two
+    below_top = law(GRID["x"]).cdf(greatest - 0.5)
+    error = np.sqrt(below_top * (1 - below_top) * model.edf / 400)
+    assert (abs(model.cdf(GRID | {"y": greatest - 1}) - below_top) < 3 * error).all()
+    values = np.arange(least - 20, greatest + 20)
+    chances = np.exp(model.log_prob({"x": 0.9, "y": values}))
+    assert [chances.sum(), chances @ values] == pytest.approx([1, model.mean({"x": [0.9]})[0]], abs=1e-4)
+    model.save(tmp_path / "rating.nc")
+    assert_array_equal(TransformationModel.load(tmp_path / "rating.nc").cdf(frame), model.cdf(frame))
+
+
+@pytest.mark.parametrize("middle", [70, 58])  # 12% of the rows, and 2%
+def test_a_pile_at_another_limit_is_in_the_verdict(middle):
+    frame = drawn(lambda x: stats.norm(middle + 30 * x, 10), 400)
     frame["y"] = frame.y.clip(upper=100)
     with pytest.warns(tc.ConvergenceWarning, match=r"piled up at 100.* support=\(None, 100.0\)"):
         TransformationModel("y ~ x", acts_on="score").fit(frame)

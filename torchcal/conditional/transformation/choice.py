@@ -12,6 +12,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.chart import Chart
 from torchcal.conditional.transformation.design import Action, ChartDesign, is_random
 from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution
+from torchcal.conditional.transformation.piles import with_wide_cells
 from torchcal.conditional.transformation.recording import Recorded, found_lattice, given_lattice, response_for
 from torchcal.conditional.transformation.response import SLACK, Kind, Lattice, Response, Support
 from torchcal.conditional.transformation.settings import AUTO, Settings
@@ -130,7 +131,8 @@ class Choice:
             if (pile := float(((y - bound).abs() <= (1 + SLACK) * step).double().mean())) > _LEAST_PILE:
                 return pile
             edge = bound + side * step / 2 * bool((y == bound).any())
-            beyond = torch.special.ndtr(-side * law.score(torch.full_like(sample.offset, edge))[0])
+            w = candidate.response.warp(torch.full_like(sample.offset, edge))[0]
+            beyond = torch.special.ndtr(-side * law.score(w)[0])
             return float(beyond @ sample.weights / sample.weights.sum())
 
         support = (0.0 if leak(0, -1) > _MOST_LEAK else None, 1.0 if y.max() <= 1 and leak(1, 1) > _MOST_LEAK else None)
@@ -138,7 +140,10 @@ class Choice:
 
     def _first(self, support: Support) -> tuple[Rough, Candidate]:
         """The candidate that the user asked for, or else the one that acts on the score."""
-        response = response_for(self.recorded.of_rows(self.seen), support, self.lattice)
+        recorded = self.recorded.of_rows(self.seen)
+        response = response_for(recorded, support, self.lattice)
+        if not self.settings.is_pinned:
+            response = with_wide_cells(response, recorded, self.counts[self.seen])
         rough = self._rough(response)
         acts_on = self.settings.acts_on
         return rough, self._candidate(response, rough, "score" if acts_on == AUTO else acts_on)

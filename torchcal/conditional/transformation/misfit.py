@@ -1,7 +1,5 @@
 """Checks a fitted transformation model against its own rows."""
 
-import math
-
 import numpy as np
 import torch
 from scipy import stats
@@ -18,9 +16,7 @@ from torchcal.formula.table import Table
 
 _LEVEL = 1e-4
 _HARMLESS_SHARE = 0.02  # of the scores' variance, which is a bias of 0.14
-_FEWEST_PILED = 5
-_HARMLESS_EXCESS = 0.005  # of the rows, predicted beyond a pile
-_HARMLESS_UNSEEN = 0.02  # likewise, beyond the end of follow-up
+_HARMLESS_UNSEEN = 0.02  # of the rows, predicted beyond the end of follow-up
 _HARMLESS_GAP = 0.05  # between the scores' distribution function and the normal one
 
 
@@ -42,25 +38,6 @@ def misfits(design: ChartDesign, sample: Sample, solution: Solution, table: Tabl
             f"The scores are not normal: the fitted probabilities are off by up to {gap:.2f}. Give more knots=, or "
             "support= for values that are piled up at a limit, or resolution= for ties."
         )
-    return messages
-
-
-def piles(law: Law, response: Response, recorded: Recorded, weights: Tensor) -> list[str]:
-    """Ties at the least or the greatest value, beyond which the fit expects many rows. About one is right."""
-    y = recorded.y[weights > 0]
-    messages = []
-    for side, extreme in ((-1, y.min()), (1, y.max())) if recorded.censored is None else ():
-        if float(weights @ (recorded.y == extreme).to(weights)) < _FEWEST_PILED or float(extreme) in response.support:
-            continue
-        cell_below = response.lattice.step if response.lattice and side < 0 else 0.0
-        z = law.score(response.edge(torch.full_like(recorded.y, float(extreme) - cell_below)))[0]
-        expected = float(weights @ torch.special.ndtr(-side * z))
-        if expected > max(-math.log(_LEVEL), _HARMLESS_EXCESS * float(weights.sum())):
-            support = (float(extreme), response.support[1]) if side < 0 else (response.support[0], float(extreme))
-            messages.append(
-                f"Values are piled up at {float(extreme):g}, and the fit puts {expected / float(weights.sum()):.1%} "
-                f"beyond that. If it is a limit, give support={support}."
-            )
     return messages
 
 

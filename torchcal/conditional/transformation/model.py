@@ -19,7 +19,8 @@ from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.fit import Sample, Solution, Weighting
 from torchcal.conditional.transformation.held_out import HeldOut, Refits
-from torchcal.conditional.transformation.misfit import horizon, misfits, piles
+from torchcal.conditional.transformation.misfit import horizon, misfits
+from torchcal.conditional.transformation.piles import smeared_piles
 from torchcal.conditional.transformation.predictions import Predictions
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response, Support
@@ -114,7 +115,7 @@ class TransformationModel(Predictions):
             response, design, sample, solution = Choice(self._settings, self._parsed, table, recorded, counts).made()
             law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
             complaints = solution.messages or misfits(design, sample, solution, table, group_numbers(table, groups))
-            complaints = complaints + piles(law, response, recorded, counts)
+            complaints = complaints + smeared_piles(law, response, recorded, counts)
             last_seen = horizon(law, response, recorded, counts)
         with self._refitting():
             self._adopt(response, design, solution, complaints)

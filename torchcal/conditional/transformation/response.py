@@ -55,6 +55,27 @@ class Lattice(NamedTuple):
         return self.origin + (k / (1 / self.step) if self.step < 1 else k * self.step)
 
 
+class WideCell(NamedTuple):
+    """The cell at the end of a scale, such as a top rating, holds all who would have gone further.
+
+    A smooth chart cannot rise steeply enough across it, so in w it is made wider.
+    """
+
+    value: float
+    inner: float  # its edge that faces the other cells
+    outer: float  # its other edge, as it was
+    widened: float  # and as it is
+
+    def widen(self, w: Tensor) -> tuple[Tensor, Tensor]:
+        """With the log of the slope."""
+        across = (w - self.inner) / (self.outer - self.inner)
+        log_slope = math.log((self.widened - self.inner) / (self.outer - self.inner))
+        return w + (self.widened - self.outer) * across.clamp(0, 1), ((across > 0) & (across < 1)).to(w) * log_slope
+
+    def narrow(self, w: Tensor) -> Tensor:
+        return self._replace(outer=self.widened, widened=self.outer).widen(w)[0]
+
+
 @dataclass(frozen=True)
 class Response:
     """`censors` and `skips` are for the `lower` and the `upper` bound. A lattice skips one that is never recorded."""
@@ -64,6 +85,7 @@ class Response:
     censors: tuple[bool, bool] = (False, False)
     skips: tuple[bool, bool] = (False, False)
     lattice: Lattice | None = None
+    wide_cells: tuple[WideCell, ...] = ()
 
     @property
     def support(self) -> Support:
@@ -93,6 +115,13 @@ class Response:
 
     def warp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """w and log w′. Beyond the latent range they are ±∞ and −∞, with no gradient."""
+        w, log_slope = self._without_poles(latent)
+        for cell in self.wide_cells:
+            w, log_stretch = cell.widen(w)
+            log_slope = log_slope + log_stretch
+        return w, log_slope
+
+    def _without_poles(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         low, high = self._poles
         is_outside = (latent <= low) | (latent >= high)
         if low == -math.inf and high == math.inf:
@@ -109,6 +138,8 @@ class Response:
         return w, log_slope.masked_fill(is_outside, -math.inf)
 
     def unwarp(self, w: Tensor) -> Tensor:
+        for cell in reversed(self.wide_cells):
+            w = cell.narrow(w)
         low, high = self._poles
         if high < math.inf:
             return low + (high - low) * w.sigmoid() if low > -math.inf else high - (-w).exp()
@@ -173,14 +204,20 @@ class Response:
         return observed.start + even_shares(len(observed.kind)) * (observed.end - observed.start)
 
     def record(self) -> Record:
-        lattice = self.lattice and self.lattice._asdict()
-        return asdict(self) | dict(zip(("lower", "upper"), self.support, strict=True)) | {"lattice": lattice}
+        lower, upper = self.support
+        return asdict(self) | {
+            "lower": lower,
+            "upper": upper,
+            "lattice": self.lattice and self.lattice._asdict(),
+            "wide_cells": [cell._asdict() for cell in self.wide_cells],
+        }
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         lower, upper = limits((record["lower"], record["upper"]))
         lattice = record["lattice"] and Lattice(**record["lattice"])
-        return cls(lower, upper, tuple(record["censors"]), tuple(record["skips"]), lattice)
+        wide_cells = tuple(WideCell(**cell) for cell in record["wide_cells"])
+        return cls(lower, upper, tuple(record["censors"]), tuple(record["skips"]), lattice, wide_cells)
 
 
 def even_shares(count: int) -> Tensor:
