@@ -179,9 +179,7 @@ def test_one_score_gets_location_and_scale_at_the_maximum_likelihood():
     z = 1 + 2 * x + np.exp(0.8 * x - 0.05 * x**3) * rng.standard_t(6, size=4000)
     model, A = ConditionalCovariance().fit(z, a), np.c_[np.ones(4000), a]
     assert [test.kind for test in model.tests] == ["mean", "variance"] and not model.stack.coef[:, 1:].any()
-    e = z - A @ np.linalg.lstsq(A, z)[0]
-    assert_allclose(model.mean(a)[:, 0], z - e, atol=1e-9)
-    best = optimize.minimize(lambda g: -stats.norm.logpdf(e, 0, np.exp(A @ g / 2)).mean(), np.zeros(4))
+    best = optimize.minimize(lambda g: -stats.norm.logpdf(z, A @ g[:4], np.exp(A @ g[4:] / 2)).mean(), np.zeros(8))
     assert abs(model.log_prob(z, a).mean() + best.fun) * 4000 < 0.5  # half a nat is one standard error
 
 
@@ -297,3 +295,49 @@ def test_reference(name, escalates, score):
     assert_allclose(model.pooled, answer["pooled_covariance"])
     assert model.is_conditional == any(t.fired for t in pairs) == escalates
     assert model.log_prob(*test).mean() >= score
+
+
+@pytest.mark.parametrize(
+    ("covariate", "sd"),
+    [
+        (stats.lognorm(1.3), np.sqrt),
+        (stats.lognorm(1), lambda a: a),
+        (stats.expon(), np.sqrt),
+        (stats.expon(), lambda a: np.exp(a / 2)),
+        (stats.t(3), lambda a: np.hypot(1, 2 * a)),
+    ],
+)
+def test_the_variance_is_right_where_a_skewed_or_heavy_tailed_covariate_crowds(covariate, sd):
+    rng = np.random.default_rng(0)
+    a = covariate.rvs(2000, random_state=rng)
+    model = ConditionalCovariance().fit(rng.normal(a, sd(a)), 5 - a)
+    probes = covariate.ppf([0.04, 0.2, 0.5, 0.9])
+    # A log variance from the nearest tenth of the rows would have a standard error of √(2/200).
+    assert_allclose(np.log(model.covariance(5 - probes).ravel()), 2 * np.log(sd(probes)), atol=3.5 * np.sqrt(2 / 200))
+    assert model.converged
+
+
+@pytest.mark.parametrize(("log_sd", "correlation"), [(0.5, 0), (0, 0.8)])
+def test_a_large_change_is_followed_with_60_rows(log_sd, correlation):
+    """Either gives its tests a noncentrality of about 10, and so a power of over 85% at the level 0.05."""
+    rng = np.random.default_rng(0)
+    followed = 0
+    for _ in range(20):
+        a, e = rng.uniform(-1, 1, 60), rng.normal(size=(60, 2))
+        rho = correlation * a
+        z = np.exp(log_sd * a)[:, None] * np.c_[e[:, 0], rho * e[:, 0] + np.sqrt(1 - rho**2) * e[:, 1]]
+        low, high = ConditionalCovariance().fit(z, a).covariance([-0.8, 0.8])
+        followed += high.sum() > 1.5 * low.sum()
+    assert followed >= stats.binom.ppf(1e-3, 20, 0.85)
+
+
+def test_what_related_rows_share_is_not_taken_for_a_bend():
+    rng = np.random.default_rng(0)
+    family = np.repeat(np.arange(60), 20)
+    a = rng.random(60)[family]
+    z = 3 * a + rng.normal(size=60)[family] + rng.normal(size=1200)
+    model = ConditionalCovariance().fit(z, a, groups=family.astype(str))
+    assert model.converged and "bend" not in repr(model)
+    assert "bend" in repr(ConditionalCovariance().fit(z + 20 * (a - 0.5) ** 2, a, groups=family))
+    with pytest.raises(tc.InputError, match="groups needs a label"):
+        ConditionalCovariance().fit(z, a, groups=family[1:])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
-from scipy.special import log_ndtr, ndtr
+from scipy.special import expit, log_ndtr, ndtr
 from slopes import SLOPES, cohort, correlation, index
 
 import torchcal as tc
@@ -251,11 +251,56 @@ def test_a_binary_score_beside_a_charted_one():
     assert model.predict(frame, marginal=True).mean() == pytest.approx(frame.y.mean(), rel=0.02)
 
 
-@pytest.mark.parametrize("chart", [False, True])
-def test_a_binary_score_whose_frequency_moves_is_refused(chart):
-    frame = with_score(lambda a: stats.bernoulli(0.05 + 0.03 * a), slope=2.5)
-    with pytest.raises(tc.InputError, match=r"\['z'\] are so far from normal.* as a covariate"):
-        MarginalSlope("y ~ a", "z", chart=chart).fit(frame)
+@pytest.mark.parametrize(
+    ("law", "slope"),
+    [
+        (lambda a: stats.bernoulli(expit(a - 3)), 2.5),
+        (lambda a: stats.bernoulli(expit(a / 25 - 2)), 2.5),  # too little for a test to see
+        (lambda a: stats.poisson(np.exp(a - 1)), 1),
+    ],
+)
+def test_a_discrete_score_whose_frequency_moves(law, slope, tmp_path):
+    frame = with_score(law, slope=slope)
+    model = MarginalSlope("y ~ a", "z").fit(frame)
+    a, z = GRID["a"], np.arange(15)[:, None]
+    risks = ndtr(a / 2 - 2 + slope * z)
+    q = model.index(GRID)
+    assert (abs(q.value - stats.norm.ppf((law(a).pmf(z) * risks).sum(0))) < 3.5 * q.se).all() and q.se.max() < 0.03
+    lower, upper = model.interval(GRID | {"z": 1}, 0.9995)
+    assert ((lower < risks[1]) & (risks[1] < upper)).all()
+    model.save(tmp_path / "slope.nc")
+    assert_array_equal(MarginalSlope.load(tmp_path / "slope.nc").interval(frame), model.interval(frame))
+
+
+def test_the_frequency_of_a_binary_score_is_that_of_logistic_regression():
+    frame = with_score(lambda a: stats.bernoulli(0.11 + 0.03 * a), 1500, 1.5)
+    model = MarginalSlope("y ~ a", "z").fit(frame)
+    a, z = frame.a.to_numpy(), frame.z.to_numpy()
+    b = optimize.minimize(lambda b: -stats.bernoulli.logpmf(z, expit(b[0] + b[1] * a)).sum(), np.zeros(2)).x
+    frequency = expit(b[0] + b[1] * GRID["a"])
+    without, carrier = (model.predict(GRID | {"z": z}) for z in (0, 1))
+    assert_allclose(model.predict(GRID, marginal=True), without + frequency * (carrier - without), rtol=1e-3)
+
+
+def test_a_frequency_that_the_given_terms_cannot_follow_is_refused():
+    frame = with_score(lambda a: stats.bernoulli(0.02 + 0.2 * a**2), 4000, 2.5)
+    with pytest.raises(tc.InputError, match=r"\['z'\] are so far from normal.* Give that smooths"):
+        MarginalSlope("y ~ a", "z").fit(frame)
+    q = MarginalSlope("y ~ a", "z", given="s(a)").fit(frame).index(GRID)
+    frequency = 0.02 + 0.2 * GRID["a"] ** 2
+    truth = (1 - frequency) * ndtr(GRID["a"] / 2 - 2) + frequency * ndtr(GRID["a"] / 2 + 0.5)
+    assert (abs(q.value - stats.norm.ppf(truth)) < 3.5 * q.se).all()
+
+
+def test_copies_of_carriers_and_a_level_without_any():
+    frame = with_score(lambda a: stats.bernoulli(0.1 * (a > -0.9)), 2000, 2.5)
+    frame = frame.assign(family=np.arange(2000), low=frame.a < -0.9)
+    once, thrice = (
+        MarginalSlope("y ~ a", "z", given="low").fit(pd.concat([frame] * copies), groups="family") for copies in (1, 3)
+    )
+    assert_allclose(thrice.index(GRID | {"low": False}).se, once.index(GRID | {"low": False}).se, rtol=0.05)
+    row = {"a": [-0.95], "low": True, "z": 0}
+    assert once.predict(row, marginal=True) == pytest.approx(once.predict(row), abs=0.005)
 
 
 def test_a_new_group_gets_the_average_risk_and_a_wide_interval():

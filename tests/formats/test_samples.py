@@ -66,15 +66,17 @@ def test_a_conditional_covariance(opened, version):
 
 def test_a_marginal_slope_with_late_entry(opened, version):
     model = opened(tc.conditional.MarginalSlope, "marginal_slope")
-    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.11558947], [0.2439067459]]}
+    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.1157198318], [0.2436970192]]}
     assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), expected[version])
 
 
-def test_an_emulator(opened):
+def test_an_emulator(opened, version):
     emulator = opened(tc.Emulator, "emulator")
     # Its kernel matrices are factored anew, and have condition numbers of up to 1e11.
     assert_allclose(emulator.mean([1, 1]), [0.3678160115, 0.1352789227, 0.0497511087], rtol=1e-5)
-    assert_allclose(emulator.var([1, 1]) ** 0.5, [2.6279248921e-04, 1.1309194425e-04, 8.3308525162e-05], rtol=1e-3)
+    sd = np.array([2.6279248921e-04, 1.1309194425e-04, 8.3308525162e-05])
+    optimism = {1: 1, 2: (16 + 4) / (16 - 4)}[version]
+    assert_allclose(emulator.var([1, 1]) ** 0.5, sd * optimism**0.5, rtol=1e-3)
 
 
 def test_a_local_linear_fit(opened):

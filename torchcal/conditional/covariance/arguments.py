@@ -1,6 +1,7 @@
 """Checks the scores, the covariates and the weights that a conditional covariance is given."""
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -24,9 +25,18 @@ def checked_weights(weights: ArrayLike, rows: int) -> np.ndarray:
     return w
 
 
-def training_rows(z: ArrayLike, a: ArrayLike, weights: ArrayLike | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _group_numbers(groups: ArrayLike, rows: int) -> np.ndarray:
+    labels = as_numpy(groups)
+    if labels.shape != (rows,) or pd.isna(labels).any():
+        raise InputError(f"groups needs a label for each of the {rows} rows, with none missing.")
+    return pd.factorize(labels)[0]
+
+
+def training_rows(
+    z: ArrayLike, a: ArrayLike, weights: ArrayLike | None, groups: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
     """Those that have weight."""
-    require_aligned(z=z, a=a, weights=weights)
+    require_aligned(z=z, a=a, weights=weights, groups=groups)
     scores, covariates = (as_numpy(_finite(values, name)) for values, name in ((z, "z"), (a, "a")))
     scores, covariates = (x[:, None] if x.ndim == 1 else x for x in (scores, covariates))
     if scores.ndim != 2 or covariates.ndim != 2 or len(scores) != len(covariates) or not scores.size:
@@ -34,7 +44,8 @@ def training_rows(z: ArrayLike, a: ArrayLike, weights: ArrayLike | None) -> tupl
             f"Expected z of shape (rows, K) and a of shape (rows, P), got {scores.shape} and {covariates.shape}."
         )
     w = np.ones(len(scores)) if weights is None else checked_weights(weights, len(scores))
-    return (scores, covariates, w) if w.all() else (scores[w > 0], covariates[w > 0], w[w > 0])
+    kept = slice(None) if w.all() else w > 0
+    return scores[kept], covariates[kept], w[kept], None if groups is None else _group_numbers(groups, len(w))[kept]
 
 
 def checked_points(values: ArrayLike, name: str, columns: list[str] | None, width: int, like: Tensor) -> Tensor:

@@ -5,45 +5,58 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold
-from torchcal.conditional.covariance.rao import Span, rao
+from torchcal.conditional.covariance.rao import Span, rao, sizes
 
-_LEVEL = 1e-3  # of all the tests in one round
 _MOST_ROWS = 50_000  # a bend that these do not show is under 3% of a variance
 _ROWS_A_COLUMN = 10
 _TAIL = 0.002  # of the rows at each end, where a polynomial would swing
 _NEW = 1e-6  # the share of a power's variance that must lie outside the span
+_QUANTILES = 13  # between which normal scores are interpolated
+_ALREADY_NORMAL = 0.985  # a covariate's correlation with its normal scores. A uniform one has 0.977
 
 
 class Power(NamedTuple):
-    """A Chebyshev polynomial of one covariate, which is held between `low` and `high`."""
+    """A Chebyshev polynomial of one covariate, on an axis that takes its `knots` to `places`, from −1 to 1.
+
+    The axis is straight between the knots, and flat beyond them.
+    """
 
     column: int
     exponent: int
-    low: float
-    high: float
+    knots: list[float]
+    places: list[float]
 
 
 class Powers(nn.Module):
     """Appends them to the covariates."""
 
-    middle: Tensor
-    radius: Tensor
+    starts: Tensor
+    widths: Tensor
+    rises: Tensor
 
     def __init__(self, powers: Sequence[Power]) -> None:
         super().__init__()
         self.columns = [power.column for power in powers]
         self.exponents = [power.exponent for power in powers]
-        low = np.array([power.low for power in powers])
-        high = np.array([power.high for power in powers])
-        hold(self, middle=(low + high) / 2, radius=(high - low) / 2)
+        shape = (len(powers), max((len(power.knots) - 1 for power in powers), default=0))
+        starts = np.zeros(shape)
+        widths = np.ones(shape)
+        rises = np.zeros(shape)
+        for i, power in enumerate(powers):
+            pieces = slice(len(power.knots) - 1)
+            starts[i, pieces] = power.knots[:-1]
+            widths[i, pieces] = np.diff(power.knots)
+            rises[i, pieces] = np.diff(power.places)
+        hold(self, starts=starts, widths=widths, rises=rises)
 
     def forward(self, a: Tensor) -> Tensor:
         if not self.columns:
             return a
-        t = ((a[..., self.columns] - self.middle) / self.radius).clamp(-1, 1)
+        t = (((a[..., self.columns, None] - self.starts) / self.widths).clamp(0, 1) * self.rises).sum(-1) - 1
         polynomials = [torch.ones_like(t), t]
         while len(polynomials) <= max(self.exponents):
             polynomials.append(2 * t * polynomials[-1] - polynomials[-2])
@@ -51,32 +64,67 @@ class Powers(nn.Module):
 
 
 class Bend(NamedTuple):
-    powers: list[Power]  # the next two of one covariate
-    share: float  # of the variance of a residual, a square or a product, that they explain
+    powers: list[Power]  # the next on one axis
+    share: float  # of the variance of a residual, a square or a product, that they explain. Each pays as in AIC
 
 
-def strongest_bend(a: np.ndarray, powers: Sequence[Power], span: Span, white: np.ndarray) -> Bend | None:
-    """Of those whose tests fire, in the `white` residuals of a fit on the `span` of `a` and its `powers`."""
+def bends(
+    a: np.ndarray, powers: Sequence[Power], span: Span, white: np.ndarray, level: float, group: np.ndarray | None
+) -> list[Bend]:
+    """Those whose tests fire, strongest first, in the `white` residuals of a fit on `span`. They share the `level`."""
     if span.rows < _ROWS_A_COLUMN * (span.basis.shape[1] + 2) or not white.size:
-        return None
+        return []
     rows = np.random.default_rng(0).permutation(len(a))[:_MOST_ROWS]
+    a = a[rows]
+    white = white[rows]
+    group = None if group is None else group[rows]
     within = Span(span.basis[rows, 1:], span.weights[rows])
     later, earlier = np.tril_indices(white.shape[1])
-    moments = np.c_[white[rows], white[rows][:, later] * white[rows][:, earlier]]
+    K = white.shape[1]
+    moments = np.c_[sizes(white), white, white[:, later] * white[:, earlier]]
     moments -= within.basis @ within.regress(moments)
-    level = _LEVEL / max(1, moments.shape[1] * a.shape[1])
-    bends = []
-    for column, values in enumerate(a.T):
-        low, high = np.quantile(values[rows], [_TAIL, 1 - _TAIL]).tolist()
-        if low == high:
-            continue
-        highest = max((power.exponent for power in powers if power.column == column), default=1)
-        candidates = [Power(column, highest + step, low, high) for step in (1, 2)]
-        added = as_numpy(Powers(candidates)(as_tensor(a[rows])))[:, -2:]
+    axes = [axis for column, values in enumerate(a.T) for axis in _axes(column, values)]
+    candidates = [candidate for axis in axes for candidate in _next_powers(axis, powers)]
+    found = []
+    for candidate in candidates:
+        added = as_numpy(Powers(candidate)(as_tensor(a)))[:, a.shape[1] :]
         added -= within.basis @ within.regress(added)
         if not (is_new := within.weights @ added**2 > _NEW).any():
             continue
-        tested = rao(Span(added[:, is_new], within.weights), moments)
-        if (fired := tested.fires(level)).any():
-            bends.append(Bend(candidates, tested.statistic[fired].max() / within.rows))
-    return max(bends, key=lambda bend: bend.share, default=None)
+        # Sizes also follow a shape that moves, which no power can mend. So they only find a covariate's first bend.
+        is_first = all(power.column != candidate[0].column for power in powers)
+        tested = rao(Span(added[:, is_new], within.weights), moments if is_first else moments[:, K:], group)
+        if (fired := tested.fires(level / (len(tested.p) * len(candidates)))).any():
+            found.append(Bend(candidate, (tested.statistic - 2 * tested.df)[fired].max() / within.rows))
+    return sorted(found, key=lambda bend: -bend.share)
+
+
+def _axes(column: int, values: np.ndarray) -> list[Power]:
+    """The covariate's own, and that of its normal scores, each with the highest power that every fit has of it.
+
+    No polynomial resolves the end of a skewed covariate where most rows crowd. Its normal scores spread them out, as
+    a logarithm would, and they do not depend on its origin.
+    """
+    ordered = np.sort(values)
+    ends = np.quantile(ordered, [_TAIL, 1 - _TAIL])
+    if ends[0] == ends[1]:
+        return []
+    own = Power(column, 1, ends.tolist(), [-1.0, 1.0])
+    reach = -ndtri(max(_TAIL, 1 / len(values)))
+    ranks = (ndtr(np.linspace(-reach, reach, _QUANTILES)) * (len(values) - 1)).round().astype(int)
+    knots = np.unique(ordered[ranks])
+    if len(knots) < 3:
+        return [own]
+    scores = ndtri((np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / (2 * len(values)))
+    places = 2 * (scores - scores[0]) / np.ptp(scores) - 1
+    if np.corrcoef(values, np.interp(values, knots, places))[0, 1] > _ALREADY_NORMAL:
+        return [own]
+    return [own, Power(column, 0, knots.tolist(), places.tolist())]
+
+
+def _next_powers(axis: Power, powers: Sequence[Power]) -> list[list[Power]]:
+    """Two at a time, an even and an odd one. The first power of normal scores is also offered alone."""
+    on_axis = [power for power in powers if (power.column, power.knots) == (axis.column, axis.knots)]
+    highest = max(power.exponent for power in [axis, *on_axis])
+    pair = [axis._replace(exponent=highest + step) for step in (1, 2)]
+    return [pair] if highest else [pair[:1], pair]

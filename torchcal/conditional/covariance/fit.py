@@ -5,12 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.conditional.covariance.bends import Power, Powers, strongest_bend
+from torchcal.conditional.covariance.bends import Power, Powers, bends
 from torchcal.conditional.covariance.correlation import fit_correlation
-from torchcal.conditional.covariance.rao import Span, rao
-from torchcal.conditional.covariance.variance import LEVEL, fit_variance, floor
+from torchcal.conditional.covariance.rao import Span, rao, sizes
+from torchcal.conditional.covariance.variance import fit_marginal, floor
 from torchcal.errors import InputError
 
+_LEVEL = 1e-3
+_ENOUGH_ROWS = 300  # for tests at that level to miss no change that matters
+_LOOSEST_LEVEL = 0.25
+_BEND_LEVEL = 0.05  # once something moves. A needless power then costs little, and a missed one spoils an end
 _HIGHEST_POWER = 7
 _HARMLESS_SHARE = 2e-3  # a bend that explains less is under 6% of a variance, or 0.045 of a correlation
 
@@ -48,7 +52,7 @@ class Moments(NamedTuple):
     messages: list[str]
 
 
-def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray) -> Moments:
+def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray, group: np.ndarray | None) -> Moments:
     """Linear in a at first. Powers of a covariate are added for as long as the residuals bend along it."""
     span = Span(a, weights)
     K = z.shape[1]
@@ -62,22 +66,24 @@ def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray) -> Moments:
         raise InputError(f"Score {bad[0]} is constant, or too large or small to square. Remove or rescale it.")
 
     standard = (z - mean) / sd
-    tests = _opening_tests(span, standard)
-    level = LEVEL if any(test.fired for test in tests) else 0.0
+    level = _level(span.rows)
+    tests = _opening_tests(span, standard, level)
+    moves = any(test.fired for test in tests)
     powers: list[Power] = []
     columns = a
     while True:
-        fit = _fit_on(span, standard, level)
-        bend = strongest_bend(a, powers, span, fit.white)
-        if bend is None or bend.powers[-1].exponent > _HIGHEST_POWER:
+        fit = _fit_on(span, standard, level if moves else 0.0)
+        found = bends(a, powers, span, fit.white, _BEND_LEVEL if moves else min(level, _BEND_LEVEL), group)
+        bend = next((bend for bend in found if bend.powers[-1].exponent <= _HIGHEST_POWER), None)
+        if bend is None:
             break
         powers += bend.powers
         columns = as_numpy(Powers(powers)(as_tensor(a)))
         span = Span(columns, weights)
-        level = LEVEL
+        moves = True
     messages = fit.messages
-    if bend is not None and bend.share > _HARMLESS_SHARE:
-        column = bend.powers[0].column
+    if found and found[0].share > _HARMLESS_SHARE:
+        column = found[0].powers[0].column
         messages.append(f"The moments bend along covariate {column} more than a polynomial can. Give splines of it.")
 
     mixing = sd[:, None] * fit.mixing / sd
@@ -88,6 +94,11 @@ def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray) -> Moments:
     marginal = _on_covariates(span, np.r_[location, fit.log_variance])
     stack = _on_covariates(span, fit.couplings)
     return Moments(powers, span.centre, reach, pooled, mixing, *marginal, fit.order, *stack, span.rows, tests, messages)
+
+
+def _level(rows: float) -> float:
+    """With few rows a strict test misses a large change, which harms far more than a slope fitted to noise."""
+    return float(np.clip(_LEVEL * (_ENOUGH_ROWS / rows) ** 6, _LEVEL, _LOOSEST_LEVEL))
 
 
 class _Fit(NamedTuple):
@@ -107,15 +118,15 @@ def _fit_on(span: Span, z: np.ndarray, level: float) -> _Fit:
     K = z.shape[1]
     free, unmixing = _independent_part(span, z - span.basis @ span.regress(z) if level else z)
     z = z @ unmixing.T
-    location = span.regress(z).T * rao(span, z).fires(level)[:, None]
+    marginals = [fit_marginal(span, column, level, floor(K)) for column in z.T]
+    location = np.stack([marginal.location for marginal in marginals])
+    log_variance = np.stack([marginal.log_variance for marginal in marginals])
     residuals = z - span.basis @ location.T
-    variances = [fit_variance(span, column, level, floor(K)) for column in residuals.T]
-    log_variance = np.concatenate([variance.coef for variance in variances])
     standard = residuals[:, free] / np.exp(span.basis @ log_variance[free].T / 2)
     correlation = fit_correlation(span, standard, level)
     order = [free[j] for j in correlation.order] + [j for j in range(K) if j not in free]
     couplings = np.pad(correlation.coef, [(0, K * (K - 1) // 2 - len(correlation.coef)), (0, 0)])
-    messages = list(dict.fromkeys(message for part in variances for message in part.messages)) + correlation.messages
+    messages = list(dict.fromkeys(message for part in marginals for message in part.messages)) + correlation.messages
     return _Fit(2 * np.eye(K) - unmixing, location, log_variance, order, couplings, correlation.white, messages)
 
 
@@ -140,14 +151,14 @@ def _independent_part(span: Span, residuals: np.ndarray) -> tuple[list[int], np.
     return free, unmixing
 
 
-def _opening_tests(span: Span, z: np.ndarray) -> list[RaoTest]:
-    """They share LEVEL by Bonferroni's rule."""
+def _opening_tests(span: Span, z: np.ndarray, level: float) -> list[RaoTest]:
+    """They share the `level` by Bonferroni's rule."""
     K = z.shape[1]
     singles: list[tuple[int, ...]] = [(j,) for j in range(K)]
-    batches = [("mean", singles, rao(span, z)), ("variance", singles, rao(span, z * z))]
+    batches = [("mean", singles, rao(span, z)), ("variance", singles, rao(span, sizes(z)))]
     for j in range(K - 1):
         batches.append(("pair", [(j, k) for k in range(j + 1, K)], rao(span, z[:, [j]] * z[:, j + 1 :])))
-    level = LEVEL / (K * (K + 3) // 2)
+    level /= K * (K + 3) // 2
     return [
         RaoTest(kind, *row)
         for kind, scores, tested in batches

@@ -26,7 +26,6 @@ from torchcal.modes import making_constants
 from torchcal.terms.rows import RowFactors
 from torchcal.verdict import Verdict, warn_unless_converged
 
-_FEW_ROWS = 200
 _TRAINED = "The coefficients have been trained since the fit, whose tests no longer describe them."
 
 
@@ -56,16 +55,19 @@ class ConditionalCovariance(Fitted, RowFactors):
         super().__init__()
         self.tests: list[RaoTest] = []
 
-    def fit(self, z: ArrayLike, a: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def fit(
+        self, z: ArrayLike, a: ArrayLike, weights: ArrayLike | None = None, *, groups: ArrayLike | None = None
+    ) -> Self:
         """Tests what moves, and fits that. It returns the model.
 
         Args:
             z: (rows, K): the scores.
             a: (rows, P): the covariates, with no need of an intercept. A data frame's column names are remembered.
             weights: (rows,): sampling weights, of which a common factor cancels.
+            groups: (rows,): labels that mark related rows, so that what they share is not taken for a bend.
         """
         with making_constants():
-            moments = fit_moments(*training_rows(z, a, weights))
+            moments = fit_moments(*training_rows(z, a, weights, groups))
         with self._refitting():
             self._adopt(moments, column_names(a), column_names(z))
         warn_unless_converged(self.verdict, "The fit of a conditional covariance")
@@ -94,10 +96,7 @@ class ConditionalCovariance(Fitted, RowFactors):
     def verdict(self) -> Verdict:
         """Whether the fit can be trusted."""
         self._require_fitted()
-        notes = [_TRAINED] if self._is_trained() else []
-        if not self.is_conditional and self._moments.rows < _FEW_ROWS:
-            notes.append("No test fired, but with so few rows they can miss a large change.")
-        return Verdict(self._moments.messages, notes)
+        return Verdict(self._moments.messages, [_TRAINED] if self._is_trained() else [])
 
     def _parts(self, *names: str) -> dict[str, Clamped]:
         """Those that have coefficients to learn. One score has no correlation."""

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy import sparse
+from scipy.special import chdtrc, ndtri
+from scipy.stats import rankdata
 
 _RANK = 1e-10
+_ENOUGH_GROUPS = 30  # a statistic cannot exceed their number
 _ENTRIES_PER_CHUNK = 2**22
 
 
@@ -49,10 +52,11 @@ class Tested(NamedTuple):
         return np.maximum(self.p, self.p_koenker) < level
 
 
-def rao(span: Span, residuals: np.ndarray) -> Tested:
+def rao(span: Span, residuals: np.ndarray, group: np.ndarray | None = None) -> Tested:
     """For each column u, centred: sᵀΩ⁺s, with bᵢ = wᵢ uᵢ aᵢ, s = Σ bᵢ and Ω = Σ bᵢ bᵢᵀ.
 
-    Koenker's (1981) form takes every uᵢ² in Ω as their mean.
+    Koenker's (1981) form takes every uᵢ² in Ω as their mean. If there are enough groups, the bᵢ of rows that have the
+    same number in `group` are summed first.
     """
     w = span.weights
     u = residuals - span.weights @ residuals
@@ -60,7 +64,11 @@ def rao(span: Span, residuals: np.ndarray) -> Tested:
     n, p = a.shape
     count = u.shape[1]
     squares = u * u
-    if count <= p:
+    if group is not None and len(np.unique(group)) >= _ENOUGH_GROUPS:
+        summing = sparse.csr_array((np.ones(n), (group, np.arange(n))))
+        totals = (summing @ (a * column[:, None]) for column in u.T)
+        omega = np.stack([b.T @ b for b in totals])
+    elif count <= p:
         omega = np.stack([a.T * column @ a for column in squares.T])
     else:
         omega = np.zeros((count, p, p))
@@ -73,6 +81,15 @@ def rao(span: Span, residuals: np.ndarray) -> Tested:
     statistic, df = _form(s, omega * moves[:, None, None])
     koenker = _form(s, (a.T @ a)[None])[0] / np.where(moves, spread, np.inf)
     return Tested(statistic, df, chdtrc(np.maximum(df, 1), statistic), chdtrc(max(p, 1), koenker))
+
+
+def sizes(residuals: np.ndarray) -> np.ndarray:
+    """Half-normal scores of the ranks of each column's |residuals|, after Fligner and Killeen (1976).
+
+    They stand for squares in a test of scale. Where a variance moves far, a few squares dwarf the rest and hide it.
+    """
+    ranks = rankdata(abs(residuals).astype(np.float32), axis=0)  # so that rounding breaks no tie
+    return ndtri((1 + ranks / (len(ranks) + 1)) / 2)
 
 
 def _form(s: np.ndarray, omega: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

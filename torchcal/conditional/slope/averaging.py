@@ -1,100 +1,99 @@
-"""Averages the risk over scores that are not normal.
+"""Decides whether the risk must be averaged over the scores' own distribution.
 
-Φ(q) is the average of Φ(q c + rᵀz) only for a normal z. Every fit checks that on its own scores. Where it fails, the
-average is taken over their own distribution, which has to be the same at all covariates.
+Φ(q) is the average of Φ(q c + rᵀz) only for a normal z. Every fit checks that on its own scores.
 """
 
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from scipy import special
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor, hold
-from torchcal.conditional.slope.design import Risk, Scores
-from torchcal.conditional.slope.fit import Binary, Optimum, Survival
+from torchcal.arrays import as_numpy, as_tensor
+from torchcal.conditional.covariance.rao import Span, rao
+from torchcal.conditional.slope.design import Risk, Scores, dense
+from torchcal.conditional.slope.fit import Binary, Optimum, Survival, maximise
+from torchcal.conditional.slope.mixture import ScoreMixture
 from torchcal.conditional.slope.scores import FirstStage
-from torchcal.conditional.transformation.links import NORMAL, normal_quantile
 from torchcal.errors import InputError
 from torchcal.formula.table import Table
-from torchcal.io.savable import Record
-from torchcal.likelihoods.densities import log_normal_cdf
 
-_CUTS = special.ndtr(np.linspace(-4, 4, 63))  # quantiles of rᵀz
 _CHECKED = (0.05, 0.5, 0.95)  # quantiles of q
 _HARMLESS_ERROR = 0.03  # relative to the risk, or to its complement if that is less
 _SELECTED_ERROR = 0.15  # survival to a late entry skews even normal scores
 _STANDARD_ERRORS = 4.0
+_LEVEL = 1e-3
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 
 
-class ScoreMixture(nn.Module):
-    """Normal components with these `means` and `shares`, and one covariance `within`, estimated from so many `rows`."""
-
-    means: Tensor
-    shares: Tensor
-    within: Tensor
-
-    def __init__(self, means: ArrayLike, shares: ArrayLike, within: ArrayLike, rows: float) -> None:
-        super().__init__()
-        hold(self, means=means, shares=shares, within=within)
-        self.rows = rows
-
-    @classmethod
-    def of(cls, z: np.ndarray, weights: np.ndarray, slopes: np.ndarray) -> Self:
-        """Each component is a thin slice across the typical `slopes`, so a binary score keeps its two values."""
-        shift = z @ slopes
-        slices = np.unique(np.searchsorted(np.quantile(shift, _CUTS), shift), return_inverse=True)[1]
-        totals = np.bincount(slices, weights)
-        means = np.stack([np.bincount(slices, weights * column) for column in z.T], 1) / totals[:, None]
-        rest = z - means[slices]
-        return cls(means, totals / weights.sum(), rest.T * weights @ rest / weights.sum(), float(weights.sum()))
-
-    def forward(self, risk: Risk, q: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The index whose Φ is the average risk; its derivatives in q and in r; and its variance from the sampled z."""
-        pulled = risk.r @ self.within
-        sd = (1 + (pulled * risk.r).sum(-1, keepdim=True)).sqrt()
-        each = ((risk.c * q)[..., None] + risk.r @ self.means.mT) / sd
-        side = torch.where(q < 0, -1, 1).to(q)
-        log_tails = log_normal_cdf(-side[..., None] * each)
-        log_tail = (self.shares.log() + log_tails).logsumexp(-1)
-        index = -side * normal_quantile(log_tail)
-        log_density = NORMAL.log_density(index)[..., None]
-        pulls = self.shares * (NORMAL.log_density(each) - log_density).exp() / sd
-        total = pulls.sum(-1)
-        in_r = (total * q)[..., None] * risk.c_slope + pulls @ self.means - (pulls * each).sum(-1, True) * pulled / sd
-        deviations = (log_tails - log_density).exp() - (log_tail[..., None] - log_density).exp()
-        return index, total * risk.c, in_r, deviations.square() @ self.shares / self.rows
-
-    def record(self) -> Record:
-        return {name: values.tolist() for name, values in self.named_buffers()} | {"rows": self.rows}
+class Averaged(NamedTuple):
+    scores: Scores
+    optimum: Optimum
+    mixture: ScoreMixture | None  # None if the scores can be taken as normal
 
 
-def needed_mixture(
-    stage: FirstStage, table: Table, outcome: Binary | Survival, scores: Scores, optimum: Optimum, corrects_entry: bool
-) -> ScoreMixture | None:
-    """None if the scores can be taken as normal."""
-    at = optimum.at
-    weights = as_numpy(outcome.weights)
-    levels = as_tensor(np.quantile(as_numpy(at.index(outcome.rows)), _CHECKED))
-    error = _largest_error(at, levels, outcome.weights)
+def averaged(
+    stage: FirstStage,
+    table: Table,
+    outcome: Binary | Survival,
+    scores: Scores,
+    optimum: Optimum,
+    group: np.ndarray | None,
+    corrects_entry: bool,
+) -> Averaged:
+    """If the `stage` moves tied scores that are far from normal, it is made to stop, and the outcome is refitted."""
+    as_normal = Averaged(scores, optimum, None)
+    if optimum.messages:
+        return as_normal
+    error = _largest_error(optimum.at, _levels(outcome, optimum.at), outcome.weights)
     is_normal = error < (_SELECTED_ERROR if corrects_entry else _HARMLESS_ERROR)
-    if is_normal and not stage.tied(table).any():
-        return None
-    typical = at.r.mean(0)
-    risks = torch.special.ndtr(at.c.mean() * levels + (scores.z @ typical)[:, None])
-    if not corrects_entry and stage.is_alike_everywhere(table, weights, scores, risks):
-        return ScoreMixture.of(as_numpy(scores.z), weights, as_numpy(typical))
+    tied = stage.tied(table)
+    if is_normal and (not tied or stage.moves_tied(table)):
+        return as_normal
+
+    if not corrects_entry and not stage.turns(table, scores):
+        if stage.moves_tied(table):
+            scores = stage.fix_units(table, outcome.weights, scores)
+            optimum = maximise(optimum.at.design, outcome, optimum.at.R, scores)
+        at = optimum.at
+        X = dense(stage.terms, table)
+        mixture, messages = ScoreMixture.fitted(at.z, at.r.mean(0), tied, stage.terms, X, outcome.weights, group)
+        if not messages and _holds_everywhere(mixture, X, stage.covariates(table), outcome, at, group):
+            return Averaged(scores, optimum, mixture)
     if is_normal:
-        return None
-    cause = "late entry selects them" if corrects_entry else "their distribution moves with the covariates"
-    can_chart = not all(np.array(stage.is_charted) | stage.tied(table))
+        return as_normal
+
+    if corrects_entry:
+        cause = "late entry selects them. Put a discrete score in the formula, as a covariate"
+    elif len(stage.charts) + len(tied) < len(stage.names):
+        cause = "their distribution moves with the covariates. Let each have its chart"
+    else:
+        cause = (
+            "their distribution moves in a way that the terms of given= cannot follow. Give that smooths, or put "
+            "a discrete score in the formula, as a covariate"
+        )
     raise InputError(
-        f"The scores {stage.names} are so far from normal that marginal risks would be {error:.0%} off, and {cause}. "
-        + ("Let each have its chart." if can_chart else "Put a discrete score in the formula, as a covariate.")
+        f"The scores {stage.names} are so far from normal that marginal risks would be {error:.0%} off, and {cause}."
     )
+
+
+def _levels(outcome: Binary | Survival, at: Risk) -> Tensor:
+    return as_tensor(np.quantile(as_numpy(at.index(outcome.rows)), _CHECKED), at.c)
+
+
+def _holds_everywhere(
+    mixture: ScoreMixture, X: Tensor, a: Tensor, outcome: Binary | Survival, at: Risk, group: np.ndarray | None
+) -> bool:
+    """Whether each row's risk less the mixture's average has no trend in the covariates `a`, or a harmless one."""
+    r = at.r.mean(0)
+    index = at.c.mean() * _levels(outcome, at)
+    risks = torch.special.ndtr(index + (at.z @ r)[:, None])
+    of_components = torch.special.ndtr((index + (mixture.means @ r)[:, None]) / (1 + r @ mixture.within @ r).sqrt())
+    gaps = as_numpy(risks - mixture.shares(X).log(mixture.coef).exp() @ of_components)
+    span = Span(as_numpy(a), as_numpy(outcome.weights))
+    average = span.weights @ as_numpy(risks)
+    typical_error = np.linalg.norm(span.regress(gaps)[1:], axis=0) / np.minimum(average, 1 - average)
+    return not (rao(span, gaps, group).fires(_LEVEL / len(index)) & (typical_error > _HARMLESS_ERROR / 2)).any()
 
 
 def _largest_error(at: Risk, levels: Tensor, weights: Tensor) -> float:

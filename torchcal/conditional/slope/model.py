@@ -16,10 +16,11 @@ from torchcal.arrays import Numbers, as_numpy, as_tensor, hold, is_constant
 from torchcal.conditional.covariance.rao import as_counts
 from torchcal.conditional.folds import deal
 from torchcal.conditional.misfit import small_bases
-from torchcal.conditional.slope.averaging import ScoreMixture, needed_mixture
+from torchcal.conditional.slope.averaging import averaged
 from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, Scores, SlopeDesign, dense
 from torchcal.conditional.slope.fit import Binary, GroupedSurvival, Survival, maximise
 from torchcal.conditional.slope.formulas import read_formulas
+from torchcal.conditional.slope.mixture import ScoreMixture
 from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
@@ -129,11 +130,10 @@ class MarginalSlope(Regression):
         first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, group, folds)
 
         optimum = maximise(design, outcome, dense(design.slope_terms, table), scores)
-        feedback = torch.zeros_like(optimum.information)
+
         corrects_entry = isinstance(outcome, Survival) and len(outcome.late) > 0 and self.correct_entry
-        mixture = (
-            None if optimum.messages else needed_mixture(first_stage, table, outcome, scores, optimum, corrects_entry)
-        )
+        scores, optimum, mixture = averaged(first_stage, table, outcome, scores, optimum, group, corrects_entry)
+        feedback = torch.zeros_like(optimum.information)
         if isinstance(outcome, Survival) and corrects_entry and not optimum.messages:
             optimum, feedback = first_stage.correct_for_entry(table, outcome, scores, optimum)
         influence = first_stage.influence(table, w, scores, optimum, is_normal=mixture is None)
@@ -315,7 +315,8 @@ class MarginalSlope(Regression):
             link = predictor.marginal()
         else:
             correlation = self.first_stage.correlation(table)
-            link = predictor.averaged(Scores(torch.zeros_like(correlation[..., 0]), correlation), self.mixture)
+            scores = Scores(torch.zeros_like(correlation[..., 0]), correlation)
+            link = predictor.averaged(scores, self.mixture, self.first_stage.terms)
 
         def at(time: Tensor) -> list[Tensor]:
             """At time 0 it is −∞, and known exactly."""

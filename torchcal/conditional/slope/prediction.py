@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchcal.conditional.groups import between_groups
-from torchcal.conditional.slope.averaging import ScoreMixture
 from torchcal.conditional.slope.design import ALL, IndexRows, Risk, Scores, SlopeDesign, dense
+from torchcal.conditional.slope.mixture import ScoreMixture
+from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.regression import standard_error
 from torchcal.formula.table import Table
 
@@ -78,9 +80,9 @@ class Predictor:
 
         return self._of_index_and_slopes(scores, eta)
 
-    def averaged(self, scores: Scores, mixture: ScoreMixture) -> AtTime:
+    def averaged(self, scores: Scores, mixture: ScoreMixture, given: ModelMatrix) -> AtTime:
         """The marginal index of scores that are not normal. Only the covariance of these `scores` is used."""
-        return self._of_index_and_slopes(scores, mixture)
+        return self._of_index_and_slopes(scores, partial(mixture, dense(given, self.table, self.exclude)))
 
     def _of_index_and_slopes(
         self, scores: Scores, function: Callable[[Risk, Tensor], tuple[Tensor, Tensor, Tensor, Tensor | float]]

@@ -27,15 +27,21 @@ def sandwich(
             shares[piece.chosen] += piece.slope[:, None] * piece.jacobian
         meat = as_numpy(shares.mT @ shares + penalty) / scale
         if group is not None:
-            count = int(group.max()) + 1
-            totals = shares.new_zeros(count, len(size)).index_add_(0, torch.from_numpy(group), shares)
-            grouped = as_numpy(totals.mT @ totals * count / (count - 1) + penalty) / scale
-            meat = grouped if count >= _ENOUGH_GROUPS else _at_least(grouped, meat)
+            grouped = as_numpy(between_groups(shares, group) + penalty) / scale
+            meat = grouped if group.max() + 1 >= _ENOUGH_GROUPS else at_least(grouped, meat)
     bread = np.linalg.inv(as_numpy(curvature - feedback) / scale)
     return bread @ meat @ bread.T / scale
 
 
-def _at_least(matrix: np.ndarray, floor: np.ndarray) -> np.ndarray:
+def between_groups(gradients: Tensor, group: np.ndarray) -> Tensor:
+    """The covariance of the sum of the rows' `gradients`, of which only whole groups are independent."""
+    count = int(group.max()) + 1
+    totals = gradients.new_zeros(count, gradients.shape[1])
+    totals.index_add_(0, torch.as_tensor(group, device=totals.device), gradients)
+    return totals.mT @ totals * count / (count - 1)
+
+
+def at_least(matrix: np.ndarray, floor: np.ndarray) -> np.ndarray:
     """In every direction. A few groups can agree by chance, and would then claim more than independent rows."""
     values, vectors = linalg.eigh(matrix, floor + 1e-12 * np.eye(len(floor)))
     directions = floor @ vectors

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import Modules, as_numpy, as_tensor, freeze, joined_columns
 from torchcal.conditional.covariance.model import ConditionalCovariance
-from torchcal.conditional.covariance.rao import Span, as_counts, rao
+from torchcal.conditional.covariance.rao import Span, as_counts
 from torchcal.conditional.slope.design import Risk, Scores, dense
 from torchcal.conditional.slope.entry import Selection
 from torchcal.conditional.slope.fit import Optimum, Survival, gradient_of, maximise
@@ -27,12 +27,12 @@ _MOST_ROUNDS = 60
 _SETTLED = 0.02  # standard errors
 _DIFFERENCE = 1e-3  # likewise
 _MOST_TIED = 0.05  # of the rows on one value. No chart can make more than that look normal
-_LEVEL = 1e-3
 
 
 class FirstStage(nn.Module):
     """A score without one of the `charts` is standardised by the location and scale of `covariance`.
 
+    But one that is in `units`, by name, has that mean and sd at all covariates.
     It is frozen: an outcome must not teach the scores what their distribution is.
     """
 
@@ -43,6 +43,7 @@ class FirstStage(nn.Module):
         charts: Iterable[TransformationModel],
         covariance: ConditionalCovariance,
         selection: Selection | None = None,
+        units: dict[str, list[float]] | None = None,
     ) -> None:
         super().__init__()
         self.names = names
@@ -52,6 +53,7 @@ class FirstStage(nn.Module):
         charted = [chart.response_name for chart in self.charts]
         self.is_charted = [name in charted for name in names]
         self.selection = selection
+        self.units = units or {}
 
     @classmethod
     def fitted(
@@ -76,7 +78,7 @@ class FirstStage(nn.Module):
                 columns[j] = as_tensor(chart.cross_fit(table.frame, counts, folds=folds).score)
         values = torch.stack(columns, 1)
         a = _covariates(terms, table)
-        stage = cls(names, terms, charts, ConditionalCovariance().fit(values, a, weights))
+        stage = cls(names, terms, charts, ConditionalCovariance().fit(values, a, weights, groups=groups))
         return stage, stage._standardised(values, a)
 
     @property
@@ -95,11 +97,27 @@ class FirstStage(nn.Module):
     def _standardised(self, values: Tensor, a: Tensor) -> Scores:
         mean, covariance = self._moments(a)
         sd = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
-        z = torch.where(torch.tensor(self.is_charted, device=a.device), values, (values - mean) / sd)
+        is_fixed = [
+            is_charted or name in self.units for name, is_charted in zip(self.names, self.is_charted, strict=True)
+        ]
+        origin, unit = a.new_tensor([self.units.get(name, [0.0, 1.0]) for name in self.names]).unbind(1)
+        z = torch.where(torch.tensor(is_fixed, device=a.device), (values - origin) / unit, (values - mean) / sd)
         return Scores(z, covariance / (sd[..., None, :] * sd[..., None]))
 
+    def fix_units(self, table: Table, weights: Tensor, scores: Scores) -> Scores:
+        """Gives each tied score one mean and sd, so that a carrier's effect is the same wherever carriers are rare."""
+        z = scores.z.clone()
+        shares = weights / weights.sum()
+        for j in self.tied(table):
+            values = table.constant(self.names[j])
+            mean = shares @ values
+            sd = (shares @ (values - mean).square()).sqrt()
+            self.units[self.names[j]] = [float(mean), float(sd)]
+            z[:, j] = (values - mean) / sd
+        return scores._replace(z=z)
+
     def _scores(self, values: Tensor, table: Table) -> Scores:
-        a = _covariates(self.terms, table)
+        a = self.covariates(table)
         standard = self._standardised(values, a)
         return self.selection.undone(standard, self._located(a)) if self.selection else standard
 
@@ -116,20 +134,23 @@ class FirstStage(nn.Module):
     def _moving(self, a: Tensor) -> np.ndarray:
         """(2, K): whether each score's location and scale were fitted to the covariates."""
         mean, covariance = self._moments(a)
-        return np.stack([_moves(mean), _moves(covariance.diagonal(dim1=1, dim2=2))]) | self.is_charted
+        moves = np.stack([_moves(mean), _moves(covariance.diagonal(dim1=1, dim2=2))])
+        return moves & [name not in self.units for name in self.names] | self.is_charted
 
-    def is_alike_everywhere(self, table: Table, weights: np.ndarray, scores: Scores, risks: Tensor) -> bool:
-        """Whether the calibrated scores have one distribution at all covariates, as far as these `risks` of them show.
+    def covariates(self, table: Table) -> Tensor:
+        return _covariates(self.terms, table)
 
-        A tied score keeps its gaps, so its distribution moves if its location or its scale does.
-        """
-        a = _covariates(self.terms, table)
-        if (self._moving(a).any(0) & self.tied(table)).any() or _moves(scores.covariance).any():
-            return False
-        return not rao(Span(as_numpy(a), weights), as_numpy(risks)).fires(_LEVEL / risks.shape[1]).any()
+    def tied(self, table: Table) -> list[int]:
+        return [j for j, name in enumerate(self.names) if _is_tied(table.constant(name))]
 
-    def tied(self, table: Table) -> np.ndarray:
-        return np.array([_is_tied(table.constant(name)) for name in self.names])
+    def moves_tied(self, table: Table) -> bool:
+        """Whether it shifts or stretches a tied score by its covariates."""
+        return bool(self._moving(self.covariates(table))[:, self.tied(table)].any())
+
+    def turns(self, table: Table, scores: Scores) -> bool:
+        """Whether a correlation moves between two scores that are not tied."""
+        others = np.delete(np.arange(len(self.names)), self.tied(table))
+        return bool(_moves(scores.covariance)[np.ix_(others, others)].any())
 
     def correct_for_entry(
         self, table: Table, outcome: Survival, standard: Scores, optimum: Optimum
@@ -137,7 +158,7 @@ class FirstStage(nn.Module):
         """Alternates `selection` and the fit. Also gives the derivative of the fit's gradient through `selection`."""
         design = optimum.at.design
         R = optimum.at.R
-        covariates = _covariates(self.terms, table)
+        covariates = self.covariates(table)
         location_moves, scale_moves = self._moving(covariates)
         moves = np.r_[location_moves, (_moves(standard.covariance) | np.diag(scale_moves)).ravel()]
         a = self._located(covariates)
@@ -172,7 +193,7 @@ class FirstStage(nn.Module):
         by moving z by −Heₖ(z) P[Heₖ₊₁(z)]/(k + 1)!, with P the projection on that span, or on constants for the shape.
         Unless the model takes the scores as normal, a constant location, scale or correlation cancels from it.
         """
-        a = _covariates(self.terms, table)
+        a = self.covariates(table)
         z, correlation = scores
         at = optimum.at
         span = Span(as_numpy(a), weights)
@@ -207,6 +228,7 @@ class FirstStage(nn.Module):
             "charts": [chart.record() for chart in self.charts],
             "covariance": self.covariance.record(),
             "selection": self.selection and self.selection.record(),
+            "units": list(self.units.items()),
         }
 
     @classmethod
@@ -217,6 +239,7 @@ class FirstStage(nn.Module):
             map(TransformationModel.from_record, record["charts"]),
             ConditionalCovariance.from_record(record["covariance"]),
             record["selection"] and Selection(**record["selection"]),
+            dict(record.get("units", [])),  # which format 1 lacks
         )
 
 
