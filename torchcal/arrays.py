@@ -1,5 +1,6 @@
 """The border between users' arrays and the library's tensors."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torchcal.copies import copied, kept
-from torchcal.devices import has_float64
+from torchcal.devices import has_float64, precise
 from torchcal.errors import InputError, brief
-from torchcal.internals import AnyModule, is_mapped, is_transforming
+from torchcal.internals import AnyModule, is_mapped, is_transforming, tree_map
 from torchcal.modes import default_dtype, exclusive
 
 # What users give for numbers: a number, a nested list, a NumPy array, a pandas object or a tensor.
@@ -35,10 +36,10 @@ Result = TypeVar("Result")
 
 
 def as_tensor(value: object, like: Tensor | None = None) -> Tensor:
-    """`value` with the dtype and device of `like`, by default float64. A tensor keeps its graph."""
+    """`value` with the dtype and device of `like`, by default `precise`. A tensor keeps its graph."""
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.array(value, dtype=np.float64))
-    return value.to(torch.float64) if like is None else value.to(like)
+    return precise(value) if like is None else value.to(like)
 
 
 def as_numpy(value: object) -> np.ndarray:
@@ -60,6 +61,17 @@ def beside(result: Tensor, *inputs: object) -> Tensor:
     """On the device of the `inputs`, in float32 if that has nothing wider."""
     device = device_of(*inputs)
     return result.to(device, result.dtype if has_float64(device) else torch.float32)
+
+
+def copied_to(device: torch.device, host: Result) -> Result:
+    """Modules and tensors of the CPU, in nested tuples or dicts, as they would be on `device`."""
+
+    def move(leaf: object) -> object:
+        if isinstance(leaf, nn.Module):
+            return copy.deepcopy(leaf).to(device)
+        return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+
+    return host if device == CPU else tree_map(move, host)
 
 
 def numeric_or_opaque(value: UserData) -> UserData:
@@ -103,8 +115,8 @@ def power_of_two(sizes: Tensor) -> Tensor:
 def hold(module: nn.Module, **arrays: object) -> None:
     """Gives `module` its own copies of constants, which follow `.to()` and stay out of the state dict."""
     for name, value in arrays.items():
-        copy = None if value is None else torch.tensor(np.array(as_numpy(value)))
-        module.register_buffer(name, copy, persistent=False)
+        own = None if value is None else torch.tensor(np.array(as_numpy(value)))
+        module.register_buffer(name, own, persistent=False)
 
 
 def refer(module: nn.Module, **objects: object) -> None:

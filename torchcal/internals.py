@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_map as tree_map
 
+from torchcal.devices import has_float64
+
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
@@ -123,11 +125,19 @@ class Movable(nn.Module):
 
 
 class Float64Buffers(nn.Module):
-    """A module whose buffers follow its device but keep their precision. Its parameters follow both."""
+    """A module whose buffers follow its device but keep their precision. Its parameters follow both.
+
+    On a device without float64 the buffers stay where they are.
+    """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = set(self.buffers())
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device) if tensor in buffers else fn(tensor), recurse)
+
+        def placed(buffer: Tensor) -> Tensor:
+            device = fn(buffer.new_empty(0, dtype=torch.float32)).device
+            return buffer.to(device) if has_float64(device) else buffer
+
+        return super()._apply(lambda tensor: placed(tensor) if tensor in buffers else fn(tensor), recurse)
 
 
 def has_transform(prior: nn.Module) -> bool:

@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import torchcal as tc
-from torchcal.arrays import as_numpy
 from torchcal.chart import Chart
 
 
@@ -50,30 +49,6 @@ def test_local_linear(device):
     _, design, outputs = every_problem.runs(60)
     model = tc.preimage.LocalLinear().fit(*(torch.tensor(array, device=device) for array in (design, outputs)))
     assert_moves(model, lambda model, at: (model.predict(at), model.var(at)), [design[:4] + 0.01], device)
-
-
-def test_an_emulator_reads_tensors_on_the_device(device):
-    _, design, outputs = every_problem.runs(12)
-    emulator = tc.Emulator().fit(*(torch.tensor(array, device=device) for array in (design, outputs)))
-    theta = torch.tensor(design[:3] * 0.01 + 1.5)
-    for method in (emulator.mean, emulator.var, emulator.covariance):
-        assert_close(method(theta.to(device)), method(theta), check_device=False)
-
-
-@pytest.mark.parametrize("kind", ["additive", "transformation", "slope"])
-def test_a_regression_reads_tensors_on_the_device(kind, device):
-    z, a = every_problem.scores()
-    columns = {"y": np.exp(z[:, 0] / 3 + a / 2), "event": 1.0 * (z.sum(1) > 0), "z": z[:, 0], "a": a}
-
-    def fitted(frame):
-        if kind == "additive":
-            return tc.smoothing.GAM("y ~ s(a, k=5)").fit(frame).predict(frame)
-        if kind == "transformation":
-            return tc.conditional.TransformationModel("y ~ a").fit(frame).log_prob(frame)
-        return tc.conditional.MarginalSlope("event ~ a", scores="z").fit(frame).predict(frame)
-
-    found = fitted({name: torch.tensor(column, device=device) for name, column in columns.items()})
-    np.testing.assert_allclose(as_numpy(found), fitted(columns), rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", [name for name, case in test_modules.CASES.items() if case.blank])

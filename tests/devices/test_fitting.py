@@ -4,6 +4,7 @@ from collections import Counter
 
 import every_problem
 import numpy as np
+import pretend_device
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,22 +19,26 @@ ROWS = 400
 
 
 class Products(TorchDispatchMode):
-    """Counts the entries that matrix products read, by the kind of device."""
+    """Counts the entries that matrix products read, by the kind of device. A product needs an axis that is `long`."""
 
-    def __init__(self):
+    def __init__(self, long=0):
         super().__init__()
+        self.long = long
         self.entries = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket.__name__ in ("mm", "bmm", "mv", "addmm", "baddbmm"):
+        if (
+            op.overloadpacket.__name__ in ("mm", "bmm", "mv", "addmm", "addmm_", "baddbmm")
+            and max(args[-2].shape) >= self.long
+        ):
             self.entries[args[-1].device.type] += args[-1].numel() + args[-2].numel()
         return op(*args, **kwargs or {})
 
 
-def assert_fits_there(fit, answers, columns, device, rtol=1e-5):
+def assert_fits_there(fit, answers, columns, device, rtol=1e-5, long=0):
     """`fit(columns)` gives a fitted module, and `answers(module, columns)` arrays."""
     moved = {name: torch.tensor(values, device=device) for name, values in columns.items()}
-    with Products() as products:
+    with Products(long) as products:
         module = fit(moved)
     assert products.entries.most_common(1)[0][0] == device.type, products.entries
     assert {tensor.device for tensor in (*module.parameters(), *module.buffers())} == {device}
@@ -127,3 +132,58 @@ def test_an_emulator(device):
         device,
         rtol=1e-3,
     )
+
+
+@pytest.mark.parametrize("formula", ["y ~ s(x, k=5)", "Surv(time, event) ~ x"])
+def test_a_transformation_model(formula, device):
+    assert_fits_there(
+        lambda data: tc.conditional.TransformationModel(formula).fit(data),
+        lambda model, data: (model.log_prob(data), *model.cross_fit(data, folds=2)),
+        columns_of_every_kind(600),
+        device,
+        rtol=1e-4,
+        long=600,  # the small regression of each pass stays on the host
+    )
+
+
+@pytest.mark.parametrize(("formula", "chart"), [("hit ~ x", True), ("Surv(time, event) ~ x", False)])
+def test_marginal_slopes(formula, chart, device):
+    columns = columns_of_every_kind(1500)
+    columns["z"] = np.random.default_rng(1).normal(columns["u"])
+    assert_fits_there(
+        lambda data: tc.conditional.MarginalSlope(formula, "z", given="u", chart=chart).fit(data),
+        lambda model, data: model.interval(data),
+        columns,
+        device,
+    )
+
+
+def test_a_conditional_covariance(device):
+    z, a = every_problem.scores()
+    assert_fits_there(
+        lambda data: tc.conditional.ConditionalCovariance().fit(data["z"], data["a"]),
+        lambda model, data: (model.mean(data["a"]), model.covariance(data["a"])),
+        {"z": z, "a": a},
+        device,
+    )
+
+
+ON_FLOAT32 = {
+    "additive": lambda data: GAM("count ~ s(x) + s(u, y, k=8) + log(size)", "poisson").fit(data).interval(data)[0],
+    "transformation": lambda data: tc.conditional.TransformationModel("y ~ x").fit(data).log_prob(data),
+    "slope": lambda data: tc.conditional.MarginalSlope("hit ~ x", "y", chart=False).fit(data).predict(data),
+    "covariance": lambda data: tc.conditional.ConditionalCovariance().fit(data["y"], data["x"]).mean(data["x"]),
+    "emulator": lambda data: tc.Emulator().fit(data["x"][:30], data["rising"][:30]).mean(data["x"][:30, None]),
+    "local-linear": lambda data: tc.preimage.LocalLinear().fit(data["x"], data["y"]).predict(data["x"]),
+    "model matrix": lambda data: tc.smoothing.reml(data["x"][:, None], data["y"], []).coef,
+}
+
+
+@pytest.mark.parametrize("name", ON_FLOAT32)
+def test_a_device_without_float64_gets_the_fit_from_the_cpu(name, device, pretend, monkeypatch):
+    columns = {key: values.astype(np.float32) for key, values in columns_of_every_kind(200).items()}
+    expected = ON_FLOAT32[name](columns)
+    monkeypatch.setattr(pretend_device.hardware, "has_float64", False)
+    found = ON_FLOAT32[name]({key: torch.tensor(values, device=device) for key, values in columns.items()})
+    assert (found.device, found.dtype) == (device, torch.float32)
+    np.testing.assert_allclose(as_numpy(found), expected, rtol=1e-3, atol=1e-4)

@@ -89,6 +89,7 @@ class Emulator(Fitted):
         """`design` is (runs, ndim) and `outputs` is (runs, points). A data frame's column names are remembered."""
         require_aligned(design=design, outputs=outputs)
         given = real_tensor(design, "The design"), real_tensor(outputs, "The outputs")
+        device = self._follow(design, outputs)
         inputs, results = ((a[:, None] if a.ndim == 1 else a).detach().cpu() for a in given)
         if inputs.ndim != 2 or results.ndim != 2 or len(inputs) != len(results):
             raise InputError(
@@ -111,7 +112,7 @@ class Emulator(Fitted):
             )
         require_memory(len(inputs))
         with self._refitting():
-            self.principal = Response.fitted(inputs, results, self.components)
+            self.principal = Response.fitted(inputs, results, self.components, device)
             self.columns = column_names(design)
         return self
 
@@ -150,7 +151,7 @@ class Emulator(Fitted):
         """With the components and the hyperparameters held at their values from all the runs."""
         response = self.response
         errors, variances = response.surface.left_out()
-        basis = response.basis.double()
+        basis = response.basis.to(errors)
         sd = (variances @ basis.square() + response.truncated.square().sum(0)).sqrt()
         return LeaveOneOut(*map(as_numpy, (errors @ basis + response.residuals, sd, response.spread)))
 

@@ -29,22 +29,18 @@ class Response(Surrogate):
     residuals: Tensor
     truncated: Tensor  # a root of the covariance of the residuals
 
-    def __init__(
-        self, scores: Tensor, optimism: Tensor, hyperparameters: Tensor | None = None, **arrays: Tensor
-    ) -> None:
+    def __init__(self, scores: Tensor, optimism: Tensor, hyperparameters: Tensor, **arrays: Tensor) -> None:
         super().__init__(design := arrays["design"], len(arrays["average"]))
         hold(self, centre=design.mean(0), width=design.std(0), design=design)
         hold(self, spread=arrays["spread"], residuals=arrays["residuals"], truncated=arrays["truncated"])
         self.average = nn.Parameter(arrays["average"].clone())
         self.basis = nn.Parameter(arrays["basis"].clone())
-        inputs = self.standardised(design)
-        if hyperparameters is None:
-            hyperparameters = torch.stack([fit_hyperparameters(inputs, column) for column in scores.mT])
-        self.surface = Surface(inputs, scores, hyperparameters, optimism)
+        self.surface = Surface(self.standardised(design), scores, hyperparameters, optimism)
         self.work_per_row = 2 * self.surface.weights.numel()
 
     @classmethod
-    def fitted(cls, design: Tensor, outputs: Tensor, components: int | None) -> "Response":
+    def fitted(cls, design: Tensor, outputs: Tensor, components: int | None, device: torch.device) -> "Response":
+        """From tensors of the CPU. The hyperparameters, which are nearly all the work, are sought on `device`."""
         average = outputs.mean(0)
         spread = outputs.std(0) * (outputs != outputs[0]).any(0)
         root_n = len(design) ** 0.5
@@ -55,21 +51,25 @@ class Response(Surrogate):
         basis = sizes[:, None] * right * spread / root_n
         left_out = {"truncated": basis[count:], "residuals": scores[:, count:] @ basis[count:]}
         arrays = {"design": design, "average": average, "spread": spread, "basis": basis[:count]}
-        return cls(scores[:, :count], optimism_of(design), **arrays, **left_out)
+        scores = scores[:, :count]
+        inputs = ((design - design.mean(0)) / design.std(0)).to(device)
+        hyperparameters = torch.stack([fit_hyperparameters(inputs, column) for column in scores.mT.to(device)])
+        return cls(scores, optimism_of(design), hyperparameters, **arrays, **left_out)
 
     def standardised(self, theta: Tensor) -> Tensor:
         return (theta - self.centre) / self.width
 
     def mean(self, theta: Tensor) -> Tensor:
-        return self.average + self.surface.means(self.standardised(theta)) @ self.basis.double()
+        return self.average.to(theta) + self.surface.means(self.standardised(theta)) @ self.basis.to(theta)
 
     def variance(self, theta: Tensor) -> Tensor:
         variances = self.surface.variances(self.standardised(theta))
-        return variances @ self.basis.double().square() + self.truncated.square().sum(0)
+        return variances @ self.basis.to(theta).square() + self.truncated.square().sum(0)
 
     def covariance(self, theta: Tensor) -> Tensor:
         variances = self.surface.variances(self.standardised(theta))
-        return (self.basis.mT * variances[:, None]) @ self.basis.double() + self.truncated.mT @ self.truncated
+        basis = self.basis.to(theta)
+        return (basis.mT * variances[:, None]) @ basis + self.truncated.mT @ self.truncated
 
     def record(self) -> Record:
         """Without the factors, which are runs × runs for each component and quick to make again."""

@@ -98,12 +98,12 @@ def fit_hyperparameters(inputs: Tensor, scores: Tensor) -> Tensor:
     """The noise variance, the signal variance and the lengths, at the peak of the marginal likelihood."""
     ndim = inputs.shape[1]
     with exclusive(), default_dtype(torch.float64), gpytorch.settings.fast_computations(False, False, False):
-        process = _Process(inputs, scores)
+        process = _Process(inputs, scores).to(inputs.device)
         evidence = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
         raw = [process.likelihood.raw_noise, process.kernel.raw_outputscale, process.kernel.base_kernel.raw_lengthscale]
 
         def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-            vector_to_parameters(as_tensor(logs), raw)
+            vector_to_parameters(as_tensor(logs, inputs), raw)
             value = -evidence(process(inputs), scores)
             return value.item(), as_numpy(parameters_to_vector(g.contiguous() for g in torch.autograd.grad(value, raw)))
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, hold, refer
+from torchcal.arrays import as_numpy, as_tensor, device_for_float64, hold, refer
 from torchcal.errors import InputError, brief
 from torchcal.formula.placing import MOST_FUNCTIONS, by_roughness, orthonormal, thin_plate_weights
 from torchcal.formula.table import Table
@@ -51,8 +51,9 @@ class Surface(nn.Module):
         raise NotImplementedError
 
     def forward(self, table: Table) -> Tensor:
-        columns = [table.numbers(name).to(self.origin.device, torch.float64) for name in self.columns]
-        u = ((torch.stack(torch.broadcast_tensors(*columns), -1) - self.origin) / self.unit).to(self.mixing)
+        columns = [as_tensor(table.numbers(name)).to(device_for_float64(self.origin)) for name in self.columns]
+        x = torch.stack(torch.broadcast_tensors(*columns), -1)
+        u = ((x - self.origin.to(x)) / self.unit.to(x)).to(self.mixing)
         return torch.cat([self.parts(chunk) @ self.mixing for chunk in u.split(_ROWS_PER_CHUNK, -2)], -2)
 
     def record(self) -> Record:

@@ -3,7 +3,7 @@ whose model matrix would not fit in memory.
 
 Each pass over the data reduces the likelihood to a quadratic in the coefficients, which is a regression with one row
 for each coefficient. On that, `reml` chooses λ and finds the step. The step is halved until the true likelihood gains.
-The passes run on the device of the coefficients, and the small regression on the host.
+A likelihood may make its passes on an accelerator. The coefficients, and that small regression, stay on the host.
 
 Distances are squared, and in standard errors: a step of 1 changes the log likelihood by about ½.
 """
@@ -82,7 +82,7 @@ class Step(NamedTuple):
         """
         with torch.no_grad():
             fit = reported(self.chosen, integrates=integrates) if unconditional else self.fit
-        return as_tensor(fit.covariance(unconditional).dense(), self.change)
+        return as_tensor(fit.covariance(unconditional).dense())
 
 
 class Maximum(NamedTuple):
@@ -131,7 +131,7 @@ def maximise(
 
 def next_step(likelihood: Reducible, coef: Tensor, log_lambda: np.ndarray | None, select: bool) -> Step:
     """One pass over the data."""
-    root, pull = _as_regression(*likelihood.quadratic(coef))
+    root, pull = _as_regression(*(part.cpu() for part in likelihood.quadratic(coef)))
     barrier = likelihood.barrier or Barrier(root[:0], 0.0)
     with torch.no_grad():
         X = sparse.csr_array(as_numpy(torch.cat([root, barrier.faces])))
@@ -140,10 +140,10 @@ def next_step(likelihood: Reducible, coef: Tensor, log_lambda: np.ndarray | None
             raise NoMode("The likelihood's derivatives are not finite. Rescale the data, or remove extreme values.")
         entries = entries_of(likelihood.penalties, len(coef))
         family = _Reduced(len(root), barrier.weight)
-        criterion = Criterion([X], entries, family, offset.cpu(), as_numpy(coef), likelihood.describe)
+        criterion = Criterion([X], entries, family, offset, as_numpy(coef), likelihood.describe)
         chosen = search(criterion.pooled(pools_of(likelihood.penalties)), log_lambda, select)
         fit = reported(chosen, is_estimated=False)
-    change = as_tensor(fit.coef, coef) - coef
+    change = as_tensor(fit.coef) - coef
     distance = float((root @ change).square().sum()) + _penalty(likelihood, fit.log_lambda, len(coef))(change)
     return Step(fit, change, distance, root.mT @ root, chosen)
 
@@ -168,8 +168,8 @@ def _advanced(likelihood: Reducible, coef: Tensor, value: float, step: Step) -> 
 def _penalty(likelihood: Reducible, log_lambda: ArrayLike, size: int) -> Callable[[Tensor], float]:
     """β ↦ Σ λⱼ βᵀSⱼβ"""
     entries = entries_of(likelihood.penalties, size)
-    weights = np.exp(as_numpy(log_lambda))[entries.axis] * entries.value
-    return lambda coef: float(as_tensor(weights, coef) @ (coef[entries.row] * coef[entries.column]))
+    weights = as_tensor(np.exp(as_numpy(log_lambda))[entries.axis] * entries.value)
+    return lambda coef: float(weights @ (coef[entries.row] * coef[entries.column]))
 
 
 def _as_regression(information: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from scipy import linalg, optimize
 from torch import Tensor
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import as_numpy
 from torchcal.conditional.covariance.rao import Span, rao
 from torchcal.conditional.covariance.stack import unit_factor, unit_log_prob
 from torchcal.conditional.covariance.variance import floor, weak_prior
@@ -70,16 +70,18 @@ def _chunks(span: Span, z: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Of the covariates, the scores and the weights."""
     length = max(1, _ENTRIES_PER_CHUNK // z.shape[1] ** 2)
     parts = (span.basis[:, 1:], z, span.rows * span.weights)
-    return list(zip(*(as_tensor(part).contiguous().split(length) for part in parts), strict=True))
+    return list(zip(*(span.on_device(part).contiguous().split(length) for part in parts), strict=True))
 
 
-def _unbounded(coef: np.ndarray) -> Tensor:
-    return as_tensor(np.tile([-np.inf, np.inf], (len(coef), 1)))
+def _unbounded(span: Span, coef: np.ndarray) -> Tensor:
+    return span.on_device(np.tile([-np.inf, np.inf], (len(coef), 1)))
 
 
 def _innovations(span: Span, z: np.ndarray, coef: np.ndarray) -> np.ndarray:
+    couplings = span.on_device(coef)
+    bounds = _unbounded(span, coef)
     parts = [
-        torch.linalg.solve_triangular(unit_factor(a, as_tensor(coef), _unbounded(coef)), scores[..., None], upper=False)
+        torch.linalg.solve_triangular(unit_factor(a, couplings, bounds), scores[..., None], upper=False)
         for a, scores, _ in _chunks(span, z)
     ]
     return as_numpy(torch.cat(parts)[..., 0])
@@ -92,7 +94,7 @@ def _maximum(span: Span, z: np.ndarray, start: np.ndarray, moving: np.ndarray) -
     to_intercepts, to_slopes = (_inverse_root(span.rows * part) for part in (information, of_slopes))
     prior = weak_prior(span)[1:, 1:]
     chunks = _chunks(span, z)
-    bounds = _unbounded(start)
+    bounds = _unbounded(span, start)
 
     def coefficients(x: np.ndarray) -> np.ndarray:
         coef = start.copy()
@@ -105,7 +107,7 @@ def _maximum(span: Span, z: np.ndarray, start: np.ndarray, moving: np.ndarray) -
         pull = of_slopes @ coef[moving, 1:] @ prior
         value = np.vdot(pull, coef[moving, 1:]) / 2
         with torch.enable_grad():
-            leaf = as_tensor(coef).requires_grad_()
+            leaf = span.on_device(coef).requires_grad_()
             for a, scores, counts in chunks:
                 part = -counts @ unit_log_prob(a, leaf, bounds, scores)
                 part.backward()

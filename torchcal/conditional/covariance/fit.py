@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.conditional.covariance.bends import Power, Powers, bends
@@ -52,9 +53,11 @@ class Moments(NamedTuple):
     messages: list[str]
 
 
-def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray, group: np.ndarray | None) -> Moments:
+def fit_moments(
+    z: np.ndarray, a: np.ndarray, weights: np.ndarray, group: np.ndarray | None, device: torch.device
+) -> Moments:
     """Linear in a at first. Powers of a covariate are added for as long as the residuals bend along it."""
-    span = Span(a, weights)
+    span = Span(a, weights, device)
     K = z.shape[1]
     if span.basis.shape[1] + K > len(z):
         raise InputError(f"{len(z)} rows are too few for {K} score(s) and {span.basis.shape[1] - 1} covariate(s).")
@@ -79,7 +82,7 @@ def fit_moments(z: np.ndarray, a: np.ndarray, weights: np.ndarray, group: np.nda
             break
         powers += bend.powers
         columns = as_numpy(Powers(powers)(as_tensor(a)))
-        span = Span(columns, weights)
+        span = Span(columns, weights, device)
         moves = True
     messages = fit.messages
     if found and found[0].share > _HARMLESS_SHARE:

@@ -66,8 +66,9 @@ class ConditionalCovariance(Fitted, RowFactors):
             weights: (rows,): sampling weights, of which a common factor cancels.
             groups: (rows,): labels that mark related rows, so that what they share is not taken for a bend.
         """
+        device = self._follow(z, a, weights)
         with making_constants():
-            moments = fit_moments(*training_rows(z, a, weights, groups))
+            moments = fit_moments(*training_rows(z, a, weights, groups), device)
         with self._refitting():
             self._adopt(moments, column_names(a), column_names(z))
         warn_unless_converged(self.verdict, "The fit of a conditional covariance")

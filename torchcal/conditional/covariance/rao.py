@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.special import chdtrc, ndtri
 from scipy.stats import rankdata
+from torch import Tensor
+
+from torchcal.arrays import CPU, ArrayLike, as_tensor
 
 _RANK = 1e-10
 _ENOUGH_GROUPS = 30  # a statistic cannot exceed their number
@@ -21,10 +25,12 @@ def as_counts(weights: np.ndarray) -> np.ndarray:
 class Span:
     """The columns [1, a], as `basis` = [1, (a − centre) mixing], which is orthonormal under the weights.
 
-    The weights add up to 1. `rows` is the number of equal ones that they are worth.
+    The weights add up to 1. `rows` is the number of equal ones that they are worth. Searches, which pass over the
+    rows many times, do so on the `device`.
     """
 
-    def __init__(self, a: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(self, a: np.ndarray, weights: np.ndarray, device: torch.device = CPU) -> None:
+        self.device = device
         self.weights = weights / weights.sum()
         self.rows = 1 / (self.weights @ self.weights)
         self.centre = self.weights @ a
@@ -36,6 +42,9 @@ class Span:
         kept = values > 1e-13 * values.max(initial=0)
         self.mixing = inverse_size[:, None] * vectors[:, kept] / np.sqrt(values[kept])
         self.basis = np.c_[np.ones(len(a)), centred @ self.mixing]
+
+    def on_device(self, values: ArrayLike) -> Tensor:
+        return as_tensor(values).to(self.device)
 
     def regress(self, values: np.ndarray) -> np.ndarray:
         return self.basis.T @ (values.T * self.weights).T

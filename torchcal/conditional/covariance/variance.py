@@ -74,18 +74,16 @@ class _LogVariance(Reducible):
     tolerance = 1e-10
 
     def __init__(self, span: Span, squares: np.ndarray) -> None:
-        self.span = span
-        self.squares = squares
+        self.basis = span.on_device(span.basis)
+        self.halves = span.on_device(span.rows * span.weights / 2)
+        self.squares = span.on_device(squares)
         self.most_passes = _MOST_STEPS
         self.penalties = [Penalty(weak_prior(span))]
 
     def log_likelihood(self, coef: Tensor) -> float:
-        log_d = self.span.basis @ as_numpy(coef)
-        with np.errstate(over="ignore"):
-            return -self.span.rows / 2 * self.span.weights @ (log_d + self.squares * np.exp(-log_d))
+        log_d = self.basis @ coef.to(self.basis)
+        return -float(self.halves @ (log_d + self.squares * (-log_d).exp()))
 
     def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
-        ratio = self.squares * np.exp(-self.span.basis @ as_numpy(coef))
-        half_rows = self.span.rows / 2
-        information = self.span.regress(self.span.basis * ratio[:, None])
-        return as_tensor(half_rows * information), as_tensor(half_rows * self.span.regress(ratio - 1))
+        ratio = self.squares * (self.basis @ -coef.to(self.basis)).exp()
+        return self.basis.mT * (self.halves * ratio) @ self.basis, (self.halves * (ratio - 1)) @ self.basis

@@ -54,7 +54,7 @@ def averaged(
     if not corrects_entry and not stage.turns(table, scores):
         if stage.moves_tied(table):
             scores = stage.fix_units(table, outcome.weights, scores)
-            optimum = maximise(optimum.at.design, outcome, optimum.at.R, scores)
+            optimum = maximise(optimum.at.design, outcome, optimum.at.R, scores, optimum.device)
         at = optimum.at
         X = dense(stage.terms, table)
         mixture, messages = ScoreMixture.fitted(at.z, at.r.mean(0), tied, stage.terms, X, outcome.weights, group)

@@ -1,18 +1,18 @@
 """The marginal-slope likelihoods, and their penalised maximum by Gauss-Newton steps."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor
+from torchcal.arrays import as_numpy, as_tensor, copied_to
 from torchcal.conditional.slope.design import ALL, Chosen, IndexRows, Risk, Scores, SlopeDesign
 from torchcal.conditional.transformation.links import NORMAL
 from torchcal.conditional.transformation.response import Kind
+from torchcal.internals import tree_map
 from torchcal.likelihoods.densities import log_normal_cdf, normal_hazard
 from torchcal.penalised import reduced
 from torchcal.penalised.penalties import entries_of
@@ -151,6 +151,7 @@ class Optimum(NamedTuple):
     log_lambda: np.ndarray
     last: reduced.Step
     messages: list[str]
+    device: torch.device  # where the passes ran, and where those of a refit will
 
     def residuals(self) -> Tensor:
         """(rows,): the derivative of each row's weighted log likelihood in its η."""
@@ -165,12 +166,16 @@ class _SlopeLikelihood(Reducible):
     most_passes = _MOST_PASSES
     remedy = "The covariates or the scores may separate the outcomes."
 
-    def __init__(self, design: SlopeDesign, outcome: Binary | Survival, R: Tensor, scores: Scores) -> None:
-        self.design = design
-        self.outcome = outcome
-        self.risk = partial(Risk, design, R=R, scores=scores)
+    def __init__(
+        self, design: SlopeDesign, outcome: Binary | Survival, R: Tensor, scores: Scores, device: torch.device
+    ) -> None:
+        self.design, self.R, self.scores = copied_to(device, (design, R, scores))
+        self.outcome = replace(outcome, **copied_to(device, vars(outcome)))
         self.penalties = design.penalties()
         self.pieces: list[Piece] = []  # of the latest pass
+
+    def risk(self, coef: Tensor) -> Risk:
+        return Risk(self.design, coef.to(self.R), self.R, self.scores)
 
     def describe(self, column: int) -> str:
         return self.design.describe(column)
@@ -185,6 +190,7 @@ class _SlopeLikelihood(Reducible):
 
     def complaints(self, last_step: Tensor) -> list[str]:
         jacobian = self.pieces[0].jacobian
+        last_step = last_step.to(jacobian)
         if (jacobian @ last_step).abs().max() <= _SEPARATING_MOVE:
             return []
         culprit = self.describe(int((last_step.abs() * jacobian.abs().amax(0)).argmax()))
@@ -192,9 +198,15 @@ class _SlopeLikelihood(Reducible):
 
 
 def maximise(
-    design: SlopeDesign, outcome: Binary | Survival, R: Tensor, scores: Scores, start: Optimum | None = None
+    design: SlopeDesign,
+    outcome: Binary | Survival,
+    R: Tensor,
+    scores: Scores,
+    device: torch.device,
+    start: Optimum | None = None,
 ) -> Optimum:
-    likelihood = _SlopeLikelihood(design, outcome, R, scores)
+    """The passes over the rows run on the `device`. The arguments and the result are on the CPU."""
+    likelihood = _SlopeLikelihood(design, outcome, R, scores, device)
     if start is None:
         found = reduced.maximise(likelihood, R.new_zeros(design.size))
     else:
@@ -202,5 +214,6 @@ def maximise(
     log_lambda = as_numpy(found.last.fit.log_lambda)
     entries = entries_of(likelihood.penalties, design.size)
     penalty = as_tensor(np.bincount(entries.row, np.exp(log_lambda)[entries.axis] * entries.value, design.size))
-    at = likelihood.risk(found.coef)
-    return Optimum(at, likelihood.pieces, found.last.information, penalty, log_lambda, found.last, found.messages)
+    at = Risk(design, found.coef, R, scores)
+    pieces = tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, likelihood.pieces)
+    return Optimum(at, pieces, found.last.information, penalty, log_lambda, found.last, found.messages, device)

@@ -121,15 +121,16 @@ class MarginalSlope(Regression):
             groups: Likewise, labels that mark related rows.
             seed: Of the dealing into folds, over which charted scores are cross-fitted.
         """
-        table, w, group = _training_rows(Table(frame).detached(), weights, groups)
+        table = Table(frame)
+        device = self._follow(*table.tensors, weights)
+        table, w, group = _training_rows(table.detached(), weights, groups)
         design = self._placed_design(table)
         period = self._found_period(table)
         outcome = self._outcome(design, period, table, as_tensor(w))
         independent = table.rows if group is None else int(group.max()) + 1
         folds = deal(table, min(_FOLDS, independent), group, seed) if self.chart else None
-        first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, group, folds)
-
-        optimum = maximise(design, outcome, dense(design.slope_terms, table), scores)
+        first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, group, folds, device)
+        optimum = maximise(design, outcome, dense(design.slope_terms, table), scores, device)
 
         corrects_entry = isinstance(outcome, Survival) and len(outcome.late) > 0 and self.correct_entry
         scores, optimum, mixture = averaged(first_stage, table, outcome, scores, optimum, group, corrects_entry)

@@ -64,8 +64,12 @@ class FirstStage(nn.Module):
         weights: np.ndarray,
         groups: np.ndarray | None,
         folds: np.ndarray | None,
+        device: torch.device,
     ) -> tuple["FirstStage", Scores]:
-        """With `folds` the scores are charted, unless they are tied. Those returned are then cross-fitted."""
+        """With `folds` the scores are charted, unless they are tied. Those returned are then cross-fitted.
+
+        Its parts are fitted on the `device`, and come back to the CPU.
+        """
         terms = model_matrix(parse(f"y ~ {given}").terms, table)
         charts = []
         columns = [table.constant(name) for name in names]
@@ -74,11 +78,13 @@ class FirstStage(nn.Module):
             if folds is not None and not _is_tied(columns[j]):
                 # Within bounds, a new score beyond one would be infinite.
                 chart = TransformationModel(f"`{name}` ~ {given}", acts_on="score", support=None, resolution=None)
-                charts.append(chart.fit(table.frame, counts, groups=groups))
+                chart.to(device).fit(table.frame, counts, groups=groups)
                 columns[j] = as_tensor(chart.cross_fit(table.frame, counts, folds=folds).score)
+                charts.append(chart.cpu())
         values = torch.stack(columns, 1)
         a = _covariates(terms, table)
-        stage = cls(names, terms, charts, ConditionalCovariance().fit(values, a, weights, groups=groups))
+        covariance = ConditionalCovariance().to(device).fit(values, a, weights, groups=groups)
+        stage = cls(names, terms, charts, covariance.cpu())
         return stage, stage._standardised(values, a)
 
     @property
@@ -171,7 +177,7 @@ class FirstStage(nn.Module):
             before = optimum.at.coef
             self.selection = implied(optimum.at)
             scores = self.selection.undone(standard, a)
-            optimum = maximise(design, outcome, R, scores, optimum)
+            optimum = maximise(design, outcome, R, scores, optimum.device, optimum)
             step = optimum.at.coef - before
             if optimum.messages or step @ optimum.information @ step < _SETTLED**2:
                 break

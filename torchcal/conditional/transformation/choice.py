@@ -62,9 +62,18 @@ class Rough(NamedTuple):
 
 
 class Choice:
-    """For the rows of a `table` that have `counts`."""
+    """For the rows of a `table` that have `counts`. The likelihoods' passes run on the `device`."""
 
-    def __init__(self, settings: Settings, formula: Formula, table: Table, recorded: Recorded, counts: Tensor) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        formula: Formula,
+        table: Table,
+        recorded: Recorded,
+        counts: Tensor,
+        device: torch.device,
+    ) -> None:
+        self.device = device
         self.settings = settings
         self.name = formula.response
         self.table = table
@@ -87,7 +96,7 @@ class Choice:
             best = self._best(*self._first(support))
         response, sample, likelihood, maximum = best
         if len(self.seen) > _MOST_TO_CHOOSE:
-            likelihood = ChartLikelihood(likelihood.design, sample)
+            likelihood = ChartLikelihood(likelihood.design, sample, self.device)
             maximum = likelihood.finished(likelihood.searched(maximum.coef))
         return response, likelihood.design, sample, likelihood.solution(maximum)
 
@@ -188,7 +197,14 @@ class Choice:
         location = self.location
         X = location.sparse(self.table)
         with without_convergence_warnings():
-            return reml(X, as_numpy(y), location.penalties(), weights=weights, progress=False, name=location.describe)
+            return reml(
+                X,
+                as_numpy(y),
+                location.penalties(),
+                weights=weights.to(self.device),
+                progress=False,
+                name=location.describe,
+            )
 
     def _resistant(self, rough: Rough) -> Rough:
         """Where a few rows dominate least squares, it is reweighted as for Cauchy's errors."""
@@ -210,7 +226,7 @@ class Choice:
         else:
             design, coef = self._fixed(response, rough, acts_on)
         sample = Sample.of(response, self.recorded, design.covariates(self.table), self.offset, self.counts)
-        likelihood = ChartLikelihood(design, self._subset(sample))
+        likelihood = ChartLikelihood(design, self._subset(sample), self.device)
         found = Candidate(response, sample, likelihood, likelihood.searched(likelihood.cone.with_even_slack(coef)))
         return found._replace(maximum=likelihood.finished(found.maximum)) if found.merit > to_beat else found
 

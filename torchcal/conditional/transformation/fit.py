@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import as_numpy, copied_to
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign, Factors
 from torchcal.conditional.transformation.law import Law
@@ -45,6 +45,7 @@ _SLIDING_PASSES = 22  # in which λ is chosen
 _NEWTON_TOLERANCE = 1e-8
 _SCORING_TOLERANCE = 1e-4
 _ENTRIES_PER_CHUNK = 2**17  # of a Jacobian, which then stays in the cache
+_ENTRIES_PER_LAUNCH = 2**24
 _FEWEST_ROWS_PER_CHUNK = 256
 
 
@@ -124,12 +125,13 @@ def _unpenalised_columns(basis: Basis) -> int:
 
 
 class ChartLikelihood(Reducible):
-    """Of some weighted rows, in float64 on the CPU."""
+    """Of some weighted rows, in float64 on the CPU. The passes of a search read their copy on the `device`."""
 
-    def __init__(self, design: ChartDesign, sample: Sample) -> None:
+    def __init__(self, design: ChartDesign, sample: Sample, device: torch.device) -> None:
         self.design = design
         self.cone = Cone(design)
         self.sample = sample.take((sample.weights != 0) & (sample.observed.kind != Kind.NOTHING))
+        self.on_device = copied_to(device, (design, self.sample))
         self.penalties = design.penalties
         self.most_passes = _MOST_PASSES
         # Newton's method doubles the digits in a pass. Fisher scoring, which a sliding chart gets, adds a few.
@@ -142,10 +144,11 @@ class ChartLikelihood(Reducible):
 
     def log_likelihood(self, coef: Tensor) -> float:
         """Less a constant, which takes w's units out of the total. Its size sets what counts as rounding."""
-        observed = self.sample.observed
-        geometry = self.sample.law(self.design, coef).geometry(observed)
+        design, sample = self.on_device
+        observed = sample.observed
+        geometry = sample.law(design, coef.to(sample.weights)).geometry(observed)
         unit = np.log(self.design.chart.span * self.design.action.spread) * (observed.kind == Kind.EXACT).double()
-        return float(self.sample.weights @ (self.weighting.log_probs(self.design, observed.kind, *geometry) + unit))
+        return float(sample.weights @ (self.weighting.log_probs(design, observed.kind, *geometry) + unit))
 
     def fit_of(self, coef: Tensor) -> float:
         """The log likelihood itself, by which designs are compared."""
@@ -162,15 +165,18 @@ class ChartLikelihood(Reducible):
 
     def jacobians(self, sample: Sample, law: Law) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Those of h and of its rise, for one run of the rows after another."""
-        factors = self.design.factors(sample.observed, sample.covariates, law.charts)
-        length = max(_FEWEST_ROWS_PER_CHUNK, _ENTRIES_PER_CHUNK // self.design.size)
+        design = law.design
+        factors = design.factors(sample.observed, sample.covariates, law.charts)
+        entries = _ENTRIES_PER_CHUNK if sample.weights.is_cpu else _ENTRIES_PER_LAUNCH
+        length = max(_FEWEST_ROWS_PER_CHUNK, entries // design.size)
         for rows in (slice(first, first + length) for first in range(0, len(sample.weights), length)):
-            yield rows, *self.design.jacobians(Factors(*(part[rows] for part in factors)))
+            yield rows, *design.jacobians(Factors(*(part[rows] for part in factors)))
 
     def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
         """The information leaves out the second derivatives of h and its rise in β, whose part has a mean of zero."""
-        sample = self.sample
-        law = sample.law(self.design, coef)
+        design, sample = self.on_device
+        coef = coef.to(sample.weights)
+        law = sample.law(design, coef)
         pulls, curvatures = self.derivatives(sample.observed.kind, *law.geometry(sample.observed), self.weighting)
         pulls *= sample.weights[:, None]
         curvatures *= sample.weights[:, None, None]

@@ -29,12 +29,13 @@ class HeldOut(NamedTuple):
 class Refits:
     """Of the `sample` that gave the `solution`, on its knots and with its smoothing parameters."""
 
-    def __init__(self, design: ChartDesign, sample: Sample, solution: Solution) -> None:
+    def __init__(self, design: ChartDesign, sample: Sample, solution: Solution, device: torch.device) -> None:
+        self.device = device
         self.design = design
         self.sample = sample
         self.solution = solution
         self.rows = int(sample.owner.max()) + 1
-        self.likelihood = ChartLikelihood(design, sample)
+        self.likelihood = ChartLikelihood(design, sample, device)
         distance = next_step(self.likelihood, solution.coef, solution.log_lambda, False).distance
         if not solution.messages and distance > max(_LEAST_DISTANCE, _SAME_MAXIMUM * self.likelihood.tolerance):
             raise InputError("Held-out scores need the same rows and weights that the model was fitted to.")
@@ -47,7 +48,7 @@ class Refits:
         sample = self.sample
         is_out = left_out[sample.owner]
         try:
-            others = ChartLikelihood(self.design, sample.take(~is_out))
+            others = ChartLikelihood(self.design, sample.take(~is_out), self.device)
             found = maximise(others, self.solution.coef, self.solution.log_lambda, select=False)
         except InputError as error:
             raise InputError(f"The rows outside {name} cannot be fitted alone. {error}") from error

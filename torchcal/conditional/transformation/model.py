@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy, as_tensor, hold
+from torchcal.arrays import as_numpy, as_tensor, device_for_float64, hold
 from torchcal.chart import Chart
 from torchcal.conditional.folds import deal, group_numbers
 from torchcal.conditional.outcome import read_outcome
@@ -107,12 +107,15 @@ class TransformationModel(Predictions):
             weights: An array or a column's name. A row of weight 2 counts as two rows.
             groups: Likewise, labels that mark related rows, for the check that each basis is large enough.
         """
-        table = Table(frame).detached()
+        table = Table(frame)
+        device = self._follow(*table.tensors, weights)
+        table = table.detached()
         with making_constants():
             recorded = Recorded.read(table, self._outcome, None, is_whole=True)
             recorded.require_order()
             counts = _counts(table, weights)
-            response, design, sample, solution = Choice(self._settings, self._parsed, table, recorded, counts).made()
+            choice = Choice(self._settings, self._parsed, table, recorded, counts, device)
+            response, design, sample, solution = choice.made()
             law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
             complaints = solution.messages or misfits(design, sample, solution, table, group_numbers(table, groups))
             complaints = complaints + smeared_piles(law, response, recorded, counts)
@@ -254,7 +257,7 @@ class TransformationModel(Predictions):
         with making_constants():
             design = ChartDesign.from_record(self.design.record())  # in float64 on the CPU
             sample = self._sample(design, table.detached(), _counts(table, weights))
-            found = score(Refits(design, sample, self._solution))
+            found = score(Refits(design, sample, self._solution, device_for_float64(self.placement)))
         return HeldOut(*(table.in_kind(values.to(self.placement)) for values in found))
 
     def cross_fit(
