@@ -234,6 +234,6 @@ def register():
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     _register_operators()
     torch.Generator = _Generator
-    backend.has_kernels = lambda device_type: True
+    backend.has_kernels = lambda device_type: device_type == "cpu" or hardware.has_float64  # as only CUDA has them
     backend.run = partial(_launch_natively, backend.run)
     machine.needs_scratch = lambda device: device.type != "cpu"

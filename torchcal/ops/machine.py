@@ -19,7 +19,7 @@ is false; its answer then depends on neither the other rows nor the number of th
 """
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -164,7 +164,7 @@ def _launch(code: Code, job: _Job, tape_length: int, like: Tensor) -> Tensor:
     return overflowed
 
 
-_FORMULAS = {
+_FORMULAS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mul_add": lambda a, b: a * b + a,
     "less": lambda a, b: (a < b).to(a),
     "max": torch.maximum,
