@@ -1,5 +1,7 @@
 """The samplers' steps are graphs that the host never waits for, by the pretend device's counts."""
 
+import itertools
+
 import numpy as np
 import pretend_device
 import pyro
@@ -7,7 +9,7 @@ import pyro.distributions as dist
 import pytest
 import simple
 import torch
-from every_problem import X, Y, compare, global_potential, ode, one, small
+from every_problem import X, Y, compare, ode, one, small
 from gpytorch import kernels
 
 import torchcal as tc
@@ -22,13 +24,27 @@ from torchcal.inference.tempered import annealing
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.moves import Moves
 from torchcal.inference.tempered.phases import History
+from torchcal.reactions import Reaction, global_fit, koning_delaroche
 from torchcal.seeds import torch_generator
 
-pytestmark = [pytest.mark.usefixtures("pretend"), pytest.mark.filterwarnings("error::torchcal.TorchcalWarning")]
+pytestmark = [
+    pytest.mark.accelerator,
+    pytest.mark.usefixtures("pretend"),
+    pytest.mark.filterwarnings("error::torchcal.TorchcalWarning"),
+]
 
 
 def gp():
     return one(compare(), tc.terms.kernel(kernels.ScaleKernel(kernels.MaternKernel(2.5))), tc.terms.noise(small("s")))
+
+
+def global_potential():
+    angles = np.deg2rad([20.0, 50, 90])
+    data = []
+    for target, charge, energy in itertools.product([(40, 20), (208, 82)], (0, 1), (14.0, 40.0)):
+        meta = {"reaction": Reaction(target, (1, charge)), "Elab": energy, "k": 0.2 * energy**0.5, "quantity": "dXS/dA"}
+        data.append(tc.Dataset(angles, np.full(3, 0.5), 0.1, label=f"{len(data) // 2:05}", meta=meta))
+    return tc.Problem([global_fit.constraint(data, koning_delaroche.parameters(), global_fit.error_scales())])
 
 
 def hierarchy(x, group, y):

@@ -22,10 +22,10 @@ def moved(problem: Problem, device: str | torch.device | None) -> Iterator[None]
             try:
                 problem.to(there, home.dtype if has_float64(there) else torch.float32)
             except (TypeError, InputError) as error:
-                if has_float64(there) or "float64" not in brief(error):
+                if has_float64(there):
                     raise
                 stack.close()
-                message = f"The fit runs on {home.device}, since {there} has no float64 and the problem needs it."
+                message = f"The fit runs on {home.device}, since it cannot in float32 on {there}. {brief(error)}"
                 warnings.warn(message, SpeedWarning, stacklevel=7)
         yield
 
@@ -34,19 +34,18 @@ def moved(problem: Problem, device: str | torch.device | None) -> Iterator[None]
 def _kept(problem: Problem) -> Iterator[None]:
     """Gives it back its own tensors, as the way back from float32 would not restore their digits."""
     home = problem.probes
-    buffers = [
-        (module, name, buffer)
+    held = [
+        (module, name, tensor, tensor.data)
         for module in problem.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        for named in (module.named_buffers, module.named_parameters)
+        for name, tensor in named(recurse=False, remove_duplicate=False)
     ]
-    weights = [(weight, weight.data) for weight in problem.parameters()]
     try:
         yield
     finally:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-        for weight, value in weights:
-            weight.data = value
+        for module, name, tensor, values in held:
+            tensor.data = values
+            setattr(module, name, tensor)
         problem.to(home)  # for the gradients, and so that what is cached is made again
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import UserData, as_numpy, as_tensor, call_on_data, hold, numeric_or_opaque, refer
 from torchcal.copies import copied, on_copies
+from torchcal.devices import widest
 from torchcal.errors import InputError
 from torchcal.execution import Context, require_arguments, takes
 from torchcal.execution.context import Reader
@@ -152,14 +153,18 @@ class Term(Parametric):
     def forward(self, context: Context, *values: ArrayLike) -> Tensor:
         """v on a `context` such as `comparison.context()`, at the given `values` or else the held ones."""
         context = Context(self.through_coords(context.read), len(context))
-        value_of = dict(zip(self.params, map(as_tensor, self.or_held(values)), strict=True))
-        factors = [as_tensor(on_copies(fn, context, *(value_of[p] for p in params))) for fn, params in self.factors()]
+        value_of = dict(zip(self.params, map(_wide, self.or_held(values)), strict=True))
+        factors = [_wide(on_copies(fn, context, *(value_of[p] for p in params))) for fn, params in self.factors()]
         result = reduce(torch.mul, factors)
         return result.expand(len(context)) if result.ndim == 0 else result
 
     def __repr__(self) -> str:
         on = " on " + ", ".join(target.label or "a data set" for target in self.targets) if self.targets else ""
         return f"{self.name}({', '.join(p.name for p in self.params)}){on}"
+
+
+def _wide(value: object) -> Tensor:
+    return widest(value) if isinstance(value, Tensor) else as_tensor(value)
 
 
 def require_symmetric(matrix: np.ndarray, owner: str) -> None:
