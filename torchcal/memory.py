@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 _ENTRIES_ON_A_CPU = 2**22  # in one array: more would leave the cache
 _ENTRIES_ON_AN_ACCELERATOR = 2**25  # more would not keep it any busier
 _ARRAYS_IN_A_CHUNK = 32  # of about that size, which a gradient and its graphs keep
+_LARGEST_KEPT_BLOCK = 2**25 - 2**16  # bytes
 
 
 def installed_memory() -> int:
@@ -37,6 +38,14 @@ def require_entries(entries: float, subject: str, remedy: str = "") -> None:
 def entries_per_chunk(device: torch.device) -> int:
     """By the kind of device alone, so that what is drawn chunk by chunk is repeatable."""
     return _ENTRIES_ON_A_CPU if device.type == "cpu" else _ENTRIES_ON_AN_ACCELERATOR
+
+
+def keep_freed_arrays() -> None:
+    """Spares each chunk the page faults of its arrays, which cost a dense covariance a fifth of its time.
+
+    glibc hands freed memory back to the system, until it has seen a larger block come and go (see `man mallopt`).
+    """
+    torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

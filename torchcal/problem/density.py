@@ -13,7 +13,7 @@ from torchcal.declarations import Constraint
 from torchcal.execution import Setup
 from torchcal.execution.compiled import Compiled
 from torchcal.internals import Movable
-from torchcal.memory import entries_per_chunk
+from torchcal.memory import entries_per_chunk, keep_freed_arrays
 from torchcal.models import Model
 from torchcal.problem.domain import Domain
 from torchcal.problem.group import Group, grouped
@@ -44,6 +44,7 @@ class Density(Movable):
         self.entries = starts[-1] + self.factored + sum(view.structure.entries_per_row for view in views)
         self.entries += sum(part.work_per_row for part in self.compiled())
         self.moved()
+        keep_freed_arrays()
 
     def compiled(self) -> list[Compiled]:
         return [module for module in self.modules() if isinstance(module, Compiled)]
