@@ -53,4 +53,40 @@ TC_INLINE double logarithm(double x) {
     return x < 0 ? NAN : result;
 }
 
+// The second term makes up for the rounding of 1 + x.
+TC_INLINE double logarithm_of_one_plus(double x) {
+    const double sum = 1 + x;
+    const double lost = (x - (sum - 1)) / sum;
+    return logarithm(sum) + (lost == lost ? lost : 0);
+}
+
+// The last two take one lane at a time.
+
+TC_INLINE double log_gamma(double x) {
+#ifdef __CUDACC__
+    return ::lgamma(x);
+#else
+    int sign;  // which lgamma would write to a variable that all threads share
+    return ::lgamma_r(x, &sign);
+#endif
+}
+
+// By reflection to x > 0, by ψ(x) = ψ(x + 1) − 1/x to x ≥ 10, and there by the asymptotic series.
+TC_INLINE double digamma(double x) {
+    constexpr double pi = 3.141592653589793;
+    double result = 0;
+    if (x < 0) {
+        const double fraction = x - ::floor(x);
+        if (fraction == 0) return NAN;
+        result = -pi / ::tan(pi * fraction);
+        x = 1 - x;
+    }
+    for (; x < 10; x += 1) result -= 1 / x;
+    const double coefficients[] = {1.0 / 12, -691.0 / 32760, 1.0 / 132, -1.0 / 240, 1.0 / 252, -1.0 / 120, 1.0 / 12};
+    const double inverse = 1 / x;
+    double series = 0;
+    for (const double coefficient : coefficients) series = (series + coefficient) * (inverse * inverse);
+    return result + ::log(x) - inverse / 2 - series;
+}
+
 }  // namespace torchcal::machine

@@ -16,9 +16,10 @@ enum class Operation : int32_t {
     copy, add, sub, mul, div, mul_add, mul_sub, scale, scale_add, product, product_add, neg, abs,
     min, max, less, less_equal, equal, where, floor, sqrt, exp, log, log1p, expm1, pow, sin, cos, tanh, erf,
     erfc, atan2, lookup, search, read, write, accumulate, push, pop, jump_if_any, jump_if_none, halt,
+    linear, load, store, lgamma, digamma,
 };
 
-// `target` is a register, but for a write, where it is a stream, and a jump, where it is an instruction.
+// `target` is a register, but for a write or a store, where it is a stream, and a jump, where it is an instruction.
 struct Instruction {
     Operation operation;
     int32_t target, a, b, c;
@@ -116,7 +117,7 @@ class Interpreter {
                 case Operation::log: TC_VECTORS(logarithm(a))
                 case Operation::floor: TC_VECTORS(::floor(a))
                 case Operation::sqrt: TC_VECTORS(::sqrt(a))
-                case Operation::log1p: TC_LANES(::log1p(a))
+                case Operation::log1p: TC_VECTORS(logarithm_of_one_plus(a))
                 case Operation::expm1: TC_LANES(::expm1(a))
                 case Operation::pow: TC_LANES(::pow(a, b))
                 case Operation::sin: TC_LANES(::sin(a))
@@ -125,6 +126,11 @@ class Interpreter {
                 case Operation::erf: TC_LANES(::erf(a))
                 case Operation::erfc: TC_LANES(::erfc(a))
                 case Operation::atan2: TC_LANES(::atan2(a, b))
+                case Operation::lgamma: TC_LANES(log_gamma(a))
+                case Operation::digamma: TC_LANES(digamma(a))
+                case Operation::linear: linear(registers, registers.at(now.target), job.tables + now.a, now.b); break;
+                case Operation::load: load(registers.at(now.target), now.b, now.a); break;
+                case Operation::store: store(now.target, now.b, registers.at(now.a)); break;
                 case Operation::lookup: TC_LANES(entry(job.tables, job.table_length, a))
                 case Operation::search: TC_LANES(search(a, b, c))
                 case Operation::read: TC_LANES(entry(rows[now.b][lane], job.streams[now.b].length, a))
@@ -180,6 +186,29 @@ class Interpreter {
 
     static TC_INLINE void copy(double* to, const double* from) {
         in_vectors(to, from, from, from, [](double a, double, double, int) { return a; });
+    }
+
+    // A term is a factor and the number of a register. The sum stays in the processor's own registers.
+    template <class Registers>
+    static TC_INLINE void linear(const Registers& registers, double* target, const double* terms, int count) {
+        double sum[lanes] = {};
+        for (const double* const end = terms + 2 * count; terms < end; terms += 2) {
+            const double factor = terms[0];
+            const double* const x = registers.at(int64_t(terms[1]));
+            in_vectors(sum, x, x, sum, [factor](double a, double, double c, int) { return a * factor + c; });
+        }
+        copy(target, sum);
+    }
+
+    // Spare lanes keep what they have.
+    TC_INLINE void load(double* target, int stream, int place) const {
+        const bool exists = place < job.streams[stream].length;
+        for (int lane = 0; lane < live; ++lane) target[lane] = exists ? rows[stream][lane][place] : NAN;
+    }
+
+    TC_INLINE void store(int stream, int place, const double* values) const {
+        if (place >= job.streams[stream].length) return;
+        for (int lane = 0; lane < live; ++lane) rows[stream][lane][place] = values[lane];
     }
 
     static TC_INLINE double unless_zero(double test, double value) { return test == 0 ? 0 : value; }

@@ -9,7 +9,8 @@ import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -42,6 +43,16 @@ def is_recording() -> bool:
     return _recording.get()
 
 
+@contextmanager
+def recording() -> Iterator[None]:
+    token = _recording.set(True)
+    try:
+        with exclusive():
+            yield
+    finally:
+        _recording.reset(token)
+
+
 class Record:
     """Calling it replays `fn`, with any backward pass that `fn` makes, on tensors like `inputs`.
 
@@ -49,16 +60,12 @@ class Record:
     """
 
     def __init__(self, fn: Function, inputs: Sequence[Tensor]) -> None:
-        _refuse_readers(fn, inputs)
+        refuse_readers(fn, inputs)
         from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
         inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
-        token = _recording.set(True)
-        try:
-            with exclusive():
-                self.graph = make_fx(lambda *tensors: tuple(fn(*tensors)))(*inputs)
-        finally:
-            _recording.reset(token)
+        with recording():
+            self.graph = make_fx(lambda *tensors: tuple(fn(*tensors)))(*inputs)
         with torch.no_grad():
             self.operations, self.numbers = _simplify(self.graph, [tensor.detach() for tensor in inputs])
         self.replay: Function = self.graph.forward
@@ -76,7 +83,7 @@ class Record:
         self.replay = compiled
 
 
-def _refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
+def refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
     """Watches one call through Python's profiling hook. torch's own modes are off inside an `autograd.Function`."""
     readers = []
 

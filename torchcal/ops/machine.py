@@ -11,6 +11,9 @@ condition is 0 or 1. Most operations put the function of their name into the tar
     search                   how many of the c increasing entries from b of the tables are at most a
     read                     entry a of the row's part of the stream with the number b
     write, accumulate        if c, stores b at, or adds it to, entry a of the stream with the number `target`
+    linear                   the sum of b terms from entry a of the tables, each a factor and a register's number
+    load                     like read, but a is the place itself, and no register
+    store                    puts a at the place b of the stream with the number `target`
     push, pop                move a onto the row's tape, and its last entry into the target
     jump_if_any, _if_none    go on at the instruction `target`, by the condition a in all the rows that run together
 
@@ -32,7 +35,7 @@ OPERATIONS = (
     *("copy", "add", "sub", "mul", "div", "mul_add", "mul_sub", "scale", "scale_add", "product", "product_add"),
     *("neg", "abs", "min", "max", "less", "less_equal", "equal", "where", "floor", "sqrt", "exp", "log", "log1p"),
     *("expm1", "pow", "sin", "cos", "tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate"),
-    *("push", "pop", "jump_if_any", "jump_if_none", "halt"),
+    *("push", "pop", "jump_if_any", "jump_if_none", "halt", "linear", "load", "store", "lgamma", "digamma"),
 )
 Number = TypeVar("Number", bound=int)
 

@@ -1,0 +1,109 @@
+"""A lowered function gives torch's own values and gradients, far from the row that it was made at, or is refused."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from torchcal.execution.lowered import Lowered
+from torchcal.execution.recording import UnrecordableError
+
+GENERATOR = torch.Generator().manual_seed(0)
+ROWS = 3 * torch.randn(41, 12, generator=GENERATOR, dtype=torch.float64)  # packs of every width, and a part of one
+BASIS = torch.randn(300, 12, generator=GENERATOR, dtype=torch.float64).relu()
+GROUP = torch.randint(12, (300,), generator=GENERATOR)
+
+
+def with_gradient(fn):
+    @torch.enable_grad()
+    def both(rows):
+        rows = rows.detach().requires_grad_()
+        values = torch.vmap(fn)(rows).reshape(len(rows), -1)
+        weights = torch.linspace(0.5, 2, values.shape[1], dtype=torch.float64)
+        return values.detach(), *torch.autograd.grad((values * weights).sum(), rows)
+
+    return both
+
+
+def written_in_place(x):
+    y = x.reshape(3, 4).T * 1
+    y[1:3] += x[:3].exp()
+    y[:, 0] = 2.0
+    y[torch.tensor([3, 0])] = x[6:].view(2, 3)
+    return y.neg_()
+
+
+def gaussian(x):
+    root = x[:9].view(3, 3)
+    factor, failure = torch.linalg.cholesky_ex(root @ root.T + torch.eye(3))
+    white = torch.linalg.solve_triangular(factor, x[9:, None], upper=False)
+    return white.square().sum() + factor.diagonal().log().sum() + failure
+
+
+FUNCTIONS = {
+    "arithmetic": lambda x: (2 - x) * x.flip(0) / (1 + x[0] ** 2) - 3 / x + torch.addcmul(x, x, x.roll(1), value=2),
+    "powers": lambda x: torch.stack([x**3, x**-2, x.abs() ** 0.5, x.abs() ** 1.3, 2**x, x.abs() ** x[0], x**0]),
+    "elementary": lambda x: torch.stack([x.sin(), x.tan(), x.tanh(), x.sinh(), x.cosh(), x.atan(), x.expm1(), x.erf()]),
+    "logarithms": lambda x: torch.stack(
+        [x.log(), x.log1p(), (1e-12 * x).log1p(), x.log10(), x.rsqrt(), x.xlogy(x + 1)]
+    ),
+    "gamma": lambda x: torch.stack([x.lgamma(), (1e3 * x.abs()).lgamma()]),
+    "links": lambda x: torch.stack([x.sigmoid(), functional.softplus(9 * x), functional.logsigmoid(x), x.softmax(0)]),
+    "bernoulli": lambda x: torch.distributions.Bernoulli(logits=9 * x, validate_args=False).log_prob(BASIS[0].sign()),
+    "choices": lambda x: torch.where((x > 1) | ~(x >= x[0]) & x.isfinite(), x.clamp(-2, None), x.minimum(x[1]).relu()),
+    "counts": lambda x: x * (x > 0).sum() + (x < 1).any() + x.floor().bool().all() + ((x > 0) + (x > 1)),
+    "reductions": lambda x: torch.stack([x.mean(), x.amax(), x.logsumexp(0), x.view(3, 4).amin(0).sum(), x.var()]),
+    "extremes": lambda x: x[:3] * x.detach().view(3, 4).max(1).indices - x.detach().min(),
+    "running": lambda x: torch.cat([x[:11].cumsum(0), x.view(2, 6).cumsum(0).flatten()]),
+    "products": lambda x: torch.cat([BASIS @ x, (x.view(3, 4) @ x.view(4, 3)).flatten(), (x @ x)[None]]),
+    "groups": lambda x: (x[GROUP] - BASIS[:, 0]).square().sum() + x.gather(0, GROUP[:20]).exp().sum(),
+    "padding": lambda x: functional.pad(x.view(3, 4).tril(), (1, 2), value=0.5),
+    "in place": written_in_place,
+    "gaussian": gaussian,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_and_gradients_are_torchs(name):
+    both = with_gradient(FUNCTIONS[name])
+    lowered = Lowered(both, [torch.linspace(0.1, 0.9, 12, dtype=torch.float64)[None]])
+    torch.testing.assert_close(lowered(ROWS), list(both(ROWS)), rtol=1e-9, atol=1e-11, equal_nan=True)
+    torch.testing.assert_close(lowered(ROWS[5:6]), [x[5:6] for x in lowered(ROWS)], rtol=0, atol=0, equal_nan=True)
+
+
+def test_what_is_not_finite_stays_so():
+    def edges(x):
+        return [torch.cat([0 * x, x - x, x.log1p(), x.clamp(-math.inf, 1), x.digamma(), (x + 1).logsumexp(1, True)], 1)]
+
+    rows = torch.tensor([math.nan, math.inf, -math.inf, 0, -1, -2.5, 1e308], dtype=torch.float64)[:, None]
+    torch.testing.assert_close(Lowered(edges, [ROWS[:1, :1]])(rows), edges(rows), equal_nan=True)
+
+
+def test_an_input_may_serve_all_rows_or_have_one_for_each():
+    lowered = Lowered(lambda x, each, shared: [each[:, None] * x + shared], [ROWS[:1], ROWS[:1, 0], ROWS[1]])
+    torch.testing.assert_close(lowered(ROWS, ROWS[:, 3], ROWS[7]), [ROWS[:, 3:4] * ROWS + ROWS[7]])
+
+
+def test_what_is_only_broadcast_is_computed_once():
+    lowered = Lowered(lambda x: [(x.expand(-1, 1000) + 1).log().sum(1)], [ROWS[:1, :1]])
+    assert len(lowered.code.instructions) < 10
+
+
+COUNTER = torch.zeros(())
+REFUSED = {
+    "local_scalar_dense": lambda x: x if x[0, 0] > 0 else -x,
+    "out of torch": lambda x: x * x.numpy().max(),
+    "indexes by values": lambda x: x[x > 0].sum()[None],
+    "on integers": lambda x: x.long() * x,
+    "random": lambda x: x + torch.rand(()),
+    "outlives": lambda x: x + COUNTER.add_(1),
+    "sort": lambda x: x.sort().values,
+    "too large": lambda x: (x[0, 0] * torch.ones(2000, 1) + torch.arange(2000)).sum()[None],
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_it_gives_way(reason):
+    with pytest.raises(UnrecordableError, match=reason):
+        Lowered(lambda x: [REFUSED[reason](x)], [ROWS[:1]])
