@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torchcal.inference.advice import most_telling
+from torchcal.inference.mixing import rhat_and_ess, suspects
 
 RHAT_LIMIT = 1.01
 DIVERGENT_SHARE = 0.002
 LOG_Z_ERROR = 0.05
 
 
-_SUSPECTS = 12  # columns that are judged first, since judging one takes milliseconds
-_NUMBERS_AT_ONCE = 2**22
+_SUSPECTS = 48  # columns that are judged first, if there are many more
 
 
 class Mixing(NamedTuple):
@@ -26,7 +26,7 @@ class Mixing(NamedTuple):
 
     @classmethod
     def of(cls, chains: np.ndarray) -> "Mixing":
-        return cls(diagnostic("rhat", chains), diagnostic("ess", chains))
+        return cls(*rhat_and_ess(chains))
 
     def shortfall(self, ess: float) -> float:
         """By what factor well-mixed chains must grow to meet the targets; at most 1 once they do."""
@@ -57,22 +57,12 @@ def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:
 
 def review(chains: np.ndarray, ess: float) -> tuple[float, Mixing | None]:
     """The shortfall. The mixing of all columns is worked out only if the likeliest to fail do not."""
-    if chains.shape[2] > 2 * _SUSPECTS and (factor := Mixing.of(chains[..., _suspects(chains)]).shortfall(ess)) > 1:
-        return factor, None
+    if chains.shape[2] > 4 * _SUSPECTS:
+        factor = Mixing.of(chains[..., suspects(chains, _SUSPECTS)]).shortfall(ess)
+        if factor > 1:
+            return factor, None
     mixing = Mixing.of(chains)
     return mixing.shortfall(ess), mixing
-
-
-def _suspects(chains: np.ndarray) -> np.ndarray:
-    """The columns whose means over stretches of a chain vary most, in value or in distance from the middle."""
-    count, length, _ = chains.shape
-    stretch = max(1, length // max(2, 256 // count))
-    slowness = []
-    for part in np.array_split(chains[:, : length - length % stretch], 1 + chains.size // _NUMBERS_AT_ONCE, axis=2):
-        both = np.stack([part, np.abs(part - part.mean((0, 1)))]).reshape(2, -1, stretch, part.shape[2])
-        with np.errstate(all="ignore"):
-            slowness.append(np.nan_to_num(both.mean(2).var(1) / both.var((1, 2)), nan=1))
-    return np.unique(np.concatenate(slowness, 1).argsort(1)[:, -_SUSPECTS // 2 :])
 
 
 def complaints(run: Run, names: Sequence[str], ess: float) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from torchcal.inference.convergence import diagnostic
+from torchcal.inference.mixing import rhat_and_ess
 from torchcal.io import Savable
 from torchcal.io.results import UNSAVED
 from torchcal.io.savable import Record
@@ -121,7 +122,7 @@ class Posterior(Draws, Judged, Savable):
         sampled = sum(prod(shape) for name, shape in self.shapes.items() if name not in self.derived)
         chains = self.chains[..., :sampled]
         varies = np.ptp(chains, axis=(0, 1)) > 0
-        return float(diagnostic("ess", chains if varies.all() else chains[..., varies]).min()) if varies.any() else 0.0
+        return float(rhat_and_ess(chains)[1][varies].min()) if varies.any() else 0.0
 
     def summary(self) -> str:
         """The verdict, and a table with each parameter to the precision that its width warrants."""

@@ -126,13 +126,13 @@ class Ensemble:
             yield Warming(self.tuned(), stage)
 
     def _metric(self, points: State) -> Metric:
-        return (
-            low_rank(points.z, points.gradient) if self.has_low_rank else Dense(dense_root(points.z, points.gradient))
-        )
+        if self.has_low_rank:
+            return low_rank(points.z, points.gradient).quickest()
+        return Dense(dense_root(points.z, points.gradient))
 
     def _adapted_metric(self, points: State, settled: bool) -> Metric:
         """Few chains cannot span many dimensions. They borrow the curvature from points around the best one."""
-        if isinstance(self.metric, LowRank) or spans(*points.z.shape):
+        if self.has_low_rank or not isinstance(self.metric, Dense) or spans(*points.z.shape):
             return self._metric(points)
         best = self.state.z[self.state.log_density().argmax()]
         around = self.target(best + torch.cat([self.metric.root.mT, -self.metric.root.mT]))

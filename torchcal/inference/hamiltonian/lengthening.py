@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +27,9 @@ _LEAST_EXTENSION = 0.1
 _USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
 
 # While too many moves diverge, the draws are dropped and the step is shortened.
-_SHORTENING = 0.6
-_MOST_SHORTENINGS = 4
+_DIVERGENCE_POWER = 3.5  # of the step, to which their share is roughly in proportion
+_SHORTENINGS = (0.45, 0.7)  # the strongest and the mildest
+_MOST_SHORTENINGS = 3
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,19 @@ class Drawn:
     def length(self) -> int:
         return sum(part.shape[1] for part in self.theta)
 
+    def extended(self, batch: "Batch") -> "Drawn":
+        theta = (*self.theta, batch.theta)
+        return replace(self, positions=batch.positions, theta=theta, diverging=(*self.diverging, batch.diverging))
+
     def diverges(self, is_complete: bool) -> bool:
         """Whether too many moves diverged or, before the chains are complete, whether clearly too many will."""
         allowed = DIVERGENT_SHARE * sum(part.size for part in self.diverging)
         return sum(part.sum() for part in self.diverging) > allowed + (0 if is_complete else 2 + 2 * allowed**0.5)
+
+    def shortening(self) -> float:
+        """The factor on the step that should leave half of the divergences that are allowed."""
+        share = np.concatenate(self.diverging, 1).mean()
+        return float(np.clip((DIVERGENT_SHARE / 2 / share) ** (1 / _DIVERGENCE_POWER), *_SHORTENINGS))
 
 
 class Batch(NamedTuple):
@@ -102,18 +112,17 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
         is_complete = False
         if length >= goal or (length >= _SHORTEST_JUDGED and is_spent):
-            theta = np.concatenate(drawn.theta, 1)
-            factor, mixing = review(theta, request.ess)
+            drawn = replace(drawn, theta=(np.concatenate(drawn.theta, 1),))  # the parts are set free
+            factor, mixing = review(drawn.theta[0], request.ess)
             # Chains in separate modes never agree.
             is_hopeless = length >= longest / 5 and length * factor > 2 * longest
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_complete)):
-                return Run(theta, np.concatenate(drawn.diverging, 1), mixing=mixing)
-            del theta
+                return Run(drawn.theta[0], np.concatenate(drawn.diverging, 1), mixing=mixing)
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
         if may_shorten and drawn.diverges(is_complete):
-            ensemble.step *= _SHORTENING
+            ensemble.step *= drawn.shortening()
             first_goal = _first_goal(request.ess, chains)
             drawn = Drawn(ensemble.tuned(), drawn.positions, first_goal, shortenings=drawn.shortenings + 1)
             continue
@@ -121,9 +130,7 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
             ensemble.expect(foreseen - length)
         request.bar.total = goal if drawn.positions is None else goal * chains
         batch = draw(min(goal - length, _DRAWS_AT_ONCE), drawn.positions)
-        theta_parts = (*drawn.theta, batch.theta)
-        diverging = (*drawn.diverging, batch.diverging)
-        drawn = Drawn(ensemble.tuned(), batch.positions, goal, theta_parts, diverging, drawn.shortenings)
+        drawn = replace(drawn.extended(batch), tuned=ensemble.tuned(), goal=goal)
 
 
 def _from_version_1(drawn: Attributes, ensemble: Attributes, walkers: Attributes | None = None) -> Drawn:

@@ -14,6 +14,7 @@ _LEAST_STRETCH = 1.3  # of a direction's width over its diagonal one, or the rev
 _MOST_DIRECTIONS = 192
 _MOST_POINTS = 512  # for a low-rank metric, whose cost is their cube
 _RIDGE = 1e-5
+_ENTRIES_FOR_FREE = 10_000  # of a dense root, in the time of the further calls that a low-rank one makes
 
 
 class Dense(NamedTuple):
@@ -50,6 +51,13 @@ class LowRank(NamedTuple):
 
     def whiten(self, z: Tensor) -> Tensor:
         return self._stretched(z / self.scale, 1 / self.stretch)
+
+    def quickest(self) -> "Metric":
+        """The same metric, in the form that is cheaper to multiply by."""
+        ndim, rank = self.directions.shape
+        if ndim**2 > 2 * ndim * rank + _ENTRIES_FOR_FREE:
+            return self
+        return Dense(self.push(torch.eye(ndim, dtype=self.scale.dtype, device=self.scale.device)).mT.contiguous())
 
 
 Metric: TypeAlias = Dense | LowRank

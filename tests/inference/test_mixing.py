@@ -1,0 +1,34 @@
+"""The diagnostics of many columns at once are ArviZ's."""
+
+import numpy as np
+import pytest
+from scipy import signal
+
+from torchcal.inference.convergence import diagnostic
+from torchcal.inference.mixing import rhat_and_ess, suspects
+
+
+def autoregressions(shape, memories):
+    noise = np.random.default_rng(0).normal(size=(len(memories), *shape))
+    return np.stack([signal.lfilter([1], [1, -memory], own) for memory, own in zip(memories, noise, strict=True)], -1)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (4, 9), (8, 30), (5, 1001), (32, 600)])
+def test_rhat_and_ess_are_arvizs(shape):
+    chains = autoregressions(shape, np.linspace(-0.95, 1, 14))
+    chains[..., 1] = chains[..., 1].round()  # ties, as rejected moves make
+    chains[0, :, 2] *= 3
+    chains[0, :, 3] += 3
+    chains[..., 4] = 7
+    chains[1, 0, 5] = np.nan
+    rhat, ess = rhat_and_ess(chains)
+    np.testing.assert_allclose(ess, diagnostic("ess", chains), rtol=1e-9)
+    varying = np.arange(14) != 4  # where R-hat is rounding over rounding
+    np.testing.assert_allclose(rhat[varying], diagnostic("rhat", chains)[varying], rtol=1e-9)
+
+
+def test_the_suspects_include_a_slow_column_a_shifted_one_and_a_wide_one():
+    chains = autoregressions((8, 400), np.where(np.arange(300) == 17, 0.7, 0))
+    chains[0, :, 99] += 0.5
+    chains[0, :, 250] *= 1.5
+    assert {17, 99, 250} <= set(suspects(chains, 12))
