@@ -128,3 +128,34 @@ def test_the_verdict_scores_the_draws_again_without_the_record():
     assert _rescored(target, theta, np.random.default_rng(0)) == []
     gain[0] = 1.001
     assert "no longer gives" in _rescored(target, theta, np.random.default_rng(0))[0]
+
+
+def counted(fn):
+    calls = []
+    return problem(comparison(model=tc.Model(lambda x, m: calls.append(None) or fn(x, m), [normal("m")]))), calls
+
+
+@pytest.mark.parametrize("method", ["hmc", "tempered"])
+def test_a_run_stops_calling_a_function_that_is_lowered(method):
+    p, calls = counted(lambda x, m: m * x)
+    calls.clear()
+    posterior = tc.sample(p, method, seed=0, ess=1000, chains=8)
+    assert len(calls) < 60 and posterior.evaluations > 500 * 8
+    precision = (X**2 / Y_ERR**2).sum() + 1 / 5**2
+    assert abs(posterior["m"].mean() - (X * Y / Y_ERR**2).sum() / precision) < 4.5 / (1000 * precision) ** 0.5
+
+
+def test_an_operator_that_cannot_be_lowered_leaves_the_other_rungs():
+    target = Target(counted(lambda x, m: (m * x).sort().values)[0])
+    target.expect(target.draw(8, 0), 5000)
+    assert "sort" in target.ladder.lowerings[Wanted.GRADIENT].obstacle and target.ladder.recorded()
+
+
+def test_a_function_that_changes_after_it_was_lowered_fails_the_verdict():
+    gain = [1.0]
+    target = Target(counted(lambda x, m: gain[0] * m * x)[0])
+    target.expect(target.draw(8, 0), 100)
+    theta = torch.linspace(1.9, 2.1, 50, dtype=torch.float64)[:, None]
+    assert _rescored(target, theta, np.random.default_rng(0)) == []
+    gain[0] = 1.001
+    assert "no longer gives" in _rescored(target, theta, np.random.default_rng(0))[0]

@@ -101,7 +101,7 @@ def test_a_checkpoint_is_finished(name, version, tmp_path):
 
 def test_a_checkpoint_is_not_begun_again(version, tmp_path):
     calls = []
-    problem = samples.line(lambda x, m: calls.append(None) or m * x)
+    problem = samples.line(tc.batched(lambda x, m: calls.append(m.tolist()) or m[:, None] * x))  # so never recorded
     calls.clear()
     tc.sample(problem, seed=7, **samples.SETTINGS)
     afresh = len(calls)

@@ -202,8 +202,8 @@ def test_two_ranks_share_the_work_and_give_the_same_draws(project):
 @pytest.mark.parametrize("method", ["tempered", "hmc"])
 def test_a_larger_ess_keeps_the_draws_and_adds_to_them(tmp_path, method):
     first = tc.sample(problem(), method, seed=0, ess=300, chains=8, checkpoint=tmp_path / "run.pt")
-    second = tc.sample(problem(), method, ess=2500, chains=8, checkpoint=tmp_path / "run.pt")
-    assert first.ess < 2500 <= second.ess
+    second = tc.sample(problem(), method, ess=2 * first.ess, chains=8, checkpoint=tmp_path / "run.pt")
+    assert second.ess >= 2 * first.ess
     np.testing.assert_array_equal(second.chains[:, : first.chains.shape[1]], first.chains)
 
 

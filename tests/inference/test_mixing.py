@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import signal
 
+from torchcal.inference.agreement import excursion_shortfall
 from torchcal.inference.convergence import diagnostic
 from torchcal.inference.mixing import rhat_and_ess, suspects
 
@@ -32,3 +33,13 @@ def test_the_suspects_include_a_slow_column_a_shifted_one_and_a_wide_one():
     chains[0, :, 99] += 0.5
     chains[0, :, 250] *= 1.5
     assert {17, 99, 250} <= set(suspects(chains, 12))
+
+
+def test_one_excursion_to_a_small_mode_leaves_a_width_unknown_and_a_heavy_tail_does_not():
+    chains = autoregressions((64, 301), [0, 0, 0])
+    chains[..., 0] /= chains[..., 1]
+    assert excursion_shortfall(chains, 4000)[0] <= 1
+    chains[5, 30:75, 2] -= 12  # which widens it by 15%, and which ranks barely see
+    assert rhat_and_ess(chains)[0].max() < 1.01
+    shortfall, column = excursion_shortfall(chains, 4000)
+    assert shortfall > 10 and column == 2

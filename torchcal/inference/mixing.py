@@ -45,6 +45,12 @@ def suspects(chains: np.ndarray, count: int) -> np.ndarray:
     return np.unique(np.concatenate(measures, 1).argsort(1)[:, -(count // 3) :])
 
 
+def kurtosis_of(chains: np.ndarray) -> np.ndarray:
+    squares = (np.square(halves - halves.mean((1, 2), keepdims=True)) for halves in _halves(chains))
+    with np.errstate(all="ignore"):
+        return np.concatenate([np.square(x).mean((1, 2)) / x.mean((1, 2)) ** 2 for x in squares])
+
+
 def _halves(chains: np.ndarray) -> Iterator[np.ndarray]:
     """Copies of some columns at a time, as (column, half of a chain, draw)."""
     count, length, columns = chains.shape

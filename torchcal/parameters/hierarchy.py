@@ -46,6 +46,7 @@ class Hierarchy(nn.Module):
         self.centrable = np.repeat(flags, self.sizes)
         # For each column of z, one of θ that it moves.
         self.moved = joined([self.plain_columns, *(np.resize(v.columns, v.block.placement.size) for v in levels)])
+        self.has_bounded_levels = any(np.isfinite([v.block.lower, v.block.upper]).any() for v in levels)
         hold(self, lower=extent.lower, upper=extent.upper)
 
     def forward(self, z: Tensor, centring: Centring | None = None) -> tuple[Tensor, Tensor]:
@@ -57,7 +58,9 @@ class Hierarchy(nn.Module):
             values, more = block.place(part, given(known), Centring(*own))
             known = torch.cat([known, values], 1)
             log_jacobian = log_jacobian + more
-        theta = self.restore(known).clamp(self.lower, self.upper)  # rounding can overstep by an ulp
+        theta = self.restore(known)
+        if self.has_bounded_levels:  # rounding can overstep by an ulp
+            theta = theta.clamp(self.lower, self.upper)
         return theta.reshape(*z.shape[:-1], len(self.lower)), log_jacobian.reshape(z.shape[:-1])
 
     def frames(self, theta: Tensor) -> Frames:

@@ -17,6 +17,7 @@ from torchcal.parameters.bijection import Extent
 from torchcal.parameters.centring import Centring
 from torchcal.parameters.joint import as_like
 from torchcal.parameters.placement import Placement
+from torchcal.parameters.shortcuts import compact, normal_total
 from torchcal.parameters.supports import converted, edges, innermost, is_interval, onto, plain_support, tensors_in
 from torchcal.rows import loop_advice, over_rows, randomly
 from torchcal.seeds import seeded
@@ -131,7 +132,8 @@ class Structured(nn.Module):
     def forward(self, values: Tensor, given: Tensor) -> Tensor:
         def log_prob(distribution: Distribution, value: Tensor) -> Tensor:
             value = value.reshape(self.shape)
-            density = distribution.log_prob(value).sum()
+            if (density := normal_total(distribution, value)) is None:
+                density = compact(distribution).log_prob(value).sum()
             if not self.has_moving_edges:
                 return density
             lower, upper = edges(plain_support(distribution))

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchcal.execution.lowered.assembly import assemble
 from torchcal.execution.lowered.shadows import Shadows
 from torchcal.execution.recording import Function, UnrecordableError, recording, refuse_readers
 from torchcal.modes import making_constants
-from torchcal.ops import machine
+from torchcal.ops import backend, machine
 
 # Seconds on an ordinary core. They only weigh one cost against another.
 _LANES = 8
@@ -36,6 +35,8 @@ class Lowered:
     """
 
     def __init__(self, fn: Function, inputs: Sequence[Tensor]) -> None:
+        if not backend.has_kernels("cpu"):
+            raise UnrecordableError("there is no native machine")
         refuse_readers(fn, inputs)
         inputs = [tensor.detach().clone() for tensor in inputs]
         shadows = Shadows()

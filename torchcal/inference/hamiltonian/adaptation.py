@@ -198,6 +198,8 @@ class Ensemble:
         steps = []
         paths = []
         criterion = PathCriterion(self.metric, variance)
+        # A path that is too short soon grows, but past half a turn the criterion is mostly noise.
+        self.path = min(self.path, max(self.path / 2, _FIRST_PATH))
         for i in range(length):
             start = self.state.z
             move, duration = self.advance()

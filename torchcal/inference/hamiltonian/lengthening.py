@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal.inference.agreement import excursion_shortfall
 from torchcal.inference.checkpoint import Attributes
 from torchcal.inference.convergence import DIVERGENT_SHARE, Run, review
 from torchcal.inference.hamiltonian.adaptation import KINDS, Ensemble, Tuned, Warming
@@ -25,6 +26,7 @@ _LONGEST = 2000  # or, if that is more, `_MOST_GROWTH` times what independent dr
 _MOST_GROWTH = 20
 _MARGIN = 1.05  # on the estimated shortfall, so that one more round is usually the last
 _LEAST_EXTENSION = 0.1
+_REPORTED_SHORTFALL = 1.5  # in the draws that a width needs
 _USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
 
 # While too many moves diverge, the draws are dropped and the step is shortened.
@@ -115,11 +117,14 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         if length >= goal or (length >= _SHORTEST_JUDGED and is_spent):
             drawn = replace(drawn, theta=(np.concatenate(drawn.theta, 1),))  # the parts are set free
             factor, mixing = review(drawn.theta[0], request.ess)
+            unsettled, column = excursion_shortfall(drawn.theta[0], request.ess) if factor <= 1 else (0, 0)
+            factor = max(factor, unsettled)
             # Chains in separate modes never agree.
             is_hopeless = length >= longest / 5 and length * factor > 2 * longest
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_complete)):
-                return Run(drawn.theta[0], np.concatenate(drawn.diverging, 1), mixing=mixing)
+                complaints = [_too_rare(ensemble.target.names[column])] if unsettled > _REPORTED_SHORTFALL else []
+                return Run(drawn.theta[0], np.concatenate(drawn.diverging, 1), complaints=complaints, mixing=mixing)
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
         if may_shorten and drawn.diverges(is_complete):
@@ -132,6 +137,13 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         request.bar.total = goal if drawn.positions is None else goal * chains
         batch = draw(min(goal - length, _DRAWS_AT_ONCE), drawn.positions)
         drawn = replace(drawn.extended(batch), tuned=ensemble.tuned(), goal=goal)
+
+
+def _too_rare(name: str) -> str:
+    return (
+        f"A small distant mode sets the width of {name}, and was visited too rarely to know its share. "
+        'Use method="tempered", or fit each mode within bounds.'
+    )
 
 
 def _from_version_1(drawn: Attributes, ensemble: Attributes, walkers: Attributes | None = None) -> Drawn:

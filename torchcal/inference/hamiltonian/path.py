@@ -9,7 +9,7 @@ from torchcal.inference.hamiltonian.metric import Metric
 from torchcal.inference.hamiltonian.transition import Transition
 
 _MEMORY = 10  # transitions
-_SLOW_JUMP = 1.4  # in variances. An independent draw jumps by 2.
+_SLOW_JUMP = 1.6  # in variances. An independent draw jumps by 2.
 _STEEPEST = 2.0
 
 
@@ -32,7 +32,9 @@ class PathCriterion:
         jumps, jump_slopes = self._jumps(start, move, duration)
         slowest = int(self.usual_jumps.argmin())  # by earlier moves, since this one's noise would bias its slope
         self.usual_jumps = self.usual_jumps.lerp(jumps, rate)
-        if self.count > 2 and 0 < (usual := float(self.usual_jumps[slowest])) < _SLOW_JUMP:
+        if self.count > 2 and 0 < (usual := float(self.usual_jumps[slowest])) < _SLOW_JUMP / self._chance_shortfall(
+            *start.shape
+        ):
             # A mean squared jump of J variances gives J / (4 − J) effective draws, at a cost in proportion to the path.
             slope = float(4 / (4 - usual) * jump_slopes[slowest] - jumps[slowest]) / usual
         else:
@@ -41,6 +43,11 @@ class PathCriterion:
         # No derivative shows that a longer path more often ends beyond a wall.
         slope += 2 * math.log1p(-0.99 * float(move.is_blocked.float().mean()))
         return min(max(slope, -_STEEPEST), _STEEPEST)
+
+    def _chance_shortfall(self, chains: int, ndim: int) -> float:
+        """The factor by which noise alone lowers the least of so many estimated jumps, or all would seem to lag."""
+        noise = 2 / math.sqrt(chains * min(self.count, 2 * _MEMORY))
+        return math.exp(noise * math.sqrt(2 * math.log(ndim)))
 
     def _radial_change(self, start: Tensor, move: Transition, duration: float) -> list[float]:
         """The squared change in |z − mean|², and its derivative in log path (Hoffman, Radul and Sountsov, 2021)."""

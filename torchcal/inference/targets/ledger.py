@@ -18,3 +18,4 @@ class Ledger:
     last_failure: Tensor | None = None  # its z, if there was one
     centring: Centring | None = None
     rungs: tuple[tuple[int, int, int], ...] = ()  # for each kind of batch: its rows, what it wants, and its rung
+    calls: int = 0  # of the density, with any number of rows

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchcal.devices import Pace, going_at, pace
 from torchcal.errors import brief
 from torchcal.execution.graphs import go_without
+from torchcal.execution.lowered import Lowered
 from torchcal.execution.recording import Function, Record, UnrecordableError
 from torchcal.memory import is_out_of_memory
 
@@ -22,6 +23,7 @@ _SECONDS_TO_COMPILE_AN_OPERATION = 0.03
 _SAVED_ON_AN_OPERATION = 3.5e-6  # by compiling, in seconds
 _SAVED_ON_A_NUMBER = 1.0e-9
 _MOST_COMPILED_OPERATIONS = 3000  # past which the compiler's time grows faster than their number
+_NUDGE = 1e-6  # of the row at which a function is lowered, so that no row of the check is that one
 _TOLERANCE = 1e-6  # in float64, relative to the largest entry
 
 
@@ -95,19 +97,58 @@ class Climb:
         return self.fn(*inputs)
 
     def agrees(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether the record gives what the function does, in the rows where that is finite."""
-        found_prior, found_likelihood, *found_gradient = self(*inputs)
-        log_prior, log_likelihood, *gradient = self.fn(*inputs)
-        found = found_prior + found_likelihood
-        expected = log_prior + log_likelihood
-        is_finite = expected.isfinite()
-        tolerance = _TOLERANCE if expected.dtype == torch.float64 else _TOLERANCE**0.5
-        if gradient:
-            ours, theirs = (rows[is_finite].nan_to_num(0, 0, 0) for rows in (*found_gradient, *gradient))
-            if not ((ours - theirs).norm(dim=1) <= 100 * tolerance * theirs.norm(dim=1)).all():
-                return False
-        is_close = torch.allclose(found[is_finite], expected[is_finite], tolerance / 100, 100 * tolerance)
-        return is_close and torch.equal(found.isfinite(), is_finite)
+        return _agree(self(*inputs), self.fn(*inputs))
+
+
+class Lowering:
+    """The rung that most runs on the CPU end on. It takes the place of the others, for any number of rows."""
+
+    def __init__(self, fn: Function, wanted: Wanted) -> None:
+        self.fn = fn
+        self.inputs_with_rows = 2 if wanted is Wanted.TEMPERED_GRADIENT else 1
+        self.program: Lowered | None = None
+        self.obstacle = ""
+
+    def serves(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether it is the fastest way for so many rows. The first call lowers the function."""
+        if self.program is None and not self.obstacle:
+            self._lower(inputs)
+        return self.program is not None and self.program.beats_a_record(len(inputs[0]))
+
+    def _lower(self, inputs: Sequence[Tensor]) -> None:
+        """Near the best of these rows, and checked at all of them."""
+        expected = self.fn(*inputs)
+        levels = (expected[0] + expected[1]).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        if not levels.isfinite().any():  # which would check nothing
+            return
+        best = levels.argmax(0, keepdim=True)
+        z, *others = (x[best] if i < self.inputs_with_rows else x for i, x in enumerate(inputs))
+        try:
+            program = Lowered(self.fn, [z * (1 - _NUDGE), *others])
+            if not _agree(program(*inputs), expected):
+                raise ArithmeticError("it gave other values than the function")
+            self.program = program
+        except Exception as error:  # being unable to speed a function up is no reason to refuse it
+            self.obstacle = brief(error)
+
+    def agrees(self, inputs: Sequence[Tensor]) -> bool:
+        return self.program is None or _agree(self.program(*inputs), self.fn(*inputs))
+
+
+def _agree(results: Sequence[Tensor], true_results: Sequence[Tensor]) -> bool:
+    """Whether a rung gave what the function does, in the rows where that is finite."""
+    found_prior, found_likelihood, *found_gradient = results
+    log_prior, log_likelihood, *gradient = true_results
+    found = found_prior + found_likelihood
+    expected = log_prior + log_likelihood
+    is_finite = expected.isfinite()
+    tolerance = _TOLERANCE if expected.dtype == torch.float64 else _TOLERANCE**0.5
+    if gradient:
+        ours, theirs = (rows[is_finite].nan_to_num(0, 0, 0) for rows in (*found_gradient, *gradient))
+        if not ((ours - theirs).norm(dim=1) <= 100 * tolerance * theirs.norm(dim=1)).all():
+            return False
+    is_close = torch.allclose(found[is_finite], expected[is_finite], tolerance / 100, 100 * tolerance)
+    return is_close and torch.equal(found.isfinite(), is_finite)
 
 
 class Ladder:
@@ -119,12 +160,20 @@ class Ladder:
         self.ceiling = ceiling
         self.obstacle = ""  # why the ceiling is lower than it was
         self.climbs: dict[Batch, Climb] = {}
+        self.lowerings = {wanted: Lowering(function_for(wanted), wanted) for wanted in Wanted}
         self.replacements = 0  # of one record by another, which a graph of the first does not follow
 
     def of(self, batch: Batch) -> Climb:
         if batch not in self.climbs:
             self.climbs[batch] = Climb(self.function_for(batch.wanted), self.overhead)
         return self.climbs[batch]
+
+    def lowered(self, batch: Batch, inputs: Sequence[Tensor]) -> Lowered | None:
+        """If the function can be lowered, and is fastest so."""
+        z = inputs[0]
+        lowering = self.lowerings[batch.wanted]
+        is_possible = self.ceiling > Rung.EAGER and batch.rows and z.is_cpu and z.dtype == torch.float64
+        return lowering.program if is_possible and lowering.serves(inputs) else None
 
     def climb(self, batch: Batch, rung: Rung, inputs: Sequence[Tensor]) -> None:
         """As far as works."""

@@ -33,8 +33,10 @@ from torchcal.seeds import Seed
 
 _MOST_INITS = 64
 _MOST_EXAMINED = 256  # valid draws from the prior, for one whose covariance is regular
+_CALLS_BEFORE_LOWERING = 24  # which takes about as long as these did
 _RESCORED_BATCHES = 8
 _MOST_RESCORED = 512  # rows, unless one batch has more
+_RESCORED_IF_LOWERED = 128  # rows
 
 # One θ, rows of them, or a value for each parameter or its name.
 Init: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Mapping[Parameter, ArrayLike]
@@ -183,14 +185,16 @@ class Target(Density):
     def evaluate(self, z: Tensor, beta: Tensor | float = 1.0, gradient: bool = False) -> State:
         """Whatever the budget, and with any NaN left in."""
         self.evaluations += len(z)
+        self.ledger.calls += z.is_cpu
         z = z.detach()
 
         def of_chunk(chunk: slice) -> State:
             batch, inputs = self._batch(z, beta, gradient, chunk)
             if pace() is Pace.AHEAD:  # the eager code would wait
                 self.ladder.climb(batch, Rung.RECORDED, inputs)
-            values = self.ladder.of(batch)(*inputs)
-            return State(inputs[0], *values) if gradient else State(inputs[0], *values, torch.zeros_like(inputs[0]))
+            lowered = self.ladder.lowered(batch, inputs) if self.ledger.calls > _CALLS_BEFORE_LOWERING else None
+            log_prior, log_likelihood, *slope = (lowered or self.ladder.of(batch))(*inputs)
+            return State(inputs[0], log_prior, log_likelihood, slope[0] if gradient else torch.zeros_like(inputs[0]))
 
         states = self.chunks.map(of_chunk, len(z))
         return states[0] if len(states) == 1 else stacked(states)
@@ -209,6 +213,8 @@ class Target(Density):
 
         def prepare(chunk: slice) -> None:
             batch, inputs = self._batch(z, beta, gradient, chunk)
+            if calls > _CALLS_BEFORE_LOWERING and self.ladder.lowered(batch, inputs):
+                return
             rungs = {(rows, wanted): rung for rows, wanted, rung in self.ledger.rungs}
             for _ in Rung:
                 self.ladder.climb(batch, Rung(rungs.get(batch, 0)), inputs)
@@ -220,13 +226,21 @@ class Target(Density):
         self.chunks.map(prepare, min(len(z), self.chunks.rows))
 
     def records_hold(self, draws: Callable[[int], Tensor]) -> bool:
-        """Whether every record still gives what the eager code does. `draws` gives so many rows of z."""
+        """Whether every rung still gives what the eager code does. `draws` gives so many rows of z."""
+
+        def inputs(z: Tensor, wanted: Wanted) -> list[Tensor]:
+            beta = torch.ones_like(z[:, 0]) if wanted is Wanted.TEMPERED_GRADIENT else 1.0
+            return self._batch(z, beta, wanted is not Wanted.NOTHING, slice(0, len(z)))[1]
+
+        for wanted, lowering in self.ladder.lowerings.items():
+            if lowering.program and not lowering.agrees(
+                inputs(draws(min(_RESCORED_IF_LOWERED, self.chunks.rows)), wanted)
+            ):
+                return False
         for batch in self.ladder.recorded():
             count = batch.rows * int(np.clip(_MOST_RESCORED // batch.rows, 1, _RESCORED_BATCHES))
             for z in draws(count).split(batch.rows) if batch.rows <= self.chunks.rows else ():
-                beta = torch.ones_like(z[:, 0]) if batch.wanted is Wanted.TEMPERED_GRADIENT else 1.0
-                _, inputs = self._batch(z, beta, batch.wanted is not Wanted.NOTHING, slice(0, len(z)))
-                if not self.ladder.of(batch).agrees(inputs):
+                if not self.ladder.of(batch).agrees(inputs(z, batch.wanted)):
                     return False
         return True
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_numpy
+from torchcal.inference.agreement import disagreement, discrepancy, has_distant_mode, width_shortfall
 from torchcal.inference.convergence import LOG_Z_ERROR, Mixing, Run
 from torchcal.inference.targets.batch import FitBatch
-from torchcal.inference.tempered.agreement import disagreement, discrepancy, has_distant_mode, width_shortfall
 from torchcal.inference.tempered.phases import Sampling
 from torchcal.inference.tempered.schedule import Schedule
 

@@ -29,13 +29,13 @@ from tqdm.auto import tqdm
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
+from torchcal.inference.agreement import in_distant_mode
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
 from torchcal.inference.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
-from torchcal.inference.tempered.agreement import in_distant_mode
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.from_start import BatchFromStart
 from torchcal.inference.tempered.mixture import Mixture, affordable_components

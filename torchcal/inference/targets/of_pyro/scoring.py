@@ -1,9 +1,5 @@
 """The log probability of one site."""
 
-import copy
-import math
-from typing import cast
-
 import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor, distributions
@@ -11,22 +7,10 @@ from torch.distributions import Distribution, constraints
 
 from torchcal.inference.targets.of_pyro.running import Site
 from torchcal.internals import mask_of
+from torchcal.parameters.shortcuts import compact, normal_total
 from torchcal.parameters.supports import edges, has_edges
 
-_LOG_TWO_PI = math.log(2 * math.pi)
 _NORMAL = distributions.Normal.log_prob
-
-# Families whose `log_prob` only broadcasts its arguments against the value.
-_ELEMENTWISE = (
-    distributions.Cauchy,
-    distributions.Exponential,
-    distributions.Gamma,
-    distributions.Gumbel,
-    distributions.Laplace,
-    distributions.Normal,
-    distributions.Poisson,
-    distributions.StudentT,
-)
 
 
 def log_prob(site: Site, masked: bool = True) -> Tensor:
@@ -46,17 +30,10 @@ def log_prob(site: Site, masked: bool = True) -> Tensor:
 
 
 def total(site: Site, masked: bool = True) -> Tensor:
-    """The sum of `log_prob`. A normal with one scale is common enough to deserve the fewest passes over its points."""
-    inner = site["fn"]
-    while isinstance(inner, distributions.Independent):
-        inner = inner.base_dist
-    if type(inner).log_prob is _NORMAL and site["mask"] is None and not isinstance(site["scale"], Tensor):
-        normal = cast(distributions.Normal, _compact(inner))
-        if normal.scale.numel() == 1:
-            shape = torch.broadcast_shapes(site["value"].shape, inner.batch_shape)
-            squares = (site["value"] - normal.loc).expand(shape).square().sum()
-            scale = normal.scale.reshape(())
-            return -site["scale"] / 2 * (squares / scale.square() + shape.numel() * (2 * scale.log() + _LOG_TWO_PI))
+    """The sum of `log_prob`."""
+    is_plain = site["mask"] is None and not isinstance(site["scale"], Tensor)
+    if is_plain and (found := normal_total(site["fn"], site["value"])) is not None:
+        return site["scale"] * found
     return log_prob(site, masked).sum()
 
 
@@ -85,7 +62,7 @@ def _log_prob(distribution: Distribution, value: Tensor, is_observed: bool, mask
         result = _log_prob(distribution.base_dist, value, is_observed, masked)
         return torch.where(mask, result, 0.0) if isinstance(mask, Tensor) else result
 
-    distribution = _compact(distribution)
+    distribution = compact(distribution)
     is_multinomial = type(distribution).log_prob is distributions.Multinomial.log_prob
     result = _multinomial(distribution.logits, value) if is_multinomial else distribution.log_prob(value)  # type: ignore[attr-defined]
     if is_observed and any(isinstance(edge, Tensor) for edge in edges(_support(distribution))):
@@ -121,14 +98,3 @@ def _argument_constraints(distribution: Distribution) -> dict[str, constraints.C
         )
     except NotImplementedError:
         return {}
-
-
-def _compact(distribution: Distribution) -> Distribution:
-    """A plate repeats a scalar argument for each point. This takes it back, so that its logarithm is taken once."""
-    if not any(type(distribution).log_prob is family.log_prob for family in _ELEMENTWISE):
-        return distribution
-    twin = copy.copy(distribution)
-    for name, argument in vars(distribution).items():
-        if isinstance(argument, Tensor) and 0 in argument.stride():
-            setattr(twin, name, argument[tuple(slice(None if stride else 1) for stride in argument.stride())])
-    return twin

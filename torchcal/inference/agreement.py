@@ -1,6 +1,8 @@
-"""Compares the independent populations of a tempered fit."""
+"""Compares the two halves of a run's chains, which in a tempered fit are independent populations."""
 
 import numpy as np
+
+from torchcal.inference.mixing import kurtosis_of
 
 _BATCHES = 32
 _SIGNIFICANT = 4.5  # standard errors
@@ -9,6 +11,8 @@ _GROSS_LOG_Z = 0.1
 _WIDTH_VARIANCE = 2.5  # relative, times the effective sample size
 _DISTANT = 4.0  # standard deviations
 _FEWEST_VISITS = 4
+_SUSPECT_KURTOSIS = 5.0  # a mode that is distant, and moves a width by a twentieth, gives more
+_HEAVY_WIDTH = 1.5  # in interquartile ranges: twice a normal's
 
 
 def _batch_moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,6 +38,20 @@ def width_shortfall(theta: np.ndarray, ess: float) -> np.ndarray:
     cautious = np.max([variance, between_populations, independent * theta.shape[-1] / theta.size], axis=0)
     usual = variance / np.maximum(_WIDTH_VARIANCE, independent)
     return ess * np.where(has_distant_mode(theta), cautious / _WIDTH_VARIANCE, usual)
+
+
+def excursion_shortfall(theta: np.ndarray, ess: float) -> tuple[float, int]:
+    """`width_shortfall` for chains that walk to a small mode and back, with the column whose width that moves most.
+
+    They also linger in a heavy tail, which then looks like a mode. So only columns with a light bulk count.
+    """
+    theta = theta[:, : theta.shape[1] // 2 * 2]
+    worst = (0.0, 0)
+    for column in np.flatnonzero(kurtosis_of(theta) > _SUSPECT_KURTOSIS):
+        own = theta[..., [column]]
+        if own.std() < _HEAVY_WIDTH * np.ptp(np.quantile(own, [0.25, 0.75])) and has_distant_mode(own)[0]:
+            worst = max(worst, (float(width_shortfall(own, ess)[0]), int(column)))
+    return worst
 
 
 def in_distant_mode(rows: np.ndarray) -> np.ndarray:
