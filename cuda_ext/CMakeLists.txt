@@ -24,7 +24,8 @@ if(NOT Python_FOUND)
         "Fedora: dnf install python3-devel).")
 endif()
 Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI
-    module.cpp radial/cpu.cpp woods_saxon/cpu.cpp coupled/cpu.cpp factors/cpu.cpp voxel/cpu.cpp machine/cpu.cpp)
+    module.cpp radial/cpu.cpp woods_saxon/cpu.cpp coupled/cpu.cpp factors/cpu.cpp voxel/cpu.cpp machine/cpu.cpp
+    cholesky/cpu.cpp)
 target_include_directories(_cpu PRIVATE .)
 # Wide vectors cross function boundaries only before inlining, so the ABI note does not apply.
 target_compile_options(_cpu PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cholesky/job.h"
 #include "coupled/job.h"
 #include "dispatch.h"
 #include "factors/rows.h"
@@ -46,6 +47,7 @@ PyMethodDef methods[] = {
     {"radial_adjoint", call<radial::Job, radial::adjoint>, METH_O, nullptr},
     {"woods_saxon_forward", call<woods_saxon::Job, woods_saxon::forward>, METH_O, nullptr},
     {"woods_saxon_adjoint", call<woods_saxon::Job, woods_saxon::adjoint>, METH_O, nullptr},
+    {"cholesky_factor", call<cholesky::Job, cholesky::factor>, METH_O, nullptr},
     {"coupled_solve", call<coupled::Job, coupled::solve>, METH_O, nullptr},
     {"voxel_insert", call<voxel::Job, voxel::insert>, METH_O, nullptr},
     {"voxel_gather", call<voxel::Job, voxel::gather>, METH_O, nullptr},

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import torchcal as tc
 from torchcal.devices import for_collective
-from torchcal.inference.sizing import filling_chains
 from torchcal.inference.targets.of_problem import ProblemSubject
 from torchcal.inference.targets.ranks import SharedTarget
+from torchcal.inference.targets.sizing import filling_chains
 from torchcal.inference.targets.target import Target
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("pretend")]

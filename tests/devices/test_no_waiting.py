@@ -1,4 +1,7 @@
-"""The samplers' steps are graphs that the host never waits for, by the pretend device's counts."""
+"""The samplers' steps are graphs that the host never waits for, by the pretend device's counts.
+
+On a real GPU nothing is counted, and these show that each graph is captured and passes its check.
+"""
 
 import itertools
 
@@ -24,12 +27,12 @@ from torchcal.inference.tempered import annealing
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.moves import Moves
 from torchcal.inference.tempered.phases import History
+from torchcal.ops import trial
 from torchcal.reactions import Reaction, global_fit, koning_delaroche
 from torchcal.seeds import torch_generator
 
 pytestmark = [
     pytest.mark.accelerator,
-    pytest.mark.usefixtures("pretend"),
     pytest.mark.filterwarnings("error::torchcal.TorchcalWarning"),
 ]
 
@@ -73,6 +76,11 @@ SUBJECTS = {
 AROUND = {"leap": (35, 75), "jump": (80, 30), "walk": (110, 40), "hop": (50, 30), "jumps": (90, 75), "svi": (170, 12)}
 
 
+@pytest.fixture(autouse=True)
+def no_failures_yet(monkeypatch):
+    monkeypatch.setattr(trial, "failures", {})
+
+
 @pytest.fixture(scope="module", params=SUBJECTS)
 def case(request, device):
     build, kernels = SUBJECTS[request.param]
@@ -83,6 +91,9 @@ def case(request, device):
 def assert_replayed(name, act, kernels):
     """The first call warms up and the second captures. Any change of shape after that would show as more."""
     act(), act()
+    assert not trial.failures
+    if torch.cuda.is_initialized():
+        return
     with pretend_device.counting() as counts:
         act(), act()
     graphs = counts.launches["graph"]

@@ -29,6 +29,12 @@ def test_chains_too_short_for_the_usual_rhat_pass_once_they_have_forgotten_their
     assert verdict(theta, 4000) == []
 
 
+def test_nested_rhat_is_that_of_arviz():
+    theta = np.concatenate([chains(256, 11, 0.9, np.linspace(-5, 5, 32)), chains(256, 11, 0.5, [0.0]) ** 3], 2)
+    expected = diagnostic("rhat_nested", theta, superchain_ids=np.arange(32).repeat(8))
+    np.testing.assert_allclose(Mixing.of(theta).rhat, expected, rtol=1e-9)
+
+
 def test_chains_that_remember_their_start_fail():
     assert "disagree about x" in verdict(chains(1024, 20, 0.9, np.linspace(-10, 10, 32)), 100)[0]
 

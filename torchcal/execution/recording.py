@@ -69,7 +69,8 @@ class Record:
             self.graph = make_fx(lambda *tensors: tuple(fn(*tensors)))(*inputs)
         with torch.no_grad():
             self.operations, self.numbers = _simplify(self.graph, [tensor.detach() for tensor in inputs])
-        _bring_indices_along(self.graph, inputs[0].device)
+        self.device = inputs[0].device
+        _bring_indices_along(self.graph, self.device)
         self.replay: Function = self.graph.forward
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:

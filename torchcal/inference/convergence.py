@@ -30,11 +30,10 @@ class Mixing(NamedTuple):
 
     @classmethod
     def of(cls, chains: np.ndarray) -> "Mixing":
-        split_rhat, ess = rhat_and_ess(chains)
         if not is_nested(len(chains)):
-            return cls(split_rhat, ess)
+            return cls(*rhat_and_ess(chains))
         # Chains that still remember a common start are worth no more than the spread of their superchains shows.
-        nested = rhat(chains)
+        nested, ess = rhat_and_ess(chains, SUPERCHAINS)
         with np.errstate(divide="ignore"):
             return cls(nested, np.minimum(ess, _CHANCE_SPREAD * SUPERCHAINS / (nested**2 - 1)))
 
@@ -72,9 +71,7 @@ def is_nested(chains: int) -> bool:
 
 def rhat(chains: np.ndarray) -> np.ndarray:
     """The usual one needs about 100 effective draws from each chain. The nested one needs them from each superchain."""
-    if not is_nested(len(chains)):
-        return rhat_and_ess(chains)[0]
-    return diagnostic("rhat_nested", chains, superchain_ids=np.arange(SUPERCHAINS).repeat(len(chains) // SUPERCHAINS))
+    return Mixing.of(chains).rhat
 
 
 def review(chains: np.ndarray, ess: float) -> tuple[float, Mixing | None]:

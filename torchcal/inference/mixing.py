@@ -12,8 +12,8 @@ _NUMBERS_AT_ONCE = 2**17  # which stay in the cache
 _SHORTEST = 4  # draws
 
 
-def rhat_and_ess(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each column. Both are NaN for one that has a NaN."""
+def rhat_and_ess(chains: np.ndarray, superchains: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column. Both are NaN for one that has a NaN. R-hat is nested if so many `superchains` lie end to end."""
     count, length, columns = chains.shape
     if length < _SHORTEST:
         return np.full(columns, np.nan), np.full(columns, np.nan)
@@ -25,7 +25,7 @@ def rhat_and_ess(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         for halves in _halves(chains):
             bulk, median = _normal_scores(halves, scores)
             tails, _ = _normal_scores(np.abs(halves - median[:, None, None]), scores)
-            both = np.fmax(_rhat(bulk), _rhat(tails)), _ess(bulk)
+            both = np.fmax(_rhat(bulk, superchains), _rhat(tails, superchains)), _ess(bulk)
             found.append(np.where(np.isnan(halves).any((1, 2)), np.nan, both))
     rhat, ess = np.concatenate(found, 1)
     return rhat, ess
@@ -76,9 +76,13 @@ def _normal_scores(halves: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, 
     return result.reshape(halves.shape), (ascending[:, size // 2 - 1] + ascending[:, size // 2]) / 2
 
 
-def _rhat(halves: np.ndarray) -> np.ndarray:
-    length = halves.shape[2]
+def _rhat(halves: np.ndarray, superchains: int | None) -> np.ndarray:
+    columns, _, length = halves.shape
     within = halves.var(2, ddof=1).mean(1)
+    if superchains:
+        means = halves.mean(2).reshape(columns, 2, superchains, -1)
+        within += means.var((1, 3), ddof=1).mean(1)
+        return np.sqrt(1 + means.mean((1, 3)).var(1, ddof=1) / within)
     return np.sqrt((length - 1) / length + halves.mean(2).var(1, ddof=1) / within)
 
 

@@ -11,8 +11,7 @@ from torchcal.inference.convergence import Run
 from torchcal.inference.targets.of_problem import ProblemSubject
 from torchcal.inference.targets.target import Target
 from torchcal.parameters.centring import Centring
-from torchcal.problem import Problem
-from torchcal.problem.density import networks_on_the_cpu
+from torchcal.problem.moving import in_float64
 
 _DRAWS = 64
 _MOST_ROUNDING = 0.1  # of the log density, over the draws. At worst it moves a mean by as many standard deviations
@@ -41,7 +40,5 @@ def _errors(subject: ProblemSubject, z: Tensor, centring: Centring, rng: np.rand
     points = as_numpy(z)
     nearby = as_tensor(points + np.spacing(points) * rng.uniform(-0.5, 0.5, points.shape))
     exact_centring = Centring(*(part.cpu().double() for part in centring))
-    problem = subject.problem
-    with networks_on_the_cpu(problem.density, problem.constraints, problem.probes):
-        exact = ProblemSubject(Problem(problem.constraints, problem.priors))  # declarations keep their float64 data
-        return rounded - as_numpy(torch.add(*exact.log_densities(nearby, exact_centring)))
+    with in_float64(subject.problem) as exact:
+        return rounded - as_numpy(torch.add(*ProblemSubject(exact).log_densities(nearby, exact_centring)))

@@ -164,7 +164,7 @@ class _Fit:
         else:
             method = self.method
             run = self._run(method, seed, store)
-        return self._closed(run, seed), method, seed, target.ledger
+        return self._closed(run, seed), method, seed, target.ledger.without_tensors()
 
     def _automatic(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
         target = self.target

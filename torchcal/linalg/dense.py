@@ -4,10 +4,14 @@ import torch
 from torch import Tensor
 
 from torchcal.autograd import Saved
+from torchcal.ops.cholesky import cholesky_factors, suits
 
 
 def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Factors of (..., n, n) and their log determinants, NaN where a matrix is not positive definite."""
+    if suits(matrix):
+        factor = cholesky_factors(matrix)
+        return factor, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     factor, failure = torch.linalg.cholesky_ex(matrix)
     logdet = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     return factor, logdet.masked_fill(failure != 0, torch.nan)

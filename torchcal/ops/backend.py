@@ -48,6 +48,11 @@ def cpu_kernels() -> str:
     return {64: "AVX-512", 32: "AVX2", 16: "128-bit vectors"}[_VECTOR_BYTES]
 
 
+def has_wide_vectors() -> bool:
+    """Whether the CPU kernels have at least four lanes of float64."""
+    return _VECTOR_BYTES >= 32
+
+
 def cuda_obstacles() -> list[str]:
     """What keeps every CUDA kernel from being tried."""
     obstacles = []

@@ -8,6 +8,7 @@ import torch
 
 from torchcal.devices import has_float64
 from torchcal.errors import InputError, SpeedWarning, brief
+from torchcal.problem.density import networks_on_the_cpu
 from torchcal.problem.problem import Problem
 
 
@@ -47,6 +48,13 @@ def _kept(problem: Problem) -> Iterator[None]:
             tensor.data = values
             setattr(module, name, tensor)
         problem.to(home)  # for the gradients, and so that what is cached is made again
+
+
+@contextmanager
+def in_float64(problem: Problem) -> Iterator[Problem]:
+    """The same problem on the CPU, from its declarations, which keep their data whole. It borrows any networks."""
+    with networks_on_the_cpu(problem.density, problem.constraints, problem.probes):
+        yield Problem(problem.constraints, problem.priors)
 
 
 def _usable(device: str | torch.device) -> torch.device:

@@ -1,6 +1,7 @@
 """Trains a guide by Pyro's `SVI`, with a falling learning rate, until the ELBO stops rising."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from torchcal.arrays import as_numpy
 from torchcal.execution.graphs import has_graphs
 from torchcal.inference.request import Request
 from torchcal.inference.targets.target import Target
+from torchcal.modes import exclusive
 
 _STEPS_PER_ROUND = 50
 _USUAL_ROUNDS = 8
@@ -94,7 +96,9 @@ class Trainer:
         best = math.inf
         halvings = 0
         for done in range(_MOST_ROUNDS):
-            losses = as_numpy(torch.stack(take_round(max(_USUAL_ROUNDS - done, done))))
+            with exclusive(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*capturable=True")  # Adam's, of the step that warms up
+                losses = as_numpy(torch.stack(take_round(max(_USUAL_ROUNDS - done, done))))
             if np.isnan(losses).all() or request.exhausted():
                 return
             if (typical := float(np.nanmedian(losses))) > best - _LEAST_PROGRESS:

@@ -10,7 +10,7 @@ from torchcal.inference.convergence import Run
 from torchcal.inference.hamiltonian.lengthening import Batch, begun, lengthen, warmed_up
 from torchcal.inference.hamiltonian.transition import Transition
 from torchcal.inference.request import Request
-from torchcal.inference.sizing import filling_chains, free_rows
+from torchcal.inference.targets.sizing import filling_chains, free_rows
 from torchcal.inference.targets.subject import Subject
 from torchcal.inference.targets.target import Target
 

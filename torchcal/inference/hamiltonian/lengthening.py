@@ -15,7 +15,7 @@ from torchcal.inference.convergence import DIVERGENT_SHARE, Run, review
 from torchcal.inference.hamiltonian.adaptation import KINDS, Ensemble, Tuned, Warming
 from torchcal.inference.hamiltonian.metric import Dense
 from torchcal.inference.request import Request
-from torchcal.inference.sizing import shortest_chain
+from torchcal.inference.targets.sizing import shortest_chain
 from torchcal.inference.targets.target import Target
 from torchcal.seeds import torch_generator
 

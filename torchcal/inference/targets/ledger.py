@@ -1,6 +1,6 @@
 """What a target has learnt and spent during a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -19,3 +19,7 @@ class Ledger:
     centring: Centring | None = None
     rungs: tuple[tuple[int, int, int], ...] = ()  # for each kind of batch: its rows, what it wants, and its rung
     calls: int = 0  # of the density, with any number of rows
+
+    def without_tensors(self) -> "Ledger":
+        """For another process, where a tensor would arrive on this one's GPU."""
+        return replace(self, failures=int(self.failures), last_failure=None, centring=None)

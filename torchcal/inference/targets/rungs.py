@@ -22,6 +22,7 @@ _SECONDS_TO_COMPILE = 12.0
 _SECONDS_TO_COMPILE_AN_OPERATION = 0.03
 _SAVED_ON_AN_OPERATION = 3.5e-6  # by compiling, in seconds
 _SAVED_ON_A_NUMBER = 1.0e-9
+_CORES_IN_AN_ACCELERATOR = 100  # by the rate at which it goes through numbers
 _MOST_COMPILED_OPERATIONS = 3000  # past which the compiler's time grows faster than their number
 _NUDGE = 1e-6  # of the row at which a function is lowered, so that no row of the check is that one
 _TOLERANCE = 1e-6  # in float64, relative to the largest entry
@@ -62,7 +63,8 @@ class Climb:
         if self.record is None:
             return Rung.RECORDED if calls * self.overhead > _SECONDS_TO_RECORD else Rung.EAGER
         operations = self.record.operations
-        saving = calls * (operations * _SAVED_ON_AN_OPERATION + self.record.numbers * _SAVED_ON_A_NUMBER)
+        numbers = self.record.numbers / (1 if self.record.device.type == "cpu" else _CORES_IN_AN_ACCELERATOR)
+        saving = calls * (operations * _SAVED_ON_AN_OPERATION + numbers * _SAVED_ON_A_NUMBER)
         cost = _SECONDS_TO_COMPILE + operations * _SECONDS_TO_COMPILE_AN_OPERATION
         return Rung.COMPILED if saving > cost and operations <= _MOST_COMPILED_OPERATIONS else self.rung
 

@@ -17,11 +17,11 @@ from torchcal.errors import InputError
 from torchcal.execution.graphs import Replayer
 from torchcal.execution.recording import Function
 from torchcal.inference.advice import mostly_invalid
-from torchcal.inference.sizing import leaders
 from torchcal.inference.targets.identity import Witnesses
 from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.of_problem import ProblemSubject
 from torchcal.inference.targets.rungs import Batch, Ladder, Rung, Wanted
+from torchcal.inference.targets.sizing import leaders
 from torchcal.inference.targets.state import State, stacked
 from torchcal.inference.targets.steps import Account, Density
 from torchcal.inference.targets.subject import Subject

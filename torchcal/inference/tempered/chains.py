@@ -70,9 +70,10 @@ class Chains:
         count = ends.z.shape[1]
         noise = moves.noise_for_draws(populations.mixture, self.jumps * count)
         coins = uniform(ends.log_prior[:, None].expand(-1, 1 + self.jumps, -1), moves.generator)
-        ends, (z, log_ratios, proposed) = moves.fits.run(
+        ends, drawn = moves.fits.run(
             _jumps, ends, populations.guidance, noise, coins, self.kept, rows=noise.choice.numel()
         )
+        z, log_ratios, proposed = drawn
         populations, diverged = moves.walk(replace(populations, particles=ends))
         if populations.redraws:
             populations, _ = moves.redraw(populations, self.jumps // 2)

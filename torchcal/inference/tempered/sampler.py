@@ -32,8 +32,8 @@ from torchcal.errors import InputError
 from torchcal.inference.agreement import in_distant_mode
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
-from torchcal.inference.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
 from torchcal.inference.tempered.chains import Chains
