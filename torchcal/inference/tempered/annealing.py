@@ -25,9 +25,7 @@ _SMALLEST_LOG_STEP = -8.0  # relative to log β, so that β cannot stall
 _SMALLEST_LOG_BETA = -700.0  # near the end of float64
 _MOST_STAGES = 300
 _REMEMBERED_STAGES = 4
-# A forecast of the sweeps to come: those of refining, and as many again as the stages so far have had.
-_SWEEPS_AFTERWARDS = 10
-_SWEEPS_IN_A_STAGE = 2
+_SWEEPS_TO_COME = 2  # for each stage so far: a guess that the rest takes about as long again
 
 # A stage's mixture is used briefly, so it is kept simple and fitted roughly.
 _MOST_COMPONENTS = 16
@@ -79,7 +77,7 @@ def swept(moves: Moves, phase: Annealing) -> Annealing:
         phase = cooled(moves, phase, _next_beta(phase.populations))
         phase = replace(phase, origin=phase.populations.particles, memory=1.0, stage=phase.stage + 1)
 
-    sweeps = _SWEEPS_AFTERWARDS + _SWEEPS_IN_A_STAGE * phase.stage
+    sweeps = _SWEEPS_TO_COME * phase.stage
     moves.expect(phase.populations, jumps=sweeps, walks=sweeps)
     populations = moves.jump(phase.populations)
     acceptance = populations.low_acceptance

@@ -149,7 +149,13 @@ class Tempered:
 
     def _start(self, phase: Starting) -> Annealing:
         history = replace(phase.history, rounds=phase.history.rounds + 1)
-        return annealing.start(self.moves, history, self.schedule.share_for_replacing * self.target.remaining)
+        schedule = self.schedule
+        started = annealing.start(self.moves, history, schedule.share_for_replacing * self.target.remaining)
+        # Heavy rows go in chunks of one size in every phase, so the whole round may repay a rung that no phase would.
+        constant, per_dimension = schedule.evaluations_per_particle
+        for_chains = schedule.evaluations_per_ess * self.ess / (2 * history.particles)
+        self.moves.expect(started.populations, jumps=constant + per_dimension * self.ndim + for_chains, walks=0)
+        return started
 
     def _anneal(self, phase: Annealing) -> Annealing | Refining:
         """One sweep of moves or, once β is 1 or the budget is low, the handover to refining."""

@@ -22,6 +22,7 @@ class Schedule:
     most_free_particles: int = 2048  # on an accelerator that has room for them, since more find smaller modes
     fewest_particles: int = 8  # however small the budget
     evaluations_per_particle: tuple[int, int] = (40, 6)  # in annealing and refining: a constant, and for each dimension
+    evaluations_per_ess: int = 10  # in the chains, usually
     forecast_per_particle: tuple[int, int] = (16, 8)  # likewise without gradients, where the user is told beforehand
 
     # Shares of the budget.
