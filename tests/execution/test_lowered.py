@@ -44,7 +44,7 @@ def gaussian(x):
 FUNCTIONS = {
     "arithmetic": lambda x: (2 - x) * x.flip(0) / (1 + x[0] ** 2) - 3 / x + torch.addcmul(x, x, x.roll(1), value=2),
     "powers": lambda x: torch.stack([x**3, x**-2, x.abs() ** 0.5, x.abs() ** 1.3, 2**x, x.abs() ** x[0], x**0]),
-    "elementary": lambda x: torch.stack([x.sin(), x.tan(), x.tanh(), x.sinh(), x.cosh(), x.atan(), x.expm1(), x.erf()]),
+    "elementary": lambda x: torch.stack([x.sin(), x.tan(), x.tanh(), x.sinh(), x.asinh(), x.cosh(), x.atan(), x.expm1(), x.erf()]),
     "logarithms": lambda x: torch.stack(
         [x.log(), x.log1p(), (1e-12 * x).log1p(), x.log10(), x.rsqrt(), x.xlogy(x + 1)]
     ),
@@ -54,8 +54,8 @@ FUNCTIONS = {
     "choices": lambda x: torch.where((x > 1) | ~(x >= x[0]) & x.isfinite(), x.clamp(-2, None), x.minimum(x[1]).relu()),
     "counts": lambda x: x * (x > 0).sum() + (x < 1).any() + x.floor().bool().all() + ((x > 0) + (x > 1)),
     "reductions": lambda x: torch.stack([x.mean(), x.amax(), x.logsumexp(0), x.view(3, 4).amin(0).sum(), x.var()]),
-    "extremes": lambda x: x[:3] * x.detach().view(3, 4).max(1).indices - x.detach().min(),
-    "running": lambda x: torch.cat([x[:11].cumsum(0), x.view(2, 6).cumsum(0).flatten()]),
+    "extremes": lambda x: x.view(3, 4).max(1).values * x.view(4, 3).min(0).indices - x.min(),
+    "running": lambda x: torch.cat([x[:11].cumsum(0), x.view(2, 6).cumsum(0).flatten(), x.relu().cumprod(0)]),
     "products": lambda x: torch.cat([BASIS @ x, (x.view(3, 4) @ x.view(4, 3)).flatten(), (x @ x)[None]]),
     "groups": lambda x: (x[GROUP] - BASIS[:, 0]).square().sum() + x.gather(0, GROUP[:20]).exp().sum(),
     "padding": lambda x: functional.pad(x.view(3, 4).tril(), (1, 2), value=0.5),

@@ -17,7 +17,7 @@ from torchcal.modes import default_dtype, unvalidated
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.families import Marginals, as_family, as_typed, is_frozen
 from torchcal.parameters.supports import CIRCULAR, converted, edges, innermost, is_interval, plain_support
-from torchcal.rows import over_rows
+from torchcal.rows import loop_advice, over_rows, overwrites_its_past, require_whole_gradient
 from torchcal.seeds import seeded
 
 _LEAST_MASS = 1e-3
@@ -197,11 +197,36 @@ class CustomPrior(Joint):
 
         if np.isfinite([lower, upper]).any():
             self.truncate()
+        self.is_looped = False
+        self.advice: list[str] = []
+        with default_dtype(torch.float64):
+            self._find_rung()
+
+    def _find_rung(self) -> None:
+        """If a loop fails too, it stays under vmap, and the problem reports that error."""
+        extent = self.extent()
+        shares = np.random.default_rng(0).random((3, len(self.lower)))
+        points = as_tensor(extent.low + shares * (extent.high - extent.low))
+        label = f"the joint prior of {self.owner}"
+        try:
+            self.log_density(points)
+            if overwrites_its_past(self.log_density, points):
+                raise ValueError("it writes over values that its gradient needs")
+        except Exception as error:
+            self.is_looped = True
+            names = [f"v[{i}]" for i in range(len(self.lower))]
+            try:
+                require_whole_gradient(self.log_density, points, as_tensor(extent.high - extent.low), names, label)
+                self.advice = [loop_advice(label, error)]
+            except InputError:
+                raise
+            except Exception:
+                self.is_looped = False
 
     def log_density(self, values: Tensor) -> Tensor:
         logpdf = partial(on_copies, self.prior.logpdf)
         with unvalidated():
-            return over_rows(lambda row: as_tensor(logpdf(row), row).reshape(()), [values], (), looped=False)
+            return over_rows(lambda row: as_tensor(logpdf(row), row).reshape(()), [values], (), self.is_looped)
 
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:
         transform = cast(HasQuantiles, self.prior).prior_transform

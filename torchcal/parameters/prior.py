@@ -17,7 +17,7 @@ from torchcal.modes import default_dtype
 from torchcal.parameters.bijection import Bijection, Extent
 from torchcal.parameters.families import Marginals
 from torchcal.parameters.hierarchy import Hierarchy, Level
-from torchcal.parameters.joint import Joint, PriorLike, prior_block
+from torchcal.parameters.joint import CustomPrior, Joint, PriorLike, prior_block
 from torchcal.parameters.layout import Layout
 from torchcal.parameters.parameter import Parameter, ancestors_first
 from torchcal.parameters.screening import refuse_coarse_arguments, refuse_held_values
@@ -62,6 +62,11 @@ class Prior(nn.Module):
         self.bijection = Hierarchy(self.extent, self.levels) if self.levels else Bijection(self.extent)
         if isinstance(self.bijection, Hierarchy):
             self.extent = self._marginal_extent(self.bijection)
+
+    @property
+    def loop_advice(self) -> list[str]:
+        """For each prior that runs one row at a time."""
+        return [line for part in self.modules() if isinstance(part, CustomPrior | Structured) for line in part.advice]
 
     def _marginal_extent(self, hierarchy: Hierarchy) -> Extent:
         """A structured parameter's own is at one value of those that it is given."""

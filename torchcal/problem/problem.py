@@ -168,7 +168,7 @@ class Problem(Movable):
     def loop_advice(self) -> list[str]:
         """For the first few functions that vmap cannot follow, what would make them faster."""
         advice = [line for part in self.density.compiled() for line in part.loop_advice]
-        return [*advice, *(line for level in self.prior.levels for line in level.block.advice)][:3]
+        return [*advice, *self.prior.loop_advice][:3]
 
     @property
     def chunk_rows(self) -> int:

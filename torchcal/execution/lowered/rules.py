@@ -98,6 +98,7 @@ ELEMENTWISE: dict[str, Callable[..., Values]] = {
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) / 2,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
+    "asinh": lambda x: where(x < 0, -1, 1) * apply("log1p", apply("abs", x) + x * x / (1 + (1 + x * x) ** 0.5)),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "sigmoid_backward": lambda gradient, y: gradient * y * (1 - y),
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
@@ -245,6 +246,23 @@ def _index_put(x: Values, indices: Sequence[Tensor | None], values: Values, accu
     return result
 
 
+def _gather(x: Values, dim: int, index: Values, sparse_grad: bool = False) -> Values:
+    """At places that vary, which takes a test of each."""
+    x, index = (_runs(values, dim) for values in (x, index))
+    is_chosen = equal(index[..., None], x.graph.values(np.arange(x.shape[-1])))
+    chosen = where(is_chosen, x[(*map(slice, index.shape[:-1]), None)], 0).sum()
+    return chosen.moved(np.moveaxis, -1, dim)
+
+
+def _scatter(x: Values, dim: int, index: Values, source: Operand) -> Values:
+    if index.pairs.size != _runs(x, dim)[..., 0].pairs.size or index.shape[dim] != 1:
+        raise UnrecordableError("it writes at several places that vary")
+    source = source[tuple(map(slice, index.shape))] if isinstance(source, Values) else source
+    return where(equal(index, x.graph.values(np.indices(x.shape)[dim])), source, x)
+
+
+# As in the derivatives of a maximum and of a running product.
+AT_VARYING_PLACES: dict[str, Callable[..., Values]] = {"gather": _gather, "scatter": _scatter}
 ON_ARRAYS: dict[str, Callable[..., Values | tuple[Values, ...]]] = {
     "sum": lambda x, dim=None, keepdim=False: _runs(x, dim).sum(),
     "mean": _mean,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcal.errors import brief
 from torchcal.execution.lowered.graph import Graph, Values, where
-from torchcal.execution.lowered.rules import RULES
+from torchcal.execution.lowered.rules import AT_VARYING_PLACES, RULES
 from torchcal.execution.recording import UnrecordableError
 from torchcal.internals import OperatorMode, OpOverload, argument_names, decomposition, tree_map
 from torchcal.sequential.tracing import memory_of, tensors_in
@@ -21,7 +21,7 @@ _OF_SHAPE_ALONE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_ze
 _OF_SHAPE_ALONE |= {"new_full", "new_empty_strided", "is_same_size"}
 _MOVING = {"cat", "stack", "clone", "index", "index_select", "gather", "take", "flip", "roll", "repeat", "tril", "triu"}
 _MOVING |= {"diag_embed", "constant_pad_nd", "index_copy", "index_fill", "slice_scatter", "select_scatter"}
-_MOVING |= {"slice_backward", "select_backward", "diagonal_backward", "masked_select", "masked_scatter"}
+_MOVING |= {"slice_backward", "select_backward", "diagonal_backward", "masked_select", "masked_scatter", "scatter"}
 _VIEWS = {"unsafe_view", "unsafe_split"}  # though their schemas do not say so
 _PLACES = {"index", "indices"}
 # These say how a result is stored, and not what it is.
@@ -114,23 +114,26 @@ class Shadows(OperatorMode):
 
     def _lowered(self, operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Values]:
         names = argument_names(operator)
-        places = _PLACES | ({"mask"} if name in _MOVING else set())
         given = dict(zip(names, args, strict=False)) | kwargs
-        if name not in RULES.keys() | _MOVING or "out" in given:
+        if name not in RULES.keys() | _MOVING or given.keys() & {"out", "reduce"}:
             raise UnrecordableError(f"it uses {name}")
+        rule = RULES.get(name)
+        places = _PLACES if rule else {*_PLACES, "mask"}  # which stay tensors
         if any(self.varies(given.get(key)) for key in places):
-            raise UnrecordableError("it indexes by values that vary")
+            if (rule := AT_VARYING_PLACES.get(name)) is None:
+                raise UnrecordableError("it indexes by values that vary")
+            places = set()
 
         def converted(key: str, value: object) -> object:
-            convert = self.shadow if name in _MOVING else self.values
+            convert = self.values if rule else self.shadow
             return value if key in places else tree_map(lambda x: convert(x) if isinstance(x, Tensor) else x, value)
 
         operands = [converted(key, value) for key, value in zip(names, args, strict=False)]
         options = {key: converted(key, value) for key, value in kwargs.items() if key not in _STORAGE}
-        if name in _MOVING:
+        if rule is None:
             return [Values(self.graph, operator(*operands, **options).numpy())]
         with np.errstate(all="ignore"):
-            found = RULES[name](*operands, **options)
+            found = rule(*operands, **options)
         return list(found) if isinstance(found, tuple) else [found]
 
     def _keep(self, name: str, found: list[Values], results: list[Tensor], operands: list[Tensor]) -> None:
