@@ -12,6 +12,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.chart import Chart
 from torchcal.conditional.transformation.design import Action, ChartDesign, is_random
 from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution
+from torchcal.conditional.transformation.piles import with_wide_cells
 from torchcal.conditional.transformation.recording import Recorded, found_lattice, given_lattice, response_for
 from torchcal.conditional.transformation.response import SLACK, Kind, Lattice, Response, Support
 from torchcal.conditional.transformation.settings import AUTO, Settings
@@ -61,9 +62,18 @@ class Rough(NamedTuple):
 
 
 class Choice:
-    """For the rows of a `table` that have `counts`."""
+    """For the rows of a `table` that have `counts`. The likelihoods' passes run on the `device`."""
 
-    def __init__(self, settings: Settings, formula: Formula, table: Table, recorded: Recorded, counts: Tensor) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        formula: Formula,
+        table: Table,
+        recorded: Recorded,
+        counts: Tensor,
+        device: torch.device,
+    ) -> None:
+        self.device = device
         self.settings = settings
         self.name = formula.response
         self.table = table
@@ -86,7 +96,7 @@ class Choice:
             best = self._best(*self._first(support))
         response, sample, likelihood, maximum = best
         if len(self.seen) > _MOST_TO_CHOOSE:
-            likelihood = ChartLikelihood(likelihood.design, sample)
+            likelihood = ChartLikelihood(likelihood.design, sample, self.device)
             maximum = likelihood.finished(likelihood.searched(maximum.coef))
         return response, likelihood.design, sample, likelihood.solution(maximum)
 
@@ -130,7 +140,8 @@ class Choice:
             if (pile := float(((y - bound).abs() <= (1 + SLACK) * step).double().mean())) > _LEAST_PILE:
                 return pile
             edge = bound + side * step / 2 * bool((y == bound).any())
-            beyond = torch.special.ndtr(-side * law.score(torch.full_like(sample.offset, edge))[0])
+            w = candidate.response.warp(torch.full_like(sample.offset, edge))[0]
+            beyond = torch.special.ndtr(-side * law.score(w)[0])
             return float(beyond @ sample.weights / sample.weights.sum())
 
         support = (0.0 if leak(0, -1) > _MOST_LEAK else None, 1.0 if y.max() <= 1 and leak(1, 1) > _MOST_LEAK else None)
@@ -138,7 +149,10 @@ class Choice:
 
     def _first(self, support: Support) -> tuple[Rough, Candidate]:
         """The candidate that the user asked for, or else the one that acts on the score."""
-        response = response_for(self.recorded.of_rows(self.seen), support, self.lattice)
+        recorded = self.recorded.of_rows(self.seen)
+        response = response_for(recorded, support, self.lattice)
+        if not self.settings.is_pinned:
+            response = with_wide_cells(response, recorded, self.counts[self.seen])
         rough = self._rough(response)
         acts_on = self.settings.acts_on
         return rough, self._candidate(response, rough, "score" if acts_on == AUTO else acts_on)
@@ -183,7 +197,14 @@ class Choice:
         location = self.location
         X = location.sparse(self.table)
         with without_convergence_warnings():
-            return reml(X, as_numpy(y), location.penalties(), weights=weights, progress=False, name=location.describe)
+            return reml(
+                X,
+                as_numpy(y),
+                location.penalties(),
+                weights=weights.to(self.device),
+                progress=False,
+                name=location.describe,
+            )
 
     def _resistant(self, rough: Rough) -> Rough:
         """Where a few rows dominate least squares, it is reweighted as for Cauchy's errors."""
@@ -205,7 +226,7 @@ class Choice:
         else:
             design, coef = self._fixed(response, rough, acts_on)
         sample = Sample.of(response, self.recorded, design.covariates(self.table), self.offset, self.counts)
-        likelihood = ChartLikelihood(design, self._subset(sample))
+        likelihood = ChartLikelihood(design, self._subset(sample), self.device)
         found = Candidate(response, sample, likelihood, likelihood.searched(likelihood.cone.with_even_slack(coef)))
         return found._replace(maximum=likelihood.finished(found.maximum)) if found.merit > to_beat else found
 
