@@ -1,35 +1,50 @@
 """Effective samples a CPU second for the worst parameter of three posteriors from posteriordb, against other samplers.
 
-    python benchmarks/hierarchies.py FOLDER [--only radon_mn] [--forms problem pyro] [--peers numpyro pyro]
+    python benchmarks/hierarchies.py FOLDER [--only radon_mn] [--forms problem pyro-centred] [--peers numpyro]
 
 FOLDER has radon_mn.json, radon_all.json and accel_gp.json, each with its `data` and its `reference` moments. Every fit
-runs in a process of its own with an empty compiler cache, to 4,000 effective samples, and its time includes compiling.
+has a process of its own, and its time includes set-up and compiling, but not imports.
+
+Ours runs to its own verdict at 4,000 effective samples, and pays for its diagnostics. NumPyro does not pay for them,
+or for draws past 4,000. Each of its forms runs until it has as many, or has taken longer than a form before it.
+nutpie then runs in the form that suited NumPyro best. Pyro's NUTS would take hours, so its leapfrog steps are timed
+and credited with the effective samples that NumPyro got from as many in that form, with the warm-up for free.
 """
 
 import argparse
 import json
 import math
+import multiprocessing
 import os
-import subprocess
-import sys
-import tempfile
-from functools import partial
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pyro
 import torch
-from scipy import stats
+from posteriors import POSTERIORS, TORCH
 
 import torchcal as tc
-from torchcal.inference.convergence import diagnostic
+from torchcal.inference.mixing import rhat_and_ess
 
 ESS = 4000
 FORMS = ("problem", "problem-centred", "pyro", "pyro-centred")
-PEERS = ("numpyro", "numpyro-centred", "nutpie", "pyro-nuts")
+PEERS = ("numpyro", "numpyro-centred", "numpyro-dense", "nutpie", "pyro-nuts")
+WARM_UP = 1000
+STRETCH = 250
+PYRO_SECONDS = 5
 
-TORCH = SimpleNamespace(ppl=pyro, dist=pyro.distributions, array=torch.tensor, exp=torch.exp)
+
+class Fit(NamedTuple):
+    seconds: float
+    ess: float
+    rate: float  # for a peer, as if it had stopped at just `ESS`
+    gradients: float  # for each effective sample
+    remarks: str
 
 
 def cpu_seconds():
@@ -37,125 +52,27 @@ def cpu_seconds():
     return sum(os.times()[:4])
 
 
-def radon_columns(data):
-    x = np.column_stack([data["log_uppm_values"][data["log_uppm_index"]], data["floor"]])
-    return x, data["county"], data["log_radon_values"][data["log_radon_index"]]
+class Case:
+    def __init__(self, folder, name, sampler):
+        stored = json.loads((folder / f"{name}.json").read_text())
+        self.data = {key: np.array(value) for key, value in stored["data"].items()}
+        self.mean, self.sd = np.array(list(stored["reference"].values())).T
+        self.posterior = POSTERIORS[name]
+        self.sampler = sampler
+        self.centred = sampler.endswith("centred")
+
+    def program(self, library):
+        return self.posterior.program(library, self.data, self.centred)
+
+    def errors(self, draws):
+        values = self.posterior.reported(draws, self.data, self.centred)
+        means = np.abs((values.mean(0) - self.mean) / self.sd).max()
+        return f"means within {means:.2f} sd, widths within {np.abs(values.std(0) / self.sd - 1).max():.0%}"
 
 
-def radon_program(library, data, centred):
-    """One text for Pyro and NumPyro."""
-    ppl, dist = library.ppl, library.dist
-    x, county, y = map(library.array, radon_columns(data))
-
-    def model():
-        beta = ppl.sample("beta", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
-        mu = ppl.sample("mu", dist.Normal(0.0, 10.0))
-        tau = ppl.sample("tau", dist.HalfNormal(1.0))
-        sigma = ppl.sample("sigma", dist.HalfNormal(1.0))
-        with ppl.plate("counties", int(data["J"])):
-            a = ppl.sample("a", dist.Normal(mu, tau)) if centred else mu + tau * ppl.sample("a", dist.Normal(0.0, 1.0))
-        with ppl.plate("homes", len(y)):
-            ppl.sample("y", dist.Normal(a[county] + x @ beta, sigma), obs=y)
-
-    return model
-
-
-def radon_problem(data, centred):
-    x, county, y = radon_columns(data)
-    county = torch.tensor(county)
-    beta = tc.Parameter("beta", stats.norm(0, 10), shape=2)
-    mu = tc.Parameter("mu", stats.norm(0, 10))
-    tau = tc.Parameter("tau", stats.halfnorm(0, 1))
-    if centred:
-        a = tc.Parameter("a", torch.distributions.Normal, given=[mu, tau], shape=int(data["J"]))
-        model = tc.Model(lambda x, a, beta: a[county] + x @ beta, [a, beta])
-    else:
-        a = tc.Parameter("a", stats.norm(0, 1), shape=int(data["J"]))
-        model = tc.Model(lambda x, a, beta, mu, tau: (mu + tau * a)[county] + x @ beta, [a, beta, mu, tau])
-    noise = tc.terms.noise(tc.Parameter("sigma", stats.halfnorm(0, 1)), log=False)
-    return tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset(x, y), model)], [noise])])
-
-
-def radon_reported(draws, data, centred):
-    raw = (draws["a"] - draws["mu"][:, None]) / draws["tau"][:, None] if centred else draws["a"]
-    return np.column_stack([raw, *(draws[name] for name in ("beta", "mu", "tau", "sigma"))])
-
-
-# Each Gaussian process of accel_gp: its tag, its intercept's location and scale, and its keys in the data.
-PROCESSES = (("mean", -13.0, 36.0, "Xgp_1", "slambda_1"), ("noise", 0.0, 10.0, "Xgp_sigma_1", "slambda_sigma_1"))
-
-
-def spectrum(exp, roots, sd, length):
-    return sd * (math.sqrt(2 * math.pi) * length) ** 0.5 * exp(-0.25 * (length * roots) ** 2)
-
-
-def floored(scale):
-    """A centred weight needs a scale that has not underflowed."""
-    return scale + 1e-12
-
-
-def accel_program(library, data, centred):
-    ppl, dist = library.ppl, library.dist
-    arrays = {name: library.array(np.asarray(value, dtype=float)) for name, value in data.items()}
-
-    def process(tag, loc, scale, basis, roots):
-        intercept = ppl.sample(f"intercept_{tag}", dist.StudentT(3.0, loc, scale))
-        sd = ppl.sample(f"sd_{tag}", dist.FoldedDistribution(dist.StudentT(3.0, 0.0, 36.0)))
-        length = ppl.sample(f"length_{tag}", dist.InverseGamma(1.124909, 0.0177))
-        scales = spectrum(library.exp, arrays[roots][:, 0], sd, length)
-        with ppl.plate(f"basis_{tag}", len(scales)):
-            w = ppl.sample(f"w_{tag}", dist.Normal(0.0, floored(scales) if centred else 1.0))
-        return intercept + arrays[basis] @ (w if centred else scales * w)
-
-    def model():
-        level, log_noise = (process(*entry) for entry in PROCESSES)
-        with ppl.plate("times", len(level)):
-            ppl.sample("y", dist.Normal(level, library.exp(log_noise)), obs=arrays["Y"])
-
-    return model
-
-
-def accel_problem(data, centred):
-    def process(tag, loc, scale, basis, roots):
-        basis = torch.tensor(data[basis])
-        scales = partial(spectrum, torch.exp, torch.tensor(data[roots][:, 0]))
-        intercept = tc.Parameter(f"intercept_{tag}", stats.t(3, loc, scale))
-        sd = tc.Parameter(f"sd_{tag}", stats.t(3, 0, 36), bounds=(0, None))
-        length = tc.Parameter(f"length_{tag}", stats.invgamma(1.124909, scale=0.0177))
-        size = basis.shape[1]
-        if centred:
-            w = tc.Parameter(
-                f"w_{tag}",
-                lambda *v: torch.distributions.Normal(0.0, floored(scales(*v))),
-                given=[sd, length],
-                shape=size,
-            )
-            return lambda _, a, w: a + basis @ w, [intercept, w]
-        w = tc.Parameter(f"w_{tag}", stats.norm(0, 1), shape=size)
-        return lambda _, a, sd, length, w: a + basis @ (scales(sd, length) * w), [intercept, sd, length, w]
-
-    level, (log_noise, params) = (process(*entry) for entry in PROCESSES)
-    crash = tc.Comparison(tc.Dataset(np.arange(len(data["Y"])), data["Y"]), tc.Model(*level))
-    return tc.Problem([tc.Constraint([crash], [tc.Term(lambda *v: log_noise(*v).exp(), params, kind="diag")])])
-
-
-def accel_reported(draws, data, centred):
-    columns = []
-    for tag, *_, roots in PROCESSES:
-        intercept, sd, length, w = (draws[f"{name}_{tag}"] for name in ("intercept", "sd", "length", "w"))
-        scales = floored(spectrum(np.exp, data[roots][:, 0], sd[:, None], length[:, None]))
-        columns += [intercept, sd, length, w / scales if centred else w]
-    return np.column_stack(columns)
-
-
-RADON = SimpleNamespace(program=radon_program, problem=radon_problem, reported=radon_reported)
-ACCEL = SimpleNamespace(program=accel_program, problem=accel_problem, reported=accel_reported)
-POSTERIORS = {"radon_mn": RADON, "radon_all": RADON, "accel_gp": ACCEL}
-
-
-def least_ess(chains):
-    """Of sites that are each (chain, draw, ...)."""
-    return min(diagnostic("ess", np.reshape(v, (*v.shape[:2], -1))).min() for v in chains.values())
+def least_ess(draws):
+    """Of one chain."""
+    return rhat_and_ess(np.column_stack([np.reshape(v, (len(v), -1)) for v in draws.values()])[None])[1].min()
 
 
 def jax_library():
@@ -166,32 +83,56 @@ def jax_library():
     return SimpleNamespace(ppl=numpyro, dist=numpyro.distributions, array=jnp.asarray, exp=jnp.exp)
 
 
-def by_numpyro(model, most_seconds):
+def by_torchcal(case):
+    sample = tc.sample
+    start = cpu_seconds()
+    model = case.posterior.problem(case.data, case.centred) if "problem" in case.sampler else case.program(TORCH)
+    posterior = sample(model, seed=0, ess=ESS, progress=False)
+    seconds = cpu_seconds() - start
+    remarks = f"{case.errors(posterior)}, {'converged' if posterior.converged else posterior.verdict}"
+    return Fit(seconds, posterior.ess, posterior.ess / seconds, posterior.evaluations / posterior.ess, remarks)
+
+
+def by_numpyro(case, most_seconds):
     """One chain, so that one warm-up serves, in stretches of one length, so that one compilation does."""
+    model = case.program(jax_library())
     import jax
-    from numpyro.infer import MCMC, NUTS
+    from numpyro.infer import NUTS
 
     start = cpu_seconds()
-    mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=2000, progress_bar=False)
-    stretches, judging, key = [], 0.0, jax.random.PRNGKey(0)
-    while True:
-        mcmc.run(key)
-        stretches.append({name: np.asarray(values) for name, values in mcmc.get_samples().items()})
-        mcmc.post_warmup_state, key = mcmc.last_state, mcmc.last_state.rng_key
-        seconds = cpu_seconds() - start - judging  # its diagnostics are not charged to it
-        draws = {name: np.concatenate([s[name] for s in stretches]) for name in stretches[0]}
-        ess = least_ess({name: values[None] for name, values in draws.items()})
-        judging = cpu_seconds() - start - seconds
-        if ess >= ESS or seconds > most_seconds:
-            return draws, ess, seconds
+    kernel = NUTS(model, dense_mass="dense" in case.sampler)
+    state = kernel.init(jax.random.PRNGKey(0), WARM_UP, model_args=(), model_kwargs={})
+    constrain = kernel.postprocess_fn((), {})
+
+    def step(state, _):
+        state = kernel.sample(state, (), {})
+        return state, (constrain(state.z), state.num_steps, state.diverging)
+
+    stretch = jax.jit(lambda state: jax.lax.scan(step, state, length=STRETCH))
+    for _ in range(WARM_UP // STRETCH):
+        state, _ = jax.block_until_ready(stretch(state))
+    warming = cpu_seconds() - start
+    drawing = 0.0
+    ess = 0.0
+    stretches = []
+    while ess < ESS and (not stretches or warming + drawing < most_seconds):
+        start = cpu_seconds()
+        state, results = jax.block_until_ready(stretch(state))
+        drawing += cpu_seconds() - start
+        stretches.append(jax.tree.map(np.asarray, results))
+        draws, steps, diverging = jax.tree.map(lambda *parts: np.concatenate(parts), *stretches)
+        ess = least_ess(draws)
+    remarks = f"{case.errors(draws)}, {diverging.mean():.1%} divergent"
+    return Fit(warming + drawing, ess, ESS / (warming + drawing * ESS / ess), steps.sum() / ess, remarks)
 
 
-def by_nutpie(model):
-    """Its low-rank metric, on NumPyro's compiled density."""
+def by_nutpie(case):
+    """Its low-rank metric, on NumPyro's compiled density, which it calls through Python."""
+    model = case.program(jax_library())
     import jax
+    import nutpie
     from jax.flatten_util import ravel_pytree
     from numpyro.infer.util import initialize_model
-    from nutpie import sample
     from nutpie.compiled_pyfunc import from_pyfunc
 
     start = cpu_seconds()
@@ -206,49 +147,64 @@ def by_nutpie(model):
     function = from_pyfunc(
         len(flat), lambda: density, lambda *_: lambda z: {"z": z}, [np.dtype(float)], [flat.shape], ["z"]
     )
-    trace = sample(
-        function, draws=8000, chains=1, cores=1, seed=0, progress_bar=False, low_rank_modified_mass_matrix=True
+    trace = nutpie.sample(
+        function, draws=ESS, chains=1, cores=1, seed=0, progress_bar=False, low_rank_modified_mass_matrix=True
     )
     seconds = cpu_seconds() - start
-    draws = jax.vmap(lambda z: constrain(unravel(z)))(trace.posterior["z"].to_numpy()[0])
-    draws = {name: np.asarray(values) for name, values in draws.items()}
-    return draws, least_ess({name: values[None] for name, values in draws.items()}), seconds
+    draws = jax.tree.map(np.asarray, jax.vmap(lambda z: constrain(unravel(z)))(trace.posterior["z"].to_numpy()[0]))
+    ess = least_ess(draws)
+    steps = float(trace.sample_stats["n_steps"].sum())
+    warming = float(trace.warmup_sample_stats["n_steps"].sum())
+    to_the_goal = seconds * (warming + steps * ESS / ess) / (warming + steps)
+    remarks = f"{case.errors(draws)}, {float(trace.sample_stats['diverging'].mean()):.1%} divergent"
+    return Fit(seconds, ess, ESS / to_the_goal, steps / ess, remarks)
 
 
-def by_pyro(model):
-    """A short run. Only the draws are timed, which flatters it."""
+def by_pyro(case, gradients):
+    """With or without the jit, whichever is faster."""
     torch.set_default_dtype(torch.float64)
     pyro.set_rng_seed(0)
+    pyro.enable_validation(False)
+    warnings.simplefilter("ignore")
+    leap = min(seconds_for_a_leap(case.program(TORCH), jit) for jit in (False, True))
+    return Fit(2 * PYRO_SECONDS, math.nan, 1 / (leap * gradients), gradients, f"{1e6 * leap:.0f} µs a step")
+
+
+def seconds_for_a_leap(model, jit):
+    start, potential, *_ = pyro.infer.mcmc.util.initialize_model(model, jit_compile=jit, skip_jit_warnings=True)
     clock = []
-    hook = lambda kernel, params, stage, i: clock.append(cpu_seconds())  # noqa: E731
-    mcmc = pyro.infer.MCMC(pyro.infer.NUTS(model), 150, 100, disable_progbar=True, hook_fn=hook)
-    mcmc.run()
-    draws = {name: values.numpy() for name, values in mcmc.get_samples().items()}
-    return draws, least_ess({name: values[None] for name, values in draws.items()}), clock[-1] - clock[99]
+
+    def timed(z):
+        clock.append(time.process_time())
+        if len(clock) > 100 and clock[-1] - clock[50] > PYRO_SECONDS:
+            raise TimeoutError
+        return potential(z)
+
+    try:
+        pyro.infer.MCMC(pyro.infer.NUTS(potential_fn=timed), 10**6, WARM_UP, start, disable_progbar=True).run()
+    except TimeoutError:
+        return (clock[-1] - clock[50]) / (len(clock) - 51)
 
 
-def fit(folder, name, sampler, most_seconds):
-    stored = json.loads((folder / f"{name}.json").read_text())
-    data = {key: np.array(value) for key, value in stored["data"].items()}
-    posterior, centred, verdict = POSTERIORS[name], sampler.endswith("centred"), ""
-    if sampler in FORMS:
-        tc.sample  # noqa: B018  # importing is not timed, for us or for the peers
-        start = cpu_seconds()
-        model = posterior.problem(data, centred) if "problem" in sampler else posterior.program(TORCH, data, centred)
-        draws = tc.sample(model, seed=0, ess=ESS, progress=False, max_seconds=10 * most_seconds)
-        seconds, ess = cpu_seconds() - start, draws.ess
-        verdict = f"{draws.evaluations} evaluations, {draws.verdict if not draws.converged else 'converged'}"
-    elif sampler == "pyro-nuts":
-        draws, ess, seconds = by_pyro(posterior.program(TORCH, data, centred))
-    else:
-        model = posterior.program(jax_library(), data, centred)
-        draws, ess, seconds = by_nutpie(model) if sampler == "nutpie" else by_numpyro(model, most_seconds)
-    values = posterior.reported(draws, data, centred)
-    mean, sd = np.array(list(stored["reference"].values())).T
-    errors = f"{np.abs((values.mean(0) - mean) / sd).max():.2f} | {np.abs(values.std(0) / sd - 1).max():.0%}"
-    print(
-        f"| {name} | {sampler} | {seconds:.1f} | {ess:.0f} | {ess / seconds:.1f} | {errors} | {verdict} |", flush=True
-    )
+def compare(folder, name, forms, peers, most_seconds):
+    def run(by, sampler, *arguments):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            fit = process.submit(by, Case(folder, name, sampler), *arguments).result()
+        figures = f"{fit.seconds:.1f} | {fit.ess:.0f} | {fit.rate:.3g} | {fit.gradients:.0f}"
+        print(f"| {name} | {sampler} | {figures} | {fit.remarks} |", flush=True)
+        return fit
+
+    theirs = {}
+    for peer in (peer for peer in peers if peer.startswith("numpyro")):
+        theirs[peer] = run(by_numpyro, peer, min([most_seconds, *(ESS / fit.rate for fit in theirs.values())]))
+    for form in forms:
+        run(by_torchcal, form)
+    best = max(theirs, key=lambda peer: theirs[peer].rate, default="numpyro")
+    centring = "-centred" if best.endswith("centred") else ""
+    if "nutpie" in peers:
+        run(by_nutpie, f"nutpie{centring}")
+    if "pyro-nuts" in peers and theirs:
+        run(by_pyro, f"pyro-nuts{centring}", theirs[best].gradients)
 
 
 def main():
@@ -258,20 +214,12 @@ def main():
     parser.add_argument("--forms", nargs="*", default=FORMS, choices=FORMS)
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--most-seconds", type=float, default=600, help="after which NumPyro stops short")
-    parser.add_argument("--here", action="store_true", help="fit in this process")
     options = parser.parse_args()
-    fits = [(name, sampler) for name in options.only for sampler in (*options.forms, *options.peers)]
-    if options.here:
-        for name, sampler in fits:
-            fit(options.folder, name, sampler, options.most_seconds)
-        return
-    print("| Posterior | Sampler | CPU s | ESS | ESS/s | Worst mean, in sd | Worst width | |\n" + "| --- " * 8 + "|")
-    for name, sampler in fits:
-        own = ["--forms", sampler, "--peers"] if sampler in FORMS else ["--forms", "--peers", sampler]
-        with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": cache}
-            command = [sys.executable, __file__, options.folder, "--here", "--only", name, *own]
-            subprocess.run([*command, "--most-seconds", str(options.most_seconds)], env=environment, check=False)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    print("| Posterior | Sampler | CPU s | ESS | ESS/s | Gradients for each | |\n" + "| --- " * 7 + "|", flush=True)
+    for name in options.only:
+        compare(options.folder, name, options.forms, options.peers, options.most_seconds)
 
 
 if __name__ == "__main__":

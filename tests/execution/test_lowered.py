@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -44,7 +45,9 @@ def gaussian(x):
 FUNCTIONS = {
     "arithmetic": lambda x: (2 - x) * x.flip(0) / (1 + x[0] ** 2) - 3 / x + torch.addcmul(x, x, x.roll(1), value=2),
     "powers": lambda x: torch.stack([x**3, x**-2, x.abs() ** 0.5, x.abs() ** 1.3, 2**x, x.abs() ** x[0], x**0]),
-    "elementary": lambda x: torch.stack([x.sin(), x.tan(), x.tanh(), x.sinh(), x.asinh(), x.cosh(), x.atan(), x.expm1(), x.erf()]),
+    "elementary": lambda x: torch.stack(
+        [x.sin(), x.tan(), x.tanh(), x.sinh(), x.asinh(), x.cosh(), x.atan(), x.expm1(), x.erf()]
+    ),
     "logarithms": lambda x: torch.stack(
         [x.log(), x.log1p(), (1e-12 * x).log1p(), x.log10(), x.rsqrt(), x.xlogy(x + 1)]
     ),
@@ -70,6 +73,59 @@ def test_values_and_gradients_are_torchs(name):
     lowered = Lowered(both, [torch.linspace(0.1, 0.9, 12, dtype=torch.float64)[None]])
     torch.testing.assert_close(lowered(ROWS), list(both(ROWS)), rtol=1e-9, atol=1e-11, equal_nan=True)
     torch.testing.assert_close(lowered(ROWS[5:6]), [x[5:6] for x in lowered(ROWS)], rtol=0, atol=0, equal_nan=True)
+
+
+def random_program(rng):
+    """Each step adds a matrix of 3 by 4 to those so far, or writes into one through a view."""
+    steps = [(STEPS[rng.integers(len(STEPS))], *rng.integers(1000, size=2)) for _ in range(6)]
+
+    def program(x):
+        values = [x.view(3, 4) * 1, x[:4].expand(3, 4), x.view(4, 3).T]
+        for step, i, j in steps:
+            values.append(step(values[i % len(values)], values[j % len(values)]))
+        return torch.stack(values[-3:])
+
+    return program
+
+
+def through_views(a, b):
+    a = a.clone()
+    a.T[1:3].add_(b[:, :1].T)
+    a.diagonal().copy_(b[0, 0].expand(3))
+    a[2].clamp_max_(1)
+    return a
+
+
+STEPS = [
+    *(torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, torch.logaddexp, through_views),
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: torch.where(a <= b, a.tanh(), 2 - b),
+    lambda a, b: (a == b) * a + (a != 0),
+    lambda a, b: a.abs() - b.relu(),
+    lambda a, b: a.clamp(-1, 1) * 0.5 + b.sigmoid(),
+    lambda a, b: a.sum(0) - b.amax(1, keepdim=True),
+    lambda a, b: a.cumsum(1).flip(0) + b.mean(),
+    lambda a, b: a[[2, 2, 0]] * b[:, [1]],
+    lambda a, b: a.masked_fill(b.isnan() | b.isinf(), 3.0),
+    lambda a, b: (a @ b.T).tril() @ BASIS[:3, :4].exp() / 16,
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_is_torchs_at_ties_and_where_numbers_are_not_finite(seed):
+    rng = np.random.default_rng(seed)
+    both = with_gradient(random_program(rng))
+    rows = torch.tensor(rng.choice([-2, -1, -0.5, 0, 0, 1, 1, 2], (40, 12)))  # whose sums are exact, so ties stay ties
+    rows[:20] = ROWS[:20] / 3
+    rows[range(10, 30), rng.integers(12, size=20)] = torch.tensor(rng.choice([math.inf, -math.inf, math.nan], 20))
+    values, gradient = Lowered(both, [ROWS[-1:]])(rows)
+    true_values, true_gradient = both(rows)
+    is_finite = true_values.isfinite()
+    torch.testing.assert_close(values[is_finite], true_values[is_finite])
+    is_limit = rows.isinf().any(1, keepdim=True)  # 2x − x is merged to x, which is infinite where torch has NaN
+    assert not values[~is_finite & ~is_limit].isfinite().any()
+    is_valid = is_finite.all(1) & true_gradient.isfinite().all(1)
+    torch.testing.assert_close(gradient[is_valid], true_gradient[is_valid])
 
 
 def test_what_is_not_finite_stays_so():

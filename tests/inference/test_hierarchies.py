@@ -17,10 +17,10 @@ ERRORS = np.geomspace(0.05, 3, GROUPS)  # so that some groups want each form
 Y = 0.7 * ERRORS * np.random.default_rng(0).normal(size=GROUPS)  # which leaves the funnel's neck open
 
 
-def exact():
+def exact(y=Y, errors=ERRORS):
     """A grid of τ, its posterior weights with the effects and their mean integrated out, and log Z."""
     tau = np.linspace(0, 1, 2001)[1:] - 0.00025
-    log_density = [stats.multivariate_normal(cov=1 + np.diag(ERRORS**2 + t**2)).logpdf(Y) for t in tau]
+    log_density = [stats.multivariate_normal(cov=1 + np.diag(errors**2 + t**2)).logpdf(y) for t in tau]
     log_density += stats.halfnorm.logpdf(tau)
     return tau, special.softmax(log_density), special.logsumexp(log_density) + np.log(0.0005)
 
@@ -42,7 +42,23 @@ def as_pyro_model():
     return model
 
 
-@pytest.mark.parametrize("build", [as_problem, pytest.param(as_pyro_model, marks=pytest.mark.slow)])
+def non_centred_by_hand(y, errors):
+    params = [normal("mu", sd=1), tc.Parameter("tau", stats.halfnorm()), normal("raw", sd=1, shape=GROUPS)]
+    model = tc.Model(lambda x, mu, tau, raw: mu + tau * raw, params)
+    return problem(tc.Comparison(tc.Dataset(np.arange(GROUPS), y, errors), model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("y", "errors"), [(Y, ERRORS), (0.5 * Y / ERRORS, np.full(GROUPS, 0.03))])
+def test_the_form_that_is_non_centred_by_hand_has_the_same_answer_for_weak_data_and_for_strong(y, errors):
+    posterior = tc.sample(non_centred_by_hand(y, errors), seed=0)
+    tau, weights, _ = exact(y, errors)
+    for level in (0.02, 0.1, 0.5, 0.9):
+        share = np.mean(posterior["tau"] < np.interp(level, weights.cumsum(), tau + 0.00025))
+        assert abs(share - level) < 4.5 * (level * (1 - level) / 2000) ** 0.5
+
+
+@pytest.mark.parametrize("build", [as_problem, as_pyro_model])
 def test_a_centred_hierarchy_is_sampled_down_its_neck(build):
     posterior = tc.sample(build(), seed=0, ess=1500)
     assert posterior.method == "hmc" and "it is a hierarchy" in posterior.summary()

@@ -1,3 +1,6 @@
+import math
+from types import SimpleNamespace
+
 import numpy as np
 import pyro.distributions as pyro_dist
 import pytest
@@ -148,6 +151,26 @@ def test_a_hyperparameter_known_only_to_a_joint_prior_is_a_column():
     assert p.names == ["child", "log_tau"]
     assert p.log_prior([1.0, 0.3]) == pytest.approx(stats.norm.logpdf([1.0, 0.3], 0, [np.exp(0.3), 1]).sum())
     np.testing.assert_allclose(p.prior_transform(stats.norm.cdf([2, 1])), [2 * np.e, 1])
+
+
+def test_a_joint_prior_may_branch_on_its_values():
+    def logpdf(v):
+        return -((v[0] - v[1]) ** 2) if v[0] > v[1] else -(v[1] ** 4)
+
+    params = [tc.Parameter("a"), tc.Parameter("b")]
+    p = alone(*params, priors=[(params, SimpleNamespace(logpdf=logpdf))])
+    theta = torch.tensor([[3.0, 1.0], [1.0, 2.0]], dtype=torch.float64, requires_grad=True)
+    values = p.log_prior(theta)
+    np.testing.assert_allclose(values.detach(), [-4, -16])
+    np.testing.assert_allclose(torch.autograd.grad(values.sum(), theta)[0], [[-4, 4], [0, -32]])
+    assert "joint prior of 'a', 'b' runs one row at a time" in repr(p)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_joint_prior_may_not_lose_a_gradient():
+    params = [tc.Parameter("a"), tc.Parameter("b")]
+    with pytest.raises(tc.InputError, match=r"joint prior .* in v\[1\] is not its slope"):
+        alone(*params, priors=[(params, SimpleNamespace(logpdf=lambda v: -(v[0] ** 2) - math.cosh(v[1])))])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypedDict
@@ -16,7 +16,7 @@ from torchcal.errors import InputError
 from torchcal.inference import strategy
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
-from torchcal.inference.convergence import Run
+from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.evidence import with_evidence
 from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.judging import judged, probed
@@ -173,7 +173,9 @@ class _Fit:
             method = stored
             reason = "the checkpoint's run began with it"
         if method == "tempered":
-            return method, self._run(method, seed, store)
+            run = self._run(method, seed, store)
+            is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
+            return self._hamiltonian_after(run, seed) if is_slow else (method, run)
         start = target.init
         try:
             run = self._run(method, seed, store)
@@ -188,6 +190,23 @@ class _Fit:
         remedy = ' It gave no log Z that can be trusted. For that, use method="tempered".' if run.log_z is None else ""
         target.ledger.notes = [f'The method is "hmc", since {reason}.{remedy}', *target.ledger.notes]
         return method, run
+
+    def _hamiltonian_after(self, slow: Run, seed: int) -> tuple[str, Run]:
+        """From the draws of a tempered run, which stands unless this does better. The checkpoint keeps that one."""
+        target = self.target
+        ledger = target.ledger
+        target.start_at(target.whole(torch.as_tensor(slow.theta[:, -1]).to(target.like)))
+        target.ledger = replace(ledger)
+        target.witnesses = None
+        with suppress(GradientError):
+            run = self._run("hmc", seed, Checkpoint())
+            if not target.ledger.overdrawn and strategy.confirms(slow, run, self.ess):
+                note = 'The chains of "tempered" mixed slowly, so "hmc" went on from its draws.'
+                target.ledger.notes = [note, *ledger.notes]
+                is_known = slow.log_z_err is not None and slow.log_z_err <= LOG_Z_ERROR
+                return "hmc", replace(run, log_z=slow.log_z, log_z_err=slow.log_z_err) if is_known else run
+        target.ledger = replace(ledger, evaluations=target.evaluations)
+        return "tempered", slow
 
     def _tempered_instead(self, seed: int, store: Checkpoint, start: torch.Tensor | None, reason: str) -> Run:
         target = self.target

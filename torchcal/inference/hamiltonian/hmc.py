@@ -16,6 +16,7 @@ from torchcal.inference.targets.target import Target
 
 _FREE_WORK = 48_000  # the numbers that a batch goes through in the time that calling torch takes anyway
 _HEAVY_WORK = 50_000  # in one row, past which warming up more than the fewest chains is a waste
+_MANY_COLUMNS = 2000  # up to which lowered code takes little longer for 16 rows than for 8
 
 
 def usual_chains(subject: Subject, ess: float) -> int:
@@ -25,7 +26,8 @@ def usual_chains(subject: Subject, ess: float) -> int:
     if subject.is_looped or subject.work > _HEAVY_WORK:
         return 4
     most = 64 if ess >= 2000 and subject.ndim <= 50 else 32
-    return min(most, 2 ** max(3, int(math.log2(_FREE_WORK / subject.work))))
+    fills_lanes = ess >= 2000 and subject.ndim <= _MANY_COLUMNS and not subject.has_solvers
+    return min(most, max(16 if fills_lanes else 8, 2 ** int(math.log2(_FREE_WORK / subject.work))))
 
 
 def run(target: Target, request: Request) -> Run:
