@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import interpolate, optimize
+from scipy import interpolate, optimize, special
 
 import torchcal as tc
 from torchcal.formula.table import Table
@@ -101,6 +101,23 @@ def test_a_kernels_length_is_chosen_whatever_the_units():
     assert_allclose(own.predict(wide), named.predict(CURVE), atol=0.02)
     assert np.std(named.predict(CURVE) - np.sin(6 * X)) < 1.5 * 0.2 * np.sqrt(named.result.edf.sum() / 40)
     assert_allclose(named.derivative("gp(x, kernel='rbf')", {"x": [0.5]})[0], 6 * np.cos(3), rtol=0.2)
+
+
+def test_a_process_has_the_uncertainty_of_its_length():
+    """Against fits at fixed lengths, averaged by their marginal likelihoods."""
+    frame = {"x": X, "y": np.tanh(12 * (X - 0.5)) + 0.2 * np.random.default_rng(0).normal(size=40)}
+    gam = GAM("y ~ gp(x, kernel='rbf')").fit(frame)
+
+    def fixed(log_stretch):
+        kernel = gpytorch.kernels.RBFKernel().double().initialize(lengthscale=np.log(2) * X.std() * np.exp(log_stretch))
+        return GAM("y ~ gp(x, kernel=k)", kernels={"k": kernel.requires_grad_(False)}).fit(frame)
+
+    fits = [fixed(log_stretch) for log_stretch in np.linspace(-1.5, 1.5, 16)]
+    weights = special.softmax([-fit.result.score for fit in fits])
+    values, errors = np.stack([fit.effect("gp(x, kernel=k)", frame) for fit in fits], 1)
+    value, error = gam.effect("gp(x, kernel='rbf')", frame)
+    assert_allclose(error, np.sqrt(weights @ (errors**2 + (values - value) ** 2)), rtol=0.07)
+    assert (error / errors[weights.argmax()]).max() > 1.1
 
 
 @pytest.mark.parametrize(("word", "sign"), [("increasing", 1), ("decreasing", -1)])

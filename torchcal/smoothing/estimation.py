@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import optimize
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
@@ -14,52 +12,26 @@ from torchcal.formula.basis import Basis
 from torchcal.formula.coding import model_matrix
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.parsing import Declared
-from torchcal.formula.surface import Kernels, Process
+from torchcal.formula.surface import Kernels
 from torchcal.formula.table import Table
-from torchcal.penalised.fit import Fit
 from torchcal.smoothing.families.base import Observations, Response, Search
+from torchcal.smoothing.lengths import Estimate, with_chosen_lengths
 from torchcal.smoothing.monotone import Projection
 from torchcal.smoothing.predictors import Predictors
 from torchcal.verdict import without_convergence_warnings
 
 _INTERCEPT = Declared("Intercept", "linear", ())
-_STRETCHES_TRIED = 6
-_STRETCH_TOLERANCE = 0.1  # of its logarithm
-
-
-class Estimate(NamedTuple):
-    response: Response
-    predictors: Predictors
-    fit: Fit
 
 
 def estimate(response: Response, table: Table, data: Observations, kernels: Kernels, search: Search) -> Estimate:
-    def at(stretches: Mapping[str, float]) -> Estimate:
+    def at(log_stretches: Mapping[str, float]) -> Estimate:
+        stretches = {label: float(np.exp(value)) for label, value in log_stretches.items()}
         predictors = _predictors(response, table, data, kernels, stretches)
         fitted, fit = response.estimate(predictors, data, search)
         return Estimate(fitted, predictors, fit)
 
     with without_convergence_warnings():
-        best = at({})
-        stretches: dict[str, float] = {}
-        for basis in best.predictors.matrix.bases:
-            if isinstance(basis.surface, Process) and (span := basis.surface.log_stretches(kernels)):
-                tried = {0.0: best}
-
-                def score(log_stretch: float, label: str = basis.label, tried: dict[float, Estimate] = tried) -> float:
-                    found = at(stretches | {label: float(np.exp(log_stretch))})
-                    if found.fit.score < next(iter(tried.values())).fit.score:
-                        tried.clear()
-                        tried[log_stretch] = found
-                    return found.fit.score
-
-                grid = np.linspace(*span, _STRETCHES_TRIED)
-                middle = grid[np.argmin([score(point) for point in grid])]
-                bounds = np.clip(middle + (grid[1] - grid[0]) * np.array([-1, 1]), *span)
-                optimize.minimize_scalar(score, bounds=bounds, method="bounded", options={"xatol": _STRETCH_TOLERANCE})
-                ((log_stretch, best),) = tried.items()
-                stretches[basis.label] = float(np.exp(log_stretch))
-    return _made_monotone(best)
+        return _made_monotone(with_chosen_lengths(at, kernels))
 
 
 def _predictors(
