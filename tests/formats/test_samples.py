@@ -79,10 +79,11 @@ def test_an_emulator(opened, version):
     assert_allclose(emulator.var([1, 1]) ** 0.5, sd * optimism**0.5, rtol=1e-3)
 
 
-def test_a_local_linear_fit(opened):
+def test_a_local_linear_fit(opened, version):
     fit = opened(tc.preimage.LocalLinear, "local_linear")
     assert_allclose(fit.mean([1, 1]), [0.3685988012, 0.1363930128, 0.0506668319])
-    assert_allclose(fit.var([1, 1]) ** 0.5, [0.008627028, 0.0116711556, 0.0101619105])
+    widening = {1: 1, 2: 1.157353037}[version]
+    assert_allclose(fit.var([1, 1]) ** 0.5, widening * np.array([0.008627028, 0.0116711556, 0.0101619105]))
 
 
 def test_a_simulation_run(tmp_path):

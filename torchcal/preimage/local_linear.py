@@ -26,6 +26,7 @@ from torchcal.terms.term import On
 
 _RIDGE = 1e-8
 _HELD_OUT = 512
+_LEAST_FREEDOM = 3
 
 _GROWTH = 1.6  # from one number of neighbours that is tried to the next
 _ELEMENTS = 2**22
@@ -59,6 +60,7 @@ class LocalLinear(Fitted):
         super().__init__()
         self._configure(mode=mode, neighbours=neighbours)
         self.count = 0  # of the neighbours in use
+        self.widens = True  # whether `var` allows for its own error, as that of format 1 does not
         self.columns: list[str] | None = None
 
     def _configure(self, *, mode: str, neighbours: int | None) -> None:  # type: ignore[override]
@@ -88,6 +90,7 @@ class LocalLinear(Fitted):
         with self._refitting():
             self._hold(y.clone(), latent=(z - centre) / scale, centre=centre, scale=scale, held_out=rows)
             self.columns = column_names(latent)
+            self.widens = True
             self._validate()
         return self
 
@@ -115,7 +118,7 @@ class LocalLinear(Fitted):
     def var(self, targets: ArrayLike) -> Numbers:
         """At `targets`, the expected squared difference from a new sample.
 
-        It is the leave-one-out error nearby, grown with the leverage.
+        It is the leave-one-out error nearby, grown with the leverage, and widened to the variance of Student's t.
         """
         return in_kind_as(self._apply_at(targets, self._variance), targets)
 
@@ -146,12 +149,13 @@ class LocalLinear(Fitted):
 
     def record(self) -> Record:
         self._require_fitted()
-        fit = {"count": self.count, **{name: getattr(self, name) for name in _ARRAYS}}
+        fit = {"count": self.count, "widens": self.widens, **{name: getattr(self, name) for name in _ARRAYS}}
         return {"settings": {"mode": self.mode, "neighbours": self.neighbours}, "columns": self.columns, "fit": fit}
 
     def _restore(self, record: Record) -> None:
         self._hold(**{name: torch.tensor(as_numpy(record["fit"][name])) for name in _ARRAYS})
         self.count = record["fit"]["count"]
+        self.widens = record["fit"].get("widens", False)
         self.columns = record["columns"]
 
     def _restore_version_1(self, state: StateDict) -> bool:
@@ -159,6 +163,7 @@ class LocalLinear(Fitted):
         if set(state) == set(_ARRAYS):
             with self._refitting():
                 self._hold(**{name: values.detach().clone() for name, values in state.items()})
+                self.widens = False
                 self._validate()
         return not state or set(state) == set(_ARRAYS)
 
@@ -195,7 +200,9 @@ class LocalLinear(Fitted):
         squares = (self.latent[self.held_out] - at[:, None]).square().sum(-1)
         # Enough errors for a variance to about a third.
         weight = _window(squares, min(len(self.held_out), max(20, self.count * len(self.held_out) // len(self.latent))))
-        return (1 + self._smoother(at, self.count).square().sum(1, keepdim=True)) * (weight @ self.errors)
+        variance = (1 + self._smoother(at, self.count).square().sum(1, keepdim=True)) * (weight @ self.errors)
+        freedom = (1 / weight.square().sum(1, keepdim=True)).clamp(min=_LEAST_FREEDOM)
+        return variance * freedom / (freedom - 2) if self.widens else variance
 
     def _smoother(self, at: Tensor, count: int, without: Tensor | None = None) -> Tensor:
         """The coefficients, (targets, n), with which the values enter the prediction."""
