@@ -1,11 +1,11 @@
-"""Prints nominal against actual coverage, and fails if any interval is outside its limits."""
+"""Prints nominal against actual coverage, and fails if any interval is outside its limits or has too few studies."""
 
 import argparse
 import re
 import sys
 from pathlib import Path
 
-from calibration.runner import fields, measure, table
+from calibration.runner import fields, measure, pooled, table
 
 PAGE = Path(__file__).parents[1] / "docs/calibration.md"
 
@@ -30,6 +30,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.fields) - set(known):
         parser.error(f"there is no field {unknown.pop()}")
+    if options.write and options.only:
+        parser.error("--write replaces whole tables, so it cannot go with --only")
 
     results = {}
     for name in options.fields or known:
@@ -38,12 +40,13 @@ def main():
             if re.search(options.only, design.name):
                 print(f"{name}: {design.name}", file=sys.stderr)
                 coverages += measure(design, max(2, round(options.times * design.studies)))
+        coverages += pooled(coverages)
     grid = [coverage for coverages in results.values() for coverage in coverages]
     for title, coverages in results.items():
         print(f"\n## {title}\n\n{table(coverages, len(grid))}")
         if options.write:
             write(title, table(coverages, len(grid)))
-    failures = sum(not coverage.holds(len(grid)) for coverage in grid)
+    failures = sum(coverage.verdict(len(grid)) != "yes" for coverage in grid)
     print(f"\n{len(grid) - failures} of {len(grid)} intervals hold.")
     return int(failures > 0)
 

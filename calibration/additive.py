@@ -16,15 +16,15 @@ def curve(rng, rows, noise=0.3, skew=False, ties=False, weights=False, skewed_er
     x = rng.lognormal(-1.2, 0.7, rows) if skew else rng.random(rows)
     x = np.round(8 * x) / 8 if ties else x
     w = rng.lognormal(0, 1, rows) if weights else np.ones(rows)
-    line = rng.normal(size=rows)
-    truth = np.sin(5 * np.tanh(x)) + 0.5 * line
+    lines = pd.DataFrame(rng.normal(size=(rows, 3)), columns=["a", "b", "c"])
+    truth = np.sin(5 * np.tanh(x)) + 0.5 * lines.sum(axis=1)
 
     def errors():
         return noise * ((rng.gamma(4, size=rows) - 4) / 2 if skewed_errors else rng.normal(size=rows))
 
-    frame = pd.DataFrame({"x": x, "line": line, "y": truth + errors() / np.sqrt(w)})
-    gam = GAM("y ~ s(x) + line").fit(frame, w if weights else None, progress=False)
-    slope, error = gam.coefficients()["line"]
+    frame = lines.assign(x=x, y=truth + errors() / np.sqrt(w))
+    gam = GAM("y ~ s(x) + a + b + c").fit(frame, w if weights else None, progress=False)
+    slope, error = np.transpose([gam.coefficients()[name] for name in lines])
     return {
         "mean": inside(truth, gam.interval(frame)),
         "new observation": inside(truth + errors(), gam.interval(frame, observation=True)),
@@ -100,7 +100,7 @@ DESIGNS = [
     Design("Tensor product, 300 rows", partial(several, rows=300, formula="y ~ te(x, z)"), 50),
     Design("Poisson, 200 rows", partial(several, rows=200, family="poisson"), 60),
     Design("Binary, 400 rows", partial(several, rows=400, family="binomial"), 60),
-    Design("Binary, a gentle curve, 1,000 rows", partial(gentle, rows=1000), 80),
+    Design("Binary, a gentle curve, 1,000 rows", partial(gentle, rows=1000), 250),
     Design("100 equally curved groups of 25", partial(group_curves, groups=100, rows=25, spread=0, noise=1), 12),
     Design("60 unequally curved groups of 25", partial(group_curves, groups=60, rows=25, spread=0.8, noise=0.5), 12, 4),
     Design("8 groups of 40", partial(group_curves, groups=8, rows=40, spread=0.5, noise=0.5), 40),

@@ -12,6 +12,7 @@ from torchcal.conditional import ConditionalCovariance, MarginalSlope, Transform
 
 TITLE = "Transformation models and marginal slopes"
 LEVELS = [0.025, 0.975]
+YES_OR_NO = 150  # studies, for an interval that each has only one of
 LAWS = {
     "normal": lambda x: stats.norm(np.sin(5 * x) - 3, 0.3),
     "skewed": lambda x: stats.gamma(0.8, scale=np.exp(2 * x)),
@@ -54,16 +55,47 @@ def grouped(rng, groups, rows):
     return {"new response": seen[1] - seen[0], "new group": new[1] - new[0]}
 
 
+def held_out(rng, rows):
+    x = rng.random(rows)
+    frame = {"x": x, "y": LAWS["skewed"](x).rvs(random_state=rng)}
+    model = TransformationModel("y ~ s(x)", acts_on="score").fit(frame)
+    return {
+        "cross-fitted score": abs(model.cross_fit(frame, seed=rng).score) < 1.96,
+        "left-out score": abs(model.leave_one_out(frame).score) < 1.96,
+    }
+
+
+def ratings(rng, rows):
+    x = rng.random(rows)
+    model = TransformationModel("y ~ x").fit({"x": x, "y": rng.normal(2 + 3 * x).round().clip(1, 5)})
+    lower, upper = model.quantile({"x": x}, LEVELS)
+    new = rng.normal(2 + 3 * x).round().clip(1, 5)
+    return {"new response": inside(new, (lower, upper))}
+
+
+def skewed_covariate(rng, rows):
+    """The sd is √a. The interval is judged in the lowest and the highest tenth of a."""
+    law = stats.lognorm(1.3)
+    a = law.rvs(rows, random_state=rng)
+    model = ConditionalCovariance().fit(rng.normal(a / 2, np.sqrt(a)), a)
+    found = {}
+    for name, start in (("new scores, at a low a", 0), ("new scores, at a high a", 0.9)):
+        new = law.ppf(start + (np.arange(20) + 0.5) / 200)
+        limits = model.mean(new)[:, 0] + np.outer([-1.96, 1.96], model.factor(new))
+        found[name] = np.diff(stats.norm.cdf(limits, new / 2, np.sqrt(new)), axis=0)
+    return found
+
+
 def ellipse(rng, rows):
     """The region that the fitted normal gives 95%."""
-    a, e = rng.uniform(-1, 1, 2 * rows), rng.normal(size=(2 * rows, 2))
+    a, e = rng.uniform(-1, 1, rows + 1000), rng.normal(size=(rows + 1000, 2))
     z = np.c_[np.exp(a / 2) * e[:, 0], 0.9 * a * e[:, 0] + np.sqrt(1 - 0.81 * a**2) * e[:, 1]]
     model = ConditionalCovariance().fit(z[:rows], a[:rows])
     white = np.linalg.solve(model.factor(a[rows:]), (z[rows:] - model.mean(a[rows:]))[..., None])
     return {"new scores": np.square(white).sum((1, 2)) < stats.chi2.ppf(0.95, 2)}
 
 
-def risks(rng, rows, score="normal", survival=False, weights=False, groups=0, is_straight=False):
+def risks(rng, rows, score="normal", survival=False, weights=False, groups=0, is_straight=False, late=False):
     """η = c q + r z, with the marginal index q of a normal z."""
     a, g = rng.uniform(-1, 1, rows), rng.integers(max(groups, 1), size=rows)
     effects = rng.normal(0, 0.5, groups) if groups else np.zeros(1)
@@ -71,21 +103,23 @@ def risks(rng, rows, score="normal", survival=False, weights=False, groups=0, is
     z = rng.normal(size=rows)
     marginal = ndtr(q)
     if score == "binary":
-        z = 3.0 * (rng.random(rows) < 0.1)
-        marginal = 0.9 * ndtr(c * q) + 0.1 * ndtr(c * q + 3 * r)
+        frequency = 0.11 + 0.03 * a
+        z = 3.0 * (rng.random(rows) < frequency)
+        marginal = (1 - frequency) * ndtr(c * q) + frequency * ndtr(c * q + 3 * r)
     t = np.exp((rng.normal(size=rows) - r * z) / c - q)
     frame = pd.DataFrame({"a": a, "g": g, "z": np.exp(z / 2 + a) if score == "skewed" else z, "y": t < 1})
     frame = frame.assign(t=t.clip(max=3), dead=t < 3, w=rng.lognormal(0, 0.6, rows) if weights else 1.0)
-    formula = f"{'Surv(t, dead)' if survival else 'y'} ~ s(a){' + re(g)' * bool(groups)}"
-    model = MarginalSlope(formula, "z", given="a", chart=score == "skewed").fit(frame, "w")
-    limits = model.interval(frame, marginal=True, times=1.0 if survival else None)
-    found = {"marginal risk": inside(1 - marginal if survival else marginal, limits)}
+    frame["entry"] = rng.uniform(0, 0.8, rows) if late else 0.0
+    formula = f"{'Surv(entry, t, dead)' if survival else 'y'} ~ s(a){' + re(g)' * bool(groups)}"
+    model = MarginalSlope(formula, "z", given="a", chart=score == "skewed").fit(frame[t > frame.entry], "w")
+    found = {}
+    for name, risk in (("marginal risk", marginal), ("risk", ndtr(c * q + r * z))):
+        limits = model.interval(frame, marginal=name != "risk", times=1.0 if survival else None)
+        found[name] = inside(1 - risk if survival else risk, limits)
     if groups:
         new = ndtr(q - effects[g] + rng.normal(0, 0.5, rows))
         found["new group"] = inside(new, model.interval({"a": a}, marginal=True))
-    if score == "binary":
-        found["risk"] = inside(ndtr(c * q + r * z), model.interval(frame))
-    else:
+    if score != "binary":
         slope = model.slopes(frame[:1])
         found["slope"] = abs(slope.value - r) < 1.96 * slope.se
     return found
@@ -109,12 +143,17 @@ DESIGNS = [
     Design("centiles of censored times", partial(censored, rows=300), 10),
     Design("centiles, 10 groups of 5", partial(grouped, groups=10, rows=5), 20),
     Design("centiles, 80 groups of 3", partial(grouped, groups=80, rows=3), 8),
+    Design("centiles of ratings from 1 to 5", partial(ratings, rows=300), 8, discrete=("new response",)),
+    Design("scores of held-out rows, 100 rows", partial(held_out, rows=100), 10),
+    Design("covariance, 60 rows", partial(ellipse, rows=60), 60),
     Design("covariance, 300 rows", partial(ellipse, rows=300), 40, quick=10),
-    Design("slopes, 300 rows", partial(risks, rows=300), 60),
-    Design("slopes, a straight index", partial(risks, rows=1000, is_straight=True), 40),
-    Design("slopes, 5,000 rows", partial(risks, rows=5000), 40),
-    Design("slopes, a skewed score", partial(risks, rows=1000, score="skewed"), 30),
-    Design("slopes, a binary score", partial(risks, rows=2000, score="binary"), 40, quick=6),
-    Design("slopes, weighted survival", partial(risks, rows=500, survival=True, weights=True), 40),
-    Design("slopes, 20 groups", partial(risks, rows=1000, groups=20), 30),
+    Design("covariance, a skewed covariate", partial(skewed_covariate, rows=1000), 30),
+    Design("slopes, 300 rows", partial(risks, rows=300), YES_OR_NO),
+    Design("slopes, a straight index", partial(risks, rows=1000, is_straight=True), YES_OR_NO),
+    Design("slopes, 5,000 rows", partial(risks, rows=5000), YES_OR_NO),
+    Design("slopes, a skewed score", partial(risks, rows=1000, score="skewed"), YES_OR_NO),
+    Design("slopes, a binary score whose frequency moves", partial(risks, rows=2000, score="binary"), 80, quick=6),
+    Design("slopes, weighted survival", partial(risks, rows=500, survival=True, weights=True), YES_OR_NO),
+    Design("slopes, late entry", partial(risks, rows=600, survival=True, late=True), YES_OR_NO),
+    Design("slopes, 20 groups", partial(risks, rows=1000, groups=20), YES_OR_NO),
 ]

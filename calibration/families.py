@@ -70,6 +70,13 @@ def ordered(rng, rows):
     return {"probabilities": inside(truth, gam.interval(frame[:NEW_ROWS]))}
 
 
+def multinomial(rng, rows):
+    frame, eta = covariates(rng, rows)
+    logits = np.c_[0 * eta, eta, 2 * frame.z - 1]
+    gam = GAM("y ~ s(x) + s(z)", "multinomial").fit(frame.assign(y=rng.gumbel(logits).argmax(1)))
+    return {"probabilities": inside(special.softmax(logits[:NEW_ROWS], 1), gam.interval(frame[:NEW_ROWS]))}
+
+
 def cox(rng, rows):
     frame, eta = covariates(rng, rows)
     death = np.exp(-eta / 2) * rng.weibull(2, rows)
@@ -107,9 +114,12 @@ def shape_of_a_curve(rng, rows):
     grid = np.linspace(x.min(), x.max(), 40)
     slope, error = gam.derivative("s(x)", {"x": grid})
     draws = gam.sample({"x": grid}, 400, rng, observation=False)
+    new = gam.sample({"x": grid}, 400, rng)
     return {
         "derivative": abs(slope - 7 * np.cos(7 * grid)) < 1.96 * error,
         "simultaneous band": inside(np.sin(7 * grid), gam.band({"x": grid})).all(),
+        "band of the derivative": inside(7 * np.cos(7 * grid), gam.band({"x": grid}, term="s(x)", order=1)).all(),
+        "draws of new data": inside(rng.normal(np.sin(7 * grid), 0.4), np.quantile(new, [0.025, 0.975], 0)),
         "draws of the mean": inside(np.sin(7 * grid), np.quantile(draws, [0.025, 0.975], 0)),
     }
 
@@ -129,12 +139,13 @@ DESIGNS = [
     family_design("gamma", 300, 15, groups=100),
     Design("Location and scale, 200 rows", partial(location_and_scale, rows=200), 40),
     Design("`ordered`, 300 rows", partial(ordered, rows=300), 30),
+    Design("`multinomial`, 300 rows", partial(multinomial, rows=300), 25),
     Design("`cox`, 300 rows", partial(cox, rows=300), 40),
     Design("`poisson` on overdispersed counts, 300 rows", partial(overdispersed, rows=300), 30),
     Design("AR(1) errors, 4 series of 75", partial(series, rows=300), 20),
     Design("Monotone, 150 rows", partial(of_term, terms="s(x, monotone='increasing', k=15)", rows=150), 50),
     Design("Adaptive, 300 rows", partial(of_term, terms="s(x, bs='ad', k=25)", rows=300), 30),
     Design("Isotropic, 300 rows", partial(of_term, terms="s(x, z, k=50)", rows=300), 20),
-    Design("Gaussian process, 100 rows", partial(of_term, terms="gp(x)", rows=100), 15),
+    Design("Gaussian process, 100 rows", partial(of_term, terms="gp(x)", rows=100), 100),
     Design("A curve's shape, 150 rows", partial(shape_of_a_curve, rows=150), 150),
 ]

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ LEVEL = 0.95
 LOWEST = 0.92
 HIGHEST = 0.98
 FALSE_ALARM = 0.01  # the chance that a grid whose intervals are all just inside those limits fails
+EVIDENT = 0.82  # a design has too few studies if it could measure this and pass
+FEWEST_POOLED = 3  # designs
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Design:
     discrete: tuple[str, ...] = ()
 
 
+_ALL = Design("All of these", lambda rng: {}, 0)
+
+
 @dataclass(frozen=True)
 class Coverage:
     design: Design
@@ -51,16 +57,51 @@ class Coverage:
         return self.shares.mean()
 
     @property
+    def is_binary(self):
+        return np.isin(self.shares, (0, 1)).all()
+
+    @property
     def error(self):
         """A few studies that all cover do not show that the error is zero, so yes-or-no results get a binomial one."""
-        is_binary = np.isin(self.shares, (0, 1)).all()
-        variance = LOWEST * (1 - LOWEST) if is_binary else self.shares.var(ddof=1)
+        variance = LEVEL * (1 - LEVEL) if self.is_binary else self.shares.var(ddof=1)
         return np.sqrt(variance / len(self.shares))
 
-    def holds(self, grid_size):
-        allowance = stats.t.isf(FALSE_ALARM / grid_size, len(self.shares) - 1) * self.error
+    def passing(self, grid_size):
+        """The least and the greatest measured coverage that chance explains.
+
+        A true coverage can be at only one limit, so each side gets the whole of Bonferroni's share.
+        """
+        chance = FALSE_ALARM / grid_size
+        studies = len(self.shares)
         highest = 1 if self.interval in self.design.discrete else HIGHEST
-        return LOWEST - allowance <= self.actual <= highest + allowance
+        if self.is_binary:
+            return stats.binom.ppf(chance, studies, LOWEST) / studies, stats.binom.isf(
+                chance, studies, highest
+            ) / studies
+        allowance = stats.t.isf(chance, studies - 1) * self.error
+        return LOWEST - allowance, highest + allowance
+
+    def holds(self, grid_size):
+        least, greatest = self.passing(grid_size)
+        return least <= self.actual <= greatest
+
+    def verdict(self, grid_size):
+        if not self.holds(grid_size):
+            return "**NO**"
+        return "yes" if self.passing(grid_size)[0] > EVIDENT else "**too few**"
+
+
+def pooled(coverages):
+    """Each kind of interval over all the designs that have it, which shows a small fault that they share."""
+    by_interval = defaultdict(list)
+    for coverage in coverages:
+        if coverage.interval not in coverage.design.discrete:
+            by_interval[coverage.interval].append(coverage)
+    return [
+        Coverage(_ALL, interval, np.concatenate([c.shares for c in parts]), sum(c.flagged for c in parts))
+        for interval, parts in by_interval.items()
+        if len(parts) >= FEWEST_POOLED
+    ]
 
 
 def inside(truth, limits):
@@ -93,7 +134,7 @@ def table(coverages, grid_size):
     lines = ["| Design | Interval | Studies | Warned | Nominal | Actual | Holds |", "| --- " * 7 + "|"]
     lines += [
         f"| {c.design.name} | {c.interval} | {len(c.shares)} | {c.flagged} | {LEVEL:.0%} | "
-        f"{c.actual:.1%} ± {100 * c.error:.1f} | {'yes' if c.holds(grid_size) else '**NO**'} |"
+        f"{c.actual:.1%} ± {100 * c.error:.1f} | {c.verdict(grid_size)} |"
         for c in coverages
     ]
     return "\n".join(lines)
