@@ -207,9 +207,13 @@ class ChartDesign(nn.Module):
         """Those of the scale, for a matrix in which the moving terms' columns begin at `start`."""
         return [Penalty(np.diag(_shrunk_strengths(basis)), start + span.start) for basis, span in self.moving.placed()]
 
-    def row_charts(self, covariates: Tensor, offset: Tensor, coef: Tensor) -> RowCharts:
+    def grid(self, coef: Tensor) -> Tensor:
+        """(..., functions of the covariates, functions of y): the coefficients, with zeros for pairs that have none."""
         flat = coef.new_zeros(*coef.shape[:-1], self.width * self.count)
-        grid = flat.index_add(-1, self.column * self.count + self.function, coef).unflatten(-1, (self.width, -1))
+        return flat.index_add(-1, self.column * self.count + self.function, coef).unflatten(-1, (self.width, -1))
+
+    def row_charts(self, covariates: Tensor, offset: Tensor, coef: Tensor) -> RowCharts:
+        grid = self.grid(coef)
         alpha = covariates @ (grid @ self.mixing.mT) + offset[..., None] * self.chart.endpoints()[0]
         shift, stretch = (covariates @ grid[..., _SHIFT:]).unbind(-1)
         _, centre, spread, _ = self.action

@@ -18,6 +18,7 @@ quadratic approximation, and steps to its maximum. Here `coef` is always β foll
 
 import copy
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -124,6 +125,14 @@ def _unpenalised_columns(basis: Basis) -> int:
     return int((basis.strengths.sum(0) == 0).sum())
 
 
+def chunked_jacobians(design: ChartDesign, factors: Factors) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Those of h and of its rise, for one run of the rows after another."""
+    entries = _ENTRIES_PER_CHUNK if factors.value.is_cpu else _ENTRIES_PER_LAUNCH
+    length = max(_FEWEST_ROWS_PER_CHUNK, entries // design.size)
+    for rows in (slice(first, first + length) for first in range(0, len(factors.value), length)):
+        yield rows, *design.jacobians(Factors(*(part[rows] for part in factors)))
+
+
 class ChartLikelihood(Reducible):
     """Of some weighted rows, in float64 on the CPU. The passes of a search read their copy on the `device`."""
 
@@ -142,11 +151,33 @@ class ChartLikelihood(Reducible):
     def describe(self, column: int) -> str:
         return self.design.describe(column)
 
+    @cached_property
+    def _at_zero(self) -> tuple[Tensor, Tensor, Factors]:
+        """h, its rise and the factors, at β = 0. Unless the chart slides, no pass needs its splines again."""
+        design, sample = self.on_device
+        law = sample.law(design, sample.weights.new_zeros(design.size))
+        return *law.geometry(sample.observed), design.factors(sample.observed, sample.covariates, law.charts)
+
+    def _geometry(self, coef: Tensor) -> tuple[Tensor, Tensor]:
+        """h and its rise on each row."""
+        design, sample = self.on_device
+        if design.slides:
+            return sample.law(design, coef).geometry(sample.observed)
+        h, rise, factors = self._at_zero
+        each = sample.covariates @ design.grid(coef[: design.size])
+        return h + (each * factors.value).sum(-1), rise + (each * factors.slope).sum(-1)
+
+    def _factors(self, coef: Tensor) -> Factors:
+        design, sample = self.on_device
+        if design.slides:
+            return design.factors(sample.observed, sample.covariates, sample.law(design, coef).charts)
+        return self._at_zero[-1]
+
     def log_likelihood(self, coef: Tensor) -> float:
         """Less a constant, which takes w's units out of the total. Its size sets what counts as rounding."""
         design, sample = self.on_device
         observed = sample.observed
-        geometry = sample.law(design, coef.to(sample.weights)).geometry(observed)
+        geometry = self._geometry(coef.to(sample.weights))
         unit = np.log(self.design.chart.span * self.design.action.spread) * (observed.kind == Kind.EXACT).double()
         return float(sample.weights @ (self.weighting.log_probs(design, observed.kind, *geometry) + unit))
 
@@ -163,26 +194,16 @@ class ChartLikelihood(Reducible):
             hessian = [torch.autograd.grad(part.sum(), pair, retain_graph=True)[0] for part in gradient.unbind(1)]
         return gradient.detach(), -torch.stack(hessian, 1)
 
-    def jacobians(self, sample: Sample, law: Law) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Those of h and of its rise, for one run of the rows after another."""
-        design = law.design
-        factors = design.factors(sample.observed, sample.covariates, law.charts)
-        entries = _ENTRIES_PER_CHUNK if sample.weights.is_cpu else _ENTRIES_PER_LAUNCH
-        length = max(_FEWEST_ROWS_PER_CHUNK, entries // design.size)
-        for rows in (slice(first, first + length) for first in range(0, len(sample.weights), length)):
-            yield rows, *design.jacobians(Factors(*(part[rows] for part in factors)))
-
     def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
         """The information leaves out the second derivatives of h and its rise in β, whose part has a mean of zero."""
         design, sample = self.on_device
         coef = coef.to(sample.weights)
-        law = sample.law(design, coef)
-        pulls, curvatures = self.derivatives(sample.observed.kind, *law.geometry(sample.observed), self.weighting)
+        pulls, curvatures = self.derivatives(sample.observed.kind, *self._geometry(coef), self.weighting)
         pulls *= sample.weights[:, None]
         curvatures *= sample.weights[:, None, None]
         information = coef.new_zeros(self.design.size, self.design.size)
         gradient = coef.new_zeros(self.design.size)
-        for rows, *jacobians in self.jacobians(sample, law):
+        for rows, *jacobians in chunked_jacobians(design, self._factors(coef)):
             of_h, of_rise = jacobians
             for jacobian, pull, curvature in zip(jacobians, pulls[rows].mT, curvatures[rows].unbind(1), strict=True):
                 information.addmm_(jacobian.mT, torch.addcmul(of_h * curvature[:, :1], of_rise, curvature[:, 1:]))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchcal.arrays import Numbers
 from torchcal.conditional.transformation.design import ChartDesign
-from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution
+from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution, chunked_jacobians
 from torchcal.errors import InputError
 from torchcal.penalised.reduced import maximise, next_step
 from torchcal.verdict import Verdict, warn_unless_converged
@@ -49,6 +49,7 @@ class Refits:
         is_out = left_out[sample.owner]
         try:
             others = ChartLikelihood(self.design, sample.take(~is_out), self.device)
+            others.tolerance = _LEAST_DISTANCE  # the last step is still taken, and doubles the digits
             found = maximise(others, self.solution.coef, self.solution.log_lambda, select=False)
         except InputError as error:
             raise InputError(f"The rows outside {name} cannot be fitted alone. {error}") from error
@@ -84,7 +85,8 @@ class Refits:
         h, rise = law.geometry(sample.observed)
         whole = self.likelihood.weighting._replace(discount=0.0)
         gradient, information = self.likelihood.derivatives(kind, h, rise, whole)
-        pairs = (torch.stack(jacobians, 1) for _, *jacobians in self.likelihood.jacobians(sample, law))
+        factors = self.design.factors(sample.observed, sample.covariates, law.charts)
+        pairs = (torch.stack(jacobians, 1) for _, *jacobians in chunked_jacobians(self.design, factors))
         variance = torch.cat([X @ self.solution.covariance @ X.mT for X in pairs])
         weighted = sample.weights[:, None, None] * variance
         leverage = weighted @ information
