@@ -272,6 +272,29 @@ def test_a_discrete_score_whose_frequency_moves(law, slope, tmp_path):
     assert_array_equal(MarginalSlope.load(tmp_path / "slope.nc").interval(frame), model.interval(frame))
 
 
+def test_a_weak_carrier_effect_is_the_same_where_carriers_are_rare():
+    model = MarginalSlope("y ~ a", "z").fit(with_score(lambda a: stats.bernoulli(expit(2 * a - 1)), slope=0.3))
+    without, carrier = (stats.norm.ppf(model.predict(GRID | {"z": z})) for z in (0, 1))
+    assert np.ptp(carrier - without) < 1e-9
+
+
+def test_a_rounded_score_that_shifts_is_calibrated_as_a_normal_one():
+    frame = cohort(4000, K=1, skewed=False)
+    model = MarginalSlope("y ~ a", "z1").fit(frame.assign(z1=(3 * frame.true1 + 4 * frame.a).round()))
+    assert model.mixture is None and (abs(errors(model)) < 3.5).all()
+
+
+def test_a_genotype_that_moves_beside_a_skewed_score():
+    frame = with_score(lambda a: stats.binom(2, expit(a - 2)), 4000)
+    rng = np.random.default_rng(1)
+    other = rng.normal(size=4000)
+    frame = frame.assign(other=np.exp(other / 2), y=rng.normal(size=4000) < frame.a / 2 - 2 + frame.z + 0.75 * other)
+    q = MarginalSlope("y ~ a", ["other", "z"]).fit(frame).index(GRID)
+    a, z = GRID["a"], np.arange(3)[:, None]
+    truth = (stats.binom.pmf(z, 2, expit(a - 2)) * ndtr((a / 2 - 2 + z) / 1.25)).sum(0)
+    assert (abs(q.value - stats.norm.ppf(truth)) < 3.5 * q.se).all()
+
+
 def test_the_frequency_of_a_binary_score_is_that_of_logistic_regression():
     frame = with_score(lambda a: stats.bernoulli(0.11 + 0.03 * a), 1500, 1.5)
     model = MarginalSlope("y ~ a", "z").fit(frame)

@@ -41,14 +41,16 @@ def averaged(
     group: np.ndarray | None,
     corrects_entry: bool,
 ) -> Averaged:
-    """If the `stage` moves tied scores that are far from normal, it is made to stop, and the outcome is refitted."""
+    """A mixture needs tied scores in fixed units. If the `stage` moves them, it stops, and the outcome is refitted."""
     as_normal = Averaged(scores, optimum, None)
     if optimum.messages:
         return as_normal
     error = _largest_error(optimum.at, _levels(outcome, optimum.at), outcome.weights)
     is_normal = error < (_SELECTED_ERROR if corrects_entry else _HARMLESS_ERROR)
     tied = stage.tied(table)
-    if is_normal and (not tied or stage.moves_tied(table)):
+    # A rounded score may shift far with the covariates. One with a few values can only change their shares.
+    is_rounded = stage.moves_tied(table) and not stage.has_few_values(table)
+    if is_normal and (not tied or is_rounded):
         return as_normal
 
     if not corrects_entry and not stage.turns(table, scores):
@@ -61,6 +63,7 @@ def averaged(
         if not messages and _holds_everywhere(mixture, X, stage.covariates(table), outcome, at, group):
             return Averaged(scores, optimum, mixture)
     if is_normal:
+        stage.units.clear()
         return as_normal
 
     if corrects_entry:

@@ -149,6 +149,9 @@ class FirstStage(nn.Module):
     def tied(self, table: Table) -> list[int]:
         return [j for j, name in enumerate(self.names) if _is_tied(table.constant(name))]
 
+    def has_few_values(self, table: Table) -> bool:
+        return any(len(table.constant(name).unique()) < FEWEST_VALUES for name in self.names)
+
     def moves_tied(self, table: Table) -> bool:
         """Whether it shifts or stretches a tied score by its covariates."""
         return bool(self._moving(self.covariates(table))[:, self.tied(table)].any())
