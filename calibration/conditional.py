@@ -7,12 +7,11 @@ import pandas as pd
 from scipy import stats
 from scipy.special import ndtr
 
-from calibration.runner import Design, inside
+from calibration.runner import YES_OR_NO, Design, inside
 from torchcal.conditional import ConditionalCovariance, MarginalSlope, TransformationModel
 
 TITLE = "Transformation models and marginal slopes"
 LEVELS = [0.025, 0.975]
-YES_OR_NO = 150  # studies, for an interval that each has only one of
 LAWS = {
     "normal": lambda x: stats.norm(np.sin(5 * x) - 3, 0.3),
     "skewed": lambda x: stats.gamma(0.8, scale=np.exp(2 * x)),

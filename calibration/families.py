@@ -7,7 +7,7 @@ import pandas as pd
 import pyro.distributions as dist
 from scipy import signal, special
 
-from calibration.runner import Design, inside
+from calibration.runner import YES_OR_NO, Design, inside
 from torchcal.smoothing import GAM
 
 TITLE = "Other families and terms"
@@ -147,5 +147,5 @@ DESIGNS = [
     Design("Adaptive, 300 rows", partial(of_term, terms="s(x, bs='ad', k=25)", rows=300), 30),
     Design("Isotropic, 300 rows", partial(of_term, terms="s(x, z, k=50)", rows=300), 20),
     Design("Gaussian process, 100 rows", partial(of_term, terms="gp(x)", rows=100), 100),
-    Design("A curve's shape, 150 rows", partial(shape_of_a_curve, rows=150), 150),
+    Design("A curve's shape, 150 rows", partial(shape_of_a_curve, rows=150), YES_OR_NO),
 ]

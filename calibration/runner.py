@@ -19,6 +19,7 @@ LOWEST = 0.92
 HIGHEST = 0.98
 FALSE_ALARM = 0.01  # the chance that a grid whose intervals are all just inside those limits fails
 EVIDENT = 0.82  # a design has too few studies if it could measure this and pass
+YES_OR_NO = 170  # studies that are enough, for an interval that each has only one of
 FEWEST_POOLED = 3  # designs
 
 
