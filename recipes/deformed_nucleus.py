@@ -30,7 +30,9 @@ def main(ess=400):
     # The three levels have one potential and one shape, so the problem solves the coupled equations once for all.
     comparisons = []
     for level, error in enumerate((0.04, 0.06, 0.12)):
-        model = CoupledXS("dXS/dA", *FORMS, arguments, depths, levels=BAND, level=level, deformation=shape)
+        model = CoupledXS(
+            "dXS/dA", *FORMS, arguments, depths, levels=BAND, level=level, deformation=shape, compound=False
+        )
         exact = model.bind(angles, META)(*TRUTH.values())
         data = tc.Dataset(angles, exact * (1 + error * rng.normal(size=len(angles))), error * exact, meta=META)
         comparisons.append(tc.Comparison(data, model))

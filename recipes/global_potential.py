@@ -38,6 +38,5 @@ if __name__ == "__main__":
     problem = build(sys.argv[1])
     posterior = tc.sample(problem, "hmc", seed=0, ess=400, chains=8)
     print(posterior.summary())
-    for description, factor in global_fit.suspects(problem, posterior.samples.mean(0)):
-        print(f"errors inflated {factor:g} times: {description}")
+    print(global_fit.report(problem, posterior.samples.mean(0)))
     sys.exit(not posterior.converged)

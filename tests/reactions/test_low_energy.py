@@ -8,7 +8,16 @@ from reference import beyond, fixed_potential
 from scipy import integrate, special, stats
 
 import torchcal as tc
-from torchcal.reactions import CoupledXS, ElasticXS, KoningDelaroche, Level, Reaction, potentials, read_exfor
+from torchcal.reactions import (
+    CoupledXS,
+    ElasticXS,
+    InelasticXS,
+    KoningDelaroche,
+    Level,
+    Reaction,
+    potentials,
+    read_exfor,
+)
 
 ANGLES = np.deg2rad(np.arange(20.0, 165, 10))
 IRON = {"reaction": Reaction((56, 26), (1, 0)), "Elab": 2.5}
@@ -79,13 +88,24 @@ def test_a_problem_is_refused_until_compound_says_what_to_do():
     for model in (ElasticXS("Ay", *FORMS, well, Wd), KoningDelaroche("dXS/dA", []) + light, light):
         with pytest.raises(tc.InputError, match="compound="):
             problem_of(model, ANGLES, y)
+    heavy = CoupledXS("dXS/dA", *FORMS, well, [], levels=LEVELS[:1], deformation={2: 1.0}, rtol=0.1)
+    with pytest.raises(tc.InputError, match="compound="):
+        problem_of(heavy, ANGLES, y, {"reaction": Reaction((184, 74), (1, 0)), "Elab": 6.0})
     problem_of(ElasticXS("dXS/dA", *FORMS, well, Wd, compound=False), ANGLES, y)
     problem_of(ElasticXS("sigma_total", *FORMS, well, Wd), [2.5], [3.0])
     problem_of(ElasticXS("dXS/dA", *FORMS, well, Wd), ANGLES, y, IRON | {"reaction": Reaction((56, 26), (1, 1))})
 
 
-def test_levels_serve_one_target():
-    model = ElasticXS("dXS/dA", *FORMS, well, [], compound=LEVELS)
+@pytest.mark.parametrize(
+    ("kind", "levels"),
+    [
+        (ElasticXS, {"compound": LEVELS}),
+        (InelasticXS, {"level": LEVELS[1], "deformation": 1.0}),
+        (CoupledXS, {"levels": LEVELS[:2], "deformation": {2: 1.0}}),
+    ],
+)
+def test_levels_serve_one_target(kind, levels):
+    model = kind("dXS/dA", *FORMS, well, [], rtol=0.1, **levels)
     model.bind(ANGLES, IRON)
     with pytest.raises(tc.InputError, match="already serve 56Fe"):
         model.bind(ANGLES, IRON | {"reaction": Reaction((54, 26), (1, 0))})

@@ -20,6 +20,7 @@ from torchcal.inference import Posterior, sample
 from torchcal.inference.sampling import RESUMABLE
 from torchcal.io import atomic_path, user_path
 from torchcal.problem import Problem
+from torchcal.reactions import global_fit
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -88,12 +89,14 @@ def _write(folder: Path, config: Config, problem: Problem, posterior: Posterior)
         _save(posterior, folder)
     finally:
         print(posterior.summary())
+    if of_data := global_fit.report(problem, posterior.samples.mean(0)):
+        print(f"\n{of_data}")
     for stale in RESULTS[1:]:
         (folder / stale).unlink(missing_ok=True)
     with atomic_path(folder / "config.yaml") as path:
         config.write(path)
     with atomic_path(folder / "summary.txt") as path:
-        path.write_text(f"{posterior.summary()}\n\n{problem}\n", encoding="utf-8")
+        path.write_text("\n\n".join(filter(None, [posterior.summary(), of_data, f"{problem}\n"])), encoding="utf-8")
     with atomic_path(folder / "corner.png") as path:
         plot.corner(posterior).savefig(path, dpi=110)
     if problem.differentiable or config.max_evaluations is None:  # the bands would call a black box past its limit

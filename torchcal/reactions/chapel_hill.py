@@ -3,9 +3,10 @@
 from types import SimpleNamespace
 
 from torchcal.arrays import Scalar
-from torchcal.parameters import Parameter
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments, logistic
 from torchcal.reactions.kinematics import ALPHA, HBARC, Workspace
+
+__all__ = ["arguments", "coulomb_radius", "parameters"]
 
 _COEFFICIENTS = {
     "V0": Coefficient(52.9, 1.8, "CH89RealCentral_V_0", 0.9),
@@ -31,7 +32,6 @@ _COEFFICIENTS = {
     "rw_0": Coefficient(-0.42, 0.35, "CH89ImagCentral_r_w0", 0.2),
     "aw": Coefficient(0.69, 0.054, "CH89ImagCentral_a_w", 0.03),
 }
-PUBLISHED = {name: c.value for name, c in _COEFFICIENTS.items()}
 
 
 def _radius(workspace: Workspace, c: SimpleNamespace) -> Scalar:
@@ -53,36 +53,13 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
 
 
 _FORM = Form("Chapel Hill 89", _COEFFICIENTS, _formula, _radius, ("rc", "rc_0"), masses=(40, 209), energies=(10, 65))
-
-
-def parameters() -> list[Parameter]:
-    """The 22 coefficients, each held at its published value, with a normal prior about it."""
-    return _FORM.parameters(PUBLISHED)
-
-
-def arguments(workspace: Workspace, **coefficients: Scalar) -> PotentialArguments:
-    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
-
-    `coefficients` are given by name, and the others have their published values.
-    """
-    return _FORM.arguments(workspace, coefficients)
-
-
-def coulomb_radius(workspace: Workspace, **coefficients: Scalar) -> Scalar:
-    """In fm, for the same `workspace` and `coefficients` as `arguments`."""
-    return _FORM.coulomb_radius(workspace, coefficients)
+PUBLISHED = _FORM.published
+parameters = _FORM.parameters
+arguments = _FORM.arguments
+coulomb_radius = _FORM.coulomb_radius
 
 
 class ChapelHill89(GlobalPotential):
-    """`ElasticXS` with the global form. It was published for 40 ≤ A ≤ 209, from 10 to 65 MeV.
-
-    `params` are matched to coefficients by name, and the rest keep their published values. By default all 22 are
-    parameters. Give one model's `params` to another to fit several quantities with one potential.
-
-    Args:
-        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
-        fixed: Other values for coefficients that are not parameters, by name.
-    """
+    """`ElasticXS` with the global form of 22 coefficients, published for 40 ≤ A ≤ 209, from 10 to 65 MeV."""
 
     form = _FORM
-    free_by_default = tuple(PUBLISHED)

@@ -13,9 +13,8 @@ from torch.distributions import MultivariateNormal
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.chapel_hill import ChapelHill89
-from torchcal.reactions.global_form import GlobalPotential
+from torchcal.reactions.global_form import GlobalPotential, SolverOptions
 from torchcal.reactions.koning_delaroche import KoningDelaroche
-from torchcal.reactions.observables.elastic import SolverOptions
 from torchcal.reactions.whitehead_lim_holt import WhiteheadLimHolt
 
 FORMS = {"koning_delaroche": KoningDelaroche, "chapel_hill": ChapelHill89, "whitehead_lim_holt": WhiteheadLimHolt}

@@ -14,10 +14,17 @@ from torchcal.errors import InputError, RangeWarning
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import Workspace
-from torchcal.reactions.observables.elastic import ElasticXS, SolverOptions
+from torchcal.reactions.observables.elastic import ElasticXS
+from torchcal.reactions.observables.measured import MeasuredOptions
 from torchcal.reactions.observables.model import CoulombRadius, PublishedArguments
 
 PotentialArguments = tuple[tuple[Scalar, ...], tuple[Scalar, ...]]
+
+
+class SolverOptions(MeasuredOptions, total=False):
+    """The arguments of `ElasticXS` that a global potential passes on to it."""
+
+    coulomb_radius: CoulombRadius
 
 
 def logistic(x: Scalar) -> Scalar:
@@ -43,9 +50,16 @@ class Form:
     of_radius: tuple[str, ...]  # the coefficients on which the Coulomb radius depends
     masses: tuple[int, int]
     energies: tuple[float, float]
+    held: tuple[str, ...] = ()  # the coefficients that are not parameters by default
 
-    def parameters(self, names: Iterable[str]) -> list[Parameter]:
-        names = list(names)
+    @property
+    def published(self) -> dict[str, float]:
+        """The coefficients that are parameters by default."""
+        return {name: c.value for name, c in self.coefficients.items() if name not in self.held}
+
+    def parameters(self, names: Iterable[str] | None = None) -> list[Parameter]:
+        """The coefficients with these `names`, or all in `PUBLISHED`, each with a normal prior about that value."""
+        names = list(self.published if names is None else names)
         self.require_known(names)
         return [Parameter(name, stats.norm(*self.coefficients[name][:2])) for name in names]
 
@@ -55,13 +69,18 @@ class Form:
                 f"{min(unknown)!r} is not a {self.name} coefficient. They are {', '.join(self.coefficients)}."
             )
 
-    def arguments(self, workspace: Workspace, given: Mapping[str, Scalar]) -> PotentialArguments:
-        coefficients = self._for_nucleon(workspace, given)
-        self._check_range(workspace)
-        return self.formula(workspace, coefficients)
+    def arguments(self, workspace: Workspace, **coefficients: Scalar) -> PotentialArguments:
+        """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
 
-    def coulomb_radius(self, workspace: Workspace, given: Mapping[str, Scalar]) -> Scalar:
-        return self.radius(workspace, self._for_nucleon(workspace, given))
+        `coefficients` are given by name, and the others have their published values.
+        """
+        named = self._for_nucleon(workspace, coefficients)
+        self._check_range(workspace)
+        return self.formula(workspace, named)
+
+    def coulomb_radius(self, workspace: Workspace, **coefficients: Scalar) -> Scalar:
+        """In fm, for the same `workspace` and `coefficients` as `arguments`."""
+        return self.radius(workspace, self._for_nucleon(workspace, coefficients))
 
     def _for_nucleon(self, workspace: Workspace, given: Mapping[str, Scalar]) -> SimpleNamespace:
         projectile = workspace.reaction.projectile
@@ -105,7 +124,7 @@ class _ByName(PublishedArguments):
         return dict(self.held) | dict(zip(self.names, values, strict=False))
 
     def __call__(self, workspace: Workspace, *values: Tensor) -> PotentialArguments:
-        return self.form.arguments(workspace, self.given(values))
+        return self.form.arguments(workspace, **self.given(values))
 
 
 @dataclass(frozen=True)
@@ -113,7 +132,7 @@ class _VaryingRadius:
     by_name: _ByName
 
     def __call__(self, workspace: Workspace, *values: Tensor) -> Scalar:
-        return self.by_name.form.coulomb_radius(workspace, self.by_name.given(values))
+        return self.by_name.form.coulomb_radius(workspace, **self.by_name.given(values))
 
 
 @dataclass(frozen=True)
@@ -121,12 +140,22 @@ class _FixedRadius:
     by_name: _ByName
 
     def __call__(self, workspace: Workspace) -> Scalar:
-        return self.by_name.form.coulomb_radius(workspace, self.by_name.given(()))
+        return self.by_name.form.coulomb_radius(workspace, **self.by_name.given(()))
 
 
 class GlobalPotential(ElasticXS):
+    """`params` are matched to coefficients by name, and the rest keep their published values. By default all those in
+    `PUBLISHED` are parameters. Give one model's `params` to another to fit several quantities with one potential.
+
+    Args:
+        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
+        fixed: Other values for coefficients that are not parameters, by name.
+    """
+
     form: ClassVar[Form]
-    free_by_default: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = f"{cls.__doc__ or ''}\n\n    {GlobalPotential.__doc__}"
 
     def __init__(
         self,
@@ -139,9 +168,7 @@ class GlobalPotential(ElasticXS):
         form = self.form
         fixed = fixed or {}
         listed = (
-            form.parameters(n for n in self.free_by_default if n not in fixed)
-            if params is None
-            else as_parameters(params)
+            form.parameters(n for n in form.published if n not in fixed) if params is None else as_parameters(params)
         )
         names = tuple(p.name for p in listed)
         by_name = _ByName(form.name, names, tuple(fixed.items()), form)

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import torch
 
 from torchcal.arrays import Scalar
-from torchcal.parameters import Parameter
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments, logistic
 from torchcal.reactions.kinematics import Workspace
+
+__all__ = ["arguments", "coulomb_radius", "parameters"]
 
 _COEFFICIENTS = {
     "v1_0": Coefficient(59.3, 3.0, "KDHartreeFock_V1_0", 3.0),
@@ -58,7 +59,6 @@ _COEFFICIENTS = {
     "rc_A2": Coefficient(12.994, 14.0, "KDCoulomb_r_C_A2", 3.9),
 }
 _OF_RADIUS = ("rc_0", "rc_A", "rc_A2")
-PUBLISHED = {name: c.value for name, c in _COEFFICIENTS.items() if name not in _OF_RADIUS}
 
 
 def _radius(workspace: Workspace, c: SimpleNamespace) -> Scalar:
@@ -102,37 +102,23 @@ def _exp(x: Scalar) -> Scalar:
     return x.exp() if isinstance(x, torch.Tensor) else torch.e**x
 
 
-_FORM = Form("Koning-Delaroche", _COEFFICIENTS, _formula, _radius, _OF_RADIUS, masses=(24, 209), energies=(0.001, 200))
-
-
-def parameters() -> list[Parameter]:
-    """The 43 coefficients, each held at its published value, with a normal prior about it."""
-    return _FORM.parameters(PUBLISHED)
-
-
-def arguments(workspace: Workspace, **coefficients: Scalar) -> PotentialArguments:
-    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
-
-    `coefficients` are given by name, and the others have their published values.
-    """
-    return _FORM.arguments(workspace, coefficients)
-
-
-def coulomb_radius(workspace: Workspace, **coefficients: Scalar) -> Scalar:
-    """In fm, for the same `workspace` and `coefficients` as `arguments`."""
-    return _FORM.coulomb_radius(workspace, coefficients)
+_FORM = Form(
+    "Koning-Delaroche",
+    _COEFFICIENTS,
+    _formula,
+    _radius,
+    _OF_RADIUS,
+    masses=(24, 209),
+    energies=(0.001, 200),
+    held=_OF_RADIUS,
+)
+PUBLISHED = _FORM.published
+parameters = _FORM.parameters
+arguments = _FORM.arguments
+coulomb_radius = _FORM.coulomb_radius
 
 
 class KoningDelaroche(GlobalPotential):
-    """`ElasticXS` with the global form. It was published for 24 ≤ A ≤ 209, from 1 keV to 200 MeV.
-
-    `params` are matched to coefficients by name, and the rest keep their published values. By default all 43 are
-    parameters. Give one model's `params` to another to fit several quantities with one potential.
-
-    Args:
-        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
-        fixed: Other values for coefficients that are not parameters, by name.
-    """
+    """`ElasticXS` with the global form of 43 coefficients, published for 24 ≤ A ≤ 209, from 1 keV to 200 MeV."""
 
     form = _FORM
-    free_by_default = tuple(PUBLISHED)

@@ -3,9 +3,10 @@
 from types import SimpleNamespace
 
 from torchcal.arrays import Scalar
-from torchcal.parameters import Parameter
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments
 from torchcal.reactions.kinematics import Workspace
+
+__all__ = ["arguments", "coulomb_radius", "parameters"]
 
 # The mean of their ensemble.
 _COEFFICIENTS = {
@@ -102,7 +103,6 @@ _COEFFICIENTS = {
     "aso0_n": Coefficient(0.80605701, 0.044, "WLHRealSpinOrbit_a0_n", 0.02),
     "aso1_n": Coefficient(0.0003509748, 2.5e-05, "WLHRealSpinOrbit_a1_n", 8e-06),
 }
-PUBLISHED = {name: c.value for name, c in _COEFFICIENTS.items()}
 
 
 def _radius(workspace: Workspace, c: SimpleNamespace) -> Scalar:
@@ -123,9 +123,9 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
     Wv = c.uw0 + c.uw1 * E - c.uw2 * E**2 + (sign * c.uw3 - c.uw4 * E) * asymmetry
     Rw = (c.rw0 + (c.rw1 + c.rw2 * A) / (c.rw3 + A + c.rw4 * E) + c.rw5 * E**2) * size
     aw = c.aw0 + c.aw1 * E / (c.aw2 + E) + (c.aw3 - c.aw4 * E) * asymmetry
-    # The surface term lies inside the volume one and reduces it. That sign is jitr's, which distributes the ensemble.
     has_surface = (E < 20) * (A > 100) if is_proton else E < 40
-    Ws = -(c.us0 - c.us1 * E - (c.us2 - c.us3 * E) * asymmetry) * has_surface
+    # It absorbs. jitr 3.0.1 gives it the other sign, with which the tail of the potential creates flux.
+    Ws = (c.us0 - c.us1 * E - (c.us2 - c.us3 * E) * asymmetry) * has_surface
     Rs = (c.rs0 - c.rs2 * E) * size - c.rs1
     spin_orbit = (c.uso0 - c.uso1 * A, c.rso0 * size - c.rso1, c.aso0 - c.aso1 * A)
     return (Vv, _radius(workspace, c), av, Wv, Rw, aw, Ws, Rs, c.as0), spin_orbit
@@ -133,36 +133,13 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
 
 _OF_RADIUS = ("rv0_p", "rv1_p", "rv2_p", "rv3_p")
 _FORM = Form("Whitehead-Lim-Holt", _COEFFICIENTS, _formula, _radius, _OF_RADIUS, masses=(12, 242), energies=(0, 150))
-
-
-def parameters() -> list[Parameter]:
-    """The 92 coefficients, each held at its published value, with a normal prior about it."""
-    return _FORM.parameters(PUBLISHED)
-
-
-def arguments(workspace: Workspace, **coefficients: Scalar) -> PotentialArguments:
-    """For `potentials.central` and `potentials.spin_orbit`, at the reaction and energy of a `workspace`.
-
-    `coefficients` are given by name, and the others have their published values.
-    """
-    return _FORM.arguments(workspace, coefficients)
-
-
-def coulomb_radius(workspace: Workspace, **coefficients: Scalar) -> Scalar:
-    """In fm, for the same `workspace` and `coefficients` as `arguments`."""
-    return _FORM.coulomb_radius(workspace, coefficients)
+PUBLISHED = _FORM.published
+parameters = _FORM.parameters
+arguments = _FORM.arguments
+coulomb_radius = _FORM.coulomb_radius
 
 
 class WhiteheadLimHolt(GlobalPotential):
-    """`ElasticXS` with the global form. It was published for 12 ≤ A ≤ 242, up to 150 MeV.
-
-    `params` are matched to coefficients by name, and the rest keep their published values. By default all 92 are
-    parameters. Give one model's `params` to another to fit several quantities with one potential.
-
-    Args:
-        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
-        fixed: Other values for coefficients that are not parameters, by name.
-    """
+    """`ElasticXS` with the global form of 92 coefficients, published for 12 ≤ A ≤ 242, up to 150 MeV."""
 
     form = _FORM
-    free_by_default = tuple(PUBLISHED)

@@ -1,6 +1,7 @@
 """A fit of one potential to many experiments, with errors that hold on those it has not seen."""
 
-from torchcal.reactions.global_fit.build import TYPES, constraint, error_scales, problem, select
-from torchcal.reactions.global_fit.likelihood import suspects
+from torchcal.reactions.global_fit.build import constraint, error_scales, problem, select
+from torchcal.reactions.global_fit.discrepancy import TYPES
+from torchcal.reactions.global_fit.review import report, suspects
 
-__all__ = ["TYPES", "constraint", "error_scales", "problem", "select", "suspects"]
+__all__ = ["TYPES", "constraint", "error_scales", "problem", "report", "select", "suspects"]

@@ -1,6 +1,7 @@
 """From EXFOR entries to a problem."""
 
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -14,12 +15,13 @@ from torchcal import terms
 from torchcal.arrays import as_numpy
 from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.errors import InputError
-from torchcal.parameters import Parameter
+from torchcal.parameters import Parameter, as_parameters
 from torchcal.problem import Problem
 from torchcal.reactions.ensembles import FORMS
 from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
-from torchcal.reactions.global_fit.discrepancy import OwnPotential, covariance
+from torchcal.reactions.global_fit.discrepancy import TYPES, Miss, covariance
 from torchcal.reactions.global_fit.likelihood import RobustSets
+from torchcal.reactions.global_fit.power import inferred_power
 from torchcal.reactions.global_form import GlobalPotential
 from torchcal.reactions.kinematics import NEUTRON
 from torchcal.reactions.koning_delaroche import KoningDelaroche
@@ -28,10 +30,7 @@ from torchcal.reactions.measurement import Measurement, from_measurement
 from torchcal.reactions.observables.compound import COMPOUND_LIMIT, Compound, checked_compound
 from torchcal.reactions.quantities import ANGULAR
 
-TYPES = {"dXS/dA": "dxs", "dXS/dRuth": "dxs", "Ay": "ay", "sigma_total": "sig_tot", "sigma_reaction": "sig_rxn"}
-
-# Experiments also share the form's own error on each nucleus. With this power, fits to disjoint experiments agree.
-_POWER = 0.4
+_RTOL = 0.01  # of the solver, at its worst point. The errors of the correlated model are ten times that or more
 _LARGEST_BLOCK = 1000  # points that are correlated with each other, since the cost of a block grows as their square
 # The place and the width of a step in A, which has a separate mode between each pair of targets.
 _MULTIMODAL = ("d2_centre", "d2_width")
@@ -104,30 +103,51 @@ def constraint(
     """The correlated error model, in which the effects of each experiment are integrated out.
 
     Args:
-        data: From `select`. The first five characters of a label name the experiment.
+        data: From `select`, or of your own. An experiment is those with one `meta["experiment"]`, or else one
+            EXFOR entry or one label.
         params: The free coefficients.
         scales: From `error_scales`.
-        weight: The power of the likelihood. By default it is that at which fits to disjoint experiments agree.
+        weight: The power of the likelihood. By default a quick fit infers it from the scatter between experiments.
         form: The global potential.
         compound: As for `ElasticXS`. With "fitted", each target and energy has its own.
     """
-    comparisons = _comparisons(data, params, form, compound)
-    kinds = [TYPES[d.meta["quantity"]] for d in data]
-    for d, kind in zip(data, kinds, strict=True):
-        if kind != "ay" and not (as_numpy(d.y) > 0).all():
-            raise InputError(f"{d.label} has a cross section that is not positive. Leave that point out.")
-    experiments = defaultdict(list)
-    for comparison, kind in zip(comparisons, kinds, strict=True):
-        experiments[comparison.label[:5], kind].append(comparison)
-    own_potential = OwnPotential(form("dXS/dA", params))
+    params = as_parameters(params)
+    for d in data:
+        _check(d, scales)
+    comparisons = _comparisons(data, params, form, compound, _RTOL)
+    misses = dict(zip(comparisons, map(Miss, data), strict=True))
+    experiments = [_experiment(d, i) for i, d in enumerate(data)]
+    # What is wrong with one set would spread to those that are correlated with it.
+    related = defaultdict(list)
+    for experiment, (comparison, miss) in zip(experiments, misses.items(), strict=True):
+        related[experiment, miss.kind, miss.is_sound].append(comparison)
     blocks = [
-        terms.Term(covariance([c.data for c in block], kind, own_potential), on=block, name=f"discrepancy of {entry}")
-        for (entry, kind), experiment in experiments.items()
-        for block in _in_blocks(experiment)
+        terms.Term(covariance([misses[c] for c in block]), on=block, name=f"discrepancy of {experiment}")
+        for (experiment, *_), members in related.items()
+        for block in _in_blocks(members)
     ]
+    kinds = [miss.kind for miss in misses.values()]
     present = [kind for kind in scales if kind in kinds]
     likelihood = RobustSets([scales[k] for k in present], list(map(present.index, kinds)), [k != "ay" for k in kinds])
-    return Constraint(comparisons, blocks, likelihood, _POWER if weight is None else weight)
+    if weight is None:
+        weight = inferred_power(Constraint(comparisons, blocks, likelihood), experiments, params, form.form)
+    return Constraint(comparisons, blocks, likelihood, weight)
+
+
+def _check(data: Dataset, scales: Mapping[str, Parameter]) -> None:
+    name = data.label or "A data set"
+    if data.meta.get("quantity") not in TYPES or "reaction" not in data.meta:
+        raise InputError(f'{name} needs a meta with its "reaction", and a "quantity" among {", ".join(TYPES)}.')
+    if (kind := TYPES[data.meta["quantity"]]) not in scales:
+        raise InputError(f"{name} needs an error scale for {kind!r}. global_fit.error_scales() gives them all.")
+    if kind != "ay" and not (as_numpy(data.y) > 0).all():
+        raise InputError(f"{name} has a cross section that is not positive. Leave that point out.")
+
+
+def _experiment(data: Dataset, number: int) -> str:
+    """A subentry's number starts with that of its entry."""
+    subentry = re.match(r"([0-9A-Z]\d{4})\d{3}", data.label)
+    return str(data.meta.get("experiment", subentry[1] if subentry else data.label or f"data set {number}"))
 
 
 def _in_blocks(experiment: Sequence[Comparison]) -> Iterator[list[Comparison]]:
@@ -141,7 +161,7 @@ def _in_blocks(experiment: Sequence[Comparison]) -> Iterator[list[Comparison]]:
 
 
 def _comparisons(
-    data: Sequence[Dataset], params: Sequence[Parameter], form: type[GlobalPotential], compound: Compound
+    data: Sequence[Dataset], params: Sequence[Parameter], form: type[GlobalPotential], compound: Compound, rtol: float
 ) -> list[Comparison]:
     models: dict[Hashable, GlobalPotential] = {}
     fitted: dict[Hashable, Compound] = {}
@@ -149,7 +169,7 @@ def _comparisons(
     has_compound = [
         d.meta["reaction"].projectile == NEUTRON
         and d.meta["quantity"] != "sigma_total"
-        and np.min(d.meta["Elab"]) < COMPOUND_LIMIT
+        and np.min(d.meta.get("Elab", as_numpy(d.x))) < COMPOUND_LIMIT
         for d in data
     ]
     targets = {d.meta["reaction"].target for d, is_low in zip(data, has_compound, strict=True) if is_low}
@@ -165,7 +185,7 @@ def _comparisons(
             system = (d.meta["reaction"].target, d.meta["Elab"] if quantity in ANGULAR else d.label)
             own = fitted.setdefault(system, checked_compound(own, takes_levels=True))
         if (quantity, system) not in models:
-            models[quantity, system] = form(quantity, params, compound=own)
+            models[quantity, system] = form(quantity, params, compound=own, rtol=rtol)
         comparisons.append(Comparison(d, models[quantity, system]))
     return comparisons
 
@@ -197,7 +217,7 @@ def problem(
             f"form is one of {', '.join(FORMS)}, and errors is correlated or reported; got {form} and {errors}."
         )
     model = FORMS[form]
-    params = model.form.parameters([n for n in model.free_by_default if n not in _MULTIMODAL] if free is None else free)
+    params = model.form.parameters([n for n in model.form.published if n not in _MULTIMODAL] if free is None else free)
     low, high = model.form.energies
     energies = energies or (max(low, COMPOUND_LIMIT) if compound is None else low, high)
     data = select(entries, energies, targets, fewest_points, most_energies, subentries)
@@ -206,5 +226,5 @@ def problem(
     )
     if errors == "correlated":
         return Problem([constraint(data, params, error_scales(), form=model, compound=given)])
-    comparisons = _comparisons(data, params, model, given)
+    comparisons = _comparisons(data, params, model, given, rtol=1e-3)
     return Problem([Constraint(comparisons, [term for c in comparisons for term in c.reported_terms()])])

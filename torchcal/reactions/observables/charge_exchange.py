@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from torchcal.arrays import UserData
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import BARN, HBARC, Kinematics, Reaction, Workspace, analog_channel
-from torchcal.reactions.observables.model import CoulombRadius, OpticalModel, checked_angles, checked_grid
+from torchcal.reactions.observables.model import CoulombRadius, GridOptions, OpticalModel, checked_angles, checked_grid
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.solvers.amplitudes import Angular, Observable
 from torchcal.reactions.solvers.coulomb import coulomb_phase
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential, no_potential
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables
-from torchcal.reactions.solvers.tuning import Settings, Tuner
+from torchcal.reactions.solvers.tuning import Tuner
 
 
 class ExchangeWorkspace(NamedTuple):
@@ -41,7 +41,8 @@ class IsobaricAnalogPN(OpticalModel):
         n_central, n_spin_orbit: The neutron's.
         args_from_params: `args_from_params(workspace, *values)` returns a tuple of arguments for each of the four.
             `workspace.exit` is the neutron's own workspace.
-        params, coulomb_radius, rtol, lmax, matching_radius, step: As for `ElasticXS`.
+        params, coulomb_radius, rtol: As for `ElasticXS`.
+        settings: Its `lmax`, `matching_radius` and `step`.
     """
 
     quantities = ("dXS/dA",)
@@ -56,14 +57,9 @@ class IsobaricAnalogPN(OpticalModel):
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius = None,
         rtol: float = 1e-3,
-        *,
-        lmax: int | None = None,
-        matching_radius: float | None = None,
-        step: float | None = None,
+        **settings: Unpack[GridOptions],
     ) -> None:
-        super().__init__(
-            "dXS/dA", args_from_params, params, coulomb_radius, Settings(rtol, step, matching_radius, lmax)
-        )
+        super().__init__("dXS/dA", args_from_params, params, coulomb_radius, rtol=rtol, **settings)
         self.p_central = p_central
         self.p_spin_orbit = p_spin_orbit
         self.n_central = n_central

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +11,7 @@ from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.levels import Level
 from torchcal.reactions.observables.compound import Compound, check_completeness
-from torchcal.reactions.observables.model import CoulombRadius, checked_grid
+from torchcal.reactions.observables.model import Accuracy, CoulombRadius, checked_grid
 from torchcal.reactions.observables.partial_waves import WaveFunctions
 from torchcal.reactions.observables.scattering import Scattering
 from torchcal.reactions.quantities import ANGULAR, LEGENDRE, RESONANCE_AVERAGES
@@ -21,18 +20,7 @@ from torchcal.reactions.solvers.compound import CompoundElastic, Transmissions
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
 from torchcal.reactions.solvers.radial import Grid, SphericalFlux, SphericalWaves
 from torchcal.reactions.solvers.transitions import SpinAngular, elastic_transitions
-from torchcal.reactions.solvers.tuning import Settings, Tuner
-
-
-class SolverOptions(TypedDict, total=False):
-    """The arguments of `ElasticXS` that a global potential passes on to it."""
-
-    coulomb_radius: CoulombRadius
-    rtol: float
-    compound: Compound
-    lmax: int | None
-    matching_radius: float | None
-    step: float | None
+from torchcal.reactions.solvers.tuning import Tuner
 
 
 class ElasticXS(Scattering):
@@ -80,11 +68,9 @@ class ElasticXS(Scattering):
         matching_radius: float | None = None,
         step: float | None = None,
     ) -> None:
-        super().__init__(
-            quantity, args_from_params, params, coulomb_radius, Settings(rtol, step, matching_radius, lmax), compound
-        )
-        self.central = central
-        self.spin_orbit = spin_orbit
+        accuracy = Accuracy(rtol=rtol, lmax=lmax, matching_radius=matching_radius, step=step)
+        forms = (central, spin_orbit)
+        super().__init__(quantity, forms, args_from_params, params, coulomb_radius, compound=compound, **accuracy)
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         return Tuner(interaction, partial(_observable, quantity, interaction, angles), self.settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +12,8 @@ from torchcal.errors import InputError
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import Reaction, Workspace
 from torchcal.reactions.levels import Level
-from torchcal.reactions.observables.compound import Compound
 from torchcal.reactions.observables.functions import Number
-from torchcal.reactions.observables.measured import Measured
+from torchcal.reactions.observables.measured import Measured, MeasuredOptions
 from torchcal.reactions.observables.model import CoulombRadius
 from torchcal.reactions.quantities import ANALYSING_POWERS, LEGENDRE
 from torchcal.reactions.solvers.amplitudes import Observable
@@ -22,7 +22,7 @@ from torchcal.reactions.solvers.interaction import Arguments, Interaction, Poten
 from torchcal.reactions.solvers.long_range import first_reach
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.transitions import to_one_level
-from torchcal.reactions.solvers.tuning import Settings, Tuner
+from torchcal.reactions.solvers.tuning import Tuner
 
 _HIGHEST_MULTIPOLE = 12
 
@@ -37,13 +37,13 @@ class InelasticXS(Measured):
 
     Args:
         quantity: "dXS/dA" (b/sr) or an analysing power, for which x is the angle; or "sigma" (b), for which x is Elab.
-        central, spin_orbit, args_from_params, params, coulomb_radius, rtol, lmax, step: As for `ElasticXS`.
+        central, spin_orbit, args_from_params, params, coulomb_radius: As for `ElasticXS`.
         level: The level that is excited. Its spin is the multipole λ, from 2 up, and its parity (−1)^λ.
         deformation: The length δ = βR in fm: a number, a parameter or `f(workspace, *values)`.
         coulomb_moment: √B(Eλ; 0 → λ) in e fm^λ, with the sign of δ, in the same ways. By default it is that of a
             uniform charge with the deformation δ, and 0 leaves Coulomb excitation out.
-        compound: "fitted" or False, as for `ElasticXS`.
-        matching_radius: If it is given, Coulomb excitation ends there too.
+        settings: `rtol`, `lmax`, `step`, `matching_radius` and `compound`, as for `ElasticXS`. The last is "fitted" or
+            False. If a `matching_radius` is given, Coulomb excitation ends there too.
     """
 
     quantities = ("dXS/dA", *ANALYSING_POWERS, *LEGENDRE, "sigma")
@@ -56,20 +56,14 @@ class InelasticXS(Measured):
         args_from_params: Arguments,
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius = None,
-        rtol: float = 1e-3,
         *,
         level: Level,
         deformation: Number | Callable[..., Scalar],
         coulomb_moment: Number | Callable[..., Scalar] | None = None,
-        compound: Compound = None,
-        lmax: int | None = None,
-        matching_radius: float | None = None,
-        step: float | None = None,
+        **settings: Unpack[MeasuredOptions],
     ) -> None:
-        settings = Settings(rtol, step, matching_radius, lmax)
-        super().__init__(
-            quantity, args_from_params, params, coulomb_radius, settings, compound, [deformation, coulomb_moment]
-        )
+        others = [deformation, coulomb_moment]
+        super().__init__(quantity, (central, spin_orbit), args_from_params, params, coulomb_radius, others, **settings)
         if not isinstance(level, Level):
             raise InputError(f"level is a tc.reactions.Level(energy, spin, parity), not {level!r}.")
         if level.spin not in range(2, _HIGHEST_MULTIPOLE + 1) or level.parity != (-1) ** level.spin or not level.energy:
@@ -80,8 +74,6 @@ class InelasticXS(Measured):
         for role, given in (("deformation", deformation), ("coulomb_moment", coulomb_moment)):
             if isinstance(given, dict | tuple | list):
                 raise InputError(f"{role} is one number here, since the level's spin is the multipole; got {given!r}.")
-        self.central = central
-        self.spin_orbit = spin_orbit
         self.excitation = Excitation(
             level,
             self.function(deformation, "deformation"),
@@ -96,6 +88,7 @@ class InelasticXS(Measured):
     def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:
         if reaction.target.spin != 0:
             raise InputError(f"InelasticXS needs an even-even target, whose spin is 0, not {reaction.target}.")
+        self.keep_to(reaction.target, "level")
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         workspace = interaction.workspace

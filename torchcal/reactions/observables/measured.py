@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Unpack
 
 import numpy as np
 from scipy.special import eval_legendre, roots_legendre
@@ -11,7 +11,7 @@ from torchcal.arrays import UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.models import Predictor
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import NEUTRON, Nucleus, Reaction, Workspace, rutherford
+from torchcal.reactions.kinematics import NEUTRON, Reaction, Workspace, rutherford
 from torchcal.reactions.levels import Level
 from torchcal.reactions.observables.blend import Blend, Share
 from torchcal.reactions.observables.compound import (
@@ -22,41 +22,52 @@ from torchcal.reactions.observables.compound import (
     checked_compound,
     refusal,
 )
-from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state, checked_grid
+from torchcal.reactions.observables.model import (
+    Accuracy,
+    CoulombRadius,
+    Meta,
+    OpticalModel,
+    check_final_state,
+    checked_grid,
+)
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS, LEGENDRE
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential
-from torchcal.reactions.solvers.tuning import Settings, Tuner
+from torchcal.reactions.solvers.tuning import Tuner
 
 _HAVE_A_COMPOUND_PART = ("dXS/dA", "Ay", "iT11", "sigma", "sigma_elastic", *LEGENDRE)
 _HIGHEST_ORDER = 200
 
 
+class MeasuredOptions(Accuracy, total=False):
+    compound: Compound
+
+
 class Measured(OpticalModel):
     """Scattering to one level, with its compound part, and summed over the isotopes of a natural element.
 
-    A subclass sets `central` and `spin_orbit`, and gives `tuner` and `check`.
+    A subclass gives `tuner` and `check`.
     """
 
-    central: Potential
-    spin_orbit: Potential | None
     computes_compound: ClassVar[bool] = False
 
     def __init__(
         self,
         quantity: str,
+        forms: tuple[Potential, Potential | None],
         args_from_params: Arguments,
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius,
-        settings: Settings,
-        compound: Compound,
         others: Sequence[object] = (),
+        *,
+        compound: Compound = None,
+        **accuracy: Unpack[Accuracy],
     ) -> None:
         checked = checked_compound(compound, self.computes_compound)
         fitted = checked if isinstance(checked, Fitted) else ()
-        super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [*others, fitted])
+        super().__init__(quantity, args_from_params, params, coulomb_radius, [*others, fitted], **accuracy)
+        self.central, self.spin_orbit = forms
         self.compound = checked
-        self.target_of_levels: Nucleus | None = None
         self.solver_count = len([p for p in self.params if p not in fitted])
 
     @property
@@ -80,9 +91,6 @@ class Measured(OpticalModel):
     def check(self, reaction: Reaction, angles: np.ndarray | None) -> None:
         """Refuses what the model cannot compute."""
 
-    def compound_limit(self, reaction: Reaction) -> float:
-        return COMPOUND_LIMIT
-
     def interaction_at(self, reaction: Reaction, Elab: float, keeps_spin: bool = False) -> Interaction:
         return self.interaction(
             Workspace(reaction, reaction.kinematics(Elab)), self.central, self.spin_orbit, keeps_spin
@@ -100,7 +108,7 @@ class Measured(OpticalModel):
         self.check(reaction, angles)
         is_nonelastic = self.quantity == "sigma_reaction" and bool((meta or {}).get("nonelastic"))
         has_compound = reaction.projectile == NEUTRON and (self.quantity in _HAVE_A_COMPOUND_PART or is_nonelastic)
-        is_low = has_compound and min(energies) < self.compound_limit(reaction)
+        is_low = has_compound and min(energies) < COMPOUND_LIMIT
         objection = ""
         if is_low and self.compound is None:
             objection = refusal(Workspace(reaction, reaction.kinematics(min(energies))), self.computes_compound)
@@ -149,17 +157,12 @@ class Measured(OpticalModel):
                     'compound="fitted" is for one energy. For a cross section against energy, give the levels.'
                 )
             return [Share(sign, FittedPart(self.compound, angles, f"{reaction} at {energies[0]:g} MeV"))]
-        is_low = np.less(energies, self.compound_limit(reaction))
+        is_low = np.less(energies, COMPOUND_LIMIT)
         if not self.compound or not is_low.any():
             return []
         if not reaction.target.A:
             raise InputError(f'Each isotope of {reaction.target} has levels of its own. Use compound="fitted".')
-        self.target_of_levels = self.target_of_levels or reaction.target
-        if reaction.target != self.target_of_levels:
-            raise InputError(
-                f"The levels in compound= already serve {self.target_of_levels}, and {reaction.target} has others. "
-                "Make a model for each target, with the same params."
-            )
+        self.keep_to(reaction.target, "compound")
         # A point above the limit repeats the lowest energy, and has no weight.
         solved = np.where(is_low, energies, min(energies)).tolist()
         interactions = [self.interaction_at(reaction, energy, keeps_spin=True) for energy in solved]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from torchcal.arrays import Scalar, UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.models import Model, Predictor
 from torchcal.parameters import Parameter, as_parameters, unique
-from torchcal.reactions.kinematics import Reaction, Workspace, coulomb_radius_of
+from torchcal.reactions.kinematics import Nucleus, Reaction, Workspace, coulomb_radius_of
 from torchcal.reactions.observables.functions import Function, as_function, parameters_in
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, LEGENDRE, TENSOR_POWERS, axes_of
@@ -26,6 +26,18 @@ Meta = Mapping[str, UserData]
 
 # How far a level's energy in the data may be from the model's: in MeV, and as a fraction.
 _LEVEL_TOLERANCE = (0.005, 0.03)
+
+
+class GridOptions(TypedDict, total=False):
+    lmax: int | None
+    matching_radius: float | None
+    step: float | None
+
+
+class Accuracy(GridOptions, total=False):
+    """The keywords that every reaction model takes, which `ElasticXS` describes."""
+
+    rtol: float
 
 
 class PublishedArguments:
@@ -53,8 +65,8 @@ class OpticalModel(Model):
         args_from_params: Arguments,
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius,
-        settings: Settings,
         others: Sequence[object] = (),
+        **accuracy: Unpack[Accuracy],
     ) -> None:
         if coulomb_radius is None and isinstance(args_from_params, PublishedArguments):
             coulomb_radius = args_from_params.coulomb_radius
@@ -68,7 +80,8 @@ class OpticalModel(Model):
         self.listed_count = len(listed)
         self.quantity = quantity
         self.axes = axes_of(quantity)
-        self.settings = _checked_settings(settings)
+        self.settings = _checked_settings(accuracy)
+        self.only_target: Nucleus | None = None
         self.args_from_params = args_from_params
         self.arguments = self.function(args_from_params, "args_from_params")
         is_fixed = not callable(coulomb_radius) or _takes_only_a_workspace(coulomb_radius)
@@ -102,6 +115,15 @@ class OpticalModel(Model):
             widths = (*self.args_from_params.plausible_widths, *len(params) * [np.inf])[: len(params)]
             tuners = [replace(tuner, plausible_widths=widths) for tuner in tuners]
         return ScatteringPredictor(params, tuners, self.networks(), objection=objection)
+
+    def keep_to(self, target: Nucleus, role: str) -> None:
+        """Refuses a second target for levels, given as `role`, which are those of one nucleus."""
+        self.only_target = self.only_target or target
+        if target != self.only_target:
+            raise InputError(
+                f"The levels in {role}= already serve {self.only_target}, and {target} has others. "
+                "Make a model for each target, with the same params."
+            )
 
     def radius_of_charge(self, workspace: Workspace) -> float | Function:
         radius: Any = self.coulomb_radius
@@ -214,7 +236,10 @@ def checked_angles(angles: np.ndarray) -> np.ndarray:
     return angles
 
 
-def _checked_settings(settings: Settings) -> Settings:
+def _checked_settings(accuracy: Accuracy) -> Settings:
+    if unknown := accuracy.keys() - set(Settings._fields):
+        raise TypeError(f"This reaction model has no argument {min(unknown)!r}.")
+    settings = Settings(**accuracy)
     for name, value, low, high in (
         ("rtol", settings.rtol, 1e-10, 0.1),
         ("lmax", settings.lmax, 0, np.inf),

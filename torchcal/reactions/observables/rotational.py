@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -13,9 +14,9 @@ from torchcal.execution import failure
 from torchcal.parameters import Parameter
 from torchcal.reactions.kinematics import Reaction, Workspace
 from torchcal.reactions.levels import Level, level_scheme
-from torchcal.reactions.observables.compound import Compound
 from torchcal.reactions.observables.functions import Function, Number
 from torchcal.reactions.observables.inelastic import require_open
+from torchcal.reactions.observables.measured import MeasuredOptions
 from torchcal.reactions.observables.model import CoulombRadius, require_isotope
 from torchcal.reactions.observables.scattering import Scattering
 from torchcal.reactions.quantities import ANALYSING_POWERS, ANGULAR, INTEGRAL, LEGENDRE
@@ -26,14 +27,11 @@ from torchcal.reactions.solvers.long_range import first_reach
 from torchcal.reactions.solvers.radial import Grid
 from torchcal.reactions.solvers.rotor import Rotor
 from torchcal.reactions.solvers.transitions import to_one_level
-from torchcal.reactions.solvers.tuning import Settings, Tuner
+from torchcal.reactions.solvers.tuning import Tuner
 
 ByMultipole = Mapping[int, Number] | Callable[..., Mapping[int, Scalar]]
 
 _HIGHEST_SPIN = 12
-# The rare earths and actinides have thousands of levels by this energy in MeV, which ends compound scattering.
-_HEAVY = 150
-_HEAVY_COMPOUND_LIMIT = 3.0
 _OF_ONE_LEVEL = ("dXS/dA", *LEGENDRE, *ANALYSING_POWERS, "sigma")
 # Coulomb excitation reaches elastic scattering at second order, where it is lost beside Rutherford's at smaller angles.
 _LEAST_ELASTIC_ANGLE = np.deg2rad(15)
@@ -49,7 +47,7 @@ class CoupledXS(Scattering):
     Args:
         quantity: As for `ElasticXS`, or "sigma" (b) for the cross section of `level`, or "sigma_absorption" (b) for the
             flux that leaves all the levels. "sigma_reaction" is that plus the excited levels' own.
-        central, spin_orbit, args_from_params, params, coulomb_radius, rtol, lmax, step: As for `ElasticXS`.
+        central, spin_orbit, args_from_params, params, coulomb_radius: As for `ElasticXS`.
         levels: The band 0+, 2+, 4+ and so on, as far as it is coupled. A level may lie above the beam's energy.
         level: The index in `levels` of the one that is measured.
         deformation: The lengths δ_λ = β_λ R in fm, as {λ: a number or a parameter}, or `f(workspace, *values)` that
@@ -57,8 +55,8 @@ class CoupledXS(Scattering):
         max_multipole: The last that is kept in the expansion of the potential.
         coulomb_moments: √B(Eλ; 0 → λ) in e fm^λ, with its sign, in the same ways. By default they are those of a
             uniform charge of the same shape, and {} leaves Coulomb excitation out.
-        compound: "fitted" or False, as for `ElasticXS`. From A = 150 on it is needed only below 3 MeV.
-        matching_radius: If it is given, Coulomb excitation ends there too.
+        settings: `rtol`, `lmax`, `step`, `matching_radius` and `compound`, as for `ElasticXS`. The last is "fitted" or
+            False. If a `matching_radius` is given, Coulomb excitation ends there too.
     """
 
     quantities = ANGULAR + LEGENDRE + INTEGRAL
@@ -77,22 +75,16 @@ class CoupledXS(Scattering):
         args_from_params: Arguments,
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius = None,
-        rtol: float = 1e-3,
         *,
         levels: Sequence[Level],
         deformation: ByMultipole,
         level: int = 0,
         max_multipole: int = 8,
         coulomb_moments: ByMultipole | None = None,
-        compound: Compound = None,
-        lmax: int | None = None,
-        matching_radius: float | None = None,
-        step: float | None = None,
+        **settings: Unpack[MeasuredOptions],
     ) -> None:
-        settings = Settings(rtol, step, matching_radius, lmax)
-        super().__init__(
-            quantity, args_from_params, params, coulomb_radius, settings, compound, [deformation, coulomb_moments]
-        )
+        others = [deformation, coulomb_moments]
+        super().__init__(quantity, (central, spin_orbit), args_from_params, params, coulomb_radius, others, **settings)
         band = level_scheme(levels, "levels")
         if [(member.spin, member.parity) for member in band] != [(2 * i, 1) for i in range(len(band))]:
             raise InputError(f"levels is a ground-state band, 0+, 2+, 4+ and so on; got {', '.join(map(str, band))}.")
@@ -104,8 +96,6 @@ class CoupledXS(Scattering):
             raise InputError(f"An excited level has {', '.join(_OF_ONE_LEVEL)}. For {quantity}, leave level at 0.")
         if max_multipole not in range(2, 2 * _HIGHEST_SPIN + 1):
             raise InputError(f"max_multipole is a whole number from 2 to {2 * _HIGHEST_SPIN}, not {max_multipole!r}.")
-        self.central = central
-        self.spin_orbit = spin_orbit
         self.level = int(level)
         moments = None if coulomb_moments is None else self.function(coulomb_moments, "coulomb_moments")
         self.rotor = Rotor(band, int(max_multipole), self.function(deformation, "deformation"), (), moments, ())
@@ -118,9 +108,6 @@ class CoupledXS(Scattering):
         require_isotope(reaction)
         if not self.level:
             super().check(reaction, angles)
-
-    def compound_limit(self, reaction: Reaction) -> float:
-        return _HEAVY_COMPOUND_LIMIT if reaction.target.A >= _HEAVY else super().compound_limit(reaction)
 
     def tuner(self, quantity: str, interaction: Interaction, angles: np.ndarray | None) -> Tuner:
         workspace = interaction.workspace
@@ -140,6 +127,7 @@ class CoupledXS(Scattering):
     def _rotor_for(self, workspace: Workspace) -> Rotor:
         if workspace.reaction.target.spin != 0:
             raise InputError(f"CoupledXS needs an even-even target, whose spin is 0, not {workspace.reaction.target}.")
+        self.keep_to(workspace.reaction.target, "levels")
         rotor = self.rotor
         charged = tuple(rotor.multipoles[1:]) if workspace.reaction.charge_product else ()
         if charged and rotor.coulomb_moments is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,14 @@ from torchcal.reactions.kinematics import (
 )
 from torchcal.reactions.levels import Orbital, is_spin
 from torchcal.reactions.observables.functions import Function, Number
-from torchcal.reactions.observables.model import CoulombRadius, Meta, OpticalModel, check_final_state, require_isotope
+from torchcal.reactions.observables.model import (
+    Accuracy,
+    CoulombRadius,
+    Meta,
+    OpticalModel,
+    check_final_state,
+    require_isotope,
+)
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS
 from torchcal.reactions.solvers.amplitudes import Observable
@@ -35,7 +42,7 @@ from torchcal.reactions.solvers.interaction import Arguments, Interaction, Poten
 from torchcal.reactions.solvers.radial import Grid
 from torchcal.reactions.solvers.transfer import BoundNeutron, Neutron, TransferWaves
 from torchcal.reactions.solvers.transitions import to_one_level
-from torchcal.reactions.solvers.tuning import Settings, Tuner
+from torchcal.reactions.solvers.tuning import Tuner
 
 _LEAST_WELL = 0.6  # of the usual radius
 
@@ -67,7 +74,7 @@ class TransferXS(OpticalModel):
     Args:
         quantity: "dXS/dA" (b/sr) or an analysing power, for which x is the angle; or "sigma" (b), for which x is Elab.
         central, spin_orbit, args_from_params, params: The nucleon's potential. Each workspace is that of a nucleon.
-        coulomb_radius, rtol, lmax, matching_radius, step: As for `ElasticXS`.
+        coulomb_radius, settings: As for `ElasticXS`. The settings are `rtol`, `lmax`, `matching_radius` and `step`.
         orbital: The neutron's.
         excitation: The energy of the final level, in MeV.
         binding: The neutron's binding energy in that level, in MeV. By default it comes from the table of masses.
@@ -89,7 +96,6 @@ class TransferXS(OpticalModel):
         args_from_params: Arguments,
         params: Iterable[Parameter],
         coulomb_radius: CoulombRadius = None,
-        rtol: float = 1e-3,
         *,
         orbital: Orbital,
         excitation: float = 0.0,
@@ -99,12 +105,9 @@ class TransferXS(OpticalModel):
         deuteron: tuple[Potential, Potential | None, Arguments] | None = None,
         spins: tuple[float, float] | None = None,
         D0: float = -125.0,
-        lmax: int | None = None,
-        matching_radius: float | None = None,
-        step: float | None = None,
+        **settings: Unpack[Accuracy],
     ) -> None:
-        settings = Settings(rtol, step, matching_radius, lmax)
-        super().__init__(quantity, args_from_params, params, coulomb_radius, settings, [spectroscopic_factor, well])
+        super().__init__(quantity, args_from_params, params, coulomb_radius, [spectroscopic_factor, well], **settings)
         if not isinstance(orbital, Orbital):
             raise InputError(f"orbital is a tc.reactions.Orbital(nodes, l, j), not {orbital!r}.")
         for name, number in (("excitation", excitation), ("binding", binding or 0), ("D0", D0)):

@@ -48,7 +48,7 @@ class Tables:
     def like(self, real: Tensor) -> list[Tensor]:
         if (key := (real.dtype, real.device)) not in self.copies:
             with making_constants():
-                dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64}
+                dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64, "b": torch.bool}
                 self.copies[key] = [
                     torch.tensor(np.ascontiguousarray(a), dtype=dtypes[a.dtype.kind], device=real.device)
                     for a in self.arrays

@@ -29,10 +29,10 @@ _OUTLIERS = 0.12  # the share of probes that may be given up, if they would more
 class Settings(NamedTuple):
     """None is chosen automatically."""
 
-    rtol: float
-    step: float | None
-    matching_radius: float | None
-    lmax: int | None
+    rtol: float = 1e-3
+    step: float | None = None
+    matching_radius: float | None = None
+    lmax: int | None = None
 
 
 @dataclass(frozen=True)
