@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_map as tree_map
 
+from torchcal.devices import has_float64
+
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
@@ -65,6 +67,12 @@ def plain_values(tensor: Tensor) -> np.ndarray:
 def parallel_for_address() -> int | None:
     """That of the C function through which native code uses torch's threads."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """What the end of a CUDA graph's capture tells the allocator. It raises if that has been told."""
+    if device.type == "cuda":
+        torch.cuda.memory._cuda_endAllocateToPool(device.index, pool)  # type: ignore[attr-defined]
 
 
 def validates_by_default() -> bool:
@@ -117,11 +125,19 @@ class Movable(nn.Module):
 
 
 class Float64Buffers(nn.Module):
-    """A module whose buffers follow its device but keep their precision. Its parameters follow both."""
+    """A module whose buffers follow its device but keep their precision. Its parameters follow both.
+
+    On a device without float64 the buffers stay where they are.
+    """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = set(self.buffers())
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device) if tensor in buffers else fn(tensor), recurse)
+
+        def placed(buffer: Tensor) -> Tensor:
+            device = fn(buffer.new_empty(0, dtype=torch.float32)).device
+            return buffer.to(device) if has_float64(device) else buffer
+
+        return super()._apply(lambda tensor: placed(tensor) if tensor in buffers else fn(tensor), recurse)
 
 
 def has_transform(prior: nn.Module) -> bool:

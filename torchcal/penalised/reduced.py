@@ -3,6 +3,7 @@ whose model matrix would not fit in memory.
 
 Each pass over the data reduces the likelihood to a quadratic in the coefficients, which is a regression with one row
 for each coefficient. On that, `reml` chooses λ and finds the step. The step is halved until the true likelihood gains.
+A likelihood may make its passes on an accelerator. The coefficients, and that small regression, stay on the host.
 
 Distances are squared, and in standard errors: a step of 1 changes the log likelihood by about ½.
 """
@@ -130,7 +131,7 @@ def maximise(
 
 def next_step(likelihood: Reducible, coef: Tensor, log_lambda: np.ndarray | None, select: bool) -> Step:
     """One pass over the data."""
-    root, pull = _as_regression(*likelihood.quadratic(coef))
+    root, pull = _as_regression(*(part.cpu() for part in likelihood.quadratic(coef)))
     barrier = likelihood.barrier or Barrier(root[:0], 0.0)
     with torch.no_grad():
         X = sparse.csr_array(as_numpy(torch.cat([root, barrier.faces])))
