@@ -14,7 +14,7 @@ import torch
 from optical_model import ask
 
 import torchcal as tc
-from torchcal.reactions import KoningDelaroche, Workspace, koning_delaroche
+from torchcal.reactions import KoningDelaroche, Workspace, global_fit, koning_delaroche
 from torchcal.reactions.kinematics import coulomb_radius_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))  # ahead of this file, which has the same name
@@ -79,7 +79,9 @@ def gradient_cost(problem, rows, calls):
 def costs(problem, data, params, delta):
     together = gradient_cost(problem, CHAINS, 2) / len(data)
     sample = [data[i] for i in np.linspace(0, len(data) - 1, 3 * SAMPLE, dtype=int)]
-    alone = np.mean([gradient_cost(tc.Problem([recipe.constraint([d], params, delta)]), FULL_BATCH, 1) for d in sample])
+    alone = np.mean(
+        [gradient_cost(tc.Problem([recipe.constraint([d], params, delta, 1.0)]), FULL_BATCH, 1) for d in sample]
+    )
     print(
         f"gradient, per distribution: {together * 1e6:.0f} µs together in {CHAINS} rows; {alone * 1e6:.0f} µs "
         f"alone in {FULL_BATCH} rows (mean of {len(sample)})   ratio {together / alone:.2f}"
@@ -110,8 +112,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.survey:
         sys.exit(survey(arguments.entries))
-    if not arguments.peer:
-        parser.error("--peer is needed")
     print(f"{timing.processor()}, torch {torch.__version__}, {tc.ops.cpu_kernels()}, {torch.get_num_threads()} thread")
 
     start = time.process_time()
@@ -127,15 +127,17 @@ if __name__ == "__main__":
     compiling = time.process_time() - start
     print(f"binding and compiling {len(data)} distributions with {problem.ndim} parameters: {compiling:.0f} s")
     costs(problem, data, params, delta)
-    one_pass = jitr_pass(arguments.peer, data)
+    if arguments.peer:
+        print(f"jitr's pass over the data: {jitr_pass(arguments.peer, data):.2f} s")
     if not arguments.no_fit:
         start = time.process_time()
         posterior = tc.sample(problem, "hmc", seed=0, ess=400, chains=CHAINS, progress=False)
         total = time.process_time() - start + compiling
         print(
             f"fit: converged {posterior.converged}, ess {posterior.ess:.0f}, {posterior.evaluations} gradients; "
-            f"{total:.0f} s with binding, or {total / one_pass:.0f} jitr passes of {one_pass:.2f} s"
+            f"{total:.0f} s with binding"
         )
+        print(global_fit.report(problem, posterior.samples.mean(0)))
         print("model errors:", ", ".join(f"{n} {posterior[n].mean():.3f}" for n in problem.names if "delta" in n))
         scores("fitted", problem, data, posterior)
         scores(f"{LEFT_OUT}, left out", tc.Problem([recipe.constraint(unseen, params, delta)]), unseen, posterior)
