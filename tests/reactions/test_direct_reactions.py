@@ -216,17 +216,20 @@ def joint_problem():
     """Every kind of model, on one potential."""
     priors = {"V": (48, 0.5), "W": (6, 0.2), "delta": (1.2, 0.05), "S": (0.7, 0.1), "R": (3.6, 0.03), "Rc": (3.8, 0.05)}
     V, W, delta, S, R, Rc = (tc.Parameter(name, stats.norm(*prior)) for name, prior in priors.items())
-    common = (*FORMS, well, [V, W], Rc, 1e-2)
     rotor = {"levels": BAND[:2], "deformation": {2: delta}}
+
+    def made(kind, quantity="dXS/dA", **options):
+        return kind(quantity, *FORMS, well, [V, W], Rc, rtol=1e-2, **options)
+
     models = [
-        (ElasticXS("dXS/dA", *common), P),
-        (ElasticXS("iT11", *common), D),
-        (ElasticXS("dXS/dA", *common), D),
-        (InelasticXS("dXS/dA", *common, level=BAND[1], deformation=delta), P),
-        (TransferXS("dXS/dA", *common, orbital=Orbital(0, 2, 2.5), spectroscopic_factor=S, well=(R, 0.65, 6)), D),
-        (CoupledXS("dXS/dA", *common, **rotor), P),
-        (CoupledXS("dXS/dA", *common, level=1, **rotor), P),
-        (CoupledXS("Ay", *common, level=1, **rotor), P),
+        (made(ElasticXS), P),
+        (made(ElasticXS, "iT11"), D),
+        (made(ElasticXS), D),
+        (made(InelasticXS, level=BAND[1], deformation=delta), P),
+        (made(TransferXS, orbital=Orbital(0, 2, 2.5), spectroscopic_factor=S, well=(R, 0.65, 6)), D),
+        (made(CoupledXS, **rotor), P),
+        (made(CoupledXS, level=1, **rotor), P),
+        (made(CoupledXS, "Ay", level=1, **rotor), P),
     ]
     angles = np.deg2rad([40.0, 70.0, 130.0])
     found = [tc.Comparison(tc.Dataset(angles, [0.01] * 3, 0.02, meta=beam(p, 12.0)), model) for model, p in models]

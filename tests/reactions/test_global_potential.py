@@ -122,6 +122,16 @@ def test_a_config_chooses_the_form_the_errors_and_the_compound_part(folder):
             built(folder, "optical_fit", **options | changes)
 
 
+def test_each_low_point_of_a_nonelastic_cross_section_has_its_compound_part():
+    meta = {"reaction": Reaction((56, 26), (1, 0)), "quantity": "sigma_reaction", "nonelastic": True}
+    data = tc.Dataset([3.0, 5.0, 14.0, 20.0], [1.1, 1.4, 1.4, 1.3], 0.05, meta=meta, norm_err=0.02)
+    params = koning_delaroche.parameters(["d1_0"])
+    constraint = global_fit.constraint([data], params, global_fit.error_scales(), compound="fitted")
+    assert [len(c) for c in constraint.comparisons] == [1, 1, 2] and len(constraint.params) == 1 + 2 * 3 + 1
+    with pytest.raises(tc.InputError, match="conditional=False"):
+        tc.Problem([constraint.masked_where(lambda energy: energy < 10).complement()])
+
+
 @pytest.mark.slow
 def test_the_errors_hold_on_experiments_that_the_fit_has_not_seen():
     check = runpy.run_path(str(ROOT / "benchmarks/held_out_experiments.py"))

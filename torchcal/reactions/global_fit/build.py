@@ -112,11 +112,14 @@ def constraint(
         compound: As for `ElasticXS`. With "fitted", each target and energy has its own.
     """
     params = as_parameters(params)
+    if not data:
+        raise InputError("A global fit needs at least one data set.")
     for d in data:
         _check(d, scales)
+    named = [(part, _experiment(d, i)) for i, d in enumerate(data) for part in _by_compound_part(d, compound)]
+    data, experiments = zip(*named, strict=True)
     comparisons = _comparisons(data, params, form, compound, _RTOL)
     misses = dict(zip(comparisons, map(Miss, data), strict=True))
-    experiments = [_experiment(d, i) for i, d in enumerate(data)]
     # What is wrong with one set would spread to those that are correlated with it.
     related = defaultdict(list)
     for experiment, (comparison, miss) in zip(experiments, misses.items(), strict=True):
@@ -160,18 +163,37 @@ def _in_blocks(experiment: Sequence[Comparison]) -> Iterator[list[Comparison]]:
     yield block
 
 
+def _has_compound_part(data: Dataset) -> bool:
+    is_affected = data.meta["quantity"] in ANGULAR or bool(data.meta.get("nonelastic"))
+    return is_affected and data.meta["reaction"].projectile == NEUTRON and _energies(data).min() < COMPOUND_LIMIT
+
+
+def _energies(data: Dataset) -> np.ndarray:
+    return as_numpy(data.meta["Elab"] if data.meta["quantity"] in ANGULAR else data.x)
+
+
+def _by_compound_part(data: Dataset, compound: Compound) -> list[Dataset]:
+    """A fitted part is for one energy, so each low point of a cross section against energy becomes a set."""
+    if compound != "fitted" or data.meta["quantity"] in ANGULAR or not _has_compound_part(data):
+        return [data]
+    is_low = _energies(data) < COMPOUND_LIMIT
+    parts = [*np.flatnonzero(is_low)[:, None], np.flatnonzero(~is_low)]
+
+    def at(rows: np.ndarray, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value[rows] if np.shape(value) == is_low.shape else value for name, value in values.items()}
+
+    columns = {name: getattr(data, name) for name in ("x", "y", "y_err", "norm_err", "offset_err")}
+    of_energy = {name: value for name, value in data.meta.items() if name in ("Elab", "k")}
+    return [replace(data, meta=data.meta | at(rows, of_energy), **at(rows, columns)) for rows in parts if len(rows)]
+
+
 def _comparisons(
     data: Sequence[Dataset], params: Sequence[Parameter], form: type[GlobalPotential], compound: Compound, rtol: float
 ) -> list[Comparison]:
     models: dict[Hashable, GlobalPotential] = {}
     fitted: dict[Hashable, Compound] = {}
     comparisons = []
-    has_compound = [
-        d.meta["reaction"].projectile == NEUTRON
-        and d.meta["quantity"] != "sigma_total"
-        and np.min(d.meta.get("Elab", as_numpy(d.x))) < COMPOUND_LIMIT
-        for d in data
-    ]
+    has_compound = list(map(_has_compound_part, data))
     targets = {d.meta["reaction"].target for d, is_low in zip(data, has_compound, strict=True) if is_low}
     if compound and compound != "fitted" and len(targets) > 1:
         raise InputError(
@@ -182,7 +204,7 @@ def _comparisons(
         system: Hashable = is_low
         own = compound if is_low else False
         if own == "fitted":
-            system = (d.meta["reaction"].target, d.meta["Elab"] if quantity in ANGULAR else d.label)
+            system = (d.meta["reaction"].target, _energies(d).item())
             own = fitted.setdefault(system, checked_compound(own, takes_levels=True))
         if (quantity, system) not in models:
             models[quantity, system] = form(quantity, params, compound=own, rtol=rtol)
@@ -226,5 +248,6 @@ def problem(
     )
     if errors == "correlated":
         return Problem([constraint(data, params, error_scales(), form=model, compound=given)])
+    data = [part for d in data for part in _by_compound_part(d, given)]
     comparisons = _comparisons(data, params, model, given, rtol=1e-3)
     return Problem([Constraint(comparisons, [term for c in comparisons for term in c.reported_terms()])])

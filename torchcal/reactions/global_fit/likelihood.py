@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy
 from torchcal.declarations import Dataset
+from torchcal.errors import InputError
 from torchcal.likelihoods import Likelihood
 from torchcal.likelihoods.base import Compared
 from torchcal.linalg import Covariance
@@ -71,6 +72,11 @@ class RobustSets(Likelihood):
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         _, is_relative, blur, unit = self.points.like(mean)
+        if cov.size != len(unit):
+            raise InputError(
+                "The correlated error model cannot score some points given others. Hold whole experiments out, "
+                "with complement(conditional=False) or a constraint of their own."
+            )
         jacobian = (is_relative * (unit / y.hypot(blur)).log()).sum(-1)
         of_sets = self.by_inflation(self.distances(self.whitened(y, mean, cov)), *values).logsumexp(-1)
         return of_sets.sum(-1) - cov.logdet / 2 + jacobian

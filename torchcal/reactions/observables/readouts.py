@@ -73,7 +73,9 @@ class _Tiles(Readout):
         sizes = np.array([observable.size for observable in observables])
         width = min(range(4, 132, 4), key=lambda w: np.ceil(sizes / w).sum() * (w + _TILE_COST))
         depths = [_DEPTH_STEP * -(-len(observable.waves.l) // _DEPTH_STEP) for observable in observables]
-        places, phases, offsets = [], [], []
+        places = []
+        phases = []
+        offsets: list[np.ndarray] = []
         bases = defaultdict(list)
         columns = {}
         for i in np.argsort(depths, kind="stable"):

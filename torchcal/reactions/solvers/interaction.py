@@ -131,8 +131,12 @@ class Interaction:
 
 
 def _central_numbers(*arguments: Scalar) -> tuple[Scalar, ...]:
-    Vv, Rv, av, Wv, Rw, aw, Wd, Rd, ad, Vd = (*arguments, *(0.0, 1.0, 1.0, 0.0)[len(arguments) - 6 :])
-    return Vv, Rv, av, Wv, Rw, aw, Vd, Rd, ad, Wd, Rd, ad
+    volume = arguments[:6]
+    return *volume, *_surface_numbers(*arguments[6:])
+
+
+def _surface_numbers(W: Scalar = 0.0, R: Scalar = 1.0, a: Scalar = 1.0, V: Scalar = 0.0) -> tuple[Scalar, ...]:
+    return V, R, a, W, R, a
 
 
 def _spin_orbit_numbers(
