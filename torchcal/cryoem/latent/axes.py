@@ -9,17 +9,20 @@ from torch import Tensor
 from torchcal.cryoem.imaging.fourier import Lattice, dot
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.latent.coarse import Coarse
 
 MOST_AXES = 4
 
 
-def informative_axes(residuals: Stream, consensus: Tensor, latent: Tensor, dim: int | None) -> Tensor:
+def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
     """A matrix that takes the centred latent, (particles, bands, columns), to a few coordinates of equal effect.
 
     The residual images are regressed on the whitened columns in each half-set. The products of the two sets of slopes
     hold no noise on average, and their eigenvectors rank directions by the signal that they explain. So the units and
     the order of the columns do not matter, and a column of noise or of mere contrast widens no window.
     """
+    residuals = coarse.residuals
+    consensus = coarse.grids
     z = latent[:, -1].double()
     lattice = Lattice(residuals.box)
     scale = z.std(0).clamp(min=1e-300)

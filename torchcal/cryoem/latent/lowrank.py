@@ -7,7 +7,7 @@ and states made with them show it as motion. So each half-set has its own model 
 each shell of a map gets coordinates from the other shells of the images.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torchcal.cryoem.imaging import ranks
 from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot, wiener
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Batch, Stream
+from torchcal.cryoem.latent.coarse import Coarse, Nuisances
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, torch_generator
 
@@ -24,9 +25,28 @@ _FEWEST_STEPS = 8
 _MOST_STEPS = 40
 
 
-class Embedding(NamedTuple):
+@dataclass(frozen=True)
+class Embedding:
+    """Coordinates that were found from the images, in rms grey values of the map, strongest first."""
+
     by_band: Tensor  # (particles, bands, rank): posterior means without a shell and its neighbours, and last with all
+    covariance: Tensor  # (particles, rank, rank): of the last band's posteriors
+    prior: Tensor  # (rank, rank): the covariance of the prior that gave them
+    evidence: Tensor  # (rank,): in sd, that held-out images vary along each component
+    nuisances: Nuisances  # estimated again beside the motion, so better than those of `prepare`
     converged: bool
+
+
+def plan(stream: Stream, box: int, rank: int) -> None:
+    """Refuses a fit that the memory cannot hold."""
+    LowRank.plan(stream, box, rank)
+
+
+def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
+    by_band, converged = LowRank(coarse.images, coarse.maps, coarse.mask, rank, seed).fit()
+    spread = by_band[:, -1].double().var(0).diag()
+    covariance = (0.1 * spread).expand(len(by_band), -1, -1)
+    return Embedding(by_band, covariance, 1.1 * spread, torch.zeros(rank), coarse.nuisances, converged)
 
 
 class LowRank:
@@ -53,7 +73,7 @@ class LowRank:
         start = smooth * (mean - mean.mean()).abs() * self.mask
         return 0.1 * start * mean.norm() / start.flatten(1).norm(dim=1).clamp(1e-30)[:, None, None, None]
 
-    def fit(self) -> Embedding:
+    def fit(self) -> tuple[Tensor, bool]:
         previous = 0.0
         converged = False
         with progress_bar("Finding coordinates", _MOST_STEPS, ranks.place()[0] == 0) as bar:
@@ -65,7 +85,7 @@ class LowRank:
                 self._maximise(mean, covariance)
                 previous = gain
                 bar.update()
-        return Embedding(self._embed(), converged)
+        return self._embed(), converged
 
     def _grids(self, volumes: Tensor) -> list[Tensor]:
         return [self.lattice.to_grid(volume).to(self.stream.device) for volume in volumes]

@@ -22,21 +22,18 @@ one set of axes and of targets serves them all. A given latent has one band.
 
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.cryoem.files.particles import Particles
-from torchcal.cryoem.imaging.fourier import Lattice
-from torchcal.cryoem.imaging.regression import Regression, averages, unweighted
-from torchcal.cryoem.imaging.stream import Batch, Stream
+from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.latent import lowrank
 from torchcal.cryoem.latent.axes import MOST_AXES, confounds, informative_axes
-from torchcal.cryoem.latent.lowrank import Embedding, LowRank
-from torchcal.cryoem.maps import Mask, as_mask, as_particles, check_contrast, padded, resampled
+from torchcal.cryoem.latent.coarse import Coarse, largest_box, prepare
+from torchcal.cryoem.maps import Mask, as_mask, as_particles, padded
 from torchcal.cryoem.states import local, verdict
 from torchcal.cryoem.states.inputs import Source, check_given, check_sizes, read_tables
 from torchcal.cryoem.states.result import States
@@ -48,16 +45,7 @@ from torchcal.seeds import Seed, integer_seed
 
 # Of a fitted latent. It has a coordinate more than the axes asked for, so that a nuisance need not displace a motion.
 _LEAST_RANK = 4
-_COARSE_BOXES = (32, 48)  # the range of the small copies' box, which is a quarter of the full one
 _LAST = -1  # the band that has seen every shell
-
-
-class Consensus(NamedTuple):
-    """In the coarse box. Each has a part for each half-set."""
-
-    maps: list[Tensor]
-    grids: Tensor  # their unpadded Fourier voxels; a change along these is one of contrast, not of shape
-    residuals: Stream  # the images, less the projections of their half-set's map
 
 
 def preimage(
@@ -110,41 +98,41 @@ def preimage(
     columns = max(_LEAST_RANK, (latent_dim or 0) + 1) if given is None else given.shape[1]
     check_sizes(stream, chosen, count, columns, latent_dim)
     known = _known_latent(stream, given, latent_sd, chosen, count)
-    coarse_box = min(stream.box, int(np.clip(stream.box // 8 * 2, *_COARSE_BOXES)))
+    coarse_box = largest_box(stream, None, known is None)
 
     # These plans are not kept. Making one refuses a job that cannot fit in memory, before any image is read.
     local.plan(stream, lattice, count, latent_dim or min(columns, MOST_AXES), is_linear)
     verdict.plan(stream, coarse_box, count)
     if known is None:
-        LowRank.plan(stream, coarse_box, columns)
+        lowrank.plan(stream, coarse_box, columns)
 
-    coarse = stream.saved(coarse_box)
-    consensus = _consensus(coarse)
+    coarse = prepare(stream, soft_mask, None, known is None)
+    embedding = None
     if known is None:
-        coarse_mask = None if soft_mask is None else resampled(soft_mask, coarse_box)
-        embedding = LowRank(coarse, consensus.maps, coarse_mask, columns, seed).fit()
+        embedding = lowrank.fit_latent(coarse, columns, seed)
+        by_band = embedding.by_band
     else:
-        embedding = Embedding(known[:, None], converged=True)
+        by_band = known[:, None]
 
-    points = embedding.by_band[:, _LAST].double()
+    points = by_band[:, _LAST].double()
     centre = points.mean(0)
-    centred = embedding.by_band - centre.to(embedding.by_band)
-    axes = informative_axes(consensus.residuals, consensus.grids, centred, latent_dim)
+    centred = by_band - centre.to(by_band)
+    axes = informative_axes(coarse, centred, latent_dim)
     coordinates = (centred @ axes.to(centred)).double()  # (particles, bands, axes)
 
     if chosen is None:
         chosen = points[_medoid_rows(coordinates[:, _LAST], count, seed)]
     places = (chosen - centre) @ axes
     labels = nearest(coordinates, places)
-    judged = _judged(consensus, coordinates, labels, count, seed)
+    judged = _judged(coarse, coordinates, labels, count, embedding, seed)
 
     fit = local.LocalFit(coordinates, places)
-    rungs = fit.choose_rungs(consensus.residuals, lattice.shells)
-    del coarse, consensus  # which frees their temporary files before the large pass
+    rungs = fit.choose_rungs(coarse.residuals, lattice.shells)
+    del coarse  # which frees its temporary files before the large pass
     maps = list(fit.maps(local.plan(stream, lattice, count, axes.shape[1], is_linear), rungs, soft_mask))
 
     follows = confounds(stream, coordinates[:, _LAST].numpy())
-    judged = _with_doubts(judged, follows, embedding.converged)
+    judged = _with_doubts(judged, follows, embedding is None or embedding.converged)
     _warn(judged)
     return States(
         maps=maps,
@@ -191,23 +179,6 @@ def _known_latent(
     return given if sd is None else as_tensor(posterior_mean(given, sd))
 
 
-def _consensus(coarse: Stream) -> Consensus:
-    """The residuals serve to choose axes and windows, and for the verdict. The final maps are fitted to the images."""
-    padding = 2
-    lattice = Lattice(coarse.box, padding)
-    (solution,) = Regression(coarse, lattice).solve(unweighted)  # one regression, so one solution
-    maps = averages(solution, lattice)
-    check_contrast(maps[0] + maps[1])
-    padded_grids = [lattice.to_grid(volume).to(coarse.device) for volume in maps]
-
-    def less_its_projection(half: int, batch: Batch) -> Batch:
-        # A batch's values are CTF × image and its weights CTF², so this is CTF × (image − CTF × projection).
-        return batch._replace(values=batch.values - batch.weights * batch.project(padded_grids[half], padding))
-
-    (unpadded,) = Regression(coarse, Lattice(coarse.box)).solve(unweighted)
-    return Consensus(maps, torch.cat(unpadded.values), coarse.saved(coarse.box, less_its_projection))
-
-
 def _medoid_rows(coordinates: Tensor, count: int, seed: int) -> Tensor:
     """Particles that stand for the others. A diffusion map spreads them along a curved path, in order."""
     rows = torch.as_tensor(medoids(diffusion_map(coordinates, seed=seed), count, seed))
@@ -215,8 +186,10 @@ def _medoid_rows(coordinates: Tensor, count: int, seed: int) -> Tensor:
     return rows if runs_forwards else rows.flip(0)
 
 
-def _judged(consensus: Consensus, coordinates: Tensor, labels: Tensor, states: int, seed: int) -> verdict.Verdict:
+def _judged(
+    coarse: Coarse, coordinates: Tensor, labels: Tensor, states: int, embedding: lowrank.Embedding | None, seed: int
+) -> verdict.Verdict:
     """The verdict is on plain averages of each target's nearest particles, not on the final maps."""
     if states == 1:  # which has nothing to differ from, so the two sides of the first axis are compared
         labels = (coordinates[..., 0] > coordinates[:, _LAST, 0].median()).long()
-    return verdict.judge(consensus.residuals, consensus.grids, labels, max(states, 2), seed)
+    return verdict.judge(coarse, labels, max(states, 2), embedding, seed)

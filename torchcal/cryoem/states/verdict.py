@@ -10,6 +10,8 @@ from torchcal import verdict
 from torchcal.cryoem.imaging.fourier import Lattice, dot
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.latent.coarse import Coarse
+from torchcal.cryoem.latent.lowrank import Embedding
 from torchcal.seeds import Seed, torch_generator
 
 SHUFFLES = 8  # of each half-set, which makes 64 pairs
@@ -29,6 +31,9 @@ class Verdict(verdict.Verdict):
         variance_ratio: The between-state variance over the shuffled one, by shell.
         fsc: Between the half-sets' differences.
         floor: Three sd of the shuffled FSC.
+        held_out: In sd, the evidence from held-out images of a change in shape that the states follow. None if the
+            latent was declared independent of the images, and so needs none.
+        angle_sd, shift_sd: The errors of the particles' alignment on each axis, in degrees and Å.
         messages: Whether the search for the latent failed to end.
         notes: What the latent follows, other than shape.
     """
@@ -37,6 +42,9 @@ class Verdict(verdict.Verdict):
     variance_ratio: np.ndarray
     fsc: np.ndarray
     floor: np.ndarray
+    held_out: float | None = None
+    angle_sd: float = 0.0
+    shift_sd: float = 0.0
     messages: list[str] = field(default_factory=list, kw_only=True)
     notes: list[str] = field(default_factory=list, kw_only=True)
 
@@ -70,11 +78,13 @@ def plan(stream: Stream, box: int, states: int) -> Regression:
     return Regression(stream, Lattice(box), systems, held=20 * systems * box**3)
 
 
-def judge(residuals: Stream, consensus: Tensor, labels: Tensor, states: int, seed: Seed) -> Verdict:
+def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | None, seed: Seed) -> Verdict:
     """`labels` is (particles, bands): the state of each particle, as each band of shells may know it.
 
     A difference along the gridded `consensus` in a shell is one of contrast or of sharpness, and does not count.
     """
+    residuals = coarse.residuals
+    consensus = coarse.grids
     regression = plan(residuals, residuals.box, states)
     generator = torch_generator(seed)
     lattice = regression.lattice
