@@ -8,12 +8,13 @@ if _missing := [name for name in ("mrcfile", "starfile") if find_spec(name) is N
 from torchcal.cryoem.files.latent import read_latent
 from torchcal.cryoem.files.particles import Particles, read_particles
 from torchcal.cryoem.maps import Map, reconstruct
-from torchcal.cryoem.simulator import Simulation, simulate
+from torchcal.cryoem.simulator import Imperfections, Simulation, simulate
 from torchcal.cryoem.states.estimate import preimage
 from torchcal.cryoem.states.result import States
 from torchcal.cryoem.states.verdict import Verdict
 
 __all__ = [
+    "Imperfections",
     "Map",
     "Particles",
     "Simulation",

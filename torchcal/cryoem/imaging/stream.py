@@ -82,7 +82,12 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[int, Batch]]:
         """Half-sets and batches. The next batch may reuse the memory of the last."""
-        return self._read() if self._saved is None else self._saved.load(self.device)
+        return self._read() if self._saved is None else self._saved.load(self.device, None)
+
+    def of_half(self, half: int | None) -> Iterator[tuple[int, Batch]]:
+        """Of a saved stream. None stands for both."""
+        assert self._saved is not None
+        return self._saved.load(self.device, half)
 
     def saved(self, box: int, change: Callable[[int, Batch], Batch] | None = None) -> "Stream":
         """The same particles in a smaller box, or changed, in a temporary file, for work of many passes."""
@@ -92,6 +97,24 @@ class Stream:
             other._saved = None
             other.batch_size = self._fitting(400 * box**2, 500)
         other._saved = _Saved((half, change(half, batch) if change else batch) for half, batch in other)
+        return other
+
+    def cropped(self, box: int) -> "Stream":
+        """A saved stream in a smaller box, without reading the images again."""
+        if box == self.box:
+            return self
+
+        def crop(half: int, batch: Batch) -> Batch:
+            middle = batch.rings.shape[1] - 1
+            reach = int((batch.rings[middle] <= (box - 1) // 2).sum()) - 1
+            near = ..., slice(middle - reach, middle + reach + 1), slice(reach + 1)
+            rings = batch.rings[near]
+            inside = rings <= box // 2
+            values = batch.values[near] * inside * (box / self.box) ** 3  # which keeps the map's grey values
+            return Batch(batch.rows, values, batch.weights[near] * inside, batch.planes, rings.clamp(max=box // 2))
+
+        other = self.saved(self.box, crop)
+        other.box = box
         return other
 
     def _fitting(self, bytes_each: int, most: int) -> int:
@@ -182,8 +205,10 @@ class _Saved:
             for tensor in batch:
                 np.save(self.file, tensor.cpu().numpy())
 
-    def load(self, device: torch.device) -> Iterator[tuple[int, Batch]]:
+    def load(self, device: torch.device, wanted: int | None) -> Iterator[tuple[int, Batch]]:
         for half, offset in self.halves:
+            if wanted not in (None, half):
+                continue
             self.file.seek(offset)
             rows, *others = (torch.from_numpy(np.load(self.file)) for _ in Batch._fields)
             yield half, Batch(rows, *(tensor.to(device) for tensor in others))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.cryoem.imaging.fourier import Lattice, dot
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent.coarse import Coarse
@@ -22,7 +22,6 @@ def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
     the order of the columns do not matter, and a column of noise or of mere contrast widens no window.
     """
     residuals = coarse.residuals
-    consensus = coarse.grids
     z = latent[:, -1].double()
     lattice = Lattice(residuals.box)
     scale = z.std(0).clamp(min=1e-300)
@@ -36,14 +35,17 @@ def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
 
     band = torch.arange(lattice.shells).clamp(max=latent.shape[1] - 1)
     solutions = Regression(residuals, lattice, whiten.shape[1]).solve(tables, band)
-    rooted = ((torch.cat(values), torch.stack(weights).sqrt()) for values, weights in solutions)
-    slopes = torch.stack([lattice.across(slope * root, consensus * root) for slope, root in rooted], 1)
-    power = lattice.sums(dot(slopes, slopes)).mean((0, 1)) / lattice.counts
-    slopes = slopes * lattice.spread(torch.where(power > 0, power.rsqrt(), 0))
+    spectra = Spectra(residuals.box)
+    rooted = (torch.cat(values) * torch.stack(weights).sqrt() for values, weights in solutions)
+    slopes = torch.stack([coarse.shape_of(slope) for slope in rooted], 1)
+    power = spectra.sums(dot(slopes, slopes)).mean((0, 1)) / spectra.counts
+    power[0] = power[coarse.last_shell + 1 :] = 0
+    slopes = slopes * spectra.spread(torch.where(power > 0, power.rsqrt(), 0))
     first, second = torch.view_as_real(slopes).flatten(2).double()
     effects, directions = (part.flip(-1) for part in torch.linalg.eigh((first @ second.T + second @ first.T) / 2))
-    # Neighbouring voxels share pixels, and symmetry mates share all, which raises the variance of a sum over them.
-    chance = (2 * len(residuals.symmetry) * (first.square() * second.square()).sum(1).mean()).sqrt()
+    # The mask ties neighbouring voxels together, and symmetry its mates, which raises the variance of a sum over them.
+    tied = 2 * len(residuals.symmetry) * coarse.mask.pow(4).mean() / coarse.mask.square().mean() ** 2
+    chance = (tied * (first.square() * second.square()).sum(1).mean()).sqrt()
     found = int((effects > max((4 + (2 * len(effects)) ** 0.5) * chance, 0.05 * effects[0])).sum())
     if not found:  # choosing by noise would bias the verdict, so take the columns of greatest spread
         return torch.linalg.eigh(z.T @ z)[1].flip(1)[:, : min(dim or 2, len(effects))]

@@ -1,61 +1,138 @@
-"""What the consensus explains, on small copies of the images."""
+"""What the consensus explains, on small copies of the images. Every decision about the states is made on these.
 
+The images are realigned until what is left of their poses' errors is small enough to be linear. Otherwise its square,
+which is the same change of the map for an error and for its opposite, would pass for a change of shape.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.cryoem.imaging.fourier import Lattice
-from torchcal.cryoem.imaging.regression import Regression, averages, unweighted
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra
 from torchcal.cryoem.imaging.stream import Batch, Stream
+from torchcal.cryoem.latent import rigid
+from torchcal.cryoem.latent.consensus import FEWEST_SHELLS, Consensus
+from torchcal.cryoem.latent.nuisances import Estimate, Nuisances, RigidModel, realigned, weighted
 from torchcal.cryoem.maps import check_contrast, resampled
+from torchcal.errors import InputError
 
-
-@dataclass(frozen=True)
-class Nuisances:
-    """How the particles differ, other than in shape."""
-
-    contrast: Tensor  # (particles,), about 1
-    junk: Tensor  # (particles,): the probability that the image is not of this molecule
-    angle_sd: float  # of the poses' errors about each axis, in degrees
-    shift_sd: float  # and along each axis, in Å
+_USUAL_BOXES = (32, 48)  # the range of the small copies' box, which is a quarter of the full one
+_LARGEST_BOX = 64  # to which it grows for a fit, if the signal reaches that far
+_MOST_ROUNDS = 4
+_SMALL_SECOND_ORDER = 0.1  # a sum of squares over a whitened image
+_SMALL_CHANGE_OF_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
 class Coarse:
-    images: Stream
-    maps: list[Tensor]
-    grids: Tensor
-    mask: Tensor | None
-    residuals: Stream
-    nuisances: Nuisances
+    """All maps are in the box of `residuals`."""
+
+    residuals: Stream  # less the consensus and the nuisances, with little weight for junk
+    model: RigidModel
+    estimate: Estimate
+    mask: Tensor  # where changes are looked for
+    precision: Tensor  # of each voxel, from the mean particle
+    rigid: rigid.Rigid
+
+    @property
+    def consensus(self) -> Tensor:
+        return self.model.consensus
+
+    @property
+    def last_shell(self) -> int:
+        """Of those that the latent and the verdict use."""
+        return self.model.residuals.last_shell
+
+    @property
+    def nuisances(self) -> Nuisances:
+        estimate = self.estimate
+        contrast = 1 + estimate.means[:, rigid.CONTRAST]
+        return Nuisances.of(contrast, estimate.junk, estimate.prior, self.residuals.pixel_size)
+
+    def shape_of(self, changes: Tensor) -> Tensor:
+        """The part of `changes` that is inside the mask and one of shape, as spectra with noise of one size.
+
+        They are voxels of an unpadded `Lattice`, fitted to `residuals` and multiplied by the root of their weights.
+        """
+        lattice = Lattice(self.residuals.box)
+        gain = self.model.residuals.spectrum.rsqrt()
+        gain[0] = gain[self.last_shell + 1 :] = 0
+        spectra = Spectra(lattice.box)
+        periodic = spectra.volume(torch.fft.ifftshift(changes * lattice.spread(gain), (-3, -2)))
+        return spectra.of(self.rigid.shape_of_whitened(torch.fft.fftshift(periodic, (-3, -2, -1))))
 
 
 def largest_box(stream: Stream, resolution: float | None, fitted: bool) -> int:
     """The most that `prepare` may choose, for plans of memory. `fitted` says whether `fit_latent` will follow."""
-    return min(stream.box, int(np.clip(stream.box // 8 * 2, 32, 48)))
+    if resolution is not None:
+        return _box_for(stream, _shell_at(stream, resolution))
+    return min(stream.box, _LARGEST_BOX) if fitted else _box_for(stream, 0)
 
 
 def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitted: bool) -> Coarse:
-    coarse = stream.saved(largest_box(stream, resolution, fitted))
-    padding = 2
-    lattice = Lattice(coarse.box, padding)
-    (solution,) = Regression(coarse, lattice).solve(unweighted)  # one regression, so one solution
-    maps = averages(solution, lattice)
-    check_contrast(maps[0] + maps[1])
-    padded_grids = [lattice.to_grid(volume).to(coarse.device) for volume in maps]
-
-    def less_its_projection(half: int, batch: Batch) -> Batch:
-        return batch._replace(values=batch.values - batch.weights * batch.project(padded_grids[half], padding))
-
-    (unpadded,) = Regression(coarse, Lattice(coarse.box)).solve(unweighted)
-    ones = torch.ones(len(stream.particles), dtype=torch.float64)
+    """Without a `mask`, one is made from the consensus. Without a `resolution`, in Å, the signal's end is taken."""
+    images = stream.saved(largest_box(stream, resolution, fitted))
+    consensus = Consensus.of(images)
+    check_contrast(consensus.whole)
+    molecule = consensus.mask(images.pixel_size)
+    last_shell = consensus.last_shell(molecule) if resolution is None else _shell_at(stream, resolution)
+    box = min(_box_for(stream, last_shell), images.box)
+    images = images.cropped(box)
+    molecule = resampled(molecule, box)
+    mask = molecule if mask is None else resampled(mask, box)
+    # A mask may cover one domain, and the poses are those of the whole molecule.
+    molecule = molecule.maximum(mask)
+    rounds = _MOST_ROUNDS if fitted else 1  # a latent that did not see the images does not follow their errors
+    model, estimate = _aligned(images, consensus.cropped(box), molecule, min(last_shell, (box - 1) // 2), rounds)
+    precision = model.residuals.precision(1 - estimate.junk)
     return Coarse(
-        coarse,
-        maps,
-        torch.cat(unpadded.values),
-        None if mask is None else resampled(mask, coarse.box),
-        coarse.saved(coarse.box, less_its_projection),
-        Nuisances(ones, 0 * ones, 0.0, 0.0),
+        model.cleaned(estimate), model, estimate, mask, precision, rigid.Rigid(model.consensus, mask, precision)
     )
+
+
+def _aligned(
+    images: Stream, consensus: Consensus, mask: Tensor, last_shell: int, rounds: int
+) -> tuple[RigidModel, Estimate]:
+    weights = torch.ones(len(images.particles), dtype=torch.float64)
+    moves = weights.new_zeros(len(weights), 6)
+    aligned = images
+
+    def moved(half: int, batch: Batch) -> Batch:
+        return realigned(batch, moves[batch.rows], images.box)
+
+    def without_junk(half: int, batch: Batch) -> Batch:
+        return weighted(batch, weights[batch.rows])
+
+    for left in reversed(range(rounds)):
+        model = RigidModel(aligned, consensus.whole, consensus.filtered(mask), last_shell, moves, weights)
+        estimate = model.estimate()
+        if not left or _has_settled(estimate, moves, weights):
+            break
+        weights = 1 - estimate.junk
+        moves = weights[:, None] * estimate.means[:, rigid.POSE]
+        aligned = images.saved(images.box, moved)
+        consensus = Consensus.of(aligned.saved(images.box, without_junk))
+    return model, estimate
+
+
+def _has_settled(estimate: Estimate, moves: Tensor, weights: Tensor) -> bool:
+    """A step whose first order has the share f of the molecule's power has about f² in its second."""
+    step = (1 - estimate.junk[:, None]) * estimate.means[:, rigid.POSE] - moves
+    first_order = (step @ estimate.information[rigid.POSE, rigid.POSE] * step).sum(1).mean()
+    is_linear = first_order**2 < _SMALL_SECOND_ORDER * estimate.information[0, 0]
+    return bool(is_linear and (1 - estimate.junk - weights).abs().mean() < _SMALL_CHANGE_OF_WEIGHT)
+
+
+def _shell_at(stream: Stream, resolution: float) -> int:
+    coarsest = stream.length / FEWEST_SHELLS
+    if not 0 < resolution <= coarsest:
+        raise InputError(f"The resolution must be above 0 and at most {coarsest:.3g} Å, not {resolution}.")
+    return math.floor(min(stream.length / resolution, stream.box) + 0.5)
+
+
+def _box_for(stream: Stream, last_shell: int) -> int:
+    usual = int(np.clip(stream.box // 8 * 2, *_USUAL_BOXES))
+    return min(stream.box, max(usual, 4 * (last_shell // 2 + 1)))

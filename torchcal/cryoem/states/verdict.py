@@ -1,4 +1,4 @@
-"""Whether states differ by more than noise."""
+"""Whether states differ in shape by more than noise."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcal import verdict
-from torchcal.cryoem.imaging.fourier import Lattice, dot
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot
 from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent.coarse import Coarse
@@ -18,6 +18,8 @@ SHUFFLES = 8  # of each half-set, which makes 64 pairs
 NEEDED_SIGMA = 4.5
 FLOOR_SIGMA = 3.0
 NEEDED_SHELLS = 2
+NEEDED_HELD_OUT = 4.0
+_CONFIRMED = 3.0  # in sd: the evidence of a component that the states may follow
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +57,11 @@ class Verdict(verdict.Verdict):
 
     @property
     def accepted(self) -> bool:
-        """Whether both tests find that the states differ."""
+        """Whether every test finds that the states differ."""
+        return self._halves_agree and (self.held_out is None or self.held_out >= NEEDED_HELD_OUT)
+
+    @property
+    def _halves_agree(self) -> bool:
         return self.sigma >= NEEDED_SIGMA and self.shells >= NEEDED_SHELLS
 
     def __bool__(self) -> bool:
@@ -66,11 +72,23 @@ class Verdict(verdict.Verdict):
 
     def __repr__(self) -> str:
         finding = "differ by more than noise" if self.accepted else "cannot be told from the consensus plus noise"
-        return (
-            f"{'Accepted' if self.accepted else 'Rejected'}: the states {finding}. Their variance is {self.sigma:.1f} "
-            f"sd above the permutation null ({NEEDED_SIGMA} needed), and the half-set FSC of their differences is "
-            f"above its noise floor in {self.shells} shell(s) ({NEEDED_SHELLS} needed)."
-        )
+        sentences = [
+            f"{'Accepted' if self.accepted else 'Rejected'}: the states {finding}.",
+            f"Their variance is {self.sigma:.1f} sd above the permutation null ({NEEDED_SIGMA} needed), and the "
+            f"half-set FSC of their differences is above its noise floor in {self.shells} shell(s) "
+            f"({NEEDED_SHELLS} needed).",
+        ]
+        if self.held_out is None:
+            sentences.append("The latent was declared independent of the images.")
+        else:
+            sentences.append(f"Held-out images bear them out at {self.held_out:.1f} sd ({NEEDED_HELD_OUT} needed).")
+        if self._halves_agree and not self.accepted:
+            sentences.append(
+                "A latent that was fitted to these images can sort their noise. "
+                "If yours never saw them, as a time label has not, declare it `independent`."
+            )
+        sentences.append(f"Alignment errors of {self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
+        return " ".join(sentences)
 
 
 def plan(stream: Stream, box: int, states: int) -> Regression:
@@ -81,10 +99,33 @@ def plan(stream: Stream, box: int, states: int) -> Regression:
 def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | None, seed: Seed) -> Verdict:
     """`labels` is (particles, bands): the state of each particle, as each band of shells may know it.
 
-    A difference along the gridded `consensus` in a shell is one of contrast or of sharpness, and does not count.
+    The half-sets of a latent that has seen the images can agree on sorted noise, so it needs an `embedding`.
     """
+    deviations = _deviations(coarse, labels, states, seed)
+    spectra = Spectra(coarse.residuals.box)
+    shells = coarse.last_shell + 1
+    by_shell = (torch.view_as_real(deviations[..., spectra.shell == s]).flatten(2) for s in range(shells))
+    shared = torch.stack([first.double() @ second.double().T for first, second in by_shell], -1)
+    power = torch.stack([spectra.sums(dot(half, half).sum(1))[:, :shells] for half in deviations]).clamp(min=1e-100)
+    fsc = shared / (power[0, :, None] * power[1]).sqrt()
+    # Each shell in units of its own noise, or the many voxels of the last would drown the first.
+    score = (fsc * spectra.counts[:shells].sqrt())[..., 1:].sum(-1)
+    null = score[1:, 1:]
+    nuisances = coarse.nuisances if embedding is None else embedding.nuisances
+    return Verdict(
+        sigma=float((score[0, 0] - null.mean()) / null.std().clamp(min=1e-100)),
+        variance_ratio=(power[:, 0].mean(0) / power[:, 1:].mean((0, 1))).numpy(),
+        fsc=fsc[0, 0].numpy(),
+        floor=FLOOR_SIGMA * fsc[1:, 1:].square().mean((0, 1)).sqrt().numpy(),
+        held_out=None if embedding is None else min(embedding.joint_evidence, _agreement(labels[:, -1], embedding)),
+        angle_sd=nuisances.angle_sd,
+        shift_sd=nuisances.shift_sd,
+    )
+
+
+def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tensor:
+    """(2, 1 + SHUFFLES, states, voxels...): how each state's shape differs from its half-set's, over the noise."""
     residuals = coarse.residuals
-    consensus = coarse.grids
     regression = plan(residuals, residuals.box, states)
     generator = torch_generator(seed)
     lattice = regression.lattice
@@ -105,18 +146,20 @@ def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | No
         average = torch.stack([torch.cat(part.values) for part in parts], 1)
         weight = torch.stack([torch.stack(part.weights) for part in parts], 1)
         pooled = (weight * average).sum(1, keepdim=True) / weight.sum(1, keepdim=True).clamp(min=1e-30)
-        deviations[:, shuffle] = lattice.across((average - pooled) * weight.sqrt(), consensus[:, None] * weight.sqrt())
+        deviations[:, shuffle] = coarse.shape_of((average - pooled) * weight.sqrt())
+    return deviations
 
-    by_shell = (torch.view_as_real(deviations[..., lattice.shell == s]).flatten(2) for s in range(lattice.shells))
-    shared = torch.stack([first.double() @ second.double().T for first, second in by_shell], -1)
-    power = torch.stack([lattice.sums(dot(half, half).sum(1)) for half in deviations]).clamp(min=1e-100)
-    fsc = shared / (power[0, :, None] * power[1]).sqrt()
-    # Each shell in units of its own noise, or the many voxels of the last would drown the first.
-    score = (fsc * lattice.counts.sqrt())[..., 1:].sum(-1)
-    null = score[1:, 1:]
-    return Verdict(
-        sigma=float((score[0, 0] - null.mean()) / null.std().clamp(min=1e-100)),
-        variance_ratio=(power[:, 0].mean(0) / power[:, 1:].mean((0, 1))).numpy(),
-        fsc=fsc[0, 0].numpy(),
-        floor=FLOOR_SIGMA * fsc[1:, 1:].square().mean((0, 1)).sqrt().numpy(),
-    )
+
+def _agreement(labels: Tensor, embedding: Embedding) -> float:
+    """In sd: whether the states differ along the components that held-out images confirm, by analysis of variance."""
+    evidence = embedding.evidence
+    z = embedding.by_band[:, -1, evidence >= evidence.max().clamp(max=_CONFIRMED)].double()
+    orthonormal = torch.linalg.qr(z - z.mean(0)).Q
+    _, state, counts = labels.unique(return_inverse=True, return_counts=True)
+    if not (freedom := (len(counts) - 1) * z.shape[1]):
+        return 0.0
+    sums = z.new_zeros(len(counts), z.shape[1]).index_add_(0, state, orthonormal)
+    chi_square = len(z) * float((sums.square() / counts[:, None]).sum())
+    # The cube root of a χ² is nearly normal (Wilson and Hilferty).
+    variance = 2 / (9 * freedom)
+    return ((chi_square / freedom) ** (1 / 3) - 1 + variance) / variance**0.5

@@ -1,0 +1,200 @@
+"""Probabilistic PCA through the projections, by approximate message passing.
+
+    residual = CTF · slice(Σ δⱼ · tangentⱼ + Σ zₖ · componentₖ) + noise,    z ~ N(0, I)
+
+A step finds each particle's z, back-projects the images with those as weights, and denoises the result. EM does the
+same, but at a low SNR it takes hundreds of steps, and learns the noise on the way. Two corrections, both of them
+Onsager's, cure that. The back-projection loses the part that noise alone would give. And each particle's score loses
+the part that its own noise put into the components, so that its z and its likelihood are those of a particle held out.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal.cryoem.imaging import ranks
+from torchcal.cryoem.latent.coarse import Coarse
+from torchcal.cryoem.latent.denoise import Denoiser
+from torchcal.cryoem.latent.gaussian import Posterior, Scoring, inner_products
+from torchcal.cryoem.latent.rigid import CONTRAST, TANGENTS
+from torchcal.progress import progress_bar
+
+MOST_STEPS = 30
+_PATIENCE = 2  # steps without a gain
+_SMALL_GAIN = 0.02  # of the gain so far
+_CHANCE_GAIN = 10.0  # in the log likelihood of all particles: about its scatter from step to step
+_LEAST_RELIABILITY = 0.02  # near that of chance, so that a component that has found nothing goes on
+_MOST_GROWTH = 3.0  # of a component's SNR in a step, over that which the images have confirmed
+_SCORING_STEPS = 3
+_STARTING_SNR = 0.1
+_PROBE = 0.05  # of the noise: the step of a finite difference
+
+
+@dataclass(frozen=True)
+class Model:
+    components: Tensor  # (rank, box, box, box)
+    nuisance_prior: Tensor
+    own_part: Tensor  # (particles, rank): of each score, that which the particle put into the components
+
+    @property
+    def prior(self) -> Tensor:
+        return torch.block_diag(self.nuisance_prior, torch.eye(len(self.components), dtype=torch.float64))
+
+
+class Pass(NamedTuple):
+    """What one reading of the images gives. Particles that take no part have zeros."""
+
+    mean: Tensor  # (particles, tangents + rank)
+    covariance: Tensor  # (particles, rank, rank)
+    second_moment: Tensor  # of all coefficients, for the mean particle
+    gradient: Tensor  # of the log likelihood, by the components
+    scoring: Scoring
+    gain: float  # in held-out log likelihood that the components bring, over all particles
+
+
+class Fit(NamedTuple):
+    model: Model
+    prior: Tensor  # of z, measured anew. It is near 1 for a real component, and near 0 for one of noise
+    latent: Posterior  # under that
+    contrast: Tensor
+    converged: bool
+
+
+class Search:
+    """For the components in one half-set, or with `half=None` in all particles."""
+
+    def __init__(self, coarse: Coarse, denoiser: Denoiser, half: int | None, generator: torch.Generator) -> None:
+        self.coarse = coarse
+        self.denoiser = denoiser
+        self.half = half
+        self.generator = generator
+        self.symmetry = coarse.residuals.symmetry
+        self.weights = 1 - coarse.estimate.junk
+        if half is not None:
+            self.weights *= torch.from_numpy(coarse.residuals.half == half)
+        self.count = float(self.weights.sum())
+
+    def random_model(self, rank: int) -> Model:
+        components = self.denoiser(self._noise(rank))
+        components = _combined((_STARTING_SNR / self._snr(components)).sqrt().diag(), components)
+        return Model(components, self.coarse.estimate.prior, torch.zeros(len(self.weights), rank, dtype=torch.float64))
+
+    def fit(self, model: Model, rank: int, fewest_steps: int) -> Fit:
+        """Until the held-out gain stops rising. The first step keeps the best `rank` components of `model`."""
+        best = -torch.inf
+        last_rise = 0
+        found = self._read(model)
+        with progress_bar("Finding coordinates", MOST_STEPS, ranks.place()[0] == 0) as bar:
+            for step in range(1, MOST_STEPS + 1):
+                model = self._improved(model, found, rank)
+                found = self._read(model)
+                bar.update()
+                if found.gain > best:
+                    last_rise = step if found.gain - best > _CHANCE_GAIN + _SMALL_GAIN * found.gain else last_rise
+                    best = found.gain
+                if step >= max(fewest_steps, last_rise + _PATIENCE):
+                    return self._finished(model, found, converged=True)
+        return self._finished(model, found, converged=False)
+
+    def _finished(self, model: Model, found: Pass, converged: bool) -> Fit:
+        prior = torch.eye(len(model.components), dtype=torch.float64)
+        precision = torch.where(found.covariance[:, :1, :1] > 0, found.covariance, prior).inverse()
+        # The likelihood of z alone, in the form of inner products.
+        products = torch.nn.functional.pad(precision - prior, (0, 1, 0, 1))
+        products[:, :-1, -1:] = precision @ found.mean[:, TANGENTS:, None]
+        for _ in range(_SCORING_STEPS):
+            scoring = Scoring(prior)
+            scoring.add(products, Posterior.of(products, prior), self.weights)
+            prior = scoring.stepped()
+        return Fit(model, prior, Posterior.of(products, prior), 1 + found.mean[:, CONTRAST], converged)
+
+    def _read(self, model: Model) -> Pass:
+        rigid = self.coarse.model
+        prior = model.prior
+        rank = len(model.components)
+        transforms = rigid.grid.transform(model.components)
+        sums = rigid.grid.zeros(rank)
+        mean = prior.new_zeros(len(self.weights), len(prior))
+        covariance = prior.new_zeros(len(self.weights), rank, rank)
+        second_moment = torch.zeros_like(prior)
+        scoring = Scoring(model.nuisance_prior)
+        gain = prior.new_zeros(1)
+        for images in rigid.residuals.of_half(self.half):
+            weights = self.weights[images.rows]
+            design = rigid.design(images, transforms)
+            products = inner_products(design)
+            strength = products[:, CONTRAST, CONTRAST] / self.coarse.estimate.information[CONTRAST, CONTRAST]
+            products[:, TANGENTS:-1, -1] -= strength[:, None] * model.own_part[images.rows]
+            posterior = Posterior.of(products, prior)
+            second = posterior.covariance + posterior.mean[:, :, None] * posterior.mean[:, None]
+            # The gradient is the back-projection of E[z · (residual − slices · coefficients)].
+            combination = torch.cat([-second, posterior.mean[..., None]], 2)[:, TANGENTS:] * weights[:, None, None]
+            images.back_project(rigid.grid, sums, combination.to(design) @ design, self.symmetry)
+            mean[images.rows] = posterior.mean
+            covariance[images.rows] = posterior.covariance[:, TANGENTS:, TANGENTS:]
+            second_moment += torch.tensordot(weights, second, 1) / self.count
+            scoring.add(products, posterior, weights)
+            gain += weights @ _gain(mean[images.rows, TANGENTS:], covariance[images.rows])
+        for part in (mean, covariance, second_moment, gain, *scoring.sums):
+            ranks.total(part)
+        return Pass(mean, covariance, second_moment, rigid.grid.adjoint(sums), scoring, float(gain))
+
+    def _improved(self, model: Model, found: Pass, rank: int) -> Model:
+        denoiser = self.denoiser
+        z = found.mean[:, TANGENTS:]
+        spread = (z.T * self.weights) @ z / self.count
+        noise = torch.tensordot(self.weights, found.covariance - found.covariance @ found.covariance, 1) / self.count
+        axes, reliability = _most_reliable(spread, noise, rank)
+        # With v = z · axes, this is Σ vᵢ · back-projectionᵢ / √n = √(n · reliability) · precision · component + noise.
+        images = self.count * len(self.symmetry)
+        current = denoiser.filtered(_combined(spread @ axes, model.components), denoiser.precision)
+        back_projections = (_combined(axes, found.gradient) + images * current) / images**0.5
+        changes, freedom = self._denoised(back_projections)
+        most = _MOST_GROWTH * reliability / (1 - reliability).clamp(min=1e-9)
+        scale = torch.minimum((images * reliability).rsqrt(), (most / self._snr(changes)).sqrt())
+        components = _combined(scale.diag(), changes)
+        own_part = self.weights[:, None] * (z @ axes) * freedom * scale / images**0.5
+        # Whatever part of the nuisances follows z is a part of the motion.
+        moments = found.second_moment
+        slopes = torch.linalg.solve(moments[TANGENTS:, TANGENTS:], moments[TANGENTS:, :TANGENTS]).T
+        components += _combined(slopes @ spread @ axes, self.coarse.model.tangents) * denoiser.mask
+        # Half a step, since the components reach for some of the same variance.
+        return Model(components, found.scoring.stepped(0.5), own_part)
+
+    def _denoised(self, back_projections: Tensor) -> tuple[Tensor, Tensor]:
+        """With the degrees of freedom that each used, by a random probe, which counts those of the prior's fit too."""
+        probe = self._noise(len(back_projections))
+        changes, probed = self.denoiser(torch.cat([back_projections, back_projections + _PROBE * probe])).chunk(2)
+        return changes, (probe * (probed - changes)).sum((1, 2, 3)).double().relu() / _PROBE
+
+    def _snr(self, components: Tensor) -> Tensor:
+        """The sum of squares of each in the mean whitened image."""
+        return self.denoiser.filtered(components, self.denoiser.root).square().sum((1, 2, 3)).double().clamp(min=1e-60)
+
+    def _noise(self, count: int) -> Tensor:
+        white = torch.randn(count, *self.coarse.mask.shape, generator=self.generator, dtype=torch.float32)
+        return self.denoiser.filtered(white, self.denoiser.root)
+
+
+def _gain(mean: Tensor, covariance: Tensor) -> Tensor:
+    """The log of the prior's density at z = 0 over the posterior's."""
+    return ((mean * torch.linalg.solve(covariance, mean)).sum(1) + covariance.logdet()) / 2
+
+
+def _most_reliable(spread: Tensor, noise: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Combinations of unit variance that are uncorrelated, and the share of each one's variance that is not noise."""
+    variances, directions = torch.linalg.eigh(spread)
+    whitening = directions * variances.clamp(min=1e-9 * float(variances[-1]) + 1e-100).rsqrt()
+    unexplained = torch.eye(len(spread)) - whitening.T @ (spread - noise) @ whitening
+    noise_share, turn = torch.linalg.eigh(unexplained)
+    axes = (whitening @ turn)[:, :rank]
+    # Eigenvectors have no sign, and rounding must not choose one.
+    axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+    return axes, (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
+
+
+def _combined(matrix: Tensor, volumes: Tensor) -> Tensor:
+    """A volume for each column of `matrix`."""
+    return torch.tensordot(matrix.T.float(), volumes, 1)
