@@ -90,9 +90,9 @@ constexpr int most_terms = 12;
 
 struct SolveJob {
     const double* moments;      // (voxels, channels)
-    Complex<float>* solution;   // (systems, 1 + kept, voxels)
-    float* weight;              // (systems, voxels)
-    int64_t voxels, systems, terms, kept;
+    Complex<float>* solution;   // (systems, 1 + kept, stride), of which the first `voxels` are written
+    float* weight;              // (systems, stride)
+    int64_t voxels, stride, systems, terms, kept;
     double ridge;
 };
 
@@ -104,10 +104,10 @@ TC_INLINE void solve_voxel(const SolveJob& job, int64_t voxel, int64_t system) {
     const double* channels = job.moments + voxel * job.systems * (2 * terms + packed);
     const double *re = channels + system * terms, *im = re + job.systems * terms;
     const double* a = channels + 2 * job.systems * terms + system * packed;
-    Complex<float>* out = job.solution + system * (1 + job.kept) * job.voxels + voxel;
-    job.weight[system * job.voxels + voxel] = float(a[0]);
+    Complex<float>* out = job.solution + system * (1 + job.kept) * job.stride + voxel;
+    job.weight[system * job.stride + voxel] = float(a[0]);
     if (!(a[0] > 0)) {
-        for (int q = 0; q <= job.kept; ++q) out[q * job.voxels] = {0, 0};
+        for (int q = 0; q <= job.kept; ++q) out[q * job.stride] = {0, 0};
         return;
     }
     double lower[room][room], inverse[room];
@@ -130,7 +130,7 @@ TC_INLINE void solve_voxel(const SolveJob& job, int64_t voxel, int64_t system) {
     for (int q = terms - 1; q >= 0; --q) {
         x[q] = scaled(x[q], inverse[q]);
         for (int r = q + 1; r < terms; ++r) x[q] = x[q] - scaled(x[r], lower[r][q]);
-        if (q < job.kept) out[(1 + q) * job.voxels] = {float(x[q].re), float(x[q].im)};
+        if (q < job.kept) out[(1 + q) * job.stride] = {float(x[q].re), float(x[q].im)};
     }
 }
 

@@ -9,19 +9,28 @@ from torchcal.cryoem.files.latent import read_latent
 from torchcal.cryoem.files.particles import Particles, read_particles
 from torchcal.cryoem.maps import Map, reconstruct
 from torchcal.cryoem.simulator import Simulation, simulate
+from torchcal.cryoem.states.components import Components
 from torchcal.cryoem.states.estimate import preimage
+from torchcal.cryoem.states.model import StateModel
+from torchcal.cryoem.states.populations import Populations
 from torchcal.cryoem.states.result import States
+from torchcal.cryoem.states.series import Trajectory, trajectory
 from torchcal.cryoem.states.verdict import Verdict
 
 __all__ = [
+    "Components",
     "Map",
     "Particles",
+    "Populations",
     "Simulation",
+    "StateModel",
     "States",
+    "Trajectory",
     "Verdict",
     "preimage",
     "read_latent",
     "read_particles",
     "reconstruct",
     "simulate",
+    "trajectory",
 ]

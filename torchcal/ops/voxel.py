@@ -74,22 +74,47 @@ def voxel_solve(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> tuple[
     average b₀/A₀₀ followed by the first `kept` elements of x, as (systems, 1 + kept, ...), and A₀₀, as (systems, ...).
     Both are in single precision. Where A₀₀ is zero, so is the solution.
     """
+    solution, weight = new_solution(_systems(grid, terms, kept), kept, grid.shape[:-1], grid.device)
+    voxel_solve_into(solution, weight, grid, terms, ridge)
+    return solution, weight
+
+
+def new_solution(systems: int, kept: int, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    return fresh((systems, 1 + kept, *shape), torch.complex64, device), fresh((systems, *shape), torch.float32, device)
+
+
+def voxel_solve_into(solution: Tensor, weight: Tensor, grid: Tensor, terms: int, ridge: float, first: int = 0) -> None:
+    """`voxel_solve`, written to a `new_solution` on any device. The grid holds its planes from `first` on."""
+    kept = solution.shape[1] - 1
+    systems = _systems(grid, terms, kept)
+    _require_grid(grid)
+    _refuse_derivatives(grid)
+    slab = solution[:, :, first : first + len(grid)]
+    slab_weight = weight[:, first : first + len(grid)]
+    if not (
+        (solution.dtype, weight.dtype) == (torch.complex64, torch.float32)
+        and solution.is_contiguous()
+        and weight.is_contiguous()
+        and solution[:, 0].shape == weight.shape
+        and slab_weight.shape == (systems, *grid.shape[:-1])
+    ):
+        raise ValueError(f"A solution of shape {tuple(solution.shape)} cannot hold that of a grid {tuple(grid.shape)}.")
+    is_native = KERNEL.serves(grid.device)
+    if not is_native or {solution.device, weight.device} != {grid.device}:
+        parts = (voxel_solve if is_native else voxel_solve_twin)(grid, terms, ridge, kept)
+        for to, part in zip((slab, slab_weight), parts, strict=True):
+            to.copy_(part)
+    elif slab_weight.numel():
+        pointers = (tensor.data_ptr() for tensor in (grid, slab, slab_weight))
+        job = _SolveJob(*pointers, slab_weight[0].numel(), weight[0].numel(), systems, terms, kept, ridge)
+        backend.run("voxel_solve", job, grid.device)
+
+
+def _systems(grid: Tensor, terms: int, kept: int) -> int:
     width = terms * (terms + 5) // 2
     if not 0 <= kept <= terms or not 1 <= terms <= MOST_TERMS or grid.shape[-1] % width:
         raise ValueError(f"Cannot keep {kept} of {terms} terms (at most {MOST_TERMS}) from {grid.shape[-1]} channels.")
-    _require_grid(grid)
-    _refuse_derivatives(grid)
-    if not KERNEL.serves(grid.device):
-        solution, weight = voxel_solve_twin(grid, terms, ridge, kept)
-        return solution.to(torch.complex64), weight.float()
-    systems = grid.shape[-1] // width
-    shape = grid.shape[:-1]
-    solution = fresh((systems, 1 + kept, *shape), torch.complex64, grid.device)
-    weight = fresh((systems, *shape), torch.float32, grid.device)
-    if weight.numel():
-        pointers = (tensor.data_ptr() for tensor in (grid, solution, weight))
-        backend.run("voxel_solve", _SolveJob(*pointers, shape.numel(), systems, terms, kept, ridge), grid.device)
-    return solution, weight
+    return grid.shape[-1] // width
 
 
 def voxel_insert_twin(grid: Tensor, values: Tensor, weights: Tensor, slices: Slices) -> None:
@@ -212,7 +237,7 @@ class _SolveJob(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("moments", "solution", "weight")),
-        *((name, ctypes.c_int64) for name in ("voxels", "systems", "terms", "kept")),
+        *((name, ctypes.c_int64) for name in ("voxels", "stride", "systems", "terms", "kept")),
         ("ridge", ctypes.c_double),
     )
 

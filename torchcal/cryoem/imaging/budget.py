@@ -1,5 +1,6 @@
 """The memory that a job may use, and how to cut the job to fit it."""
 
+import math
 import os
 import re
 
@@ -8,6 +9,9 @@ import torch
 from torchcal.cryoem.imaging import ranks
 from torchcal.errors import InputError
 from torchcal.memory import installed_memory
+
+_THINNEST = 8  # planes in a slab
+_PLACING = 5  # the cost of placing an image's pixels in the grid, over that of reading it
 
 
 def in_bytes(memory: float | str | None, device: torch.device) -> int:
@@ -26,23 +30,30 @@ def in_bytes(memory: float | str | None, device: torch.device) -> int:
     return int(ranks.least(torch.tensor(int(size))))  # all ranks must cut the job alike
 
 
-def cut(budget: int, size: int, systems: int, terms: int, kept: int, held: int) -> tuple[int, int]:
+def cut(
+    budget: int, size: int, systems: int, terms: int, kept: int, held: int, device: torch.device
+) -> tuple[int, int]:
     """How many systems and how many planes of a grid one pass takes. `held` bytes are in use throughout."""
     plane = size * (size // 2 + 1)
     moments = 2 * 8 * plane * terms * (terms + 5) // 2  # of both half-sets, for one plane of one system
-    solution = plane * (8 * (1 + kept) + 4)
-    solutions = 3 * solution * size
-    transforms = 48 * plane * size
-    whole = (budget - held - transforms) // (moments * size + solutions)
-    if whole >= 1:
-        passes = -(-systems // whole)
-        return -(-systems // passes), size
-    # The moments are gone by the time of the transforms.
-    thinnest = min(size, 8)
-    needed = held + solutions + max(transforms, thinnest * (moments + solution))
-    if budget < needed:
+    solutions = 3 * plane * size * (8 * (1 + kept) + 4)  # of one system
+    transforms = 48 * plane * size  # the moments are gone by then
+
+    def needed(chunk: int, depth: int) -> int:
+        return held + chunk * solutions + max(transforms, chunk * depth * moments)
+
+    thinnest = min(size, _THINNEST)
+    if budget < needed(1, thinnest):
         raise InputError(
-            f"This job needs at least {needed / 2**20:.0f} MB, and the budget is {budget / 2**20:.0f} MB. "
+            f"This job needs at least {needed(1, thinnest) / 2**20:.0f} MB, and the budget is {budget / 2**20:.0f} MB. "
             "Raise --memory, or lower --box or --pad."
         )
-    return 1, min(size, (budget - held - solutions) // (moments + solution))
+    plans = []
+    for chunks in range(1, systems + 1):
+        chunk = math.ceil(systems / chunks)
+        if needed(chunk, thinnest) <= budget:
+            slabs = math.ceil(size / ((budget - needed(chunk, 0) + transforms) // (chunk * moments)))
+            # Each pass reads the images. The CPU places each pixel again for each chunk, and a GPU for each slab.
+            cost = chunks * slabs + _PLACING * (chunks if device.type == "cpu" else slabs)
+            plans.append((cost, chunk, math.ceil(size / slabs)))
+    return min(plans)[1:]

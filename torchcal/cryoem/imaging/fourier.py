@@ -1,14 +1,15 @@
 """Between real volumes and the half grids of the voxel operators, and correlations over shells."""
 
 from functools import cached_property
-from itertools import product
 
 import torch
 from torch import Tensor
 
+from torchcal.ops.voxel import fresh
 from torchcal.seeds import torch_generator
 
 _FLOOR = 1e-3
+_BLOCK = 2**18  # voxels
 
 
 class Lattice:
@@ -51,8 +52,8 @@ class Lattice:
 
     def observed(self, weight: Tensor) -> Tensor:
         """A factor that raises each voxel's weight to a thousandth of its shell's mean, and so has no units."""
-        floor = self.spread(_FLOOR * self.sums(weight) / self.counts)
-        return weight / floor.clamp_(min=weight).clamp_(min=1e-30)
+        floor = self.spread(_FLOOR * self.sums(weight) / self.counts).clamp_(min=1e-30)
+        return torch.div(weight, floor.clamp_(min=weight), out=floor)
 
     @cached_property
     def sphere(self) -> Tensor:
@@ -74,16 +75,25 @@ class Lattice:
         return self._gridding if self.size % 2 else self._gridding * (sign[:, None, None] * sign[:, None])
 
     def to_map(self, grid: Tensor) -> Tensor:
-        """The real map, from gridded values."""
-        periodic = torch.fft.irfftn(torch.fft.ifftshift(grid, (-3, -2)) if self.size % 2 else grid, [self.size] * 3)
-        volume = periodic.new_empty(*grid.shape[:-3], *[self.box] * 3)
+        """The real map, from gridded values.
+
+        The transform runs one axis at a time on a few planes, which stay in the cache, and drops the padding as it goes.
+        """
+        grid = torch.fft.ifftshift(grid, (-3, -2)) if self.size % 2 else grid
         middle = self.box // 2
-        # Each octant goes straight to its place. Rolling the axes would copy the padded volume three times.
-        halves = (slice(middle), slice(self.size - middle, None)), (slice(middle, None), slice(self.box - middle))
-        for octant in product(halves, repeat=3):
-            to, source = zip(*octant, strict=True)
-            torch.mul(periodic[..., *source], self._centring[to], out=volume[..., *to])
-        return volume
+        step = max(1, _BLOCK // grid[..., 0, :, :].numel())
+
+        def unpadded(values: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
+            parts = values.narrow(dim, self.size - middle, middle), values.narrow(dim, 0, self.box - middle)
+            return torch.cat(parts, dim, out=out)
+
+        rows = fresh((*grid.shape[:-2], self.box, self.shape[2]), grid.dtype, grid.device)
+        for planes, out in zip(grid.split(step, -3), rows.split(step, -3), strict=True):
+            unpadded(torch.fft.ifft(planes, dim=-2), -2, out)
+        volume = fresh((*grid.shape[:-3], *[self.box] * 3), grid.dtype.to_real(), grid.device)
+        for planes, out in zip(rows.split(step, -2), volume.split(step, -2), strict=True):
+            unpadded(torch.fft.irfft(unpadded(torch.fft.ifft(planes, dim=-3), -3), self.size), -1, out)
+        return volume.mul_(self._centring)
 
     def to_grid(self, volume: Tensor) -> Tensor:
         """The channels from which `voxel_gather` takes the central slices of a map."""

@@ -1,5 +1,6 @@
 """Least squares in every voxel, for many systems of weights, in as few passes as the memory allows."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchcal.cryoem.imaging import budget, ranks
 from torchcal.cryoem.imaging.fourier import Lattice
 from torchcal.cryoem.imaging.stream import Stream
-from torchcal.ops.voxel import Slices, fresh, voxel_insert, voxel_solve
+from torchcal.ops.voxel import Slices, fresh, new_solution, voxel_insert, voxel_solve_into
 from torchcal.progress import progress_bar
 
 # From particles and a range of systems to the data and density tables, as (particles, bands, systems, columns).
@@ -36,9 +37,10 @@ class Regression:
     held: int = 0
 
     def __post_init__(self) -> None:
-        held = self.held + self.stream.room
+        stream = self.stream
+        held = self.held + stream.room
         self.chunk, self.depth = budget.cut(
-            self.stream.budget, self.lattice.size, self.systems, self.terms, self.kept, held
+            stream.budget, self.lattice.size, self.systems, self.terms, self.kept, held, stream.device
         )
 
     def solve(
@@ -48,44 +50,38 @@ class Regression:
         lattice = self.lattice
         band_of = torch.zeros_like(lattice.shell_of_square) if band is None else band[lattice.shell_of_square]
         chunks = range(0, self.systems, self.chunk)
-        slabs = range(0, lattice.size, self.depth)
         rank, count = ranks.place()
-        images = len(chunks) * len(slabs) * len(self.stream.particles) / count
+        images = len(chunks) * math.ceil(lattice.size / self.depth) * len(self.stream.particles) / count
         with progress_bar("Inserting particles", images, rank == 0) as self.bar:
             for start in chunks:
                 systems = slice(start, min(start + self.chunk, self.systems))
-                if len(slabs) == 1:
-                    whole = list(self._slab(tables, systems, 0, band_of, ridge, both))
-                else:
-                    shapes = ((1, 1 + self.kept, *lattice.shape), torch.complex64), ((1, *lattice.shape), torch.float32)
-                    whole = [[torch.empty(shape, dtype=dtype) for shape, dtype in shapes] for _ in range(2 + both)]
-                    for first in slabs:
-                        for i, parts in enumerate(self._slab(tables, systems, first, band_of, ridge, both)):
-                            for to, part in zip(whole[i], parts, strict=True):
-                                to[..., first : first + self.depth, :, :] = part
+                whole = self._solved(tables, systems, band_of, ridge, both)
                 for i in range(systems.stop - start):
                     yield Solution([values[i] for values, _ in whole], [weights[i] for _, weights in whole])
                 del whole
 
-    def _slab(
-        self, tables: Tables, systems: slice, first: int, band_of: Tensor, ridge: float, both: bool
-    ) -> Iterator[list[Tensor]]:
-        def solved(grid: Tensor) -> list[Tensor]:
-            return [part.cpu() for part in voxel_solve(grid, self.terms, ridge, self.kept)]
+    def _solved(
+        self, tables: Tables, systems: slice, band_of: Tensor, ridge: float, both: bool
+    ) -> list[tuple[Tensor, Tensor]]:
+        """A slab at a time, all in the same memory, since new pages cost five times as much as clearing old ones."""
+        lattice = self.lattice
+        count = systems.stop - systems.start
+        whole = [new_solution(count, self.kept, lattice.shape, torch.device("cpu")) for _ in range(2 + both)]
+        shape = self.depth, *lattice.shape[1:], count * self.terms * (self.terms + 5) // 2
+        memory = [fresh(shape, torch.float64, self.stream.device) for _ in range(2)]
+        for first in range(0, lattice.size, self.depth):
+            one, other = grids = [grid[: lattice.size - first].zero_() if first else grid for grid in memory]
+            self._insert(grids, tables, systems, first, band_of)
+            for solution, grid in zip(whole, grids, strict=False):
+                voxel_solve_into(*solution, ranks.total(grid), self.terms, ridge, first)
+            if both:
+                voxel_solve_into(*whole[2], one.add_(other), self.terms, ridge, first)
+        return whole
 
-        one, other = self._moments(tables, systems, first, band_of)
-        yield from map(solved, (one, other))
-        if both:
-            one += other
-            del other  # the last solution takes its memory
-            yield solved(one)
-
-    def _moments(self, tables: Tables, systems: slice, first: int, band_of: Tensor) -> list[Tensor]:
+    def _insert(self, grids: list[Tensor], tables: Tables, systems: slice, first: int, band_of: Tensor) -> None:
         stream = self.stream
         lattice = self.lattice
-        channels = (systems.stop - systems.start) * self.terms * (self.terms + 5) // 2
-        shape = min(self.depth, lattice.size - first), *lattice.shape[1:], channels
-        grids = [fresh(shape, torch.float64, stream.device) for _ in range(2)]
+        channels = grids[0].shape[-1]
         band_of = band_of.to(stream.device)
         per_particle = 32 * (int(band_of.max()) + 1) * channels  # the tables, and what makes them
         for half, batch in stream:
@@ -96,7 +92,6 @@ class Regression:
                     slices = Slices(lattice.pad * batch.planes[part] @ turn, data, density, band_of, first)
                     voxel_insert(grids[half], batch.values[part], batch.weights[part], slices)
             self.bar.update(len(batch.rows))
-        return [ranks.total(grid) for grid in grids]
 
 
 def unweighted(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:

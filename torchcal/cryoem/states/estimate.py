@@ -7,17 +7,13 @@ The slopes take up the motion within the window, which a plain average would blu
 Every decision is made on small copies of the images, in the coarse box. The full ones are read just once more, for the
 maps, where the shells beyond the coarse box take the last band and the last window.
 
-1. The consensus map of each half-set, and the residual images that it leaves.
-2. The latent: given, or fitted to the images (`latent.lowrank`).
-3. A few axes of the latent along which the images change (`latent.axes`). Distances are measured on these.
-4. The targets: given, or medoids.
-5. The verdict: whether the particles nearest to different targets differ by more than noise (`verdict`).
-6. For each state and shell the best width of its window, as a rung on a ladder of widths; and then the maps (`local`).
-
-A latent that was fitted to a shell's noise would sort that noise into false motion. So a fitted latent comes in
-several versions, called bands: band s was found without shell s and its neighbours, and serves that shell. The last
-band was found from all shells, and is the one that is reported. All bands are coordinates on the same components, so
-one set of axes and of targets serves them all. A given latent has one band.
+1. The consensus, and the residual images that it leaves (`latent.coarse`).
+2. The latent, given or fitted, and its components, on which distances are measured (`space`). Or a saved `model`.
+3. The density of the particles and their classes (`populations`), and the states' `targets`.
+4. The verdict: whether the particles nearest to different targets differ by more than noise (`verdict`).
+5. For each state and shell the best width of its window, as a rung on a ladder of widths (`local`).
+6. Where it moves: the `components`, and a coarse `series` along the first.
+7. The maps (`local`).
 """
 
 import warnings
@@ -27,38 +23,46 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import as_tensor
 from torchcal.cryoem.files.particles import Particles
+from torchcal.cryoem.imaging.fourier import Lattice
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent import lowrank
-from torchcal.cryoem.latent.axes import MOST_AXES, confounds, informative_axes
+from torchcal.cryoem.latent.axes import MOST_AXES, confounds
 from torchcal.cryoem.latent.coarse import Coarse, largest_box, prepare
 from torchcal.cryoem.maps import Mask, as_mask, as_particles, padded
 from torchcal.cryoem.states import local, verdict
-from torchcal.cryoem.states.inputs import Source, check_given, check_sizes, read_tables
+from torchcal.cryoem.states.components import find_components
+from torchcal.cryoem.states.inputs import Source, as_given, check_sizes, check_targets, read_tables
+from torchcal.cryoem.states.model import StateModel, as_model, check_length, fingerprints, in_order_of
+from torchcal.cryoem.states.populations import find_populations
 from torchcal.cryoem.states.result import States
+from torchcal.cryoem.states.series import Trajectory, route_of
+from torchcal.cryoem.states.space import LAST, Space
+from torchcal.cryoem.states.targets import USUAL_STATES, default_targets, given_targets
 from torchcal.errors import ConvergenceWarning, InputError, TorchcalWarning
 from torchcal.io import PathLike
-from torchcal.preimage.latent import diffusion_map, medoids, nearest, posterior_mean
+from torchcal.preimage.latent import nearest
 from torchcal.preimage.windows import require_mode
 from torchcal.seeds import Seed, integer_seed
 
 # Of a fitted latent. It has a coordinate more than the axes asked for, so that a nuisance need not displace a motion.
 _LEAST_RANK = 4
-_LAST = -1  # the band that has seen every shell
 
 
 def preimage(
     particles: Particles | PathLike,
     latent: Source = None,
     *,
+    independent: bool = False,
+    model: StateModel | PathLike | None = None,
     targets: Source = None,
-    states: int = 8,
+    states: int | None = None,
     mode: str = "linear",
     latent_dim: int | None = None,
     latent_sd: ArrayLike | None = None,
+    resolution: float | None = None,
     mask: Mask = None,
-    sym: str = "C1",
+    sym: str | None = None,
     box: int | None = None,
     pad: int = 2,
     memory: float | str | None = None,
@@ -70,14 +74,18 @@ def preimage(
     Args:
         particles: With their poses, or their file.
         latent: (particles, columns), as an array or a file. By default it is found from the images.
-        targets: (states, columns): the places, likewise. By default they are medoids of the latent.
-        states: The number of those medoids.
+        independent: Declares that the given latent was not fitted to these images, as a time or a dose is not.
+            Otherwise a latent is also found from the images, as cross-validated evidence for the verdict.
+        model: The `model` of earlier states of these particles, or its file. It takes the place of the fit.
+        targets: (states, columns): the states' places, as an array or a file. By default they are medoids.
+        states: The number of those. By default 8, or one for each class if the particles fall into compact classes.
         mode: "linear", or "constant" for weighted averages without slopes.
-        latent_dim: The number of axes that the fit uses. By default, those on which the images depend.
+        latent_dim: The number of components. By default, those on which the images depend.
         latent_sd: The noise of a given latent, which broadcasts to its shape. The fit and the targets are then in
             terms of each particle's posterior mean. The result's `latent` is still the one that was given.
-        mask: A file or an array, for the FSC and for a latent that is found from the images.
-        sym: The point group, such as "D3".
+        resolution: In Å: the finest detail that the latent and the verdict use. By default, where the signal ends.
+        mask: A file or an array, for the FSC and for the latent. By default the latent's is made from the consensus.
+        sym: The point group, such as "D3". By default "C1", or the model's.
         box: A smaller box, in pixels, to which the images are downsampled.
         pad: By how much the Fourier grid is oversampled: 1, 2 or 3.
         memory: The budget of each rank, in GB or as text such as "500MB". By default, half of all.
@@ -90,72 +98,112 @@ def preimage(
     require_mode(mode)
     is_linear = mode == "linear"
     seed = integer_seed(seed)
-    stream = Stream(as_particles(particles), box, sym, memory, device)
+    particles = as_particles(particles)
+    saved = None if model is None else as_model(model)
+    if saved is not None:
+        _refuse_beside_a_model(
+            latent=latent,
+            independent=independent or None,
+            latent_dim=latent_dim,
+            latent_sd=latent_sd,
+            resolution=resolution,
+        )
+        particles = in_order_of(saved, particles)
+        resolution = saved.resolution
+    if sym is None:
+        sym = "C1" if saved is None else saved.sym
+    stream = Stream(particles, box, sym, memory, device)
     lattice = padded(stream, pad)
     soft_mask = as_mask(mask, stream)
-    given, chosen = read_tables(latent, targets, stream.particles.uid)
-    count = states if chosen is None else len(chosen)
-    columns = max(_LEAST_RANK, (latent_dim or 0) + 1) if given is None else given.shape[1]
-    check_sizes(stream, chosen, count, columns, latent_dim)
-    known = _known_latent(stream, given, latent_sd, chosen, count)
-    coarse_box = largest_box(stream, None, known is None)
+    values, chosen = read_tables(latent, targets, particles.uid)
+    given = as_given(stream, values, latent_sd, independent)
+
+    rank = _LEAST_RANK if given is not None else max(_LEAST_RANK, (latent_dim or 0) + 1)
+    if saved is not None:
+        check_length(saved, stream)
+        values = saved.space.reported
+        latent_dim = saved.space.axes.shape[1]
+        independent = saved.space.embedding is None
+    columns = rank if values is None else values.shape[1]
+    count = len(chosen) if chosen is not None else USUAL_STATES if states is None else states
+    check_sizes(stream, count, columns, latent_dim)
+    check_targets(chosen, states, columns, values)
 
     # These plans are not kept. Making one refuses a job that cannot fit in memory, before any image is read.
+    coarse_box = largest_box(stream, resolution, not independent)
     local.plan(stream, lattice, count, latent_dim or min(columns, MOST_AXES), is_linear)
     verdict.plan(stream, coarse_box, count)
-    if known is None:
-        lowrank.plan(stream, coarse_box, columns)
+    needs_fit = saved is None and not independent
+    if needs_fit:
+        lowrank.plan(stream, coarse_box, rank)
 
-    coarse = prepare(stream, soft_mask, None, known is None)
-    embedding = None
-    if known is None:
-        embedding = lowrank.fit_latent(coarse, columns, seed)
-        by_band = embedding.by_band
-    else:
-        by_band = known[:, None]
+    coarse = prepare(stream, soft_mask, resolution, not independent)
+    embedding = lowrank.fit_latent(coarse, rank, seed) if needs_fit else None
+    space = Space.of(coarse, given, embedding, latent_dim) if saved is None else saved.space
 
-    points = by_band[:, _LAST].double()
-    centre = points.mean(0)
-    centred = by_band - centre.to(by_band)
-    axes = informative_axes(coarse, centred, latent_dim)
-    coordinates = (centred @ axes.to(centred)).double()  # (particles, bands, axes)
+    populations = find_populations(space.measured(), space.weights.numpy())
+    chosen, labels = (
+        default_targets(space, populations, states, seed) if chosen is None else given_targets(space, chosen)
+    )
+    places = space.places(chosen)
+    follows = confounds(stream, space.coordinates[:, LAST].numpy())
+    judged = _with_doubts(_judged(coarse, space, places, seed), space, follows)
 
-    if chosen is None:
-        chosen = points[_medoid_rows(coordinates[:, _LAST], count, seed)]
-    places = (chosen - centre) @ axes
-    labels = nearest(coordinates, places)
-    judged = _judged(coarse, coordinates, labels, count, embedding, seed)
-
-    fit = local.LocalFit(coordinates, places)
+    fit = local.LocalFit(space.coordinates, places)
     rungs = fit.choose_rungs(coarse.residuals, lattice.shells)
+    learnt = StateModel(space, chosen, rungs.median(0).values, fingerprints(particles), stream.length, sym, resolution)
+    components = find_components(coarse.residuals, space, stream.box)
+    preview = _preview(coarse, learnt)
     del coarse  # which frees its temporary files before the large pass
-    maps = list(fit.maps(local.plan(stream, lattice, count, axes.shape[1], is_linear), rungs, soft_mask))
 
-    follows = confounds(stream, coordinates[:, _LAST].numpy())
-    judged = _with_doubts(judged, follows, embedding is None or embedding.converged)
+    plan = local.plan(stream, lattice, *places.shape, is_linear)
+    consensus, *maps = fit.maps(plan, rungs, soft_mask, space.may_sort_noise)
     _warn(judged)
     return States(
         maps=maps,
-        particles=stream.particles,
+        particles=particles,
         mode=mode,
-        latent=(points if given is None else given).numpy(),
+        latent=space.reported.numpy(),
+        latent_sd=None if space.reported_sd is None else space.reported_sd.numpy(),
         targets=chosen.numpy(),
-        axes=axes.numpy(),
-        labels=labels[:, _LAST].numpy(),
+        axes=space.axes.numpy(),
+        labels=labels.numpy(),
         bandwidths=fit.bandwidths(rungs).numpy(),
         verdict=judged,
         confounds=follows,
+        populations=populations,
+        consensus=consensus,
+        components=components,
+        trajectory=preview,
+        model=learnt,
     )
 
 
-def _with_doubts(judged: verdict.Verdict, follows: dict[str, float], converged: bool) -> verdict.Verdict:
+def _refuse_beside_a_model(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"A saved model has its latent already, so '{name}' cannot be given with it.")
+
+
+def _judged(coarse: Coarse, space: Space, places: Tensor, seed: int) -> verdict.Verdict:
+    """The verdict is on plain averages of each target's nearest particles, not on the final maps."""
+    coordinates = space.coordinates
+    if len(places) == 1:  # which has nothing to differ from, so the two sides of the first axis are compared
+        labels = (coordinates[..., 0] > coordinates[:, LAST, 0].median()).long()
+    else:
+        labels = nearest(coordinates, places)
+    return verdict.judge(coarse, labels, max(len(places), 2), space.embedding, seed)
+
+
+def _with_doubts(judged: verdict.Verdict, space: Space, follows: dict[str, float]) -> verdict.Verdict:
     """The tests of the maps, with the reasons to doubt the latent as their messages and notes."""
     notes = [
         f"The latent follows the {name} (correlation {value:.2f}), so the states may differ by {name}, not shape."
         for name, value in follows.items()
     ]
-    messages = [] if converged else ["The low-rank fit did not converge, so the latent may be poor."]
-    return replace(judged, messages=messages, notes=notes)
+    has_converged = space.embedding is None or space.embedding.converged
+    messages = [] if has_converged else ["The low-rank fit did not converge, so the latent may be poor."]
+    return replace(judged, messages=[*judged.messages, *messages], notes=[*judged.notes, *notes])
 
 
 def _warn(judged: verdict.Verdict) -> None:
@@ -167,29 +215,6 @@ def _warn(judged: verdict.Verdict) -> None:
         warnings.warn(str(judged), TorchcalWarning, stacklevel=3)
 
 
-def _known_latent(
-    stream: Stream, given: Tensor | None, sd: ArrayLike | None, targets: Tensor | None, states: int
-) -> Tensor | None:
-    """A given latent, checked. A noisy one is shrunk to its posterior mean, or the slopes would come out too flat."""
-    if given is None:
-        if sd is not None:
-            raise InputError("The latent's sd goes with a given latent. Those from the images allow for their noise.")
-        return None
-    check_given(stream, given, targets, states)
-    return given if sd is None else as_tensor(posterior_mean(given, sd))
-
-
-def _medoid_rows(coordinates: Tensor, count: int, seed: int) -> Tensor:
-    """Particles that stand for the others. A diffusion map spreads them along a curved path, in order."""
-    rows = torch.as_tensor(medoids(diffusion_map(coordinates, seed=seed), count, seed))
-    runs_forwards = coordinates[rows[0], 0] < coordinates[rows[-1], 0]
-    return rows if runs_forwards else rows.flip(0)
-
-
-def _judged(
-    coarse: Coarse, coordinates: Tensor, labels: Tensor, states: int, embedding: lowrank.Embedding | None, seed: int
-) -> verdict.Verdict:
-    """The verdict is on plain averages of each target's nearest particles, not on the final maps."""
-    if states == 1:  # which has nothing to differ from, so the two sides of the first axis are compared
-        labels = (coordinates[..., 0] > coordinates[:, _LAST, 0].median()).long()
-    return verdict.judge(coarse, labels, max(states, 2), embedding, seed)
+def _preview(coarse: Coarse, model: StateModel) -> Trajectory:
+    """The trajectory along the first component, in the coarse box, where it costs little."""
+    return route_of(model).maps(coarse.images, Lattice(coarse.images.box, 2), None)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot, wiener
 from torchcal.cryoem.imaging.regression import Regression, Solution, averages
@@ -19,8 +21,9 @@ _UNSMOOTHED = 0.68 / (2 / 3) ** 3
 
 
 def plan(stream: Stream, lattice: Lattice, states: int, dim: int, linear: bool) -> Regression:
-    held = (12 * states + 80) * lattice.box**3
-    return Regression(stream, lattice, states, 1 + dim if linear else 1, int(linear), held)
+    """The consensus is fitted in the same pass, as one more state."""
+    held = (12 * (states + 1) + 4 * (dim + 1) + 80) * lattice.box**3
+    return Regression(stream, lattice, states + 1, 1 + dim if linear else 1, int(linear), held)
 
 
 class LocalFit:
@@ -71,34 +74,35 @@ class LocalFit:
         return self.radius[-1].gather(1, rungs)
 
     def solutions(self, regression: Regression, rungs: Tensor) -> Iterator[Solution]:
-        """With the windows `rungs`, (states, shells). Shells that agree in everything share a band of the tables."""
+        """That of the consensus, whose window has no edge, and then the states', in the windows `rungs`.
+
+        `rungs` is (states, shells). Shells that agree in everything share a band of the tables.
+        """
         version = torch.arange(regression.lattice.shells).clamp(max=len(self.radius) - 1)
         bands, band = torch.cat([version[None], rungs]).T.unique(dim=0, return_inverse=True)
         chosen = bands[:, :1], torch.arange(len(rungs)), bands[:, 1:]
-        windows = Windows(self.targets, self.radius[chosen], self.spread[chosen])
+        radius, spread = (pad(sizes[chosen], (1, 0), value=torch.inf) for sizes in (self.radius, self.spread))
+        windows = Windows(pad(self.targets, (0, 0, 1, 0)), radius, spread)
         return self._solve(regression, windows, bands[:, 0], band, both=True)
 
-    def maps(self, regression: Regression, rungs: Tensor, mask: Tensor | None) -> Iterator[Map]:
+    def maps(self, regression: Regression, rungs: Tensor, mask: Tensor | None, may_sort_noise: bool) -> Iterator[Map]:
+        """The consensus, and then each state. If the latent `may_sort_noise`, the consensus vouches for their FSC."""
         lattice = regression.lattice
-        spectra = Spectra(regression.lattice.box)
+        spectra = Spectra(lattice.box)
+        consensus: _Agreement | None = None
         for solution in self.solutions(regression, rungs):
-            first, second, whole = self._spectra(solution, lattice, spectra)
+            first, second, whole = _estimates(solution, lattice, spectra, has_slopes=consensus is not None)
             del solution
-            fsc = spectra.masked_fsc(first, second, mask)
-            whole *= spectra.spread(wiener(fsc).index_fill(0, torch.tensor(0), 1))
-            volume, half1, half2 = (spectra.volume(spectrum).numpy() for spectrum in (whole, first, second))
+            fsc = reliability = spectra.masked_fsc(first, second, mask)
+            halves = [spectra.volume(half) for half in (first, second)]
+            agreement = _Agreement(fsc, _power(halves, mask, spectra) if may_sort_noise else fsc)
+            if consensus is None:
+                consensus = agreement
+            elif may_sort_noise:
+                fsc, reliability = agreement.vouched_by(consensus)
+            whole *= spectra.spread(wiener(reliability).index_fill(0, torch.tensor(0), 1))
+            volume, half1, half2 = (volume.numpy() for volume in (spectra.volume(whole), *halves))
             yield Map(volume, half1, half2, fsc.numpy(), regression.stream.pixel_size)
-
-    def _spectra(self, solution: Solution, lattice: Lattice, spectra: Spectra) -> list[Tensor]:
-        """The weighted average, plus as much of the slopes' correction as the half-sets agree on in each shell."""
-        if len(solution.values[0]) == 1:
-            return [spectra.of(volume) for volume in averages(solution, lattice)]
-        parts = []
-        for (average, intercept), weight in zip(*solution, strict=True):
-            observed = lattice.observed(weight)
-            parts.append([spectra.of(lattice.to_map(grid * observed)) for grid in (average, intercept - average)])
-        shrinkage = spectra.spread(wiener(spectra.fsc(parts[0][1], parts[1][1])))
-        return [average.add_(correction.mul_(shrinkage)) for average, correction in parts]
 
     def _solve(
         self, regression: Regression, windows: Windows, versions: Tensor, band: Tensor, both: bool
@@ -108,3 +112,41 @@ class LocalFit:
             return some.tables(self.coordinates[rows][:, versions], regression.terms > 1)
 
         return regression.solve(tables, band, RIDGE, both)
+
+
+class _Agreement(NamedTuple):
+    """Of two half-maps, in each shell."""
+
+    fsc: Tensor
+    power: Tensor
+
+    def vouched_by(self, consensus: "_Agreement") -> tuple[Tensor, Tensor]:
+        """The FSC to report and the one to filter by, if the half-sets may share noise that the latent sorted.
+
+        Both take the signal to be that of the consensus, which owes nothing to the latent. The first counts all else
+        as noise. The second counts only what the halves do not share, or the filter would shrink a real motion.
+        """
+        signal = consensus.fsc.relu() * consensus.power
+        noise = (1 - self.fsc) * self.power
+        reported, filtered = (signal / total.clamp(min=1e-300) for total in (self.power, signal + noise))
+        return torch.minimum(self.fsc, reported), torch.minimum(self.fsc, filtered)
+
+
+def _power(halves: list[Tensor], mask: Tensor | None, spectra: Spectra) -> Tensor:
+    first, second = (spectra.of(half if mask is None else mask * half) for half in halves)
+    return (spectra.sums(dot(first, first)) * spectra.sums(dot(second, second))).sqrt()
+
+
+def _estimates(solution: Solution, lattice: Lattice, spectra: Spectra, has_slopes: bool) -> list[Tensor]:
+    """The weighted average, plus as much of the slopes' correction as the half-sets agree on in each shell.
+
+    This uses up the `solution`, since a copy would cost as much as its transform.
+    """
+    if not has_slopes or len(solution.values[0]) == 1:
+        return [spectra.of(volume) for volume in averages(solution, lattice)]
+    parts = []
+    for values, weight in zip(*solution, strict=True):
+        average, intercept = spectra.of(lattice.to_map(values.mul_(lattice.observed(weight))))
+        parts.append((average, intercept - average))
+    shrinkage = spectra.spread(wiener(spectra.fsc(parts[0][1], parts[1][1])))
+    return [average.add_(correction.mul_(shrinkage)) for average, correction in parts]

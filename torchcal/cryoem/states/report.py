@@ -3,20 +3,25 @@
 import base64
 import html
 import io
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.maps import Map
+from torchcal.cryoem.states import figures
+from torchcal.cryoem.states.components import Components
+from torchcal.cryoem.states.model import StateModel
+from torchcal.cryoem.states.populations import Populations
+from torchcal.cryoem.states.series import Trajectory
+from torchcal.cryoem.states.space import LAST
 from torchcal.cryoem.states.verdict import Verdict
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; color: #222 }
-img { max-width: 100% } td, th { padding: 0.1em 1em; text-align: right }
+img { display: block; max-width: 100%; margin: 1em 0 } td, th { padding: 0.1em 1em; text-align: right }
 .good, .bad { padding: 0.6em 1em; border-left: 5px solid } .good { background: #e8f4ea } .bad { background: #fdecea }
 """
 _IN_A_ROW = 8
@@ -28,114 +33,127 @@ class Reported(Protocol):
     maps: list[Map]
     particles: Particles
     mode: str
-    latent: np.ndarray
     targets: np.ndarray
-    axes: np.ndarray
     labels: np.ndarray
     bandwidths: np.ndarray
     verdict: Verdict
+    populations: Populations
+    consensus: Map
+    components: Components
+    trajectory: Trajectory
+    model: StateModel
 
     def cautions(self) -> list[str]: ...
 
 
 def report(states: Reported) -> str:
-    counts = np.bincount(states.labels, minlength=len(states.maps))
-    notes = [(str(states.verdict), states.verdict.accepted), *((text, False) for text in states.cautions())]
-    rows = (
-        f"<tr><td>{i}<td>{counts[i]}<td>{state.resolution:.2f}<td>{', '.join(f'{z:.3g}' for z in states.targets[i])}"
-        for i, state in enumerate(states.maps)
-    )
-    pictures = (_slices(states, first) for first in range(0, len(states.maps), _IN_A_ROW))
+    sections = (section(states) for section in (_verdict, _populations, _motion, _states, _particles))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>States</title><style>{_STYLE}</style>
 <h1>States of {html.escape(states.particles.path.name)}</h1>
-<p>{len(states.particles)} particles, box {len(states.maps[0].volume)}, {states.maps[0].pixel_size:.4g} Å a pixel.
-Local-{states.mode} fit in {states.axes.shape[1]} coordinate(s).</p>
-<h2>Verdict</h2>
-{"".join(f'<p class="{"good" if good else "bad"}">{html.escape(text)}</p>' for text, good in notes)}
-{_image(_tests(states), "The half-set FSC of the differences, and the variance over the permutation null")}
-<h2>States</h2>
-<table><tr><th>State<th>Nearest particles<th>Resolution (Å, FSC 0.143)
-<th>Target (as in latent.npy){"".join(rows)}</table>
-<p>Where its window is wide, a state shares its detail with the others. The FSC of the differences, above, shows to
-what resolution the states differ.</p>
-<h2>Slices</h2>
-<p>Through the voxel where the states differ most. The last row is the difference from their mean.</p>
-{"".join(_image(figure, "Slices of the states") for figure in pictures)}
-<h2>Latent, FSC and bandwidths</h2>
-{_image(_fit(states), "The latent coordinates, and each state's FSC and bandwidth")}
-</html>
+<p>{len(states.particles)} particles. The consensus has {states.consensus}.
+Local-{states.mode} fit in {len(states.components)} component(s).</p>
+{"".join(sections)}</html>
 """
 
 
+def _verdict(states: Reported) -> str:
+    notes = [(str(states.verdict), states.verdict.accepted), *((text, False) for text in states.cautions())]
+    tests = figures.tests(states.verdict, states.consensus.frequency[1])
+    return f"""<h2>Verdict</h2>
+{"".join(f'<p class="{"good" if good else "bad"}">{html.escape(text)}</p>' for text, good in notes)}
+{_image(tests, "The half-set FSC of the differences, and the variance over the permutation null")}
+"""
+
+
+def _populations(states: Reported) -> str:
+    populations = states.populations
+    space = states.model.space
+    classes = [
+        [c, f"{share:.1%}", _numbers(centre), f"{spread:.2g}"]
+        for c, (share, centre, spread) in enumerate(
+            zip(populations.shares, populations.centres, populations.spreads, strict=True)
+        )
+    ]
+    meaning = (
+        "The latent was given without its noise, so the density is that of the particles, smoothed."
+        if space.reported_sd is None
+        else "The density is deconvolved: it is what would be seen if each particle's latent had no noise."
+    )
+    picture = figures.densities(
+        populations, space.coordinates[:, LAST].numpy(), space.places(states.model.targets).numpy()
+    )
+    return f"""<h2>Populations</h2>
+<p>{populations} {meaning} The circles are the states.</p>
+{_table(["Class", "Share", "Centre", "Spread"], classes) if len(classes) > 1 else ""}
+{_image(picture, "The particles and their density along the components")}
+"""
+
+
+def _motion(states: Reported) -> str:
+    components = states.components
+    frames = list(states.trajectory.volumes)
+    voxel = _most_varied(states)
+    z, y, x = (index * len(frames[0]) // len(components.variance) for index in voxel)
+    return f"""<h2>Where it moves</h2>
+<p>All sections on this page pass through the voxel of greatest variance. A component is the change of the map for one sd
+of its coordinate: red is a gain of density, and blue a loss.</p>
+{_image(figures.motion(states.consensus.volume, components, voxel), "The consensus, the variance and the components")}
+{_image(figures.spectrum(components, states.consensus.frequency[1]), "The components' variance and FSC")}
+<h2>Trajectory</h2>
+<p>{states.trajectory}. ChimeraX opens <code>trajectory.cxc</code> as a series. <code>torchcal trajectory</code> makes
+others, in the full box, from <code>model.nc</code>.</p>
+{_series(frames, "frame", (z, y, x))}
+"""
+
+
+def _states(states: Reported) -> str:
+    counts = np.bincount(states.labels, minlength=len(states.maps))
+    rows = [
+        [i, count, f"{count / counts.sum():.1%}", f"{state.resolution:.2f}", _numbers(target)]
+        for i, (state, count, target) in enumerate(zip(states.maps, counts, states.targets, strict=True))
+    ]
+    vouched = "The latent may have been fitted to these images, so a state's FSC counts only the consensus's signal."
+    return f"""<h2>States</h2>
+{_table(["State", "Particles", "Share", "Resolution (Å, FSC 0.143)", "Target (as in latent.npy)"], rows)}
+<p>Where its window is wide, a state shares its detail with the others. The FSC of the differences, above, shows to
+what resolution the states differ. {vouched if states.model.space.may_sort_noise else ""}</p>
+{_series([state.volume for state in states.maps], "state", _most_varied(states))}
+{_image(figures.fits(states.maps, states.consensus, states.bandwidths), "Each state's FSC and bandwidth")}
+"""
+
+
+def _particles(states: Reported) -> str:
+    nuisances = states.model.space.nuisances
+    junk = nuisances.junk.numpy()
+    return f"""<h2>Particles</h2>
+<p>{(junk > 0.5).mean():.1%} have a junk score above 0.5. <code>particles.csv</code> has a row for each particle.</p>
+{_image(figures.nuisances(nuisances.contrast.numpy(), junk), "The particles' contrast and junk score")}
+"""
+
+
+def _most_varied(states: Reported) -> figures.Voxel:
+    """Where nothing varies, the densest voxel."""
+    variance = states.components.variance
+    z, y, x = np.unravel_index((variance if variance.any() else states.consensus.volume).argmax(), variance.shape)
+    return int(z), int(y), int(x)
+
+
+def _series(volumes: Sequence[np.ndarray], name: str, voxel: figures.Voxel) -> str:
+    rows = (range(len(volumes))[first : first + _IN_A_ROW] for first in range(0, len(volumes), _IN_A_ROW))
+    return "".join(_image(figures.series(volumes, name, shown, voxel), f"Sections of the {name}s") for shown in rows)
+
+
+def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["".join(f"<th>{name}" for name in head), *("".join(f"<td>{cell}" for cell in row) for row in rows)]
+    return f"<table>{''.join(f'<tr>{line}' for line in lines)}</table>"
+
+
+def _numbers(values: np.ndarray) -> str:
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
 def _image(figure: Figure, description: str) -> str:
-    ConstrainedLayoutEngine().execute(figure)  # a figure that keeps an engine is drawn twice
     figure.savefig(png := io.BytesIO(), format="png", dpi=90)
     encoded = base64.b64encode(png.getvalue()).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{encoded}">'
-
-
-def _slices(states: Reported, first: int) -> Figure:
-    volumes = [state.volume for state in states.maps]
-    mean = sum(volumes[1:], volumes[0]) / len(volumes)
-    variance = sum(((volume - mean) ** 2 for volume in volumes), 1e-9 * mean**2)
-    z, y, x = np.unravel_index(variance.argmax(), mean.shape)
-    shown = volumes[first : first + _IN_A_ROW]
-    box = len(mean)
-    figure = Figure((0.8 + 1.4 * len(shown), 6))
-    grey = {"cmap": "gray", "vmin": mean.min(), "vmax": mean.max()}
-    limit = max(np.abs(volume[z] - mean[z]).max() for volume in volumes) or 1
-    rows = {
-        f"z = {z}": ([volume[z] for volume in shown], grey),
-        f"y = {y}": ([volume[:, y] for volume in shown], grey),
-        f"x = {x}": ([volume[..., x] for volume in shown], grey),
-        "less the mean": ([volume[z] - mean[z] for volume in shown], {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}),
-    }
-    for axes, (label, (planes, colours)) in zip(figure.subplots(4), rows.items(), strict=True):
-        axes.imshow(np.hstack(planes), origin="lower", **colours)
-        axes.vlines(box * np.arange(1, len(shown)) - 0.5, -0.5, box - 0.5, "white")
-        axes.set(ylabel=label, xticks=[], yticks=[])
-    top = figure.axes[0]
-    top.set_xticks(box * (np.arange(len(shown)) + 0.5), [f"state {first + i}" for i in range(len(shown))])
-    top.xaxis.tick_top()
-    return figure
-
-
-def _tests(states: Reported) -> Figure:
-    verdict = states.verdict
-    figure = Figure((11, 3.2))
-    left, right = figure.subplots(1, 2)
-    frequency = states.maps[0].frequency[1 : len(verdict.fsc)]
-    left.plot(frequency, verdict.fsc[1:], ".-")
-    left.fill_between(frequency, -verdict.floor[1:], verdict.floor[1:], color="0.85", label="shuffled, 3 sd")
-    left.set(title="Half-set FSC of the differences between states", xlabel="frequency (1/Å)", ylim=(-0.5, 1))
-    left.legend()
-    right.plot(frequency, verdict.variance_ratio[1:], ".-")
-    right.axhline(1, color="0.5")
-    right.set(title="Between-state variance over the permutation null", xlabel="frequency (1/Å)", ylim=0)
-    return figure
-
-
-def _fit(states: Reported) -> Figure:
-    figure = Figure((12, 3.8))
-    latent, fsc, width = figure.subplots(1, 3)
-    colours = colormaps["turbo"](np.linspace(0.08, 0.92, len(states.maps)))
-    rows = np.random.default_rng(0).permutation(len(states.latent))[:5000]
-    points = states.latent[rows] @ states.axes
-    targets = states.targets @ states.axes
-    if points.shape[1] == 1:
-        heights = latent.hist(points[:, 0], 60, color="0.8")[0]
-        targets = np.c_[targets, np.full(len(targets), heights.max() / 2)]
-    else:
-        latent.scatter(*points.T[:2], 4, colours[states.labels[rows]], alpha=0.4, linewidths=0)
-    vertical = "fitted coordinate 2" if points.shape[1] > 1 else "particles"
-    latent.set(title="Latent, turned and scaled", xlabel="fitted coordinate 1", ylabel=vertical)
-    for i, (state, colour) in enumerate(zip(states.maps, colours, strict=True)):
-        badge = {"boxstyle": "circle", "facecolor": "white", "edgecolor": colour, "linewidth": 2}
-        latent.annotate(str(i), targets[i, :2], ha="center", va="center", bbox=badge, annotation_clip=False)
-        fsc.plot(state.frequency[1:], state.fsc[1:], color=colour)
-        width.step(state.frequency, states.bandwidths[i], where="mid", color=colour)
-    fsc.axhline(0.143, color="0.5", linestyle=":")
-    fsc.set(title="Half-set FSC of each state", xlabel="frequency (1/Å)")
-    width.set(title="Window radius, in the fitted coordinates", xlabel="frequency (1/Å)", ylim=0)
-    return figure

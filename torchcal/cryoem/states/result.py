@@ -1,16 +1,27 @@
 """The states that were found, and their files."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from torchcal.cryoem.files.mrc import write_map
 from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.maps import Map
+from torchcal.cryoem.states.components import Components
+from torchcal.cryoem.states.model import StateModel
+from torchcal.cryoem.states.populations import Populations
+from torchcal.cryoem.states.series import Trajectory
+from torchcal.cryoem.states.table import particle_table, write_table
 from torchcal.cryoem.states.verdict import Verdict
 from torchcal.errors import InputError
 from torchcal.io import PathLike, atomic_path, user_path
 from torchcal.verdict import Judged
+
+# Files that a user may well have made with another program.
+_COMMON_NAMES = re.compile(r"(consensus|variance|component_\d|frame_\d{3})\.mrc|particles\.csv")
 
 
 @dataclass(eq=False, repr=False)
@@ -19,50 +30,92 @@ class States(Judged):
 
     Args:
         maps: One for each state, filtered by its FSC, with raw half-maps.
-        particles: Those that were used.
+        particles: Those that were used, in the order of the arrays below.
         mode: "linear" or "constant".
         latent: (particles, columns): as given, or the low-rank coordinates.
+        latent_sd: Its uncertainty, likewise. None for a latent that was given without.
         targets: (states, columns): the states' places in `latent`.
-        axes: (columns, d): from `latent` to the coordinates of the windows and the slopes.
-        labels: (particles,): the nearest state of each.
+        axes: (columns, components): from the centred `latent` to the coordinates of the windows and the slopes.
+        labels: (particles,): the nearest state of each; among default states, the nearest of its class.
         bandwidths: (states, shells): the windows' radii in those coordinates.
         verdict: Whether the states differ by more than noise, and whether the search for the latent ended.
         confounds: The latent's correlation with the "pose" and the "defocus", where it is high.
+        populations: The particles' classes, and their deconvolved density.
+        consensus: The map of all particles, filtered as the states are.
+        components: Their maps and spectrum, and the variance map.
+        trajectory: Along the first component, in the small box of the latent's fit.
+        model: What `preimage` and `trajectory` need for other maps of these particles.
     """
 
     maps: list[Map]
     particles: Particles
     mode: str
     latent: np.ndarray
+    latent_sd: np.ndarray | None
     targets: np.ndarray
     axes: np.ndarray
     labels: np.ndarray
     bandwidths: np.ndarray
     verdict: Verdict
     confounds: dict[str, float]
+    populations: Populations
+    consensus: Map
+    components: Components
+    trajectory: Trajectory
+    model: StateModel
 
     def cautions(self) -> list[str]:
         """Reasons to doubt the latent: the verdict's notes and messages."""
         return [*self.verdict.notes, *self.verdict.messages]
 
+    def table(self) -> pd.DataFrame:
+        """A row for each particle: its image and uid, state, class, contrast, junk score, latent and coordinates."""
+        return particle_table(self.particles, self.model.space, self.labels, self.populations)
+
     def __repr__(self) -> str:
         counts = np.bincount(self.labels, minlength=len(self.maps))
         lines = [f"state {i:3d}: {counts[i]} particles, {state}" for i, state in enumerate(self.maps)]
-        return "\n".join([*lines, str(self.verdict)])
+        return "\n".join([*lines, str(self.populations), str(self.verdict)])
 
     def save(self, folder: PathLike) -> None:
-        """Writes each state's map, half-maps and particles, latent.npy, targets.npy and report.html into `folder`."""
+        """Writes the maps, the particles, the model and report.html into `folder`, in place of an earlier result."""
         from torchcal.cryoem.states.report import report  # matplotlib is slow to import
 
-        for path in sorted(user_path(folder).glob("state_[0-9][0-9][0-9].mrc")):
-            if int(path.stem[-3:]) >= len(self.maps):
-                raise InputError(f"{path} is from a result with more states, and would pass for one of these. Move it.")
-        for i, state in enumerate(self.maps):
-            state.write(*(Path(folder, f"state_{i:03d}{part}.mrc") for part in ("", "_half1", "_half2")))
-            for suffix in (".star",) if self.particles.records is None else (".star", ".cs"):
-                self.particles[self.labels == i].write(Path(folder, f"state_{i:03d}{suffix}"))
-        for name, array in (("latent.npy", self.latent), ("targets.npy", self.targets)):
-            with atomic_path(Path(folder, name)) as path:
-                np.save(path, array)
-        with atomic_path(Path(folder, "report.html")) as path:
+        folder = user_path(folder)
+        self._check_free(folder)
+        self.model.save(folder / "model.nc")
+        self._write_maps(folder)
+        self._write_particles(folder)
+        with atomic_path(folder / "report.html") as path:
             path.write_text(report(self), encoding="utf-8")
+
+    def _check_free(self, folder: Path) -> None:
+        holds_a_result = (folder / "model.nc").exists()
+        for path in sorted(folder.glob("*")):
+            if re.fullmatch(r"state_\d{3}\.mrc", path.name) and int(path.stem[-3:]) >= len(self.maps):
+                raise InputError(f"{path} is from a result with more states, and would pass for one of these. Move it.")
+            if _COMMON_NAMES.fullmatch(path.name) and not holds_a_result:
+                raise InputError(
+                    f"{path} is not from earlier states, and these would replace it. Choose another folder."
+                )
+
+    def _write_maps(self, folder: Path) -> None:
+        for i, state in enumerate(self.maps):
+            state.write(*(folder / f"state_{i:03d}{part}.mrc" for part in ("", "_half1", "_half2")))
+        for stale in folder.glob("component_[0-9].mrc"):
+            stale.unlink()
+        volumes = {f"component_{i}": volume for i, volume in enumerate(self.components.volumes)}
+        for name, volume in (
+            volumes | {"consensus": self.consensus.volume, "variance": self.components.variance}
+        ).items():
+            write_map(folder / f"{name}.mrc", volume, self.consensus.pixel_size)
+        self.trajectory.save(folder)
+
+    def _write_particles(self, folder: Path) -> None:
+        for i in range(len(self.maps)):
+            for suffix in (".star",) if self.particles.records is None else (".star", ".cs"):
+                self.particles[self.labels == i].write(folder / f"state_{i:03d}{suffix}")
+        for name, array in (("latent.npy", self.latent), ("targets.npy", self.targets)):
+            with atomic_path(folder / name) as path:
+                np.save(path, array)
+        write_table(folder / "particles.csv", self.table())

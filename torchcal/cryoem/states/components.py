@@ -1,0 +1,97 @@
+"""Where the molecule moves: the change of the map along each coordinate, and the variance that these explain."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra, wiener
+from torchcal.cryoem.imaging.regression import Regression, averages
+from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.states.space import LAST, Space
+
+_SPECTRUM = 8  # the most directions whose variance is measured
+
+
+@dataclass(eq=False, repr=False)
+class Components:
+    """The images, less the consensus, regressed on each coordinate. They end at the last shell that the latent saw.
+
+    Args:
+        volumes: (components, box, box, box): the change of the map for one sd of each, filtered by its FSC.
+        variance: (box, box, box): the variance of the map that they explain, from the products of their half-maps.
+        spectrum: The mean of that variance over the box for each, and then for other directions of the latent.
+        fsc: (components, shells): between their half-maps.
+    """
+
+    volumes: np.ndarray
+    variance: np.ndarray
+    spectrum: np.ndarray
+    fsc: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.volumes)
+
+    def __repr__(self) -> str:
+        return f"{len(self)} component(s), of variance {', '.join(f'{v:.3g}' for v in self.spectrum[: len(self)])}"
+
+
+def find_components(residuals: Stream, space: Space, box: int) -> Components:
+    """The regressors are uncorrelated, so each has a regression of its own. `box` is that of the result."""
+    count = space.axes.shape[1]
+    regressors = _regressors(space)
+    lattice = Lattice(residuals.box, 2)
+    spectra = Spectra(residuals.box)
+
+    def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
+        values = regressors[rows][..., systems, None]
+        return values, torch.ones_like(values)
+
+    band = torch.arange(lattice.shells).clamp(max=regressors.shape[1] - 1)
+    solutions = Regression(residuals, lattice, regressors.shape[2]).solve(tables, band)
+    first, second = spectra.of(torch.stack([torch.stack(averages(solution, lattice)) for solution in solutions], 1))
+    fsc = spectra.fsc(first, second)
+    first, second = (spectra.volume(half * spectra.spread(wiener(fsc))) for half in (first, second))
+    spectrum = (first * second).mean((1, 2, 3))
+
+    volumes = torch.empty(count, box, box, box, dtype=torch.float32)
+    variance = torch.zeros_like(volumes[0])
+    for volume, *halves in zip(volumes, first, second, strict=False):
+        one, other = (_enlarged(half, box) for half in halves)
+        variance.addcmul_(one, other)
+        torch.lerp(one, other, 0.5, out=volume)
+    spectrum = torch.cat([spectrum[:count], spectrum[count:].sort(descending=True).values])
+    return Components(volumes.numpy(), variance.relu_().numpy(), spectrum.numpy(), fsc[:count].numpy())
+
+
+def _regressors(space: Space) -> Tensor:
+    """(particles, bands, n): the coordinates and then the latent's other directions, uncorrelated and of unit variance.
+
+    Each is what the earlier ones leave of it. A coordinate of which nothing is left is zero.
+    """
+    columns, count = space.axes.shape
+    directions = torch.cat([space.axes, torch.eye(columns, _SPECTRUM).to(space.axes)], 1)
+    found: list[Tensor] = []
+    for i, direction in enumerate(directions.T):
+        values = space.held_out(direction[:, None])[..., 0]
+        size = values[:, LAST].std()
+        for earlier in found:
+            values = values - earlier * (earlier[:, LAST] * values[:, LAST]).mean()
+        left = values[:, LAST].std(correction=0)
+        if left > 1e-4 * size:
+            found.append(values / left)
+        elif i < count:
+            found.append(torch.zeros_like(values))
+    return torch.stack(found[:_SPECTRUM], -1)
+
+
+def _enlarged(volume: Tensor, box: int) -> Tensor:
+    """The same field of view and grey values on more voxels, by padding the spectrum."""
+    if box == len(volume):
+        return volume
+    k = torch.arange(-((len(volume) - 1) // 2), (len(volume) + 1) // 2)
+    kept = k[:, None], k, slice(int(k[-1]) + 1)
+    spectrum = torch.zeros(box, box, box // 2 + 1, dtype=torch.complex64)
+    spectrum[kept] = torch.fft.rfftn(torch.fft.ifftshift(volume), norm="forward")[kept]
+    return torch.fft.fftshift(torch.fft.irfftn(spectrum, [box] * 3, norm="forward"))

@@ -1,0 +1,123 @@
+"""The latent, given or fitted, and the few coordinates in it along which the images change."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal.arrays import as_tensor
+from torchcal.cryoem.latent.axes import informative_axes
+from torchcal.cryoem.latent.coarse import Coarse, Nuisances
+from torchcal.cryoem.latent.lowrank import Embedding
+from torchcal.cryoem.states.density import Measured
+from torchcal.preimage.latent import posterior_mean
+
+LAST = -1  # the band that has seen every shell
+
+
+@dataclass(frozen=True)
+class Given:
+    """A user's latent."""
+
+    values: Tensor  # (particles, columns)
+    sd: Tensor | None  # of their noise, likewise
+
+    @cached_property
+    def shrunk(self) -> Tensor:
+        """A noisy latent's posterior mean. Slopes on the latent itself would come out too flat."""
+        return self.values if self.sd is None else as_tensor(posterior_mean(self.values, self.sd))
+
+
+@dataclass(frozen=True)
+class Space:
+    """A latent that was fitted to a shell's noise would sort that noise into false motion. So a fitted latent comes in
+    several versions, called bands: band s was found without shell s and its neighbours, and serves that shell. The last
+    band was found from all shells, and is the one that is reported. A given latent has one band.
+
+    A given latent that may have been fitted to the images has an `embedding` beside it, as cross-validated evidence.
+    """
+
+    given: Given | None
+    embedding: Embedding | None
+    nuisances: Nuisances
+    axes: Tensor  # (columns, components): from the centred latent to the coordinates
+
+    @classmethod
+    def of(cls, coarse: Coarse, given: Given | None, embedding: Embedding | None, dim: int | None) -> "Space":
+        by_band = _by_band(given, embedding)
+        axes = informative_axes(coarse, by_band - by_band[:, LAST].mean(0), dim)
+        return cls(given, embedding, (embedding or coarse).nuisances, axes)
+
+    @property
+    def may_sort_noise(self) -> bool:
+        """Whether the latent may have been fitted to the very noise of the shells that it serves."""
+        return self.given is not None and self.embedding is not None
+
+    @cached_property
+    def points(self) -> Tensor:
+        """(particles, columns): each particle's most probable place in the latent."""
+        return _by_band(self.given, self.embedding)[:, LAST].double()
+
+    @property
+    def reported(self) -> Tensor:
+        return self.points if self.given is None else self.given.values
+
+    @property
+    def reported_sd(self) -> Tensor | None:
+        if self.given is not None:
+            return self.given.sd
+        assert self.embedding is not None
+        return self.embedding.covariance.diagonal(0, 1, 2).sqrt()
+
+    @property
+    def weights(self) -> Tensor:
+        """The probability that each particle is no junk, but never zero for all."""
+        return (1 - self.nuisances.junk.double()).clamp(min=1e-6)
+
+    @cached_property
+    def coordinates(self) -> Tensor:
+        """(particles, bands, components)"""
+        return self.places(_by_band(self.given, self.embedding))
+
+    def places(self, latent: Tensor) -> Tensor:
+        """The coordinates of points in the latent."""
+        return (latent.double() - self.points.mean(0)) @ self.axes
+
+    def measured(self) -> Measured:
+        """The coordinates as unbiased estimates with their noise, which is zero if it is unknown."""
+        if self.given is not None:
+            variance = torch.zeros_like(self.points) if self.given.sd is None else self.given.sd.square()
+            noise = torch.tensordot(variance, self.axes[:, :, None] * self.axes[:, None], 1)
+            return Measured(self.places(self.given.values).numpy(), noise.numpy())
+        assert self.embedding is not None
+        prior, covariance = (
+            self.axes.T @ c.double() @ self.axes for c in (self.embedding.prior, self.embedding.covariance)
+        )
+        # The inverse of the factor by which the prior, whose mean is zero, shrank each particle.
+        stretch = prior @ torch.linalg.inv(
+            (1 + 1e-6) * prior - covariance + np.finfo(float).tiny * torch.eye(len(prior)).to(prior)
+        )
+        values = (stretch @ (self.points @ self.axes)[..., None])[..., 0] - self.points.mean(0) @ self.axes
+        return Measured(values.numpy(), (stretch @ covariance).numpy())
+
+    def held_out(self, directions: Tensor) -> Tensor:
+        """(particles, bands, n): the centred latent along `directions`, (columns, n), free of each band's own noise.
+
+        A latent that may sort noise is replaced by its best linear prediction from the fitted one.
+        """
+        values = (_by_band(self.given, self.embedding) - self.points.mean(0)) @ directions
+        if self.given is None or self.embedding is None:
+            return values
+        fitted = self.embedding.by_band.double()
+        fitted = fitted - fitted[:, LAST].mean(0)
+        return fitted @ torch.linalg.lstsq(fitted[:, LAST], values[:, LAST], driver="gelsd").solution
+
+
+def _by_band(given: Given | None, embedding: Embedding | None) -> Tensor:
+    """(particles, bands, columns)"""
+    if given is not None:
+        return given.shrunk[:, None]
+    assert embedding is not None
+    return embedding.by_band
