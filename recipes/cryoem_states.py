@@ -16,7 +16,8 @@ def main(folder, count=2000, box=32):
     correlation = np.corrcoef(states.latent[:, 0], truth.latent[:, 0])[0, 1]
     print(states)
     print(f"The first coordinate correlates {abs(correlation):.2f} with the arm's angle.")
-    print(f"See {Path(folder, 'report.html')}")
+    tc.cryoem.trajectory(truth.path, states.model, between=(0, len(states.maps) - 1)).save(Path(folder, "movie"))
+    print(f"See {Path(folder, 'report.html')}, and open {Path(folder, 'movie', 'trajectory.cxc')} in ChimeraX.")
     return states
 
 

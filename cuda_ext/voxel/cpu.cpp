@@ -35,8 +35,23 @@ struct Plane {
     }
 };
 
+// A copy of a table in which each row is whole cache lines, so that it is read in aligned vectors to its end.
+struct Table {
+    struct alignas(64) Line {
+        double at[8];
+    };
+    std::vector<Line> lines;
+
+    Table(const double* table, int64_t rows, int64_t columns) : lines(1 + rows * stride(columns) / 8) {
+        for (int64_t row = 0; row < rows; ++row) std::copy_n(table + row * columns, columns, start() + row * stride(columns));
+    }
+
+    double* start() { return reinterpret_cast<double*>(lines.data()); }
+    static TC_INLINE int64_t stride(int64_t columns) { return (columns + 7) & ~int64_t(7); }
+};
+
 struct Tiling {
-    const Job& job;
+    Job job;  // whose tables are Tables
     std::vector<Plane> planes;
     mutable std::atomic<int64_t> next;
 };
@@ -55,22 +70,26 @@ TC_INLINE void add_entries(const Job& job, double* voxel, const Entry* entries) 
     for (int part = 0; part < 3; ++part) {
         const int64_t columns = part < 2 ? job.data_columns : job.density_columns;
         double *to = voxel + part * job.data_columns, factors[count];
-        const double* rows[count];
-        for (int e = 0; e < count; ++e)
-            rows[e] = (part < 2 ? job.data : job.density) + entries[e].row * columns, factors[e] = entries[e].factor[part];
-        const auto add_at = [&](int64_t c, auto sum) {
-            __builtin_memcpy(&sum, to + c, sizeof sum);
-            for (int e = 0; e < count; ++e) {
-                decltype(sum) term;
-                __builtin_memcpy(&term, rows[e] + c, sizeof term);
-                sum += term * factors[e];
-            }
-            __builtin_memcpy(to + c, &sum, sizeof sum);
+        const V* rows[count];
+        for (int e = 0; e < count; ++e) {
+            rows[e] = reinterpret_cast<const V*>((part < 2 ? job.data : job.density) + entries[e].row * Table::stride(columns));
+            factors[e] = entries[e].factor[part];
+        }
+        const auto added = [&](V sum, int64_t n) {
+            for (int e = 0; e < count; ++e) sum += rows[e][n] * factors[e];
+            return sum;
         };
-        int64_t c = 0;
-        for (; c + width <= columns; c += width) add_at(c, V{});
-        for (; c + 2 <= columns; c += 2) add_at(c, Vector<double, 16>::type{});
-        if (c < columns) add_at(c, 0.0);
+        int64_t n = 0;
+        for (V sum; n < columns / width; ++n, to += width) {
+            __builtin_memcpy(&sum, to, bytes);
+            sum = added(sum, n);
+            __builtin_memcpy(to, &sum, bytes);
+        }
+        if (const int rest = columns % width) {
+            const V sum = added(V{}, n);
+            for (int lane = 0; lane < width - 1; ++lane)
+                if (lane < rest) to[lane] += sum[lane];
+        }
     }
 }
 
@@ -165,15 +184,16 @@ struct Tile {
             spot += last + 1 - first;
         }
         const int64_t row = particle * job.bands + usual_band;
-        for (int64_t c = 0; c < job.data_columns; c += 8) __builtin_prefetch(job.data + row * job.data_columns + c);
-        for (int64_t c = 0; c < job.density_columns; c += 8) __builtin_prefetch(job.density + row * job.density_columns + c);
+        for (int64_t c = 0; c < job.data_columns; c += 8) __builtin_prefetch(job.data + row * Table::stride(job.data_columns) + c);
+        for (int64_t c = 0; c < job.density_columns; c += 8) __builtin_prefetch(job.density + row * Table::stride(job.density_columns) + c);
         return spot;
     }
 
     TC_INLINE void add(const Job& job, int64_t particle, const Spot* spot, const Spot* end) {
         const double* axes = job.planes + 6 * particle;
         const Four u{axes[0], axes[1], axes[2]}, v{axes[3], axes[4], axes[5]}, from{corner.at[0], corner.at[1], corner.at[2]};
-        const Four factor = queue ? Four{1, 1, 1} : Four{job.data[particle], job.data[particle], job.density[particle]};
+        const int64_t row = particle * Table::stride(1);
+        const Four factor = queue ? Four{1, 1, 1} : Four{job.data[row], job.data[row], job.density[row]};
         const Image<Real> image(job, particle);
         for (; spot < end; ++spot) {
             const Four value = image.at(*spot);
@@ -291,20 +311,28 @@ struct Gather {
 
 template <int fixed_terms>
 struct Solve {
-    // Runs of voxels keep the writes to each system's planes sequential.
+    // Runs of voxels keep the writes to each system's planes sequential. Reads then jump, so the next run is fetched ahead.
     template <int>
     static TC_INLINE void run(const SolveJob& job, int64_t begin, int64_t end) {
-        for (; begin < end; begin += 64)
+        const int64_t width = job.terms * (job.terms + 5) / 2, last = job.voxels * job.systems * width - 1;
+        for (; begin < end; begin += 16) {
+            int64_t ahead = (begin + 16) * job.systems * width;
             for (int64_t system = 0; system < job.systems; ++system)
-                for (int64_t voxel = begin; voxel < std::min(end, begin + 64); ++voxel)
+                for (int64_t voxel = begin; voxel < std::min(end, begin + 16); ++voxel, ahead += width) {
+                    for (int64_t c = 0; c < width; c += 8) __builtin_prefetch(job.moments + std::min(ahead + c, last));
                     solve_voxel<fixed_terms>(job, voxel, system);
+                }
+        }
     }
 };
 
 }  // namespace
 
 bool insert(const Job& job) try {
+    Table data(job.data, job.particles * job.bands, job.data_columns);
+    Table density(job.density, job.particles * job.bands, job.density_columns);
     Tiling tiling{job, {}, {0}};
+    tiling.job.data = data.start(), tiling.job.density = density.start();
     for (int64_t particle = 0; particle < job.particles; ++particle) tiling.planes.emplace_back(job.planes + 6 * particle);
     return job.is_double ? insert_tiles<double>(tiling) : insert_tiles<float>(tiling);
 } catch (const std::bad_alloc&) {

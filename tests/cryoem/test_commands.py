@@ -37,17 +37,48 @@ def test_preimage_writes_states_and_a_report(small, tmp_path):
     out.mkdir()
     for name in "state_005.mrc", "notes.txt":
         (out / name).write_text("old")
-    options = "--out", out, "--latent", tmp_path / "z.npy", "--states", 2, "--datadir", small.path.parent
+    options = (
+        "--out",
+        out,
+        "--latent",
+        tmp_path / "z.npy",
+        "--independent",
+        "--states",
+        2,
+        "--datadir",
+        small.path.parent,
+    )
     assert run("preimage", star, *options, "--overwrite") == 0
     states = {f"state_00{i}{end}" for i in (0, 1) for end in (".mrc", "_half1.mrc", "_half2.mrc", ".star")}
-    assert {path.name for path in out.iterdir()} == states | {"latent.npy", "targets.npy", "report.html", "notes.txt"}
+    motion = {
+        "consensus.mrc",
+        "variance.mrc",
+        "component_0.mrc",
+        "trajectory.cxc",
+        *(f"frame_00{i}.mrc" for i in range(8)),
+    }
+    others = {"latent.npy", "targets.npy", "model.nc", "particles.csv", "report.html", "notes.txt"}
+    assert {path.name for path in out.iterdir()} == states | motion | others
     np.testing.assert_array_equal(np.load(out / "latent.npy"), small.latent)
     with mrcfile.open(out / "state_001.mrc") as file:
         assert file.voxel_size.tolist() == (8, 8, 8)
     lower = tc.cryoem.read_particles(small.path)[small.latent[:, 0] < np.load(out / "targets.npy").mean()]
     assert tc.cryoem.read_particles(out / "state_000.star").table.equals(lower.table.reset_index(drop=True))
     page = (out / "report.html").read_text()
-    assert "Accepted" in page and page.count("<img") == 3 and "&lt;b&gt;" in page and "<b>" not in page
+    assert "Accepted" in page and page.count("<img") == 8 and "&lt;b&gt;" in page and "<b>" not in page
+
+    options = star, "--out", out, "--model", out / "model.nc", "--datadir", small.path.parent
+    assert run("preimage", *options, "--overwrite") == 2 and run("trajectory", *options) == 2
+    assert run("trajectory", *options, "--between", 1, 0, "--frames", 3, "--box", 12, "--overwrite") == 0
+    command, pattern, *words = (out / "trajectory.cxc").read_text().splitlines()[-1].split()
+    assert (command, words) == ("open", ["vseries", "true"])
+    assert [mrcfile.read(path).shape for path in out.glob(pattern)] == [(12, 12, 12)] * 3
+
+
+def test_a_users_own_consensus_is_not_replaced(small, tmp_path, capsys):
+    (tmp_path / "consensus.mrc").write_text("mine")
+    assert run("preimage", small.path, "--out", tmp_path, "--overwrite") == 2
+    assert "not from earlier states" in capsys.readouterr().err and (tmp_path / "consensus.mrc").read_text() == "mine"
 
 
 def test_a_low_rank_fit_that_did_not_converge_says_so_everywhere(small, tmp_path, monkeypatch, capsys):

@@ -120,8 +120,9 @@ def test_a_mask_raises_the_fsc_and_is_checked(small, tmp_path):
 
 
 def test_chunks_and_slabs_change_nothing(small, monkeypatch):
-    def volumes(**settings):
-        return np.array([m.volume for m in tc.cryoem.preimage(small.path, small.latent, states=3, **settings).maps])
+    def volumes():
+        states = tc.cryoem.preimage(small.path, small.latent, independent=True, states=3)
+        return np.array([*(m.volume for m in states.maps), *states.trajectory.volumes, *states.components.volumes])
 
     whole = volumes()
     for plan in (lambda size: (2, size)), (lambda size: (1, 7)):
@@ -131,9 +132,16 @@ def test_chunks_and_slabs_change_nothing(small, monkeypatch):
 
 def test_the_budget_cuts_a_job_or_refuses_it(clean):
     state = 2 * 8 * 12 * 256 * 256 * 129  # the moments of both half-sets, in two coordinates
-    assert budget.cut(20 * state, 256, 8, 3, 1, 0) == (8, 256)
-    assert budget.cut(4 * state, 256, 8, 3, 1, 0) == (2, 256)
-    assert budget.cut(state, 256, 8, 3, 1, 0)[1] < 256
+    solutions = 3 * 20 * 256 * 256 * 129
+
+    def cut(states, device):
+        chunk, depth = budget.cut(states * state, 256, 8, 3, 1, 0, torch.device(device))
+        assert chunk * (solutions + state * depth / 256) <= states * state
+        return chunk, depth
+
+    assert cut(20, "cpu") == cut(20, "cuda") == (8, 256)
+    assert cut(6, "cpu")[0] == 8 and cut(6, "cuda") == (4, 256)
+    assert cut(1, "cpu")[1] < 256
     with pytest.raises(tc.InputError, match="needs at least"):
         tc.cryoem.reconstruct(clean.path, memory="5MB")
 

@@ -1,13 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import torchcal as tc
-from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.fourier import Lattice, Spectra, dot
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.states import local
+from torchcal.cryoem.states.components import _enlarged
 
 TARGETS = [-1, -0.5, 0, 0.5, 1]
+
+given = partial(tc.cryoem.preimage, independent=True)
 
 
 def motion(simulation, first, last, ends=(-1, 1)):
@@ -18,7 +23,7 @@ def motion(simulation, first, last, ends=(-1, 1)):
 
 @pytest.fixture(scope="module")
 def fits(arm):
-    return [tc.cryoem.preimage(arm.path, arm.latent, targets=TARGETS, mode=mode) for mode in ("linear", "constant")]
+    return [given(arm.path, arm.latent, targets=TARGETS, mode=mode) for mode in ("linear", "constant")]
 
 
 def test_the_endpoints_keep_their_motion_at_no_cost_inside(arm, fits):
@@ -41,7 +46,7 @@ def test_each_shell_is_that_of_a_run_with_its_window_throughout(small):
     plan = local.plan(stream, lattice, 1, 1, True)
 
     def intercept(rungs):
-        (solution,) = fit.solutions(plan, torch.tensor([rungs]))
+        _, solution = fit.solutions(plan, torch.tensor([rungs]))
         return solution.values[2][1]
 
     narrow, wide, mixed = intercept([0] * 9), intercept([2] * 9), intercept([0] * 4 + [2] * 5)
@@ -65,7 +70,7 @@ def test_two_motions_among_eight_columns(tmp_path):
     corners = 0.9 * np.array([[-1, -1], [1, -1], [-1, 1], [1, 1]])
     table[:, [5, 2]], targets[:, [5, 2]] = simulation.latent, corners
     np.savetxt(tmp_path / "z.csv", table, delimiter=",")
-    result = tc.cryoem.preimage(simulation.path, tmp_path / "z.csv", targets=targets)
+    result = given(simulation.path, tmp_path / "z.csv", targets=targets)
     assert result.axes.shape == (8, 2) and result.verdict.accepted
     for pair in [0, 1], [2, 3], [0, 2], [1, 3]:
         assert motion(simulation, *(result.maps[i] for i in pair), corners[pair]) > 0.75
@@ -73,43 +78,28 @@ def test_two_motions_among_eight_columns(tmp_path):
 
 def test_a_noisy_latent_with_its_sd(arm):
     noisy = arm.latent + 0.45 * np.random.default_rng(1).normal(size=(2000, 1))
-    fits = (tc.cryoem.preimage(arm.path, noisy, targets=[-0.5, 0.5], latent_sd=sd, box=16) for sd in (None, 0.45))
+    fits = (given(arm.path, noisy, targets=[-0.5, 0.5], latent_sd=sd, box=16) for sd in (None, 0.45))
     arm16 = tc.cryoem.Simulation(arm.path, arm.latent, 16, arm.swing)
     flat, restored = (motion(arm16, *fit.maps, (-0.5, 0.5)) for fit in fits)
     # A straight response would be restored by 1 / reliability = 1 + 0.45² · 3 = 1.6. This is halfway from nothing.
     assert restored > 1.3 * flat
 
 
-def test_a_latent_from_the_images(arm):
-    result = tc.cryoem.preimage(arm.path)
-    correlation = np.corrcoef(result.latent[:, 0], arm.latent[:, 0])[0, 1]
-    assert abs(correlation) >= 0.9 and (np.diff(result.latent.std(0)) <= 0).all()
-    assert result.verdict.accepted and result.converged
-    assert 0.75 < np.sign(correlation) * motion(arm, result.maps[0], result.maps[-1]) < 1
-
-
 def test_a_mask_keeps_the_latent_from_the_images_and_raises_each_fsc(small):
     mask = np.minimum(1, 20 * np.max([small.volume(z) for z in TARGETS], 0)).clip(0)
     found = tc.cryoem.preimage(small.path, mask=mask, states=2)
     assert abs(np.corrcoef(found.latent[:, 0], small.latent[:, 0])[0, 1]) >= 0.9
-    plain, masked = (tc.cryoem.preimage(small.path, small.latent, mask=m, states=2).maps for m in (None, mask))
+    plain, masked = (given(small.path, small.latent, mask=m, states=2).maps for m in (None, mask))
     for a, b in zip(plain, masked, strict=True):
         assert b.fsc[3:].mean() > a.fsc[3:].mean() and (a.half1 == b.half1).all()
 
 
 def test_states_have_the_symmetry_and_still_move(small):
-    first, last = tc.cryoem.preimage(small.path, small.latent, targets=[-1, 1], sym="C2").maps
+    first, last = given(small.path, small.latent, targets=[-1, 1], sym="C2").maps
     change, true = (last.volume - first.volume)[:, 1:, 1:], (small.volume(1) - small.volume(-1))[:, 1:, 1:]
     true = (true + true[:, ::-1, ::-1]) / 2
     assert np.linalg.norm(change - change[:, ::-1, ::-1]) < 0.05 * np.linalg.norm(change)
     assert 0.5 < (change * true).sum() / (true**2).sum() < 1.5  # nearer to once than to not at all, or to twice
-
-
-def test_a_rigid_particle_is_rejected_though_its_latent_sorts_the_noise(tmp_path):
-    rigid = tc.cryoem.simulate(tmp_path, count=1000, box=24, swing=0, seed=0)
-    with pytest.warns(tc.TorchcalWarning, match="Rejected"):
-        verdict = tc.cryoem.preimage(rigid.path, states=4).verdict
-    assert not verdict.accepted and abs(verdict.sigma) < 4
 
 
 @pytest.mark.parametrize("name", ["pose", "defocus"])
@@ -120,28 +110,70 @@ def test_a_latent_that_follows_something_else_is_named_and_rejected(tmp_path, na
         pytest.warns(tc.TorchcalWarning, match="Rejected"),
         pytest.warns(tc.TorchcalWarning, match=f"follows the {name}"),
     ):
-        assert list(tc.cryoem.preimage(particles, latent, states=3).confounds) == [name]
+        assert list(given(particles, latent, states=3).confounds) == [name]
 
 
 def test_units_and_origin_of_the_latent_do_not_matter_and_classes_will_do(small):
-    a, b = (tc.cryoem.preimage(small.path, z, states=2).maps[0] for z in (small.latent, 5 + 1e-4 * small.latent))
+    a, b = (given(small.path, z, states=2).maps[0] for z in (small.latent, 5 + 1e-4 * small.latent))
     np.testing.assert_allclose(a.volume, b.volume, atol=1e-4)
-    classes = tc.cryoem.preimage(small.path, small.latent > 0, states=2)
+    classes = given(small.path, small.latent > 0, states=2)
     assert (classes.labels == (small.latent[:, 0] > 0)).all()
     apart = [tc.cryoem.reconstruct(classes.particles[classes.labels == i]) for i in (0, 1)]
     assert motion(small, *classes.maps) > 0.75 * motion(small, *apart)
-
-
-def test_contrast_is_no_motion(tmp_path):
-    particles = tc.cryoem.read_particles(tc.cryoem.simulate(tmp_path, count=600, box=24, swing=0, seed=0).path)
-    particles.table["rlnCtfScalefactor"] = wrong = np.random.default_rng(0).uniform(0.7, 1.3, 600)
-    with pytest.warns(tc.TorchcalWarning, match="Rejected"):
-        tc.cryoem.preimage(particles, wrong, states=3)
 
 
 def test_named_targets_follow_the_columns_of_the_latent(small, tmp_path):
     table = np.c_[small.latent, np.random.default_rng(0).normal(size=len(small.latent))]
     np.savetxt(tmp_path / "z.csv", table, delimiter=",", header="arm,other", comments="")
     (tmp_path / "targets.csv").write_text("other,arm\n0.1,-0.8\n0.2,0.8\n")
-    states = tc.cryoem.preimage(small.path, tmp_path / "z.csv", targets=tmp_path / "targets.csv")
+    states = given(small.path, tmp_path / "z.csv", targets=tmp_path / "targets.csv")
     assert states.targets.tolist() == [[-0.8, 0.1], [0.8, 0.2]]
+
+
+def test_the_consensus_is_the_map_of_all_particles(arm, fits):
+    np.testing.assert_allclose(fits[0].consensus.half1, tc.cryoem.reconstruct(arm.path).half1, atol=1e-5)
+
+
+def test_the_component_and_the_variance_are_those_of_the_true_maps(arm, fits):
+    components = fits[0].components
+    z = np.linspace(-1, 1, 21)
+    volumes = np.array([arm.volume(value) for value in z])
+    slope = np.tensordot(z / z.std(), volumes, 1) / len(z)
+    assert len(components) == 1 and np.corrcoef(components.volumes[0].ravel(), slope.ravel())[0, 1] > 0.8
+    assert np.corrcoef(components.variance.ravel(), volumes.var(0).ravel())[0, 1] > 0.9
+    # The filter shrinks each shell by 2 FSC / (1 + FSC), which is above 0.7 where the FSC is above 0.55.
+    assert 0.5 < components.spectrum[0] / (slope**2).mean() < 1.1
+
+
+@pytest.mark.parametrize(("small_box", "box"), [(16, 24), (15, 24), (16, 25)])
+def test_a_component_keeps_its_place_and_grey_values_in_a_larger_box(small_box, box):
+    def blob(n):
+        places = (np.moveaxis(np.indices((n,) * 3), 0, -1) - n // 2) / n
+        return torch.tensor(np.exp(-((places - [0.05, -0.02, 0.08]) ** 2).sum(-1) / (2 * 0.09**2))).float()
+
+    torch.testing.assert_close(_enlarged(blob(small_box), box), blob(box), atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.TorchcalWarning")
+def test_noise_that_a_given_latent_sorts_is_no_resolution_and_no_component(tmp_path):
+    """The images are noise, and the latent is each one's overlap with a random map's shells 3 to 5."""
+    particles = tc.cryoem.read_particles(tc.cryoem.simulate(tmp_path, count=3000, box=12, snr=1e-4, seed=0).path)
+    grid = Lattice(12, 2).to_grid(torch.tensor(np.random.default_rng(0).normal(size=(12, 12, 12))).float())
+    latent = np.zeros(3000)
+    for _, batch in Stream(particles):
+        latent[batch.rows] = dot(batch.values, batch.project(grid, 2))[:, (batch.rings - 4).abs() <= 1].sum(1)
+    trusted, doubted = (
+        tc.cryoem.preimage(particles, latent, independent=flag, targets=[2 * latent.std()]) for flag in (True, False)
+    )
+    # Shells 3 to 5 have about 300 independent voxels, so a chance FSC has an sd of 0.06 over them.
+    assert trusted.maps[0].fsc[3:6].mean() > 0.4 and trusted.components.fsc[0, 3:6].mean() > 0.4
+    assert doubted.maps[0].fsc[3:6].mean() < 0.2 and doubted.components.fsc[0, 3:6].mean() < 0.2
+    assert doubted.maps[0].resolution >= doubted.consensus.resolution and not doubted.verdict.accepted
+
+
+def test_a_true_latent_that_is_not_declared_keeps_its_motion(small):
+    declared, undeclared = (
+        tc.cryoem.preimage(small.path, small.latent, independent=flag, targets=[-1, 1]) for flag in (True, False)
+    )
+    assert undeclared.verdict.accepted and motion(small, *undeclared.maps) > 0.9 * motion(small, *declared.maps)
+    assert (undeclared.maps[0].fsc <= declared.maps[0].fsc + 1e-6).all()

@@ -110,11 +110,14 @@ def test_a_cryoem_map(molecule, options, device):
 
 def test_cryoem_states_at_given_coordinates(molecule, device):
     found, expected = (
-        tc.cryoem.preimage(molecule.path, molecule.latent, targets=[-1, 1], latent_sd=0.1, device=at)
+        tc.cryoem.preimage(molecule.path, molecule.latent, targets=[-1, 1], latent_sd=0.1, independent=True, device=at)
         for at in (device, "cpu")
     )
-    for pair in zip(found.maps, expected.maps, strict=True):
+    for pair in zip([found.consensus, *found.maps], [expected.consensus, *expected.maps], strict=True):
         assert_same_volume(*pair)
+    series = tc.cryoem.trajectory(molecule.path, expected.model, memory="30MB", device=device)
+    for ours, theirs in (found.components, expected.components), (series, expected.trajectory):
+        assert np.linalg.norm(ours.volumes - theirs.volumes) < 1e-3 * np.linalg.norm(theirs.volumes)
 
 
 def test_cryoem_coordinates_from_the_images(molecule, device):

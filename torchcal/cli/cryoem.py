@@ -126,7 +126,7 @@ def _run(arguments: argparse.Namespace) -> int:
             result = getattr(cryoem, arguments.command)(particles, device=device, **given(_SETTINGS[arguments.command]))
         if rank == 0:
             for stale in earlier:
-                if arguments.command == "preimage":  # which may now have fewer states
+                if stale.name.startswith(("state_", "report")):
                     stale.unlink()
             result.save(arguments.out)
             print(f"{result}\n\nWrote the maps to {arguments.out}")
@@ -138,6 +138,10 @@ def _earlier_results(arguments: argparse.Namespace) -> list[Path]:
     out = arguments.out
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and --out names a folder.")
+    if arguments.command == "preimage":
+        from torchcal.cryoem.states.result import spare_other_files  # an optional extra
+
+        spare_other_files(out)
     found = [path for path in sorted(out.glob("*")) if re.fullmatch(_RESULTS[arguments.command], path.name)]
     for name in ("particles", "mask", "latent", "targets", "model"):
         if (path := getattr(arguments, name, None)) and path.resolve() in map(Path.resolve, found):

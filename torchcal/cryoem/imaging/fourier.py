@@ -77,7 +77,7 @@ class Lattice:
     def to_map(self, grid: Tensor) -> Tensor:
         """The real map, from gridded values.
 
-        The transform runs one axis at a time on a few planes, which stay in the cache, and drops the padding as it goes.
+        It is transformed an axis at a time, a few planes at once so that they stay in the cache, dropping the padding.
         """
         grid = torch.fft.ifftshift(grid, (-3, -2)) if self.size % 2 else grid
         middle = self.box // 2

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, linalg, ndimage, signal
+from scipy import fft, linalg, ndimage
 
 _CELLS = {1: 192, 2: 64}  # along each axis, by the number of dimensions
 _STRAY = 0.001  # the share of points on each side that the grid may leave out
@@ -12,7 +12,7 @@ _MARGIN = 0.2  # of the grid on each side, in units of the points' range, since 
 _KERNELS = 200  # the number of points whose noise stands for that of all
 _DOUBLINGS = 10
 # An iteration ends when doubling its length gains less than this in log likelihood.
-_SMOOTH_GAIN = 1.0  # beyond which a density would follow the noise
+_SMOOTH_GAIN = {1: 1.0, 2: 12.0}  # beyond which a density would follow the noise, of which a plane has more
 _FINAL_GAIN = 0.1
 _DEEP = 0.3  # a gap is below this share of the peaks on both sides
 _FEWEST_APART = 10
@@ -66,7 +66,7 @@ class Deconvolution:
         def blurred(values: np.ndarray) -> np.ndarray:
             return fft.irfftn(fft.rfftn(values) * transfer, values.shape)
 
-        mass, self._log_likelihood = _mixture(self._counts, blurred, blurred, _SMOOTH_GAIN)
+        mass, self._log_likelihood = _mixture(self._counts, blurred, blurred, _SMOOTH_GAIN[dim])
         self.density = ndimage.gaussian_filter(mass, bandwidth) / step.prod()
 
     def gap(self) -> Gap | None:
@@ -84,7 +84,7 @@ class Deconvolution:
         cells = np.flatnonzero(valleys == valleys[apart.argmax()])
         cell = cells[density[cells].argmin()]
         gain = self._log_likelihood - self._log_likelihood_if_falling(cell)
-        peaks = len(signal.find_peaks(density, prominence=1e-3 * density.max())[0])
+        peaks = ((density == ndimage.maximum_filter(density, 3)) & (density > 1e-3 * density.max())).sum()
         return Gap(self.grid[0, cell], gain) if gain > _NEEDED_GAIN + peaks else None
 
     def _log_likelihood_if_falling(self, cell: int) -> float:

@@ -79,7 +79,7 @@ def spectrum(components: Components, step: float) -> Figure:
     bars = range(count + others)
     left.bar(bars, components.spectrum, color=[f"C{i}" for i in range(count)] + ["0.7"] * others)
     left.set_xticks(bars, [str(i) for i in range(count)] + ["unused"] * others)
-    left.set(title="Variance of the map, in grey values squared", xlabel="component", xlim=(-1, max(len(bars), 3)))
+    left.set(title="Variance of the map", xlabel="component", ylabel="grey values²", xlim=(-1, max(len(bars), 3)))
     for i, fsc in enumerate(components.fsc):
         right.plot(step * np.arange(1, len(fsc)), fsc[1:], ".-", label=f"component {i}")
     right.axhline(0.143, color="0.5", linestyle=":")
@@ -174,7 +174,7 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
     across = min(count, 3)
     down = -(-count // across)
     figure = Figure((11 if count > 1 else 7, 3.3 * down))
-    grid = figure.add_gridspec(down, across, left=0.07, right=0.98, bottom=0.16 / down, top=1 - 0.1 / down, hspace=0.3)
+    grid = figure.add_gridspec(down, across, left=0.08, right=0.98, bottom=0.16 / down, top=1 - 0.1 / down, hspace=0.3)
     return figure, [figure.add_subplot(grid[i]) for i in range(count)]
 
 

@@ -96,8 +96,8 @@ def _motion(states: Reported) -> str:
     voxel = _most_varied(states)
     z, y, x = (index * len(frames[0]) // len(components.variance) for index in voxel)
     return f"""<h2>Where it moves</h2>
-<p>All sections on this page pass through the voxel of greatest variance. A component is the change of the map for one sd
-of its coordinate: red is a gain of density, and blue a loss.</p>
+<p>All sections on this page pass through the voxel of greatest variance. A component is the change of the map for
+one sd of its coordinate: red is a gain of density, and blue a loss.</p>
 {_image(figures.motion(states.consensus.volume, components, voxel), "The consensus, the variance and the components")}
 {_image(figures.spectrum(components, states.consensus.frequency[1]), "The components' variance and FSC")}
 <h2>Trajectory</h2>

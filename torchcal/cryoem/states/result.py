@@ -82,22 +82,15 @@ class States(Judged):
         from torchcal.cryoem.states.report import report  # matplotlib is slow to import
 
         folder = user_path(folder)
-        self._check_free(folder)
+        spare_other_files(folder)
+        for path in sorted(folder.glob("state_[0-9][0-9][0-9].mrc")):
+            if int(path.stem[-3:]) >= len(self.maps):
+                raise InputError(f"{path} is from a result with more states, and would pass for one of these. Move it.")
         self.model.save(folder / "model.nc")
         self._write_maps(folder)
         self._write_particles(folder)
         with atomic_path(folder / "report.html") as path:
             path.write_text(report(self), encoding="utf-8")
-
-    def _check_free(self, folder: Path) -> None:
-        holds_a_result = (folder / "model.nc").exists()
-        for path in sorted(folder.glob("*")):
-            if re.fullmatch(r"state_\d{3}\.mrc", path.name) and int(path.stem[-3:]) >= len(self.maps):
-                raise InputError(f"{path} is from a result with more states, and would pass for one of these. Move it.")
-            if _COMMON_NAMES.fullmatch(path.name) and not holds_a_result:
-                raise InputError(
-                    f"{path} is not from earlier states, and these would replace it. Choose another folder."
-                )
 
     def _write_maps(self, folder: Path) -> None:
         for i, state in enumerate(self.maps):
@@ -119,3 +112,10 @@ class States(Judged):
             with atomic_path(folder / name) as path:
                 np.save(path, array)
         write_table(folder / "particles.csv", self.table())
+
+
+def spare_other_files(folder: Path) -> None:
+    """Refuses a folder in which the states would replace something other than earlier states."""
+    others = [path for path in sorted(folder.glob("*")) if _COMMON_NAMES.fullmatch(path.name)]
+    if others and not (folder / "model.nc").exists():
+        raise InputError(f"{others[0]} is not from earlier states, and these would replace it. Choose another folder.")

@@ -71,7 +71,7 @@ def trajectory(
     memory: float | str | None = None,
     device: torch.device | str = "cpu",
 ) -> Trajectory:
-    """Maps along a component or between two states. Each is fitted to the images as a state is, so parts move on curves.
+    """Maps along a component or between two states. Each is fitted as a state is, so parts can move on curves.
 
     Args:
         particles: Those of the model, or their file.
