@@ -1,6 +1,6 @@
 """Cryo-EM: the voxel kernel against index_add_, the commands against relion_reconstruct, memory, and accuracy.
 
-python benchmarks/cryoem.py [kernel] [commands] [accuracy]
+python benchmarks/cryoem.py [commands] [default] [memory] [kernel] [accuracy]
 
 RELION is Debian's package `relion`. The oracle's figures need TORCHCAL_REFERENCE.
 """
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import mrcfile
@@ -84,27 +85,37 @@ def measure(folder, *command, threads=1):
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def preimage(folder, options, threads=1):
+    command = sys.executable, "-m", "torchcal", "preimage", "--out", "out", "--overwrite", *options.split()
+    return measure(folder, *command, threads=threads)
+
+
 def commands(folder):
-    simulation = tc.cryoem.simulate(folder, PARTICLES, BOX, snr=0.05, motions=2, seed=0)
-    rows = np.tile(np.arange(PARTICLES), 10)
-    tc.cryoem.read_particles(simulation.path)[rows].write(folder / "tenfold.star")
-    np.save(folder / "particles.npy", simulation.latent)
-    np.save(folder / "tenfold.npy", simulation.latent[rows])
-
-    def states(name, threads=1):
-        options = f"--latent {name}.npy --latent-dim 2 --states {STATES} --pad 1 --memory 4 --out out --overwrite"
-        command = sys.executable, "-m", "torchcal", "preimage", f"{name}.star", *options.split()
-        return measure(folder, *command, threads=threads)
-
-    wall, cpu, memory = states("particles")
-    print(f"torchcal preimage, {STATES} states of {PARTICLES} particles: {wall:.1f} s, CPU {cpu:.1f} s")
+    """Every setting is the default, on both sides."""
+    np.save(folder / "z.npy", tc.cryoem.simulate(folder, PARTICLES, BOX, snr=0.05, motions=2, seed=0).latent)
+    given = "particles.star --latent z.npy --independent"
+    wall, cpu, peak = preimage(folder, given)
+    print(f"{STATES} states of {PARTICLES} particles, given latent: {wall:.1f} s, CPU {cpu:.1f} s, {peak:.0f} MB")
     if shutil.which("relion_reconstruct"):
-        command = "relion_reconstruct --i particles.star --o relion.mrc --ctf --pad 1 --skip_gridding"
-        their_wall, their_cpu, _ = measure(folder, *command.split())
+        their_wall, their_cpu, _ = measure(folder, "relion_reconstruct", "--i", "particles.star", "--ctf")
         print(f"relion_reconstruct, one map: {their_wall:.1f} s, CPU {their_cpu:.1f} s")
         print(f"time over RELION's: {wall / their_wall:.2f}, CPU {cpu / their_cpu:.2f}")
-    print(f"the whole command on two threads: {wall / states('particles', 2)[0]:.2f} times")
-    print(f"peak memory: {memory:.0f} MB, and with ten times the particles {states('tenfold')[2]:.0f} MB")
+    print(f"on two threads: {wall / preimage(folder, given, threads=2)[0]:.2f} times")
+
+
+def default(folder):
+    tc.cryoem.simulate(folder, PARTICLES, BOX, snr=0.05, motions=2, seed=0)
+    wall, cpu, peak = preimage(folder, "particles.star")
+    print(f"the default command, with the latent from the images: {wall:.1f} s, CPU {cpu:.1f} s, {peak:.0f} MB")
+
+
+def memory(folder):
+    """In a small box, beside which any growth shows."""
+    for count in (5_000, 50_000):
+        tc.cryoem.simulate(folder / str(count), count, 16, motions=2, seed=0)
+        print(
+            f"peak memory of the default command, {count} particles: {preimage(folder / str(count), 'particles.star')[2]:.0f} MB"
+        )
 
 
 def accuracy(folder):
@@ -115,7 +126,8 @@ def accuracy(folder):
     targets, figures = [-1, -0.5, 0, 0.5, 1], []
     for seed in range(3):
         arm = tc.cryoem.simulate(folder / str(seed), seed=seed)
-        fits = [tc.cryoem.preimage(arm.path, arm.latent, targets=targets, mode=m).maps for m in ("linear", "constant")]
+        given = partial(tc.cryoem.preimage, arm.path, arm.latent, independent=True, targets=targets)
+        fits = [given(mode=m).maps for m in ("linear", "constant")]
         errors = np.array(
             [[np.sum((m.volume - arm.volume(t)) ** 2) for m, t in zip(fit, targets, strict=True)] for fit in fits]
         )
@@ -134,7 +146,7 @@ def accuracy(folder):
     both, corners = tc.cryoem.simulate(folder / "both", motions=2, seed=0), np.array([[-1, -1], [1, -1], [-1, 1]])
     table, targets = np.random.default_rng(1).normal(size=(2000, 8)), np.zeros((3, 8))
     table[:, [5, 2]], targets[:, [5, 2]] = both.latent, corners
-    maps = tc.cryoem.preimage(both.path, table, targets=targets).maps
+    maps = tc.cryoem.preimage(both.path, table, independent=True, targets=targets).maps
     shares = [motion(both, [maps[0], maps[i]], corners[[0, i]]) for i in (1, 2)]
     print(f"two motions among 8 columns: {shares[0]:.2f} and {shares[1]:.2f}")
 
@@ -153,7 +165,8 @@ def accuracy(folder):
 
 if __name__ == "__main__":
     print(timing.processor())
-    parts = {"commands": commands, "kernel": kernel, "accuracy": accuracy}  # a child's peak starts from its parent's
+    # The processes come first, since a child's peak memory starts from its parent's.
+    parts = {part.__name__: part for part in (memory, commands, default, kernel, accuracy)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))

@@ -117,12 +117,13 @@ def test_a_cs_file_comes_back_by_state_and_its_latent_goes_by_uid(small, tmp_pat
 def test_text_in_a_star_file_comes_back_as_it_was(tmp_path):
     labels = ["rlnImageName", "rlnGroupName", "rlnMicrographName", "ownKey", "ownScore", "rlnDefocusU"]
     rows = [["1@Bob's/a#1.mrcs", "007", "1.10", "1e5", "0.5", "9000"], ["2@a.mrcs", "7", "nan", "02", "2", "8000"]]
+    rows.append(["3@NaN.mrcs", "NaN", "<NA>", "NaN", "3", "7000"])
     lines = ["data_", "loop_", *(f"_{label} #{i}" for i, label in enumerate(labels, 1)), *map(" ".join, rows)]
     (tmp_path / "a.star").write_text("\n".join(lines))
     particles = tc.cryoem.read_particles(tmp_path / "a.star")
     particles.write(tmp_path / "b.star")
     assert [line.split() for line in (tmp_path / "b.star").read_text().splitlines() if "@" in line] == rows
-    assert particles.table.ownScore.tolist() == [0.5, 2]
+    assert particles.table.ownScore.tolist() == [0.5, 2, 3]
 
 
 def test_relions_short_forms(small):

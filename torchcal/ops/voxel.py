@@ -264,7 +264,8 @@ def _run(name: str, grid: Tensor, values: Tensor, weights: Tensor, slices: Slice
 
 def _exercise(normal: Normal) -> list[Tensor]:
     """One system of two terms, so that all three operators work on the same grid."""
-    particles, reach = 12, 3
+    particles = 12
+    reach = 3
     planes = torch.linalg.qr(normal(particles, 3, 2).double()).Q.mT
     slope = normal(particles, 1, 1).double()
     data = torch.cat([slope**0, slope], -1)

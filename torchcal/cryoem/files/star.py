@@ -14,8 +14,9 @@ from torchcal.io import atomic_path
 _FLOAT_FORMAT = "%.10g"
 _TEXT_LABEL = re.compile(r"Name|Comment|File|Image$|Label|Type|Movie$|Metadata$|Zernike")
 # Within a word these are text. starfile would take them for quotation marks and comments, so they go in disguise.
-_INNER_MARK = re.compile(r"(?<=[^\s#])['\"#](?=\S)|(?<=\w)#")
-_DISGUISES = {"'": "\ue000", '"': "\ue001", "#": "\ue002"}
+# So do the two spellings of a missing value that would come back as nan.
+_INNER_MARK = re.compile(r"(?<=[^\s#])['\"#](?=\S)|(?<=\w)#|NaN|<NA>")
+_DISGUISES = {"'": "\ue000", '"': "\ue001", "#": "\ue002", "NaN": "\ue003", "<NA>": "\ue004"}
 
 
 def read_star(path: Path) -> tuple[pd.DataFrame, pd.DataFrame | None]:

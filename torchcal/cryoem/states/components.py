@@ -39,17 +39,20 @@ class Components:
 
 def find_components(residuals: Stream, space: Space, box: int) -> Components:
     """The regressors are uncorrelated, so each has a regression of its own. `box` is that of the result."""
-    count = space.axes.shape[1]
-    regressors = _regressors(space)
+    columns, count = space.axes.shape
+    source, to_latent = space.held_out()
+    points = source[:, LAST].double()
+    centre = points.mean(0)
+    directions = _uncorrelated(points, to_latent @ torch.cat([space.axes, torch.eye(columns).to(points)], 1), count)
     lattice = Lattice(residuals.box, 2)
     spectra = Spectra(residuals.box)
 
     def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
-        values = regressors[rows][..., systems, None]
+        values = ((source[rows] - centre) @ directions[:, systems])[..., None]
         return values, torch.ones_like(values)
 
-    band = torch.arange(lattice.shells).clamp(max=regressors.shape[1] - 1)
-    solutions = Regression(residuals, lattice, regressors.shape[2]).solve(tables, band)
+    band = torch.arange(lattice.shells).clamp(max=source.shape[1] - 1)
+    solutions = Regression(residuals, lattice, directions.shape[1]).solve(tables, band)
     first, second = spectra.of(torch.stack([torch.stack(averages(solution, lattice)) for solution in solutions], 1))
     fsc = spectra.fsc(first, second)
     first, second = (spectra.volume(half * spectra.spread(wiener(fsc))) for half in (first, second))
@@ -65,25 +68,20 @@ def find_components(residuals: Stream, space: Space, box: int) -> Components:
     return Components(volumes.numpy(), variance.relu_().numpy(), spectrum.numpy(), fsc[:count].numpy())
 
 
-def _regressors(space: Space) -> Tensor:
-    """(particles, bands, n): the coordinates and then the latent's other directions, uncorrelated and of unit variance.
+def _uncorrelated(values: Tensor, directions: Tensor, kept: int) -> Tensor:
+    """Each of the `directions` less the earlier ones, and scaled so that the `values` have unit variance along it.
 
-    Each is what the earlier ones leave of it. A coordinate of which nothing is left is zero.
+    One of which nothing is left is dropped, or is zero if it is among the first `kept`.
     """
-    columns, count = space.axes.shape
-    directions = torch.cat([space.axes, torch.eye(columns, _SPECTRUM).to(space.axes)], 1)
+    covariance = torch.atleast_2d(values.T.cov())
     found: list[Tensor] = []
     for i, direction in enumerate(directions.T):
-        values = space.held_out(direction[:, None])[..., 0]
-        size = values[:, LAST].std()
-        for earlier in found:
-            values = values - earlier * (earlier[:, LAST] * values[:, LAST]).mean()
-        left = values[:, LAST].std(correction=0)
-        if left > 1e-4 * size:
-            found.append(values / left)
-        elif i < count:
-            found.append(torch.zeros_like(values))
-    return torch.stack(found[:_SPECTRUM], -1)
+        rest = direction - sum(earlier * (earlier @ covariance @ direction) for earlier in found)
+        if (variance := rest @ covariance @ rest) > 1e-8 * (direction @ covariance @ direction):
+            found.append(rest / variance.sqrt())
+        elif i < kept:
+            found.append(torch.zeros_like(rest))
+    return torch.stack(found[:_SPECTRUM], 1)
 
 
 def _enlarged(volume: Tensor, box: int) -> Tensor:

@@ -156,7 +156,7 @@ def preimage(
     preview = _preview(coarse, learnt)
     del coarse  # which frees its temporary files before the large pass
 
-    plan = local.plan(stream, lattice, *places.shape, is_linear)
+    plan = local.plan(stream, lattice, len(places), places.shape[1], is_linear)
     consensus, *maps = fit.maps(plan, rungs, soft_mask, space.may_sort_noise)
     _warn(judged)
     return States(

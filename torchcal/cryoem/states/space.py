@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from torchcal.cryoem.states.density import Measured
 from torchcal.preimage.latent import posterior_mean
 
 LAST = -1  # the band that has seen every shell
+_CHUNK = 4096
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Given:
 
 @dataclass(frozen=True)
 class Space:
-    """A latent that was fitted to a shell's noise would sort that noise into false motion. So a fitted latent comes in
+    """The particles in the latent.
+
+    A latent that was fitted to a shell's noise would sort that noise into false motion. So a fitted latent comes in
     several versions, called bands: band s was found without shell s and its neighbours, and serves that shell. The last
     band was found from all shells, and is the one that is reported. A given latent has one band.
 
@@ -60,6 +62,10 @@ class Space:
         """(particles, columns): each particle's most probable place in the latent."""
         return _by_band(self.given, self.embedding)[:, LAST].double()
 
+    @cached_property
+    def centre(self) -> Tensor:
+        return self.points.mean(0)
+
     @property
     def reported(self) -> Tensor:
         return self.points if self.given is None else self.given.values
@@ -79,40 +85,37 @@ class Space:
     @cached_property
     def coordinates(self) -> Tensor:
         """(particles, bands, components)"""
-        return self.places(_by_band(self.given, self.embedding))
+        return torch.cat([self.places(part) for part in _by_band(self.given, self.embedding).split(_CHUNK)])
 
     def places(self, latent: Tensor) -> Tensor:
         """The coordinates of points in the latent."""
-        return (latent.double() - self.points.mean(0)) @ self.axes
+        return (latent.double() - self.centre) @ self.axes
 
     def measured(self) -> Measured:
         """The coordinates as unbiased estimates with their noise, which is zero if it is unknown."""
+        axes = self.axes
         if self.given is not None:
             variance = torch.zeros_like(self.points) if self.given.sd is None else self.given.sd.square()
-            noise = torch.tensordot(variance, self.axes[:, :, None] * self.axes[:, None], 1)
+            noise = torch.tensordot(variance, axes[:, :, None] * axes[:, None], 1)
             return Measured(self.places(self.given.values).numpy(), noise.numpy())
         assert self.embedding is not None
-        prior, covariance = (
-            self.axes.T @ c.double() @ self.axes for c in (self.embedding.prior, self.embedding.covariance)
-        )
+        prior = axes.T @ self.embedding.prior.double() @ axes
+        covariance = axes.T @ self.embedding.covariance.double() @ axes
         # The inverse of the factor by which the prior, whose mean is zero, shrank each particle.
-        stretch = prior @ torch.linalg.inv(
-            (1 + 1e-6) * prior - covariance + np.finfo(float).tiny * torch.eye(len(prior)).to(prior)
-        )
-        values = (stretch @ (self.points @ self.axes)[..., None])[..., 0] - self.points.mean(0) @ self.axes
+        stretch = prior @ torch.linalg.pinv((1 + 1e-6) * prior - covariance, hermitian=True)
+        values = (stretch @ (self.points @ axes)[..., None])[..., 0] - self.centre @ axes
         return Measured(values.numpy(), (stretch @ covariance).numpy())
 
-    def held_out(self, directions: Tensor) -> Tensor:
-        """(particles, bands, n): the centred latent along `directions`, (columns, n), free of each band's own noise.
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """Values, (particles, bands, n), that are free of each band's own noise, and a matrix from them to the latent.
 
-        A latent that may sort noise is replaced by its best linear prediction from the fitted one.
+        Those of a latent that may sort noise are the fitted one, and the matrix is its best linear prediction.
         """
-        values = (_by_band(self.given, self.embedding) - self.points.mean(0)) @ directions
         if self.given is None or self.embedding is None:
-            return values
-        fitted = self.embedding.by_band.double()
-        fitted = fitted - fitted[:, LAST].mean(0)
-        return fitted @ torch.linalg.lstsq(fitted[:, LAST], values[:, LAST], driver="gelsd").solution
+            return _by_band(self.given, self.embedding), torch.eye(len(self.axes), dtype=torch.float64)
+        fitted = self.embedding.by_band[:, LAST].double()
+        prediction = torch.linalg.lstsq(fitted - fitted.mean(0), self.points - self.centre, driver="gelsd").solution
+        return self.embedding.by_band, prediction
 
 
 def _by_band(given: Given | None, embedding: Embedding | None) -> Tensor:
