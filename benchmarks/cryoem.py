@@ -113,9 +113,8 @@ def memory(folder):
     """In a small box, beside which any growth shows."""
     for count in (5_000, 50_000):
         tc.cryoem.simulate(folder / str(count), count, 16, motions=2, seed=0)
-        print(
-            f"peak memory of the default command, {count} particles: {preimage(folder / str(count), 'particles.star')[2]:.0f} MB"
-        )
+        peak = preimage(folder / str(count), "particles.star")[2]
+        print(f"peak memory of the default command, {count} particles: {peak:.0f} MB")
 
 
 def accuracy(folder):
