@@ -76,7 +76,7 @@ def trajectory(
     Args:
         particles: Those of the model, or their file.
         model: The `model` of some `States`, or its file.
-        along: The number of a component, by default 0. The path spans all but 2% of the particles at each end.
+        along: The number of a component, by default 0. The path spans the states and 96% of the particles.
         between: Or the numbers of two states, which a straight line in the coordinates joins.
         frames: The number of maps.
         mask, box, pad, memory, device: As for `preimage`.
@@ -90,6 +90,8 @@ def trajectory(
 
 @dataclass(frozen=True)
 class Route:
+    """The frames' places, before any image is read."""
+
     model: StateModel
     fit: local.LocalFit
     description: str
@@ -112,12 +114,14 @@ def route_of(
     if not isinstance(frames, Integral) or not 2 <= frames <= MOST_STATES:
         raise InputError(f"The number of frames must be from 2 to {MOST_STATES}, not {frames!r}.")
     space = model.space
+    places = space.places(model.targets).numpy()
     if between is None:
         component = _one_of(along or 0, space.axes.shape[1], "component")
         coordinates = space.coordinates[..., [component]]
-        ends = np.percentile(
-            coordinates[:, LAST].numpy(), _ENDS, 0, weights=space.weights.numpy(), method="inverted_cdf"
-        )
+        values = coordinates[:, LAST, 0].numpy()
+        bulk = np.percentile(values, _ENDS, weights=space.weights.numpy(), method="inverted_cdf")
+        spanned = np.r_[bulk, places[:, component]]  # a rare class lies beyond the bulk
+        ends = np.array([[spanned.min()], [spanned.max()]])
         description = f"along component {component}"
     elif along is not None:
         raise InputError("A trajectory runs along a component or between two states, not both.")
@@ -126,7 +130,7 @@ def route_of(
     else:
         first, last = (_one_of(state, len(model.targets), "state") for state in between)
         coordinates = space.coordinates
-        ends = space.places(model.targets[[first, last]]).numpy()
+        ends = places[[first, last]]
         description = f"from state {first} to state {last}"
     return Route(model, local.LocalFit(coordinates, torch.from_numpy(np.linspace(*ends, frames))), description)
 
