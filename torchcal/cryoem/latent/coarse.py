@@ -28,8 +28,9 @@ _SMALL_CHANGE_OF_WEIGHT = 0.02
 
 @dataclass(frozen=True)
 class Coarse:
-    """All maps are in the box of `residuals`."""
+    """All maps are in the box of `images`."""
 
+    images: Stream
     residuals: Stream  # less the consensus and the nuisances, with little weight for junk
     model: RigidModel
     estimate: Estimate
@@ -88,9 +89,8 @@ def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitte
     rounds = _MOST_ROUNDS if fitted else 1  # a latent that did not see the images does not follow their errors
     model, estimate = _aligned(images, consensus.cropped(box), molecule, min(last_shell, (box - 1) // 2), rounds)
     precision = model.residuals.precision(1 - estimate.junk)
-    return Coarse(
-        model.cleaned(estimate), model, estimate, mask, precision, rigid.Rigid(model.consensus, mask, precision)
-    )
+    span = rigid.Rigid(model.consensus, mask, precision)
+    return Coarse(images, model.cleaned(estimate), model, estimate, mask, precision, span)
 
 
 def _aligned(
