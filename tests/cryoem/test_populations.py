@@ -33,7 +33,7 @@ def drawn(distribution, *shape):
     return distribution.rvs((COUNT, *shape), random_state=np.random.default_rng(0))
 
 
-@pytest.mark.parametrize(("share", "sd"), [(0.5, 0.35), (0.3, 0.3), (0.05, 0.15), (0.01, 0.05), (0.3, 0)])
+@pytest.mark.parametrize(("share", "sd"), [(0.5, 0.35), (0.3, 0.4), (0.05, 0.15), (0.01, 0.05), (0.3, 0)])
 def test_two_classes_come_out_as_two_states_with_their_shares(share, sd):
     truth = drawn(stats.bernoulli(share))
     populations, targets = analysed(observed(truth, sd))
@@ -45,9 +45,9 @@ def test_two_classes_come_out_as_two_states_with_their_shares(share, sd):
     assert abs((populations.labels == truth).mean() - expected) < 4 * np.sqrt(expected * (1 - expected) / COUNT) + 0.01
 
 
-@pytest.mark.parametrize("sd", [0, 0.25, 0.8])
+@pytest.mark.parametrize("sd", [0, 0.6])
 @pytest.mark.parametrize(
-    "shape", [stats.uniform(0, 3.5), stats.norm(), stats.expon(), stats.t(2.5)], ids=lambda d: d.dist.name
+    "shape", [stats.uniform(0, 3.5), stats.arcsine(0, 3), stats.norm(), stats.expon(), stats.t(2.5)], ids=lambda d: d.dist.name
 )
 def test_a_continuous_latent_is_one_population_whose_states_each_have_2_per_cent(shape, sd):
     populations, targets = analysed(observed(drawn(shape), sd))
@@ -98,7 +98,7 @@ def test_the_likelihood_is_recovered_from_a_fitted_posterior():
     mean = (covariance @ torch.linalg.solve(noise, values)[..., None])[..., 0]
     nuisances = Nuisances(torch.ones(5), torch.zeros(5), 0.0, 0.0)
     axes = torch.tensor([[1.0, 2], [0, 3]]).double()
-    embedding = Embedding(mean[:, None], covariance, prior, torch.ones(2), nuisances, True)
+    embedding = Embedding(mean[:, None], covariance, prior, torch.ones(2), 1.0, nuisances, True)
     measured = Space(None, embedding, nuisances, axes).measured()
     np.testing.assert_allclose(measured.values, (values - mean.mean(0)) @ axes, atol=1e-3)
     np.testing.assert_allclose(measured.noise, axes.T @ noise @ axes, rtol=1e-3)

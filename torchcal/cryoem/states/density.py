@@ -14,9 +14,11 @@ _DOUBLINGS = 10
 # An iteration ends when doubling its length gains less than this in log likelihood.
 _SMOOTH_GAIN = {1: 1.0, 2: 12.0}  # beyond which a density would follow the noise, of which a plane has more
 _FINAL_GAIN = 0.1
-_DEEP = 0.3  # a gap is below this share of the peaks on both sides
+_DEEP = 0.25
 _FEWEST_APART = 10
-_NEEDED_GAIN = 3.0  # in log likelihood for a gap, besides 1 for each peak
+_NEEDED_GAIN = 1.5  # in log likelihood, for a gap
+_TAIL = 0.2  # a gap with a smaller share of the points beyond it needs more:
+_TAIL_GAIN = 1.5  # this, and 1 for each peak
 
 Linear = Callable[[np.ndarray], np.ndarray]
 
@@ -75,17 +77,30 @@ class Deconvolution:
         Deconvolution breaks a thin tail into peaks, so the counts must also reject a density that only falls there.
         """
         density = self.density
-        lower_peak = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])
         below = density.cumsum() / density.sum()
-        apart = self._counts.sum() * np.minimum(below, 1 - below) * (density < _DEEP * lower_peak)
-        if apart.max() < _FEWEST_APART:
+        apart = np.minimum(below, 1 - below) * self._is_empty()
+        if apart.max() * self._counts.sum() < _FEWEST_APART:
             return None
         valleys = ndimage.label(apart > 0)[0]
         cells = np.flatnonzero(valleys == valleys[apart.argmax()])
         cell = cells[density[cells].argmin()]
         gain = self._log_likelihood - self._log_likelihood_if_falling(cell)
         peaks = ((density == ndimage.maximum_filter(density, 3)) & (density > 1e-3 * density.max())).sum()
-        return Gap(self.grid[0, cell], gain) if gain > _NEEDED_GAIN + peaks else None
+        needed = _NEEDED_GAIN + (_TAIL_GAIN + peaks) * (apart[cell] < _TAIL)
+        return Gap(self.grid[0, cell], gain) if gain > needed else None
+
+    def _is_empty(self) -> np.ndarray:
+        """Whether each cell is far below the peaks on both its sides, and below the level of a bridge between the sides.
+
+        A large motion is a curved path, whose ends pile up when it is seen along a line. So peaks are not enough.
+        The bridge is the smaller side's points, spread evenly from one side's mean to the other's.
+        """
+        mass = self.density / self.density.sum()
+        lower_peak = np.minimum(np.maximum.accumulate(mass), np.maximum.accumulate(mass[::-1])[::-1])
+        cells = np.arange(len(mass))
+        below = mass.cumsum().clip(1e-9, 1 - 1e-9)
+        distance = np.abs((mass * (cells - mass @ cells)).cumsum()) / (below * (1 - below))
+        return (mass < _DEEP * lower_peak) & (mass * distance < _DEEP * np.minimum(below, 1 - below))
 
     def _log_likelihood_if_falling(self, cell: int) -> float:
         """Of the best density that never rises on its way from the highest peak through `cell` and beyond.
