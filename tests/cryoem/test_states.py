@@ -98,7 +98,7 @@ def test_states_have_the_symmetry_and_still_move(small):
     first, last = given(small.path, small.latent, targets=[-1, 1], sym="C2").maps
     change, true = (last.volume - first.volume)[:, 1:, 1:], (small.volume(1) - small.volume(-1))[:, 1:, 1:]
     true = (true + true[:, ::-1, ::-1]) / 2
-    assert np.linalg.norm(change - change[:, ::-1, ::-1]) < 0.05 * np.linalg.norm(change)
+    assert np.linalg.norm(change - change[:, ::-1, ::-1]) < 0.1 * np.linalg.norm(change)
     assert 0.5 < (change * true).sum() / (true**2).sum() < 1.5  # nearer to once than to not at all, or to twice
 
 

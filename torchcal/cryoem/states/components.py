@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchcal.cryoem.imaging.fourier import Lattice, Spectra, wiener
-from torchcal.cryoem.imaging.regression import Regression, averages
+from torchcal.cryoem.imaging.regression import Regression, Solution
 from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.states.local import RIDGE
 from torchcal.cryoem.states.space import LAST, Space
 
 _SPECTRUM = 8  # the most directions whose variance is measured
@@ -16,7 +17,7 @@ _SPECTRUM = 8  # the most directions whose variance is measured
 
 @dataclass(eq=False, repr=False)
 class Components:
-    """The images, less the consensus, regressed on each coordinate. They end at the last shell that the latent saw.
+    """The images regressed on each coordinate. They end at the last shell that the latent saw.
 
     Args:
         volumes: (components, box, box, box): the change of the map for one sd of each, filtered by its FSC.
@@ -37,23 +38,32 @@ class Components:
         return f"{len(self)} component(s), of variance {', '.join(f'{v:.3g}' for v in self.spectrum[: len(self)])}"
 
 
-def find_components(residuals: Stream, space: Space, box: int) -> Components:
-    """The regressors are uncorrelated, so each has a regression of its own. `box` is that of the result."""
+def find_components(images: Stream, space: Space, box: int) -> Components:
+    """The regressors are uncorrelated, so each has a regression of its own. `box` is that of the result.
+
+    Residuals would serve less well: the contrast and the alignment that were fitted to them took part of the motion.
+    """
     columns, count = space.axes.shape
     source, to_latent = space.held_out()
     points = source[:, LAST].double()
     centre = points.mean(0)
+    weights = space.weights
     directions = _uncorrelated(points, to_latent @ torch.cat([space.axes, torch.eye(columns).to(points)], 1), count)
-    lattice = Lattice(residuals.box, 2)
-    spectra = Spectra(residuals.box)
+    lattice = Lattice(images.box, 2)
+    spectra = Spectra(images.box)
 
     def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
-        values = ((source[rows] - centre) @ directions[:, systems])[..., None]
-        return values, torch.ones_like(values)
+        u = (source[rows] - centre) @ directions[:, systems]
+        moments = weights[rows, None, None, None] * torch.stack([torch.ones_like(u), u, u**2], -1)
+        return moments[..., :2], moments
+
+    def slopes(solution: Solution) -> Tensor:
+        halves = zip(*solution, strict=True)
+        return torch.stack([lattice.to_map(values[-1] * lattice.observed(weight)) for values, weight in halves])
 
     band = torch.arange(lattice.shells).clamp(max=source.shape[1] - 1)
-    solutions = Regression(residuals, lattice, directions.shape[1]).solve(tables, band)
-    first, second = spectra.of(torch.stack([torch.stack(averages(solution, lattice)) for solution in solutions], 1))
+    solutions = Regression(images, lattice, directions.shape[1], terms=2, kept=2).solve(tables, band, RIDGE)
+    first, second = spectra.of(torch.stack([slopes(solution) for solution in solutions], 1))
     fsc = spectra.fsc(first, second)
     first, second = (spectra.volume(half * spectra.spread(wiener(fsc))) for half in (first, second))
     spectrum = (first * second).mean((1, 2, 3))

@@ -152,7 +152,7 @@ def preimage(
     fit = local.LocalFit(space.coordinates, places)
     rungs = fit.choose_rungs(coarse.residuals, lattice.shells)
     learnt = StateModel(space, chosen, rungs.median(0).values, fingerprints(particles), stream.length, sym, resolution)
-    components = find_components(coarse.residuals, space, stream.box)
+    components = find_components(coarse.images, space, stream.box)
     preview = _preview(coarse, learnt)
     del coarse  # which frees its temporary files before the large pass
 
