@@ -98,7 +98,7 @@ def test_the_likelihood_is_recovered_from_a_fitted_posterior():
     mean = (covariance @ torch.linalg.solve(noise, values)[..., None])[..., 0]
     nuisances = Nuisances(torch.ones(5), torch.zeros(5), 0.0, 0.0)
     axes = torch.tensor([[1.0, 2], [0, 3]]).double()
-    embedding = Embedding(mean[:, None], covariance, prior, torch.ones(2), nuisances, True)
+    embedding = Embedding(mean[:, None], covariance, prior, torch.ones(2), 1.0, nuisances, True)
     measured = Space(None, embedding, nuisances, axes).measured()
     np.testing.assert_allclose(measured.values, (values - mean.mean(0)) @ axes, atol=1e-3)
     np.testing.assert_allclose(measured.noise, axes.T @ noise @ axes, rtol=1e-3)

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from torchcal.cryoem.imaging.fourier import Lattice, Spectra
-from torchcal.cryoem.imaging.stream import Batch, Stream
+from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent import rigid
 from torchcal.cryoem.latent.consensus import FEWEST_SHELLS, Consensus
-from torchcal.cryoem.latent.nuisances import Estimate, Nuisances, RigidModel, realigned, weighted
+from torchcal.cryoem.latent.nuisances import Estimate, Nuisances, RigidModel
 from torchcal.cryoem.maps import check_contrast, resampled
 from torchcal.errors import InputError
 
 _USUAL_BOXES = (32, 48)  # the range of the small copies' box, which is a quarter of the full one
 _LARGEST_BOX = 64  # to which it grows for a fit, if the signal reaches that far
-_MOST_ROUNDS = 4
+_MOST_REALIGNMENTS = 3
 _SMALL_SECOND_ORDER = 0.1  # a sum of squares over a whitened image
 _SMALL_CHANGE_OF_WEIGHT = 0.02
 
@@ -31,7 +31,7 @@ class Coarse:
     """All maps are in the box of `images`."""
 
     images: Stream
-    residuals: Stream  # less the consensus and the nuisances, with little weight for junk
+    residuals: Stream  # less the projections of their consensus
     model: RigidModel
     estimate: Estimate
     mask: Tensor  # where changes are looked for
@@ -56,7 +56,7 @@ class Coarse:
     def shape_of(self, changes: Tensor) -> Tensor:
         """The part of `changes` that is inside the mask and one of shape, as spectra with noise of one size.
 
-        They are voxels of an unpadded `Lattice`, fitted to `residuals` and multiplied by the root of their weights.
+        They are voxels of an unpadded `Lattice`, fitted to residuals and multiplied by the root of their weights.
         """
         lattice = Lattice(self.residuals.box)
         gain = self.model.residuals.spectrum.rsqrt()
@@ -86,44 +86,32 @@ def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitte
     mask = molecule if mask is None else resampled(mask, box)
     # A mask may cover one domain, and the poses are those of the whole molecule.
     molecule = molecule.maximum(mask)
-    rounds = _MOST_ROUNDS if fitted else 1  # a latent that did not see the images does not follow their errors
-    model, estimate = _aligned(images, consensus.cropped(box), molecule, min(last_shell, (box - 1) // 2), rounds)
+    rounds = _MOST_REALIGNMENTS if fitted else 0  # a latent that did not see the images does not follow their errors
+    model = RigidModel.unaligned(images, consensus.cropped(box), molecule, min(last_shell, (box - 1) // 2))
+    residuals = model.residuals.stream
+    model, estimate = _aligned(images, model, molecule, rounds)
     precision = model.residuals.precision(1 - estimate.junk)
     span = rigid.Rigid(model.consensus, mask, precision)
-    return Coarse(images, model.cleaned(estimate), model, estimate, mask, precision, span)
+    return Coarse(images, residuals, model, estimate, mask, precision, span)
 
 
-def _aligned(
-    images: Stream, consensus: Consensus, mask: Tensor, last_shell: int, rounds: int
-) -> tuple[RigidModel, Estimate]:
-    weights = torch.ones(len(images.particles), dtype=torch.float64)
-    moves = weights.new_zeros(len(weights), 6)
-    aligned = images
-
-    def moved(half: int, batch: Batch) -> Batch:
-        return realigned(batch, moves[batch.rows], images.box)
-
-    def without_junk(half: int, batch: Batch) -> Batch:
-        return weighted(batch, weights[batch.rows])
-
-    for left in reversed(range(rounds)):
-        model = RigidModel(aligned, consensus.whole, consensus.filtered(mask), last_shell, moves, weights)
-        estimate = model.estimate()
-        if not left or _has_settled(estimate, moves, weights):
+def _aligned(images: Stream, model: RigidModel, mask: Tensor, rounds: int) -> tuple[RigidModel, Estimate]:
+    """Each round moves the images to their estimated poses, and makes a consensus without the junk."""
+    estimate = model.estimate()
+    for _ in range(rounds):
+        if _has_settled(model, estimate):
             break
-        weights = 1 - estimate.junk
-        moves = weights[:, None] * estimate.means[:, rigid.POSE]
-        aligned = images.saved(images.box, moved)
-        consensus = Consensus.of(aligned.saved(images.box, without_junk))
+        model = model.following(estimate, images, mask)
+        estimate = model.estimate()
     return model, estimate
 
 
-def _has_settled(estimate: Estimate, moves: Tensor, weights: Tensor) -> bool:
+def _has_settled(model: RigidModel, estimate: Estimate) -> bool:
     """A step whose first order has the share f of the molecule's power has about f² in its second."""
-    step = (1 - estimate.junk[:, None]) * estimate.means[:, rigid.POSE] - moves
+    step = estimate.moves - model.moves
     first_order = (step @ estimate.information[rigid.POSE, rigid.POSE] * step).sum(1).mean()
     is_linear = first_order**2 < _SMALL_SECOND_ORDER * estimate.information[0, 0]
-    return bool(is_linear and (1 - estimate.junk - weights).abs().mean() < _SMALL_CHANGE_OF_WEIGHT)
+    return bool(is_linear and (1 - estimate.junk - model.weights).abs().mean() < _SMALL_CHANGE_OF_WEIGHT)
 
 
 def _shell_at(stream: Stream, resolution: float) -> int:

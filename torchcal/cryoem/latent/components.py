@@ -56,8 +56,8 @@ class Pass(NamedTuple):
 
 class Fit(NamedTuple):
     model: Model
-    prior: Tensor  # of z, measured anew. It is near 1 for a real component, and near 0 for one of noise
-    latent: Posterior  # under that
+    mean: Tensor  # (particles, rank): of the posterior of z
+    covariance: Tensor
     contrast: Tensor
     converged: bool
 
@@ -99,6 +99,7 @@ class Search:
         return self._finished(model, found, converged=False)
 
     def _finished(self, model: Model, found: Pass, converged: bool) -> Fit:
+        """Rescaled to the variance that the last pass showed, which for a component of noise is next to none."""
         prior = torch.eye(len(model.components), dtype=torch.float64)
         precision = torch.where(found.covariance[:, :1, :1] > 0, found.covariance, prior).inverse()
         # The likelihood of z alone, in the form of inner products.
@@ -108,7 +109,18 @@ class Search:
             scoring = Scoring(prior)
             scoring.add(products, Posterior.of(products, prior), self.weights)
             prior = scoring.stepped()
-        return Fit(model, prior, Posterior.of(products, prior), 1 + found.mean[:, CONTRAST], converged)
+        root = torch.linalg.cholesky(prior)
+        information = root.T @ torch.tensordot(self.weights, products[:, :-1, :-1], 1) @ root
+        axes = _signed(root @ torch.linalg.eigh(information)[1].flip(1))  # the old z is axes · the new
+        posterior = Posterior.of(products, prior)
+        inverse = axes.inverse()
+        return Fit(
+            Model(_combined(axes, model.components), model.nuisance_prior, model.own_part @ axes),
+            posterior.mean @ inverse.T,
+            inverse @ posterior.covariance @ inverse.T,
+            1 + found.mean[:, CONTRAST],
+            converged,
+        )
 
     def _read(self, model: Model) -> Pass:
         rigid = self.coarse.model
@@ -189,10 +201,12 @@ def _most_reliable(spread: Tensor, noise: Tensor, rank: int) -> tuple[Tensor, Te
     whitening = directions * variances.clamp(min=1e-9 * float(variances[-1]) + 1e-100).rsqrt()
     unexplained = torch.eye(len(spread)) - whitening.T @ (spread - noise) @ whitening
     noise_share, turn = torch.linalg.eigh(unexplained)
-    axes = (whitening @ turn)[:, :rank]
-    # Eigenvectors have no sign, and rounding must not choose one.
-    axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-    return axes, (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
+    return _signed(whitening @ turn[:, :rank]), (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
+
+
+def _signed(axes: Tensor) -> Tensor:
+    """Eigenvectors have no sign, and rounding must not choose one."""
+    return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
 
 
 def _combined(matrix: Tensor, volumes: Tensor) -> Tensor:

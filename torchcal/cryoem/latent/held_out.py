@@ -10,11 +10,13 @@ from torchcal.cryoem.imaging import ranks
 from torchcal.cryoem.latent.coarse import Coarse
 from torchcal.cryoem.latent.components import Model
 from torchcal.cryoem.latent.gaussian import Posterior, inner_products
-from torchcal.cryoem.latent.rigid import TANGENTS
+from torchcal.cryoem.latent.rigid import CONTRAST, TANGENTS
 from torchcal.cryoem.latent.slices import Images
 
 _DECOY_TURNS = (67.0, 151.0, 263.0)  # in the image's plane, in degrees. They are no symmetry's
-_MISFIT = 0.01  # of the noise's variance: a smaller excess may be the model's error, however many particles show it
+# A smaller excess than the sum of these may be an error of the model, however many particles show it.
+_MISFIT_OF_NOISE = 0.01
+_MISFIT_OF_SIGNAL = 1e-4  # of the consensus's sum of squares in a whitened image
 
 
 def coordinates_by_band(coarse: Coarse, model: Model, half: int) -> Tensor:
@@ -50,10 +52,11 @@ class Excess:
         rigid = coarse.model
         rank = len(model.components)
         transforms = rigid.grid.transform(coarse.rigid.shape_of(model.components))
+        misfit = _MISFIT_OF_NOISE + _MISFIT_OF_SIGNAL * float(coarse.estimate.information[CONTRAST, CONTRAST])
         moments = torch.zeros(1 + rank**2, 1 + rank**2, dtype=torch.float64)
         for images in rigid.residuals.of_half(half):
             design = rigid.design(images, transforms)
-            excess = _beyond_noise(design, model.prior, 1 + _MISFIT)
+            excess = _beyond_noise(design, model.prior, 1 + misfit)
             for degrees in _DECOY_TURNS:
                 design[:, TANGENTS:-1] = images.slices_at(_turned(images, degrees), rigid.grid, transforms)
                 excess -= _beyond_noise(design, model.prior, 1) / len(_DECOY_TURNS)

@@ -56,8 +56,8 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
     whole = Search(coarse, denoiser, None, generator).fit(start, rank, _FEWEST_STEPS_FROM_HALVES)
 
     size = whole.model.components.square().mean((1, 2, 3)).sqrt().double().clamp(min=1e-30)
-    units = size.diag()[:, (whole.latent.mean.std(0) * size).argsort(descending=True)]
-    latent = whole.latent.mean @ units
+    units = size.diag()[:, (whole.mean.std(0) * size).argsort(descending=True)]
+    latent = whole.mean @ units
 
     by_band = torch.zeros(len(latent), coarse.last_shell + 3, rank, dtype=torch.float32)
     conversions = []
@@ -73,10 +73,10 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
     pixel_size = coarse.residuals.pixel_size
     return Embedding(
         by_band=by_band,
-        covariance=units.T @ whole.latent.covariance @ units,
-        prior=units.T @ whole.prior @ units,
+        covariance=units.T @ whole.covariance @ units,
+        prior=units.T @ units,
         evidence=torch.tensor(evidence, dtype=torch.float64),
-        joint_evidence=held_out.evidence(excesses, [other.prior for other in reversed(halves)]),
+        joint_evidence=held_out.evidence(excesses, [torch.eye(rank, dtype=torch.float64)] * 2),
         nuisances=Nuisances.of(whole.contrast, coarse.estimate.junk, whole.model.nuisance_prior, pixel_size),
         converged=whole.converged,
     )

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchcal.cryoem.imaging import ranks
 from torchcal.cryoem.imaging.stream import Batch, Stream
 from torchcal.cryoem.latent import rigid
+from torchcal.cryoem.latent.consensus import Consensus
 from torchcal.cryoem.latent.gaussian import Posterior, Scoring, inner_products
 from torchcal.cryoem.latent.junk import Blobs, junk_probability
 from torchcal.cryoem.latent.noise import whitened_residuals
@@ -47,23 +48,43 @@ class Estimate(NamedTuple):
     junk: Tensor  # (particles,)
     information: Tensor  # (tangents, tangents): the mean inner products of their slices
 
+    @property
+    def moves(self) -> Tensor:
+        """(particles, 6): the expected turns and shifts. Junk has none."""
+        return (1 - self.junk[:, None]) * self.means[:, rigid.POSE]
+
 
 class RigidModel:
     """The images about the projections of a consensus, and the tangents that explain part of what is left.
 
     `images` were realigned by the turns and shifts `moves`, (particles, 6). The model is linear about those poses, and
     the moves are added back to the residuals in linear form, so that the prior remains that of the original errors.
+    `weights` are those that the particles had in the consensus.
     """
 
     def __init__(
-        self, images: Stream, unfiltered: Tensor, consensus: Tensor, last_shell: int, moves: Tensor, weights: Tensor
+        self, images: Stream, consensus: Consensus, mask: Tensor, last_shell: int, moves: Tensor, weights: Tensor
     ) -> None:
-        self.consensus = consensus
+        self.consensus = consensus.filtered(mask)
         self.moves = moves
-        self.residuals = whitened_residuals(images, unfiltered, rigid.radius(consensus), last_shell, weights)
+        self.weights = weights
+        self.residuals = whitened_residuals(images, consensus.whole, rigid.radius(self.consensus), last_shell, weights)
         self.grid = self.residuals.grid
-        self.tangents = rigid.tangents(consensus)
+        self.tangents = rigid.tangents(self.consensus)
         self._transforms = self.grid.transform(self.tangents)
+
+    @classmethod
+    def unaligned(cls, images: Stream, consensus: Consensus, mask: Tensor, last_shell: int) -> "RigidModel":
+        weights = torch.ones(len(images.particles), dtype=torch.float64)
+        return cls(images, consensus, mask, last_shell, weights.new_zeros(len(weights), 6), weights)
+
+    def following(self, estimate: Estimate, originals: Stream, mask: Tensor) -> "RigidModel":
+        """The model about the poses of `estimate`, and about a consensus that leaves out its junk."""
+        moves = estimate.moves
+        weights = 1 - estimate.junk
+        images = originals.saved(originals.box, lambda _, batch: _realigned(batch, moves[batch.rows], originals.box))
+        consensus = Consensus.of(images.saved(images.box, lambda _, batch: _weighted(batch, weights[batch.rows])))
+        return RigidModel(images, consensus, mask, self.residuals.last_shell, moves, weights)
 
     def design(self, images: Images, *transforms: Tensor) -> Tensor:
         """The slices of the tangents and of further `transforms`, and last the residual."""
@@ -101,7 +122,7 @@ class RigidModel:
             unwhitening = batch.weights.flatten(1)[:, images.pixels] / images.gain.clamp(min=1e-30)
             values[:, images.pixels] -= explained * unwhitening
             weights = (1 - estimate.junk[batch.rows]) / residuals.level[batch.rows]
-            return weighted(batch._replace(values=values.view_as(batch.values)), weights)
+            return _weighted(batch._replace(values=values.view_as(batch.values)), weights)
 
         return residuals.stream.saved(residuals.stream.box, clean)
 
@@ -122,12 +143,12 @@ class RigidModel:
         return ranks.total(products), ranks.total(likelihoods)
 
 
-def weighted(batch: Batch, weights: Tensor) -> Batch:
+def _weighted(batch: Batch, weights: Tensor) -> Batch:
     weights = weights[:, None, None].to(batch.weights)
     return batch._replace(values=batch.values * weights, weights=batch.weights * weights)
 
 
-def realigned(batch: Batch, moves: Tensor, box: int) -> Batch:
+def _realigned(batch: Batch, moves: Tensor, box: int) -> Batch:
     """With poses that follow the molecule's turns and shifts, (particles, 6)."""
     moves = moves.to(batch.planes)
     identity = torch.eye(3).to(moves).expand(len(moves), 3, 3)

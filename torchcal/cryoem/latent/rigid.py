@@ -69,24 +69,20 @@ class Rigid:
             spectra.volume(spectrum * (spectra.shell == shell))
             for spectrum, shell in itertools.product(spectra.of(torch.stack([consensus, point])), shells)
         )
-        self.volumes = torch.cat([first, *second, torch.stack(list(radial))])
-        self._basis = torch.stack([(mask * self._whitened(volume)).flatten() for volume in self.volumes])
-        length = self._basis.norm(dim=1).clamp(min=1e-30)
-        self._basis /= length[:, None]
-        self.volumes /= length[:, None, None, None]
-        self._inverse = torch.linalg.pinv((self._basis @ self._basis.T).double(), rtol=1e-5, hermitian=True).float()
+        volumes = itertools.chain(first, *second, radial)
+        basis = torch.stack([(mask * self._filtered(volume, self.root)).flatten() for volume in volumes])
+        self._basis = torch.nn.functional.normalize(basis, eps=1e-30)
+        self._inverse = torch.linalg.pinv((self._basis @ self._basis.T).double(), rtol=1e-4, hermitian=True).float()
 
     def shape_of(self, changes: Tensor) -> Tensor:
-        """Maps, (count, box, box, box), less their rigid part."""
-        return changes - torch.tensordot(self._coefficients(self.mask * self._whitened(changes)), self.volumes, 1)
+        """Maps, (..., box, box, box), less their rigid part and what lies outside the mask."""
+        whitened = self.shape_of_whitened(self._filtered(changes, self.root))
+        return self.mask * self._filtered(whitened, torch.where(self.root > 0, 1 / self.root, 0))
 
     def shape_of_whitened(self, changes: Tensor) -> Tensor:
-        """The same for maps whose noise is already white. What lies outside the mask is dropped too."""
-        masked = self.mask * changes
-        return masked - (self._coefficients(masked) @ self._basis).view_as(masked)
+        """The same for maps whose noise is white."""
+        masked = (self.mask * changes).flatten(-3)
+        return (masked - masked @ self._basis.T @ self._inverse @ self._basis).view_as(changes)
 
-    def _coefficients(self, whitened: Tensor) -> Tensor:
-        return whitened.flatten(-3) @ self._basis.T @ self._inverse
-
-    def _whitened(self, volumes: Tensor) -> Tensor:
-        return self.spectra.volume(self.spectra.of(volumes) * self.root)
+    def _filtered(self, volumes: Tensor, gain: Tensor) -> Tensor:
+        return self.spectra.volume(self.spectra.of(volumes) * gain)

@@ -35,7 +35,8 @@ class Verdict(verdict.Verdict):
         floor: Three sd of the shuffled FSC.
         held_out: In sd, the evidence from held-out images of a change in shape that the states follow. None if the
             latent was declared independent of the images, and so needs none.
-        angle_sd, shift_sd: The errors of the particles' alignment on each axis, in degrees and Å.
+        angle_sd, shift_sd: The errors of the particles' alignment on each axis, in degrees and Å. With an
+            independent latent no motion is fitted beside them, so they include what of a motion looks like them.
         messages: Whether the search for the latent failed to end.
         notes: What the latent follows, other than shape.
     """
@@ -87,7 +88,8 @@ class Verdict(verdict.Verdict):
                 "A latent that was fitted to these images can sort their noise. "
                 "If yours never saw them, as a time label has not, declare it `independent`."
             )
-        sentences.append(f"Alignment errors of {self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
+        bound = "up to " if self.held_out is None else ""
+        sentences.append(f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
         return " ".join(sentences)
 
 
@@ -125,7 +127,7 @@ def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | No
 
 def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tensor:
     """(2, 1 + SHUFFLES, states, voxels...): how each state's shape differs from its half-set's, over the noise."""
-    residuals = coarse.residuals
+    residuals = coarse.model.cleaned(coarse.estimate)
     regression = plan(residuals, residuals.box, states)
     generator = torch_generator(seed)
     lattice = regression.lattice
