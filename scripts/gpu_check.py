@@ -85,7 +85,7 @@ def check(site: Path, device: str, steps: list[str], size: int, fits: list[str])
         others = [f"--ignore={operators}", "--ignore=tests/devices/test_pretend_device.py"]
         passed["modules"] = run(*pytest, "tests/devices", *others, **path)
     if "timing" in steps:
-        passed["timing", "fits"] = run(*python, "benchmarks/gpu.py", f"--device={device}", f"--size={size}", **path)
+        passed["timing"] = run(*python, "benchmarks/gpu.py", f"--device={device}", f"--size={size}", **path)
     if "fits" in steps:
         options = [
             f"--device={device}",

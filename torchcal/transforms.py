@@ -1,13 +1,13 @@
 """Pointwise maps: the space in which data and model are compared, and what follows `model | ...`."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
 
 import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from torchcal.arrays import ArrayLike, Numbers, as_tensor, in_kind_of
+from torchcal.arrays import ArrayLike, Numbers, as_tensor, hold, in_kind_of
 from torchcal.chart import Chart
 from torchcal.copies import on_copies
 from torchcal.errors import InputError
@@ -101,9 +101,28 @@ class Learned(Transform):
 
     def at(self, steps: ArrayLike) -> Transform:
         """The fixed transform that these values of the `steps` give."""
-        steps = as_tensor(steps).detach().clone()
-        value, inverse, slope = (partial(fn, steps=steps) for fn in (self._value, self._inverse, self._slope))
-        return Transform(value, (), inverse, slope, self.params[0].name)
+        fixed = _FixedChart(self.chart, self._alpha(as_tensor(steps)))
+        return Transform(fixed, (), fixed.inverse, fixed.slope, self.params[0].name)
+
+
+class _FixedChart(nn.Module):
+    """A module, so that it moves with a problem."""
+
+    alpha: Tensor
+
+    def __init__(self, chart: Chart, alpha: Tensor) -> None:
+        super().__init__()
+        self.chart = copy.deepcopy(chart).cpu()
+        hold(self, alpha=alpha)
+
+    def forward(self, y: Tensor) -> Tensor:
+        return self.chart(y, self.alpha).h.to(y)
+
+    def slope(self, y: Tensor) -> Tensor:
+        return self.chart(y, self.alpha).slope.to(y)
+
+    def inverse(self, h: Tensor) -> Tensor:
+        return self.chart.inverse(h, self.alpha).to(h)
 
 
 def chart_coordinates(chart: Chart, steps: Tensor) -> Tensor:

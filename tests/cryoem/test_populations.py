@@ -47,7 +47,9 @@ def test_two_classes_come_out_as_two_states_with_their_shares(share, sd):
 
 @pytest.mark.parametrize("sd", [0, 0.6])
 @pytest.mark.parametrize(
-    "shape", [stats.uniform(0, 3.5), stats.arcsine(0, 3), stats.norm(), stats.expon(), stats.t(2.5)], ids=lambda d: d.dist.name
+    "shape",
+    [stats.uniform(0, 3.5), stats.arcsine(0, 3), stats.norm(), stats.expon(), stats.t(2.5)],
+    ids=lambda d: d.dist.name,
 )
 def test_a_continuous_latent_is_one_population_whose_states_each_have_2_per_cent(shape, sd):
     populations, targets = analysed(observed(drawn(shape), sd))

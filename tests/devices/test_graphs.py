@@ -153,7 +153,7 @@ def test_constant_indices_and_masks_do_not_wait(device):
     assert trajectories(problem, device)[1] == 8 and not trial.failures
 
 
-MAY_WAIT = {"black_box", "differenced_x", "separable", "fixed_chart", "local_linear", "row_covariance"}
+MAY_WAIT = {"black_box", "differenced_x", "separable"}
 
 
 @pytest.mark.parametrize("name", sorted(set(every_problem.PROBLEMS) - MAY_WAIT))

@@ -9,7 +9,7 @@ The last two take O(K²) operations a row, and the native kernels store nothing 
 """
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import isqrt, log, pi
 
 import numpy as np
@@ -119,21 +119,22 @@ class _Job(ctypes.Structure):
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
     """NumPy asks for huge pages. Touching small ones for the first time can cost more than the kernel."""
-    if like.device.type != "cpu":
+    if not like.is_cpu or type(like) is not Tensor:  # as the stand-ins of a compiler are not
         return like.new_empty(shape)
     return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))
 
 
-def _scratch(a: Tensor, coef: Tensor) -> Tensor:
+def _scratch_shape(a: Tensor, coef: Tensor) -> tuple[int, int]:
     """(slots, workers): the memory of each CUDA thread. The CPU kernel keeps its own."""
     slots = a.shape[1] + 3 * _size(coef) + 6 * len(coef) + coef.numel()
     wanted = min(len(a), _GPU_WORKERS) if a.is_cuda else min(len(a) // _ROWS_A_WORKER, _CPU_WORKERS)
-    return a.new_empty(slots, max(1, min(wanted, _SCRATCH_BYTES // (slots * a.element_size()))))
+    return slots, max(1, min(wanted, _SCRATCH_BYTES // (slots * a.element_size())))
 
 
-def _run(name: str, kind: int, inputs: tuple[Tensor, ...], scratch: Tensor, **others: Tensor | None) -> None:
+def _run(name: str, kind: int, inputs: Sequence[Tensor], **others: Tensor | None) -> None:
     """Once for each copy. A tensor whose first axis has length 1 serves them all."""
     a, coef = (x[0] for x in inputs[:2])
+    scratch = a.new_empty(_scratch_shape(a, coef))
     given = dict(zip(_INPUTS, inputs, strict=False), scratch=scratch[None]) | others
     tensors = {key: value.resolve_neg().contiguous() for key, value in given.items() if value is not None}
     job = _Job(
@@ -155,6 +156,41 @@ def _copies(inputs: Iterable[Tensor]) -> int:
     return max(map(len, inputs))
 
 
+def _empty_result(kind: int, inputs: Sequence[Tensor]) -> Tensor:
+    a, coef = (x[0] for x in inputs[:2])
+    return _empty(a, _copies(inputs), len(a), *[_size(coef)] * (2 if kind == _STACK else 0))
+
+
+def _empty_gradients(
+    kind: int, inputs: Sequence[Tensor], cotangent: Tensor, in_a: bool, in_vectors: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In a; in the coefficients and their bounds, from each worker; and in the vectors. An unwanted one has no rows."""
+    a, coef = (x[0] for x in inputs[:2])
+    copies = _copies(inputs)
+    return (
+        _empty(a, copies, len(a) * in_a, a.shape[1]),
+        coef.new_empty(copies, _scratch_shape(a, coef)[1], len(coef), coef.shape[1] + 2),
+        _empty(a, copies, len(a) * in_vectors, _size(coef)),
+    )
+
+
+@backend.recordable(outline=_empty_result)
+def factors_forward(kind: int, inputs: Sequence[Tensor]) -> Tensor:
+    result = _empty_result(kind, inputs)
+    _run("factors_forward", kind, inputs, result=result)
+    return result
+
+
+@backend.recordable(outline=_empty_gradients)
+def factors_adjoint(
+    kind: int, inputs: Sequence[Tensor], cotangent: Tensor, in_a: bool, in_vectors: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    a_grad, coef_grads, vectors_grad = _empty_gradients(kind, inputs, cotangent, in_a, in_vectors)
+    wanted = {"covariates_grad": a_grad if in_a else None, "vectors_grad": vectors_grad if in_vectors else None}
+    _run("factors_adjoint", kind, inputs, result=cotangent, coef_grads=coef_grads, **wanted)
+    return a_grad, coef_grads, vectors_grad
+
+
 @backend.quick_apply
 class _Factors(torch.autograd.Function):
     """Every tensor has one more axis in front, of the copies that vmap asks for, or of length 1 if they share it.
@@ -164,10 +200,7 @@ class _Factors(torch.autograd.Function):
 
     @staticmethod
     def forward(kind: int, *inputs: Tensor) -> Tensor:
-        a, coef = (x[0] for x in inputs[:2])
-        result = _empty(a, _copies(inputs), len(a), *[_size(coef)] * (2 if kind == _STACK else 0))
-        _run("factors_forward", kind, inputs, _scratch(a, coef), result=result)
-        return result
+        return factors_forward(kind, inputs)
 
     @staticmethod
     def setup_context(ctx: Saved, inputs: tuple[int, *tuple[Tensor, ...]], output: Tensor) -> None:
@@ -189,15 +222,11 @@ class _Factors(torch.autograd.Function):
         if torch.is_grad_enabled() or is_transforming():
             expanded = (x.expand(copies, -1, -1) for x in inputs)
             return None, *torch.func.vjp(torch.vmap(_TWINS[ctx.setting]), *expanded)[1](cotangent)
-        a, coef, _, *vectors = (x[0] for x in inputs)
-        scratch = _scratch(a, coef)
-        coef_grads = coef.new_empty(copies, scratch.shape[1], len(coef), coef.shape[1] + 2)
-        a_grad = _empty(a, copies, *a.shape) if ctx.needs_input_grad[1] else None
-        vectors_grad = _empty(a, copies, *vectors[0].shape) if vectors and ctx.needs_input_grad[4] else None
-        outputs = {"covariates_grad": a_grad, "vectors_grad": vectors_grad, "coef_grads": coef_grads}
-        _run("factors_adjoint", ctx.setting, inputs, scratch, result=cotangent, **outputs)
+        _, in_a, _, _, *in_vectors = ctx.needs_input_grad
+        a_grad, coef_grads, vectors_grad = factors_adjoint(ctx.setting, inputs, cotangent, in_a, any(in_vectors))
         coef_grad, bounds_grad = coef_grads.sum(1).tensor_split([-2], -1)
-        return None, a_grad, coef_grad, bounds_grad, *[vectors_grad] * len(vectors)
+        of_vectors = [vectors_grad if is_wanted else None for is_wanted in in_vectors]
+        return None, a_grad if in_a else None, coef_grad, bounds_grad, *of_vectors
 
 
 def _exercise(normal: Normal) -> list[Tensor]:

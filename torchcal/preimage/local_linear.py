@@ -138,14 +138,7 @@ class LocalLinear(Fitted):
             on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
         """
         response = _Response(self)
-
-        def sd(context: Context, *theta: Tensor) -> Tensor:
-            response.require_size(len(context))
-            point = torch.cat([value.reshape(-1) for value in theta])
-            variance = response.variance(point.to(response.lower)[None])[0].to(point)
-            return variance.clamp(torch.finfo(variance.dtype).tiny).sqrt() * context.slope.abs()
-
-        return Term(sd, response.checked(params, self.columns), kind="diag", on=on, name="local-linear emulator")
+        return Term(_Spread(response), response.checked(params, self.columns), "diag", on, name="local-linear emulator")
 
     def record(self) -> Record:
         self._require_fitted()
@@ -217,7 +210,8 @@ class LocalLinear(Fitted):
         eps = torch.finfo(at.dtype).eps
         ridge = max(_RIDGE, 100 * eps) * (weight * squares).sum(1) + eps**2
         eye = torch.eye(at.shape[1], dtype=at.dtype, device=at.device)
-        return weight * (1 - centred @ torch.linalg.solve(covariance + ridge[:, None, None] * eye, mean.mT))[..., 0]
+        tilt = torch.linalg.solve_ex(covariance + ridge[:, None, None] * eye, mean.mT).result  # which never waits
+        return weight * (1 - centred @ tilt)[..., 0]
 
     def _left_out(self, count: int, sites: Tensor) -> tuple[Tensor, Tensor]:
         """The squared errors and the leverages of the held-out points, each predicted without the rows at its site."""
@@ -245,6 +239,18 @@ class _Response(Surrogate):
 
     def variance(self, theta: Tensor) -> Tensor:
         return as_tensor(self.fit.var(theta)).reshape(len(theta), self.size)
+
+
+class _Spread(nn.Module):
+    def __init__(self, response: _Response) -> None:
+        super().__init__()
+        self.response = response
+
+    def forward(self, context: Context, *theta: Tensor) -> Tensor:
+        self.response.require_size(len(context))
+        point = torch.cat([value.reshape(-1) for value in theta])
+        variance = self.response.variance(point.to(self.response.lower)[None])[0].to(point)
+        return variance.clamp(torch.finfo(variance.dtype).tiny).sqrt() * context.slope.abs()
 
 
 def _window(squares: Tensor, count: int) -> Tensor:
