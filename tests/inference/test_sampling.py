@@ -90,6 +90,17 @@ def test_the_kernel_runs_under_pyros_mcmc():
     assert (chain_means.std(0) < np.diag(covariance) ** 0.5 / 2).all()
 
 
+def test_the_kernel_follows_a_model_that_changes_between_runs():
+    shift = torch.zeros((), dtype=torch.float64)
+    model = tc.Model(lambda x, level: level + shift + 0 * x, [tc.Parameter("level", bounds=(-9, 9))])
+    kernel = tc.BatchedHMC(problem(tc.Comparison(tc.Dataset([0], [0], 1), model)), chains=16, seed=0)
+    mcmc = MCMC(kernel, num_samples=50, warmup_steps=10, disable_progbar=True)
+    mcmc.run()
+    shift += 2
+    mcmc.run()
+    assert abs(mcmc.get_samples()["theta"].mean() + 2) < 4.5 / 400**0.5  # with half of the draws effective
+
+
 @pytest.mark.parametrize("method", ["hmc", "tempered"])
 def test_lead(method):
     p, answer = reference.lead()

@@ -64,6 +64,9 @@ class BatchedHMC(MCMCKernel):
             self.diverged.clear()
         if self.model is not None or self.runs == 1:
             deque(self.ensemble.warm_up(later=_USUAL_DRAWS / self.ensemble.chains), maxlen=0)
+        else:  # a network in the problem may have been trained since the last run
+            self.ensemble.target.ladder.forget()
+            self.ensemble.state = self.ensemble.target(self.ensemble.state.z)
 
     def _started(self, subject: PyroSubject) -> Ensemble:
         target = Target(subject)

@@ -162,7 +162,7 @@ class Ladder:
         self.ceiling = ceiling
         self.obstacle = ""  # why the ceiling is lower than it was
         self.climbs: dict[Batch, Climb] = {}
-        self.lowerings = {wanted: Lowering(function_for(wanted), wanted) for wanted in Wanted}
+        self.lowerings = self._no_lowerings()
         self.replacements = 0  # of one record by another, which a graph of the first does not follow
 
     def of(self, batch: Batch) -> Climb:
@@ -198,4 +198,8 @@ class Ladder:
 
     def forget(self) -> None:
         self.climbs = {}
+        self.lowerings = self._no_lowerings()
         self.replacements += 1
+
+    def _no_lowerings(self) -> dict[Wanted, Lowering]:
+        return {wanted: Lowering(self.function_for(wanted), wanted) for wanted in Wanted}
