@@ -7,6 +7,7 @@ hold those shares of NumPyro's draws, to 4.5 standard errors of the two runs. Nu
 """
 
 import argparse
+import os
 import time
 import warnings
 from types import SimpleNamespace
@@ -289,6 +290,7 @@ def main():
     parser.add_argument("--draws", type=int, default=20000, help="of NumPyro")
     parser.add_argument("--max-seconds", type=float)
     options = parser.parse_args()
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     warnings.simplefilter("ignore", tc.ConvergenceWarning)
     print("| Model | Unknowns | Method | CPU s | Worst difference, in errors | Outcome |\n" + "| --- " * 6 + "|")
     for name in options.models or MODELS:

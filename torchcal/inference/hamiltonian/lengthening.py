@@ -1,7 +1,7 @@
 """Warms Hamiltonian chains up and lengthens them until they meet their targets, with checkpoints on the way."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -116,15 +116,13 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         is_complete = False
         if length >= goal or (length >= _SHORTEST_JUDGED and is_spent):
             drawn = replace(drawn, theta=(np.concatenate(drawn.theta, 1),))  # the parts are set free
-            factor, mixing = review(drawn.theta[0], request.ess)
-            unsettled, column = excursion_shortfall(drawn.theta[0], request.ess) if factor <= 1 else (0, 0)
-            factor = max(factor, unsettled)
+            factor, run = _reviewed(drawn, ensemble.target.names, request.ess)
             # Chains in separate modes never agree.
             is_hopeless = length >= longest / 5 and length * factor > 2 * longest
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_complete)):
-                complaints = [_too_rare(ensemble.target.names[column])] if unsettled > _REPORTED_SHORTFALL else []
-                return Run(drawn.theta[0], np.concatenate(drawn.diverging, 1), complaints=complaints, mixing=mixing)
+                return run
+            del run  # which would hold these draws beside the next
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
         if may_shorten and drawn.diverges(is_complete):
@@ -139,11 +137,18 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         drawn = replace(drawn.extended(batch), tuned=ensemble.tuned(), goal=goal)
 
 
-def _too_rare(name: str) -> str:
-    return (
-        f"A small distant mode sets the width of {name}, and was visited too rarely to know its share. "
-        'Use method="tempered", or fit each mode within bounds.'
-    )
+def _reviewed(drawn: Drawn, names: Sequence[str], ess: float) -> tuple[float, Run]:
+    """The factor by which the chains must grow, and what they would report if they stopped now."""
+    (theta,) = drawn.theta
+    factor, mixing = review(theta, ess)
+    unsettled, column = excursion_shortfall(theta, ess) if factor <= 1 else (0, 0)
+    complaints = []
+    if unsettled > _REPORTED_SHORTFALL:
+        complaints.append(
+            f"A small distant mode sets the width of {names[column]}, and was visited too rarely to know its share. "
+            'Use method="tempered", or fit each mode within bounds.'
+        )
+    return max(factor, unsettled), Run(theta, np.concatenate(drawn.diverging, 1), complaints=complaints, mixing=mixing)
 
 
 def _from_version_1(drawn: Attributes, ensemble: Attributes, walkers: Attributes | None = None) -> Drawn:
