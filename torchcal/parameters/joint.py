@@ -16,6 +16,7 @@ from torchcal.errors import InputError
 from torchcal.modes import default_dtype, unvalidated
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.families import Marginals, as_family, as_typed, is_frozen
+from torchcal.parameters.guarding import guarded
 from torchcal.parameters.supports import CIRCULAR, converted, edges, innermost, is_interval, plain_support
 from torchcal.rows import loop_advice, over_rows, overwrites_its_past, require_whole_gradient
 from torchcal.seeds import seeded
@@ -143,7 +144,7 @@ class TorchPrior(Joint):
 
     def log_density(self, values: Tensor) -> Tensor:
         if (key := (values.device, values.dtype)) not in self.moved:
-            self.moved[key] = as_like(self.distribution, values)
+            self.moved[key] = guarded(as_like(self.distribution, values))
         return self.moved[key].log_prob(values.reshape(-1, *self.shape)).reshape(len(values), -1).sum(-1)
 
     def unbounded_quantile(self, u: np.ndarray) -> np.ndarray:

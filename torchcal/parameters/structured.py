@@ -15,6 +15,7 @@ from torchcal.errors import InputError, brief
 from torchcal.modes import default_dtype, unvalidated
 from torchcal.parameters.bijection import Extent
 from torchcal.parameters.centring import Centring
+from torchcal.parameters.guarding import guarded
 from torchcal.parameters.joint import as_like
 from torchcal.parameters.placement import Placement
 from torchcal.parameters.shortcuts import compact, normal_total
@@ -133,7 +134,7 @@ class Structured(nn.Module):
         def log_prob(distribution: Distribution, value: Tensor) -> Tensor:
             value = value.reshape(self.shape)
             if (density := normal_total(distribution, value)) is None:
-                density = compact(distribution).log_prob(value).sum()
+                density = guarded(compact(distribution)).log_prob(value).sum()
             if not self.has_moving_edges:
                 return density
             lower, upper = edges(plain_support(distribution))

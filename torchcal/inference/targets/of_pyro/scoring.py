@@ -7,6 +7,7 @@ from torch.distributions import Distribution, constraints
 
 from torchcal.inference.targets.of_pyro.running import Site
 from torchcal.internals import mask_of
+from torchcal.parameters.guarding import checked_log_prob, guarded
 from torchcal.parameters.shortcuts import compact, normal_total
 from torchcal.parameters.supports import edges, has_edges
 
@@ -17,7 +18,7 @@ def log_prob(site: Site, masked: bool = True) -> Tensor:
     """With the site's scale and mask, and of its batch shape.
 
     Distributions cannot validate in a batch, and without that give finite nonsense. So it is made NaN here where an
-    argument is invalid, and −inf where an observation lies outside the support.
+    argument is invalid, and −inf where a value lies outside the support.
     """
     mask = site["mask"] if masked else None
     if mask is False:
@@ -63,11 +64,10 @@ def _log_prob(distribution: Distribution, value: Tensor, is_observed: bool, mask
         return torch.where(mask, result, 0.0) if isinstance(mask, Tensor) else result
 
     distribution = compact(distribution)
-    is_multinomial = type(distribution).log_prob is distributions.Multinomial.log_prob
-    result = _multinomial(distribution.logits, value) if is_multinomial else distribution.log_prob(value)  # type: ignore[attr-defined]
-    if is_observed and any(isinstance(edge, Tensor) for edge in edges(_support(distribution))):
-        lower, upper = edges(_support(distribution))
-        result = result.masked_fill((value < lower) | (value > upper), -torch.inf)
+    if type(distribution).log_prob is distributions.Multinomial.log_prob:
+        result = _multinomial(distribution.logits, value)  # type: ignore[attr-defined]
+    else:  # a latent value was placed on its support
+        result = checked_log_prob(distribution, value) if is_observed else guarded(distribution).log_prob(value)
     for name, constraint in _argument_constraints(distribution).items():
         argument = vars(distribution).get(name)
         if isinstance(argument, Tensor) and argument.is_floating_point() and has_edges(constraint):
@@ -81,13 +81,6 @@ def _multinomial(logits: Tensor, counts: Tensor) -> Tensor:
     counts = counts.to(logits)
     powers = torch.where(counts > 0, logits, 0.0) * counts
     return (counts.sum(-1) + 1).lgamma() + (powers - (counts + 1).lgamma()).sum(-1)
-
-
-def _support(distribution: Distribution) -> constraints.Constraint:
-    try:
-        return distribution.support or constraints.real
-    except NotImplementedError:
-        return constraints.real
 
 
 def _argument_constraints(distribution: Distribution) -> dict[str, constraints.Constraint]:
