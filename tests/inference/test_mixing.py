@@ -38,6 +38,8 @@ def test_the_suspects_include_a_slow_column_a_shifted_one_and_a_wide_one():
 def test_one_excursion_to_a_small_mode_leaves_a_width_unknown_and_a_heavy_tail_does_not():
     chains = autoregressions((64, 301), [0, 0, 0])
     chains[..., 0] /= chains[..., 1]
+    chains[..., 1] = np.exp(0.6 * chains[..., 1])
+    chains[9, 30:75, 1] += 15  # a chain that lingers in a skewed tail
     assert excursion_shortfall(chains, 4000)[0] <= 1
     chains[5, 30:75, 2] -= 12  # which widens it by 15%, and which ranks barely see
     assert rhat_and_ess(chains)[0].max() < 1.01

@@ -12,7 +12,7 @@ _WIDTH_VARIANCE = 2.5  # relative, times the effective sample size
 _DISTANT = 4.0  # standard deviations
 _FEWEST_VISITS = 4
 _SUSPECT_KURTOSIS = 5.0  # a mode that is distant, and moves a width by a twentieth, gives more
-_HEAVY_WIDTH = 1.5  # in interquartile ranges: twice a normal's
+_LONG_TAIL = 2.2  # interquartile ranges from the median to the 2% point. A normal has 1.5, and an exponential 2.9
 
 
 def _batch_moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,13 +43,14 @@ def width_shortfall(theta: np.ndarray, ess: float) -> np.ndarray:
 def excursion_shortfall(theta: np.ndarray, ess: float) -> tuple[float, int]:
     """`width_shortfall` for chains that walk to a small mode and back, with the column whose width that moves most.
 
-    They also linger in a heavy tail, which then looks like a mode. So only columns with a light bulk count.
+    They also linger in a long tail, which then looks like a mode. So only columns with short tails count.
     """
     theta = theta[:, : theta.shape[1] // 2 * 2]
     worst = (0.0, 0)
     for column in np.flatnonzero(kurtosis_of(theta) > _SUSPECT_KURTOSIS):
         own = theta[..., [column]]
-        if own.std() < _HEAVY_WIDTH * np.ptp(np.quantile(own, [0.25, 0.75])) and has_distant_mode(own)[0]:
+        lowest, low, median, high, highest = np.quantile(own, [0.02, 0.25, 0.5, 0.75, 0.98])
+        if max(median - lowest, highest - median) < _LONG_TAIL * (high - low) and has_distant_mode(own)[0]:
             worst = max(worst, (float(width_shortfall(own, ess)[0]), int(column)))
     return worst
 
