@@ -32,13 +32,14 @@ class Size(NamedTuple):
     ess: int
     global_ess: int
     energies: int  # for each target and nucleon
+    coefficients: int  # that are free, at most
     groups: int
     particles: int
     box: int
 
 
-FULL = Size(ess=40_000, global_ess=400, energies=24, groups=398, particles=10_000, box=128)
-SMALL = Size(ess=400, global_ess=50, energies=1, groups=10, particles=300, box=16)
+FULL = Size(ess=40_000, global_ess=400, energies=24, coefficients=50, groups=398, particles=10_000, box=128)
+SMALL = Size(ess=400, global_ess=50, energies=1, coefficients=2, groups=10, particles=300, box=16)
 
 
 class Outcome(NamedTuple):
@@ -68,7 +69,7 @@ def global_potential(size, folder):
         y = published(angles, meta=meta) * rng.lognormal(0, 0.05, len(angles))
         data.append(tc.Dataset(angles, y, 0.05 * y, label=f"{len(data) // 3:05}", meta=meta))
     params = tc.reactions.koning_delaroche.parameters()
-    params = [p for p in params if p.name not in ("d2_centre", "d2_width")]
+    params = [p for p in params if p.name not in ("d2_centre", "d2_width")][: size.coefficients]
     problem = tc.Problem([global_fit.constraint(data, params, global_fit.error_scales())])
     return partial(sampled, problem, size.global_ess, method="hmc")
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for editors and type checkers
     )
     from torchcal.execution import BlackBox, batched
     from torchcal.execution import Context as TermContext
+    from torchcal.fitting import CurveFit, fit
     from torchcal.inference import BatchedHMC, Posterior, find_map, sample, sample_together
     from torchcal.likelihoods import (
         Beta,
@@ -75,6 +76,7 @@ __all__ = [
     "Comparison",
     "Constraint",
     "ConvergenceWarning",
+    "CurveFit",
     "Dataset",
     "Derived",
     "Dose",
@@ -111,6 +113,7 @@ __all__ = [
     "diagnostics",
     "empirical_bayes",
     "find_map",
+    "fit",
     "from_measurement",
     "interpolate",
     "plot",
@@ -138,6 +141,7 @@ _NAMES_OF = {
     "emulator": "design simulate",
     "emulator.emulator": "Emulator",
     "errors": "AccuracyWarning ConvergenceWarning InputError RangeWarning SpeedWarning TorchcalWarning",
+    "fitting": "CurveFit fit",
     "inference": "BatchedHMC Posterior find_map sample sample_together",
     "likelihoods": (
         "Beta Binomial Censored Chi2 Gamma Gaussian Likelihood Mixture NegativeBinomial Ordered Pointwise "

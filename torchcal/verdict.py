@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from torchcal.display import preformatted
 from torchcal.errors import ConvergenceWarning
 
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -32,6 +33,11 @@ class Verdict:
     def __bool__(self) -> bool:
         return self.converged
 
+    def headed(self, subject: str) -> list[str]:
+        """The lines with which a result's summary opens."""
+        status = "Converged" if self.converged else "NOT CONVERGED"
+        return [f"{status}: {subject}", *self.messages, *(f"Note: {note}" for note in self.notes)]
+
     def __str__(self) -> str:
         finding = "converged" if self.converged else "NOT CONVERGED: " + " ".join(self.messages)
         return "; ".join([finding, *self.notes])
@@ -49,6 +55,9 @@ class Judged:
     def converged(self) -> bool:
         """Whether every check passed. If not, `verdict.messages` has the reasons."""
         return self.verdict.converged
+
+    def _repr_html_(self) -> str:
+        return preformatted(repr(self))
 
 
 def combined(parts: Iterable[tuple[str, Judged]]) -> Verdict:

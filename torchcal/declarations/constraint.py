@@ -147,6 +147,18 @@ def _modules(items: AnyModule | Iterable[AnyModule], kind: type[AnyModule], owne
     return cast(Sequence[AnyModule], nn.ModuleList(listed(items, kind, owner)))
 
 
+def as_constraints(items: Constraint | Comparison | Iterable[Constraint | Comparison]) -> list[Constraint]:
+    """Each bare comparison becomes a constraint of its own."""
+    given = list(items) if isinstance(items, Iterable) else [items]
+    bare = listed([item for item in given if isinstance(item, Comparison)], Comparison, "A Problem's comparisons")
+    wrapped = [Constraint(item) if isinstance(item, Comparison) else item for item in given]
+    constraints = listed(wrapped, Constraint, "A Problem's constraints")
+    for comparison in bare:
+        if sum(comparison in constraint.comparisons for constraint in constraints) > 1:
+            raise InputError(f"{comparison} is listed both alone and in a Constraint, which would count it twice.")
+    return constraints
+
+
 def listed(items: AnyModule | Iterable[AnyModule], kind: type[AnyModule], owner: str) -> list[AnyModule]:
     """One `kind` or several, as a list with no repeats."""
     result = list(items) if isinstance(items, Iterable) else [items]

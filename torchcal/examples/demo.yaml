@@ -2,6 +2,5 @@ problem: torchcal.examples.alpha_calcium:build
 arguments:
   target: 44
   cut_degrees: 90
-method: hmc
 ess: 2000
 seed: 0

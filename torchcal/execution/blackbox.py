@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple, NoReturn, Protocol, cast
@@ -87,6 +87,11 @@ class BlackBox:
             warnings.warn(f"{message} Return a new array, or use a pool of processes.", TorchcalWarning, stacklevel=2)
         return [call(point).values for point in points]
 
+    def _rows(self, fixed: Leaves, varying: Leaves, count: int) -> np.ndarray:
+        """(count, ...): a result for each row of the `varying` arguments."""
+        points = [fixed | {key: _plain(rows[i]) for key, rows in varying.items()} for i in range(count)]
+        return np.stack(np.broadcast_arrays(*self._results(points)))  # a lone NaN stands for a whole result
+
     def __call__(self, *arguments: object, **keywords: object) -> Tensor:
         named: Arguments = dict(enumerate(arguments))
         named.update(keywords.items())
@@ -101,16 +106,44 @@ class BlackBox:
         def rows(*tensors: Tensor) -> Tensor:
             leading = tensors[0].shape[: tensors[0].ndim - dimensions] if tensors else torch.Size()
             arrays = [as_numpy(t).reshape(leading.numel(), *t.shape[len(leading) :]) for t in tensors]
-            points = [
-                fixed | {key: _plain(array[i]) for key, array in zip(varying, arrays, strict=True)}
-                for i in range(leading.numel())
-            ]
-            results = self._results(points)
-            values = np.stack(np.broadcast_arrays(*results))  # a lone NaN stands for a whole result
+            values = self._rows(fixed, dict(zip(varying, arrays, strict=True)), leading.numel())
             result = as_tensor(values.reshape(leading + values.shape[1:]), tensors[0] if tensors else None)
             return _NoGradient.apply(result, *tensors)
 
         return batched(rows)(*(leaves[key] for key in varying))
+
+
+class Broadcasting(BlackBox):
+    """A NumPy function of x and some numbers. It gets a column of each number, for as long as that gives the same.
+
+    Most such functions broadcast, which is a hundred times faster than a call for each point. One that branches, or
+    that sums over its result, does not. So some rows of every batch are also computed alone.
+    """
+
+    def __init__(self, fn: Callable[..., ArrayLike], name: str) -> None:
+        super().__init__(fn)
+        self.__name__ = name
+        self.broadcasts = True
+
+    def _rows(self, fixed: Leaves, varying: Leaves, count: int) -> np.ndarray:
+        checked = [0, count // 2, count - 1]
+        with np.errstate(all="ignore"):  # a sampler strays far, and an overflow there is only a poor fit
+            if self.broadcasts and count > len(checked) and all(rows.ndim == 1 for rows in varying.values()):
+                alone = super()._rows(fixed, {key: rows[checked] for key, rows in varying.items()}, len(checked))
+                with suppress(Exception):
+                    together = _call(
+                        self.fn, os.getpid(), fixed | {key: rows[:, None] for key, rows in varying.items()}
+                    )
+                    if together.values.shape == (count, *alone.shape[1:]) and _is_same(together.values[checked], alone):
+                        return together.values
+                self.broadcasts = False
+            return super()._rows(fixed, varying, count)
+
+
+def _is_same(found: np.ndarray, expected: np.ndarray) -> bool:
+    """But for the rounding of vector instructions, which a difference of large terms can magnify."""
+    rounding = 1e-10 * np.nan_to_num(abs(expected), posinf=0).max(-1, keepdims=True)
+    return bool(np.isclose(found, expected, rtol=0, atol=rounding, equal_nan=True).all())
 
 
 def _varies(value: object) -> bool:

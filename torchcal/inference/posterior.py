@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 import torch
 
+from torchcal.display import Report, Reported, to_precision
 from torchcal.inference import convergence
 from torchcal.inference.convergence import diagnostic
 from torchcal.inference.mixing import rhat_and_ess
@@ -33,7 +34,7 @@ _ELEMENTS_OF_MANY = 10  # of each parameter, where there are more
 
 
 @dataclass(eq=False, repr=False)
-class Posterior(Draws, Judged, Savable):
+class Posterior(Reported, Draws, Judged, Savable):
     """Equally weighted draws. `posterior["name"]` has one parameter's.
 
     `arviz.from_netcdf` also opens the file that `save` writes.
@@ -127,6 +128,9 @@ class Posterior(Draws, Judged, Savable):
 
     def summary(self) -> str:
         """The verdict, and a table with each parameter to the precision that its width warrants."""
+        return repr(self)
+
+    def _report(self) -> Report:
         names = self.names
         listed = list(range(len(names)))
         if len(names) > _MOST_LISTED:
@@ -134,27 +138,16 @@ class Posterior(Draws, Judged, Savable):
         statistics = self.statistics if len(listed) == len(names) else _statistics(self.chains[..., listed])
         rows = [["", *statistics]]
         for i, *values, mcse, bulk, tail, rhat in zip(listed, *statistics.values(), strict=True):
-            with np.errstate(all="ignore"):
-                digits = [int(np.clip(np.nan_to_num(np.log10(abs(v) / values[1])) + 4, 3, 15)) for v in values]
-            shown = (f"{value:.{n}g}" for value, n in zip(values, digits, strict=True))
+            shown = (to_precision(value, sd=values[1]) for value in values)
             rows.append([names[i], *shown, f"{mcse:.2g}", f"{bulk:.0f}", f"{tail:.0f}", f"{rhat:.3f}"])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        table = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
-        if left_out := len(names) - len(listed):
-            table.append(f"and {left_out} more, which `statistics` has")
-        lines = [
-            f"{'Converged' if self.converged else 'NOT CONVERGED'}: {self.method}, seed {self.seed}, "
-            f"{len(self.chains)} chains of {self.chains.shape[1]} draws, "
-            f"{self.diverging.sum()} divergent, {self.evaluations} evaluations",
-            *self.messages,
-            *(f"Note: {note}" for note in self.notes),
-        ]
+        lines = self.verdict.headed(
+            f"{self.method}, seed {self.seed}, {len(self.chains)} chains of {self.chains.shape[1]} draws, "
+            f"{self.diverging.sum()} divergent, {self.evaluations} evaluations"
+        )
         if self.log_z is not None:
             lines.append(f"log Z = {self.log_z:.3f} +- {self.log_z_err:.3f}")
-        return "\n".join([*lines, "", *table])
-
-    def __repr__(self) -> str:
-        return self.summary()
+        left_out = len(names) - len(listed)
+        return Report(lines, rows, [f"and {left_out} more, which `statistics` has"] if left_out else [])
 
     def _groups(self) -> "dict[str, xr.Dataset]":
         import xarray as xr

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import Array, Numbers, as_numpy, as_tensor, hold, in_kind_of, refer
-from torchcal.declarations import Constraint
-from torchcal.declarations.constraint import listed
+from torchcal.declarations import Comparison, Constraint
+from torchcal.declarations.constraint import as_constraints
 from torchcal.errors import InputError
 from torchcal.execution import Setup, batched, failure, watching_for_black_boxes
 from torchcal.execution.calls import Varying
@@ -50,7 +50,8 @@ class Problem(Movable):
     order: a tensor gives a differentiable tensor, and NumPy gives NumPy or a float. An invalid row gives −inf.
 
     Args:
-        constraints: The `Constraint`s. Their parameters are the problem's.
+        constraints: The `Constraint`s, whose parameters are the problem's. A bare `Comparison` stands for a constraint
+            with its reported errors alone.
         priors: Joint priors, as a list of (parameters, distribution), for parameters that have none of their own.
         derived: `tc.Derived` quantities, which a posterior reports after the parameters.
     """
@@ -60,12 +61,12 @@ class Problem(Movable):
 
     def __init__(
         self,
-        constraints: Constraint | Iterable[Constraint],
+        constraints: Constraint | Comparison | Iterable[Constraint | Comparison],
         priors: JointPriors | None = None,
         derived: Derived | Iterable[Derived] = (),
     ) -> None:
         super().__init__()
-        refer(self, constraints=tuple(listed(constraints, Constraint, "A Problem's constraints")))
+        refer(self, constraints=tuple(as_constraints(constraints)))
         if not self.constraints:
             raise InputError("A Problem needs at least one Constraint.")
         if not all(isinstance(entry, tuple | list) and len(entry) == 2 for entry in priors or ()):

@@ -12,6 +12,7 @@ from torchcal.arrays import as_numpy, as_tensor, refer
 from torchcal.copies import kept
 from torchcal.declarations import Comparison, Constraint
 from torchcal.diagnostics import require_density
+from torchcal.display import Report, Reported
 from torchcal.errors import InputError
 from torchcal.inference import sample_together
 from torchcal.io import SavedFields
@@ -27,8 +28,8 @@ from torchcal.verdict import Judged, Verdict, combined
 _LEVEL = 1e-3  # the chance that a correct sampler fails
 
 
-@dataclass(frozen=True)
-class Calibration(Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class Calibration(Reported, Judged, SavedFields):
     """The rank of the truth among `draws` posterior draws, which is uniform on 0 to `draws` for a correct sampler.
 
     Args:
@@ -69,6 +70,10 @@ class Calibration(Judged, SavedFields):
     def passed(self) -> bool:
         """Whether all the ranks look uniform, at a family-wise level of 0.001."""
         return bool(self.p_values.min() > _LEVEL / len(self.quantities))
+
+    def _report(self) -> Report:
+        table = [[name, f"{p:.2g}"] for name, p in zip(self.quantities, self.p_values, strict=True)]
+        return Report(self.verdict.headed(f"{len(self.ranks)} simulations"), [["", "p of uniform ranks"], *table])
 
 
 def simulation_based_calibration(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from torchcal.display import Report, Reported, to_precision
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
 from torchcal.io import SavedFields
@@ -16,8 +17,8 @@ from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 
 
-@dataclass(frozen=True)
-class CutPosterior(Draws, Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class CutPosterior(Reported, Draws, Judged, SavedFields):
     """What `cut_posterior` returns.
 
     Args:
@@ -54,6 +55,12 @@ class CutPosterior(Draws, Judged, SavedFields):
         shape = self.shapes[name]
         columns = np.isin(self.names, element_names(name, shape))
         return self.samples[:, columns].reshape(-1, *shape)
+
+    def _report(self) -> Report:
+        rows = zip(self.names, self.samples.mean(0), self.samples.std(0), strict=True)
+        table = [[name, to_precision(mean, sd), f"{sd:.3g}"] for name, mean, sd in rows]
+        lines = self.verdict.headed(f"a cut posterior, from {len(self.second_stages)} imputations")
+        return Report(lines, [["", "mean", "sd"], *table])
 
 
 def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, seed: Seed = None) -> CutPosterior:

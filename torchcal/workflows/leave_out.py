@@ -9,6 +9,7 @@ from scipy.special import softmax
 from torchcal.arrays import as_numpy
 from torchcal.declarations import Comparison
 from torchcal.diagnostics import coverage_curve, heldout_log_predictive, log_posterior_predictive, require_density
+from torchcal.display import Report, Reported
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample_together
 from torchcal.io import SavedFields
@@ -19,8 +20,8 @@ from torchcal.verdict import Judged, Verdict, combined
 from torchcal.workflows.evidence import require_same_data
 
 
-@dataclass(frozen=True)
-class LeftOut(Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class LeftOut(Reported, Judged, SavedFields):
     """One comparison, predicted from all the others.
 
     Args:
@@ -54,6 +55,10 @@ class LeftOut(Judged, SavedFields):
     def tolerance(self, percent: float = 90) -> np.ndarray:
         """At each point, the distance from the mean prediction within which that `percent` of the draws lie."""
         return np.percentile(np.abs(self.draws - self.draws.mean(0)), percent, axis=0)
+
+    def _report(self) -> Report:
+        score = f"log score {self.log_score:.2f} +- {self.log_score_error:.2f}"
+        return Report(self.verdict.headed(f"{self.comparison.data} left out, {score}"))
 
 
 def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2000) -> list[LeftOut]:
@@ -92,8 +97,8 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
     return results
 
 
-@dataclass(frozen=True)
-class Stacking(Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class Stacking(Reported, Judged, SavedFields):
     """By name, the models' `weights`, which add up to 1, and the `left_out` predictions that chose them."""
 
     KIND = "Stacking"
@@ -112,6 +117,12 @@ class Stacking(Judged, SavedFields):
     def scores(self) -> np.ndarray:
         """(models, experiments)"""
         return np.array([[case.log_score for case in cases] for cases in self.left_out.values()])
+
+    def _report(self) -> Report:
+        rows = zip(self.weights.items(), self.scores.sum(1), strict=True)
+        table = [[str(name), f"{weight:.3f}", f"{score:.2f}"] for (name, weight), score in rows]
+        lines = self.verdict.headed(f"stacking, on {self.scores.shape[1]} experiments that were left out")
+        return Report(lines, [["", "weight", "log score"], *table])
 
 
 def stacking(problems: Mapping[str, Problem], seed: Seed = None, ess: float = 2000) -> Stacking:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchcal.arrays import as_numpy
+from torchcal.display import Report, Reported
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample, sample_together
 from torchcal.io import SavedFields
@@ -14,8 +15,8 @@ from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 
 
-@dataclass(frozen=True)
-class SafeBayes(Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class SafeBayes(Reported, Judged, SavedFields):
     """What `safe_bayes` returns.
 
     Args:
@@ -31,6 +32,10 @@ class SafeBayes(Judged, SavedFields):
     losses: dict[float, float]
     posterior: Posterior
     verdict: Verdict
+
+    def _report(self) -> Report:
+        table = [[f"{eta:g}", f"{loss:.2f}"] for eta, loss in self.losses.items()]
+        return Report(self.verdict.headed(f"SafeBayes chose eta = {self.eta:g}"), [["eta", "loss"], *table])
 
 
 def safe_bayes(

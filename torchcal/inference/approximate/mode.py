@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.devices import precise
+from torchcal.display import Report, Reported, to_precision
 from torchcal.errors import InputError
 from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
 from torchcal.inference.targets.target import Init, Target
@@ -23,8 +24,8 @@ from torchcal.verdict import Judged, Verdict, warn_unless_converged
 _DISTANCE = 1e-3  # from the mode, in standard deviations, that counts as converged
 
 
-@dataclass(frozen=True)
-class Mode(BestFit, Judged, SavedFields):
+@dataclass(frozen=True, repr=False)
+class Mode(Reported, BestFit, Judged, SavedFields):
     """`covariance` is the inverse Hessian of the negative log posterior in θ; NaN if that is not positive definite."""
 
     KIND = "Mode"
@@ -39,6 +40,12 @@ class Mode(BestFit, Judged, SavedFields):
     def verdict(self) -> Verdict:
         """It has converged if it is a peak, found to a thousandth of a standard deviation."""
         return Verdict(self.messages)
+
+    def _report(self) -> Report:
+        rows = zip(self.names, self.theta, np.sqrt(self.covariance.diagonal()), strict=True)
+        table = [[name, to_precision(value, sd), f"{sd:.3g}"] for name, value, sd in rows]
+        lines = self.verdict.headed(f"the mode, with a log posterior of {self.log_posterior:.3f}")
+        return Report(lines, [["", "value", "sd"], *table])
 
 
 @torch.no_grad()
