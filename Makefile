@@ -8,7 +8,7 @@ WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 FROM ?= wheel
 
-.PHONY: install demo tutorials lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
+.PHONY: install demo docs pictures lint test test-lowest test-slow test-devices test-sanitizers install-check ci gpu-check
 .PHONY: calibration compile-cuda
 
 install: $(INSTALLED)
@@ -22,8 +22,16 @@ $(INSTALLED): pyproject.toml constraints.txt $(shell find cuda_ext -type f)
 demo: $(INSTALLED)
 	$(BIN)/torchcal demo
 
-tutorials: $(INSTALLED)
-	cd docs/tutorials && ../../$(BIN)/python run.py *.md
+# The pages keep the tree's layout, so that one relative link serves both the site and the plain Markdown.
+docs: $(INSTALLED)
+	rm -rf build/pages && mkdir -p build/pages
+	tar -c --exclude=__pycache__ README.md CHANGELOG.md configs docs recipes torchcal/examples/README.md | tar -xC build/pages
+	mv build/pages/docs/site.yml build/mkdocs.yml
+	cd build && ../$(BIN)/zensical build --strict --clean
+	@echo "Open build/site/index.html"
+
+pictures: $(INSTALLED)
+	$(BIN)/python scripts/run_pages.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -77,7 +85,7 @@ build/cuda/%.o: cuda_ext/%/cuda.cu $(shell find cuda_ext -name '*.h') | $(NVCC)
 
 compile-cuda: $(KERNELS)
 
-ci: lint test test-devices test-sanitizers compile-cuda install-check
+ci: lint docs test test-devices test-sanitizers compile-cuda install-check
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python scripts/gpu_check.py $(ARGS)

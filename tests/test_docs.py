@@ -4,23 +4,21 @@ import ctypes
 import inspect
 import os
 import re
-import runpy
 import subprocess
+from dataclasses import is_dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
+import public as api
 import pytest
 import torch
 from markdown_it import MarkdownIt
 
+from scripts.run_pages import PAGES, run
 from torchcal.cli import _parser
 from torchcal.ops import backend
 
 ROOT = Path(__file__).parents[1]
-run = runpy.run_path(str(ROOT / "docs/tutorials/run.py"))["run"]
-api = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/api.py")))
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 WITH_CODE = [
     pytest.param(page, marks=[pytest.mark.slow] * (page.parent.name == "tutorials"))
     for page in PAGES
@@ -66,8 +64,11 @@ def test_names_and_keywords_in_the_text_exist(page):
             inspect.signature(thing).bind_partial(**dict.fromkeys(keywords))
 
 
-def test_the_readme_lists_every_page():
-    assert set(ROOT.glob("docs/**/*.md")) - {file for file, _ in links(ROOT / "README.md")} == set()
+def test_every_page_can_be_found_from_the_readme_and_from_the_sites_menu():
+    linked = {file for index in ("README.md", "docs/api.md") for file, _ in links(ROOT / index)}
+    menu = (ROOT / "docs/site.yml").read_text()
+    pages = ROOT.glob("docs/**/*.md")
+    assert [page for page in pages if page not in linked or str(page.relative_to(ROOT)) not in menu] == []
 
 
 def test_every_command_and_option_is_in_the_manual():
@@ -94,13 +95,10 @@ def test_every_public_argument_is_documented():
     missing = []
     for name, thing in public_things().items():
         if callable(thing) and not (inspect.isclass(thing) and issubclass(thing, BaseException)):
-            named = re.findall(r"[`*](\w+)", api.markdown(api.docstring(thing)))
+            text = "\n".join(map(api.docstring, thing.__mro__ if is_dataclass(thing) else [thing]))
+            named = re.findall(r"[`*](\w+)", text) + ", ".join(re.findall(r"^ +([\w, ]+): ", text, re.M)).split(", ")
             missing += [f"{name}({p})" for p in inspect.signature(thing).parameters if p not in ["self", *named]]
     assert missing == []
-
-
-def test_the_reference_is_current():
-    assert api.PAGE.read_text().splitlines() == api.page().splitlines(), "Run python docs/api.py"
 
 
 def test_the_example_of_a_native_operator_works_on_the_cpu_and_on_host_threads(tmp_path, monkeypatch):

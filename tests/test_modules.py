@@ -3,13 +3,12 @@
 import copy
 import inspect
 import io
-import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import numpy as np
+import public
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -216,12 +215,11 @@ def nudge(module, size=0.003):
 
 
 def test_every_public_module_has_a_case():
-    api = runpy.run_path(str(Path(__file__).parents[1] / "docs/api.py"))
-    public = {thing for path in api["MODULES"] for thing in api["exported"](path).values() if inspect.isclass(thing)}
+    classes = {thing for path in public.MODULES for thing in public.exported(path).values() if inspect.isclass(thing)}
     covered = [type(made(name, 0)) for name in CASES]
-    missing = {cls.__name__ for cls in public if issubclass(cls, nn.Module) and cls not in covered}
+    missing = {cls.__name__ for cls in classes if issubclass(cls, nn.Module) and cls not in covered}
     assert missing - {"Term"} == set(ELSEWHERE)  # a helper's term is a subclass
-    assert all(issubclass(cls, Fitted) for cls in public if hasattr(cls, "fit"))
+    assert all(issubclass(cls, Fitted) for cls in classes if hasattr(cls, "fit"))
 
 
 @every_module

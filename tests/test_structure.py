@@ -2,15 +2,15 @@
 
 import ast
 import inspect
-import runpy
 from pathlib import Path
+
+import public
 
 import torchcal as tc
 from torchcal.verdict import Judged
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in ROOT.glob("torchcal/**/*.py")}
-API = runpy.run_path(str(ROOT / "docs/api.py"))
 PUBLIC_OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
 
 
@@ -50,13 +50,13 @@ def test_a_tuple_assignment_swaps_or_unpacks():
 
 
 def test_every_result_that_can_fail_has_the_one_verdict():
-    classes = {thing for path in API["MODULES"] for thing in API["exported"](path).values() if inspect.isclass(thing)}
+    classes = {thing for path in public.MODULES for thing in public.exported(path).values() if inspect.isclass(thing)}
     results = {cls for cls in classes if "converged" in {*dir(cls), *inspect.get_annotations(cls)}}
     assert len(results) > 12
     assert [cls for cls in results if not issubclass(cls, Judged | tc.Verdict)] == []
 
 
 def test_a_star_import_gives_every_public_name():
-    for path in API["MODULES"]:
-        exec(f"from {API['module'](path).__name__} import *", imported := {})
-        assert set(API["exported"](path)) - set(imported) <= {"cryoem"}, path  # which needs an extra
+    for path in public.MODULES:
+        exec(f"from {public.module(path).__name__} import *", imported := {})
+        assert set(public.exported(path)) - set(imported) <= {"cryoem"}, path  # which needs an extra

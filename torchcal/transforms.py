@@ -184,8 +184,13 @@ def _times_exp(y: Tensor, log_factor: Tensor) -> Tensor:
 
 
 identity = Transform(_unchanged, inverse=_unchanged, derivative=torch.ones_like, name="identity")
+"""y itself, which is the space of a comparison that names none."""
+
 log = Transform(_log, inverse=_exp, derivative=torch.reciprocal, name="log")
+"""The natural logarithm, as in `space=tc.transforms.log`."""
+
 exp = Transform(_exp, inverse=_log, derivative=_exp, name="exp")
+"""The exponential, as in `model | tc.transforms.exp`."""
 
 
 def scale(parameter: Parameter, log: bool | None = None) -> Transform:

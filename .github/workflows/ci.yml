@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint compile-cuda install-check, test, test-devices test-sanitizers]
+        targets: [lint docs compile-cuda install-check, test, test-devices test-sanitizers]
     steps:
       - uses: actions/checkout@v4
         with:

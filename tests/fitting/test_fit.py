@@ -213,3 +213,9 @@ def test_a_problem_takes_bare_comparisons():
     for twice in ([first, first], [first, tc.Constraint([first, second])]):
         with pytest.raises(tc.InputError, match="twice"):
             tc.Problem(twice)
+
+
+@pytest.mark.parametrize(("fn", "is_slow"), [(lambda x, a: np.exp(a * x), False), (lambda x, a: math.exp(a) * x, True)])
+def test_the_wait_is_foretold_only_for_a_function_that_is_called_point_by_point(fn, is_slow, capsys):
+    tc.fit(fn, X, fn(X, 0.5), 0.3, {"a": (0, 1)}, seed=0, ess=100)
+    assert ("Expect about" in capsys.readouterr().err) == is_slow

@@ -18,6 +18,7 @@ from torchcal.predictive.draws import draws_of
 from torchcal.problem import Problem
 
 LEVELS = np.linspace(0.02, 0.98, 49)
+"""The probabilities of the central intervals in a coverage curve."""
 
 
 def require_density(problem: Problem, purpose: str) -> None:

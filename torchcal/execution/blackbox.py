@@ -59,6 +59,8 @@ class BlackBox:
     NaN marks a point where it fails. A problem that holds one has no gradient.
     """
 
+    takes_columns = False
+
     def __init__(self, fn: Callable[..., ArrayLike] | HasDensity, pool: Pool | None = None) -> None:
         update_wrapper(self, cast(Callable[..., ArrayLike], fn), updated=())
         self.fn: Callable[..., ArrayLike] = fn.logpdf if isinstance(fn, HasDensity) else fn
@@ -123,12 +125,12 @@ class Broadcasting(BlackBox):
     def __init__(self, fn: Callable[..., ArrayLike], name: str) -> None:
         super().__init__(fn)
         self.__name__ = name
-        self.broadcasts = True
+        self.takes_columns = True
 
     def _rows(self, fixed: Leaves, varying: Leaves, count: int) -> np.ndarray:
         checked = [0, count // 2, count - 1]
         with np.errstate(all="ignore"):  # a sampler strays far, and an overflow there is only a poor fit
-            if self.broadcasts and count > len(checked) and all(rows.ndim == 1 for rows in varying.values()):
+            if self.takes_columns and count > len(checked) and all(rows.ndim == 1 for rows in varying.values()):
                 alone = super()._rows(fixed, {key: rows[checked] for key, rows in varying.items()}, len(checked))
                 with suppress(Exception):
                     together = _call(
@@ -136,7 +138,7 @@ class Broadcasting(BlackBox):
                     )
                     if together.values.shape == (count, *alone.shape[1:]) and _is_same(together.values[checked], alone):
                         return together.values
-                self.broadcasts = False
+                self.takes_columns = False
             return super()._rows(fixed, varying, count)
 
 

@@ -31,7 +31,7 @@ def draw(problem: Problem, posterior: Posterior, figure: Figure | None) -> Figur
     sd = np.sqrt(as_numpy(problem.covariance(np.median(samples, axis=0))).diagonal())
     figure = figure or Figure(figsize=(7, 4.5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    plot.band(grid, curves, top, label="of the curve")
+    plot.band(grid, curves, top, label="interval")
     top.errorbar(data.x, data.y, sd, fmt="o", markersize=3, elinewidth=0.8, color="black", label="data")
     top.legend(frameon=False)
     top.set_ylabel(data.meta.get("y_label", "y"), parse_math=False)

@@ -24,7 +24,7 @@ Function: TypeAlias = Callable[..., ArrayLike]
 PriorEntry: TypeAlias = PriorLike | tuple[float, float] | float | Parameter
 
 _Kind = inspect.Parameter
-_TRIED = (0.3, 0.6)  # places within the bulk of each prior
+_TRIED = (0.2, 0.35, 0.5, 0.65, 0.8)  # places within the bulk of each prior
 
 
 class Arguments(NamedTuple):
@@ -123,8 +123,11 @@ def model(fn: Function, given: Arguments, arrangement: Arrangement, x: np.ndarra
             ) from in_numpy
     if isinstance(in_numpy, Exception):
         return Model(curve, params)
-    is_torch = not isinstance(in_torch, Exception) and (prefers_torch or _agree(in_torch, in_numpy))
-    return Model(curve if is_torch else Broadcasting(curve.forward, curve.__name__), params)
+    if not isinstance(in_torch, Exception) and (prefers_torch or _agree(in_torch, in_numpy)):
+        return Model(curve, params)
+    black_box = Model(Broadcasting(curve.forward, curve.__name__), params)
+    black_box(x, *rows)  # which shows whether it takes columns, and so whether the wait will be long
+    return black_box
 
 
 def _within(p: Parameter, place: float) -> np.ndarray:
