@@ -34,7 +34,7 @@ class Verdict:
         return self.converged
 
     def headed(self, subject: str) -> list[str]:
-        """The lines with which a result's summary opens."""
+        """The lines with which the summary of a result opens, where `subject` says what that is."""
         status = "Converged" if self.converged else "NOT CONVERGED"
         return [f"{status}: {subject}", *self.messages, *(f"Note: {note}" for note in self.notes)]
 
