@@ -191,7 +191,7 @@ def _draw(top: Axes, bottom: Axes, panel: _Panel) -> None:
             bottom.plot(x[points], residual[points], "o", markersize=2.5, color=colour)
     if len(shown) < len(data):
         remark(top, f"{len(shown):,} of {len(data):,} points")
-    top.set_title(data.label, parse_math=False)
+    top.set_title(data.meta.get("title", data.label), parse_math=False)
     top.set_ylabel(data.meta.get("y_label", y_label), parse_math=False)
     bottom.set_xlabel(data.meta.get("x_label", axes.x_label) if has_axis else "point", parse_math=False)
     bottom.set_ylabel("residual (σ)")
