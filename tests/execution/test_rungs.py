@@ -8,6 +8,7 @@ import torch
 from simple import Y_ERR, X, Y, comparison, normal, problem
 
 import torchcal as tc
+from torchcal.execution.recording import Record
 from torchcal.inference.judging import _rescored
 from torchcal.inference.targets.rungs import Batch, Rung, Wanted
 from torchcal.inference.targets.target import Target
@@ -119,6 +120,21 @@ def test_a_function_that_reads_a_value_is_never_recorded(is_far):
     line = tc.batched(lambda x, m: (0 if is_far(m) else m[:, None]) * x)
     ladder = climbed(problem(comparison(model=tc.Model(line, [normal("m")]))), Rung.RECORDED).ladder
     assert not ladder.recorded() and ladder.obstacle
+
+
+def test_a_record_writes_only_over_what_nothing_else_reads():
+    constant = torch.linspace(0, 1, 2**15, dtype=torch.float64)
+
+    def fn(x):
+        shared = x * constant
+        chain = (2 / (constant - shared.exp() * 3).view(2, -1)).neg().view(-1)
+        return chain + shared, (shared + 1).view(-1) * x, (x > 0.5) * constant
+
+    record = Record(fn, [constant.flip(0)])
+    assert record.replay.__self__.code.count("out =") >= 3
+    for x in (constant.sqrt(), constant.square()):
+        given = x.clone()
+        assert all(map(torch.equal, record(given), fn(x))) and torch.equal(given, x)
 
 
 def test_the_verdict_scores_the_draws_again_without_the_record():

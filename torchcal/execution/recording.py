@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from torchcal.execution.in_place import reusing_memory
 from torchcal.internals import is_operator, times_written
 from torchcal.modes import exclusive
 
@@ -71,7 +72,7 @@ class Record:
             self.operations, self.numbers = _simplify(self.graph, [tensor.detach() for tensor in inputs])
         self.device = inputs[0].device
         _bring_indices_along(self.graph, self.device)
-        self.replay: Function = self.graph.forward
+        self.replay: Function = reusing_memory(self.graph).forward
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         with torch.inference_mode():
