@@ -228,12 +228,21 @@ def _launch_natively(run, name, job, device):
     _run_natively(run, name, job)
 
 
+def _deep_copy(usual, tensor, memo):
+    """torch would ask this device for a new storage, and it has no allocator."""
+    if tensor.device.type != NAME:
+        return usual(tensor, memo)
+    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+
 def register():
     module = backend_registration._DummyBackendModule()
     vars(module).update(_MEMORY_QUERIES, **{name: getattr(queue, name) for name in queue.AS_IN_CUDA})
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     _register_operators()
     torch.Generator = _Generator
+    usual = Tensor.__deepcopy__
+    Tensor.__deepcopy__ = lambda tensor, memo: _deep_copy(usual, tensor, memo)
     backend.has_kernels = lambda device_type: device_type == "cpu" or hardware.has_float64  # as only CUDA has them
     backend.run = partial(_launch_natively, backend.run)
     machine.needs_scratch = lambda device: device.type != "cpu"

@@ -187,3 +187,19 @@ def test_a_device_without_float64_gets_the_fit_from_the_cpu(name, device, preten
     found = ON_FLOAT32[name]({key: torch.tensor(values, device=device) for key, values in columns.items()})
     assert (found.device, found.dtype) == (device, torch.float32)
     np.testing.assert_allclose(as_numpy(found), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("make", [tc.Emulator, tc.preimage.LocalLinear])
+def test_an_emulator_that_was_fitted_there_serves_a_problem_anywhere(make, device):
+    params, design, outputs = every_problem.runs(20)
+    data = tc.Dataset(np.arange(outputs.shape[1]), outputs[0], 0.1)
+
+    def problem(place):
+        emulator = make().fit(*(torch.tensor(values, device=place) for values in (design, outputs)))
+        return tc.Problem(tc.Constraint(tc.Comparison(data, emulator.model(params)), [emulator.term(params)]))
+
+    rows = (design[:3] + design[3:6]) / 2
+    expected = problem("cpu").log_posterior(rows)
+    moved = problem(device)
+    np.testing.assert_allclose(moved.log_posterior(rows), expected, rtol=1e-3)
+    np.testing.assert_allclose(moved.to(device).log_posterior(rows), expected, rtol=1e-3)
