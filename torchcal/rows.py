@@ -36,6 +36,17 @@ def over_rows(fn: Callable[..., Tensor], arguments: Sequence[Tensor], shape: Seq
     return torch.cat([over_rows(fn, half, shape, looped) for half in halves])
 
 
+def mapped_or_looped(fn: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Tensor:
+    """For a single call, of a function that nobody has probed."""
+    try:
+        return vmap(fn)(*arguments)
+    except RuntimeError as error:
+        if "control flow" not in str(error):  # a loop would let other faults pass, with part of the gradient missing
+            raise
+    with allowing_writes():
+        return torch.stack([fn(*row) for row in zip(*arguments, strict=True)])
+
+
 def allowing_writes() -> AbstractContextManager[object]:
     """Autograd keeps copies of what it needs, so that `state[i] = a * state[i - 1]` can be differentiated."""
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)

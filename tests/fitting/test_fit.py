@@ -1,16 +1,17 @@
 """`tc.fit`, as someone who knows `curve_fit` would call it."""
 
 import math
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import optimize, stats
+from scipy import integrate, optimize, stats
 
 import torchcal as tc
 from torchcal.execution.blackbox import Broadcasting
-from torchcal.fitting.misfit import misfits
+from torchcal.fitting.misfit import Residuals
 
 X = np.linspace(0, 4, 20)
 NOISE = np.random.default_rng(0).normal(size=20)
@@ -110,7 +111,7 @@ def branching(x, a, b):
 SAME_LINE = {
     "defaults and keywords": (with_defaults, X, WIDE | {"shift": 0.0}),
     "*args": (lambda x, *p: p[0] + p[1] * x, X, WIDE),
-    "columns": (lambda x, a, b: a + b * x["t"], pd.DataFrame({"t": X, "other": -X}), WIDE),
+    "columns": (lambda x, a, b: a + b * x["t"], pd.DataFrame({"t": X, "sample": "a"}), WIDE),
     "math": (lambda x, a, b: math.fsum([a]) + b * x, list(X), WIDE),
     "if": (branching, X, WIDE),
     "torch": (lambda x, a, b: torch.add(a, b * x), X, WIDE),
@@ -169,18 +170,20 @@ def test_a_prior_that_cuts_the_answer_off_is_named():
 
 @pytest.mark.parametrize("count", [8, 40, 1000])
 def test_sound_residuals_seldom_raise_an_alarm(count):
-    """Three checks at 1e-4 raise more than two in 300 with a chance of 1e-4."""
+    """Four checks at 1e-4 raise more than two in 300 with a chance of 3e-4."""
     rng = np.random.default_rng(count)
     x = rng.random(count)
-    found = [misfits(rng.normal(size=count), x, x * (1 - x), 0, "noise", i % 2 == 0) for i in range(300)]
+    found = [Residuals(rng.normal(size=count), x, x * (1 - x), 0, i % 2 == 0).misfits("") for i in range(300)]
     assert sum(map(bool, found)) <= 2
 
 
 def test_noise_that_grows_is_reported():
-    x = np.linspace(1, 10, 200)
-    residuals = np.random.default_rng(0).normal(0, x)
-    (message,) = misfits(residuals / residuals.std(), x, x, 2, "noise", has_noise=True)
-    assert "not the same at all points" in message
+    """As for counts that fall from 100 to 2, which four fits in five should show."""
+    t = np.arange(60.0)
+    mean = 100 * np.exp(-t / 10) + 2
+    samples = np.random.default_rng(0).poisson(mean, (20, 60)) - mean
+    found = [Residuals(r / r.std(), t, mean, 3, has_noise=True).misfits("noise") for r in samples]
+    assert sum("not the same at all points" in str(messages) for messages in found) >= 12
 
 
 @pytest.mark.parametrize(
@@ -196,7 +199,11 @@ def test_noise_that_grows_is_reported():
         ((line, X, np.ma.array(np.where(X > 3.9, np.nan, Y), mask=X < 1), 0.3, WIDE), "index 19"),
         ((line, X[:2], Y[:2], None, WIDE), "Give y_err"),
         ((lambda x, a, b: a + b * x + c, X, Y, 0.3, WIDE), "NameError"),  # noqa: F821
+        ((line, X, 1 + 2 * X, None, WIDE), "fits the data exactly"),
         ((X, Y, line), "real numbers"),
+        ((line, X, Y, X, WIDE), "y_err is not positive"),
+        ((lambda x, a, b: a + b * x + 1j * x, X, Y, 0.3, WIDE), "complex"),
+        ((lambda x, a, b: a + b * x.cumsum(), np.ma.masked_less(X, 1), Y, 0.3, WIDE), "Mask y alone"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
@@ -215,7 +222,74 @@ def test_a_problem_takes_bare_comparisons():
             tc.Problem(twice)
 
 
-@pytest.mark.parametrize(("fn", "is_slow"), [(lambda x, a: np.exp(a * x), False), (lambda x, a: math.exp(a) * x, True)])
-def test_the_wait_is_foretold_only_for_a_function_that_is_called_point_by_point(fn, is_slow, capsys):
-    tc.fit(fn, X, fn(X, 0.5), 0.3, {"a": (0, 1)}, seed=0, ess=100)
+@pytest.mark.parametrize(("seconds", "is_slow"), [(0, False), (0.002, True)])
+def test_the_wait_is_foretold_only_for_a_slow_function(seconds, is_slow, capsys):
+    def growth(x, a):
+        time.sleep(seconds)
+        return math.exp(a) * x if seconds else np.exp(a) * x
+
+    with pytest.warns(tc.ConvergenceWarning):
+        tc.fit(growth, X, Y, 0.3, {"a": (0, 1)}, seed=0, max_evaluations=300)
     assert ("Expect about" in capsys.readouterr().err) == is_slow
+
+
+def from_the_first(t, height, rate):
+    return height * np.exp(-rate * (t - t[0]))
+
+
+def solved(t, height, rate):
+    return integrate.odeint(lambda y, t: -rate * y, height, t)[:, 0]
+
+
+def in_torch(t, height, rate):
+    return height * torch.exp(-rate * (t - t[0]))
+
+
+@pytest.mark.parametrize("fn", [from_the_first, in_torch, pytest.param(solved, marks=pytest.mark.slow)])
+def test_a_function_that_starts_at_its_first_x_keeps_that_start(fn):
+    y = np.ma.array(10 * np.exp(-0.3 * X) + 0.02 * NOISE, mask=X < 0.3)
+    fit = quickly(fn, X, y, 0.02, {"height": (5, 15), "rate": (0.01, 1)})
+    assert abs(fit["height"].mean() - 10) < 4 * fit["height"].std() < 0.1
+    np.testing.assert_allclose(fit.predict([6.0, 2.5]), 10 * np.exp(-0.3 * np.array([6, 2.5])), rtol=0.02)
+    with pytest.raises(tc.InputError, match="would change the fitted curve"):
+        fit.predict([-1.0])
+
+
+def test_a_function_that_sums_over_x_is_predicted_at_the_data_alone():
+    fit = quickly(lambda x, a: a * x / x.sum(), X, 80 * X / X.sum() + 0.1 * NOISE, 0.1, {"a": (0, 100)})
+    assert fit.predict(X[15]) == pytest.approx(fit["a"].mean() * X[15] / X.sum(), rel=1e-3)
+    with pytest.raises(tc.InputError, match="would change the fitted curve"):
+        fit.predict([0.5])
+    assert fit.plot().axes[0].lines[0].get_xdata().size == len(X)
+
+
+@pytest.mark.parametrize("y_err", [0.3, None])
+def test_a_wild_point_is_named(y_err):
+    with pytest.warns(tc.ConvergenceWarning, match="1 point.s. lie far from the rest, at x = 4."):
+        quickly(line, X, Y + 10 * (X == 4), y_err, WIDE)
+
+
+def test_separate_solutions_and_error_bars_that_are_too_large_are_noted(inferred):
+    fit = quickly(lambda x, a, b: a + b**2 * x, X, Y, 1.5, {"a": (-5, 5), "b": (-5, 5)})
+    assert fit.converged and not inferred.notes
+    assert "means and sds of b say little" in fit.summary() and "scatter less than y_err says" in fit.summary()
+
+
+def test_the_summary_keeps_its_digits_far_from_zero():
+    draws = 4.29e14 + np.random.default_rng(0).normal(size=(4, 1000, 2))
+    found = tc.Posterior(draws, {"f": (2,)}, np.zeros((4, 1000), bool), "hmc", 0, 0, []).statistics
+    np.testing.assert_allclose(found["mean"] - 4.29e14, (draws - 4.29e14).mean((0, 1)), atol=0.07)
+    np.testing.assert_allclose(found["sd"], 1, rtol=0.05)
+
+
+def test_the_noise_of_very_precise_data_is_found():
+    y = 1 + 2 * X + 1e-7 * NOISE
+    fit = quickly(line, X, y, priors=WIDE)
+    residuals = y - np.polyval(np.polyfit(X, y, 1), X)
+    exact = stats.t(len(X) - 2, np.polyfit(X, y, 1)[0], np.linalg.norm(residuals) / np.sqrt(18 * 20 * X.var()))
+    assert fit.converged and stats.kstest(fit["b"], exact.cdf).statistic < 1.95 / ESS**0.5
+
+
+def test_a_model_with_an_if_can_be_called_on_its_own():
+    model = tc.Model(lambda x, a: a * x if a > 0 else 0 * x, [tc.Parameter("a", stats.norm())])
+    np.testing.assert_array_equal(model([1.0, 2.0], np.array([3.0, -1.0])), [[3, 6], [0, 0]])

@@ -1,6 +1,7 @@
 """NumPy functions and external programs as callables of a problem."""
 
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ Arguments = dict[int | str, UserData]  # by position or by keyword
 # The same, flattened: an argument's key is (name,), and an entry's of a context or a dict is (name, type, entry).
 Leaves = dict[tuple[Any, ...], UserData]
 
+_SLOW_CALL = 1e-3  # seconds
 _ENTRIES = ("x", "y", "y_err", "ym", "slope", "y_scale", "ym_scale")
 _called: ContextVar[list["BlackBox"] | None] = ContextVar("called", default=None)
 
@@ -59,7 +61,7 @@ class BlackBox:
     NaN marks a point where it fails. A problem that holds one has no gradient.
     """
 
-    takes_columns = False
+    is_slow = True  # so that a fit foretells its wait
 
     def __init__(self, fn: Callable[..., ArrayLike] | HasDensity, pool: Pool | None = None) -> None:
         update_wrapper(self, cast(Callable[..., ArrayLike], fn), updated=())
@@ -126,6 +128,7 @@ class Broadcasting(BlackBox):
         super().__init__(fn)
         self.__name__ = name
         self.takes_columns = True
+        self.is_slow = False
 
     def _rows(self, fixed: Leaves, varying: Leaves, count: int) -> np.ndarray:
         checked = [0, count // 2, count - 1]
@@ -139,7 +142,10 @@ class Broadcasting(BlackBox):
                     if together.values.shape == (count, *alone.shape[1:]) and _is_same(together.values[checked], alone):
                         return together.values
                 self.takes_columns = False
-            return super()._rows(fixed, varying, count)
+            start = time.perf_counter()
+            values = super()._rows(fixed, varying, count)
+        self.is_slow = not self.takes_columns and time.perf_counter() - start > _SLOW_CALL * count
+        return values
 
 
 def _is_same(found: np.ndarray, expected: np.ndarray) -> bool:
@@ -192,7 +198,10 @@ def _call(fn: Callable[..., ArrayLike], caller: int, leaves: Leaves) -> _Result:
     for name in {key[0] for key in leaves if key[1:2] == (Context,)}:
         named[name] = Context(named[name].__getitem__, named[name]["size"])
     positional = [named.pop(i) for i in range(sum(isinstance(name, int) for name in named))]
-    result = np.asarray(fn(*positional, **cast(dict[str, UserData], named)), dtype=float)
+    returned = fn(*positional, **cast(dict[str, UserData], named))
+    if np.iscomplexobj(returned):
+        raise InputError("A black box returned complex numbers. Return real and imaginary parts as separate points.")
+    result = np.asarray(returned, dtype=float)
     return _Result(result.copy(), result if os.getpid() == caller else None)
 
 

@@ -1,19 +1,23 @@
 """`fit`: from a function, data and priors to a problem, and on to its posterior."""
 
+from __future__ import annotations  # or `help` would spell out every alias
+
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import linalg
 from torch import Tensor
 
 from torchcal import terms
 from torchcal.arrays import ArrayLike, UserData, as_numpy
 from torchcal.declarations import Comparison, Constraint
-from torchcal.errors import InputError
-from torchcal.fitting import function
-from torchcal.fitting.misfit import misfits
+from torchcal.errors import ConvergenceWarning, InputError
+from torchcal.fitting import function, notes
+from torchcal.fitting.misfit import Residuals
+from torchcal.fitting.noise import any_noise
 from torchcal.fitting.points import Measured, measured
 from torchcal.fitting.result import CurveFit, thinned
 from torchcal.inference import Posterior, sample
@@ -23,7 +27,10 @@ from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import warn_unless_converged, without_convergence_warnings
 
-_NOISE_RANGE = np.array([1e-9, 100])  # times the spread of y
+_OF_CURVE_FIT = {
+    **dict.fromkeys(("sigma", "absolute_sigma", "weights"), "Give the standard deviations as y_err."),
+    **dict.fromkeys(("p0", "bounds"), 'Give each argument a range, as in priors={"tau": (1, 60)}.'),
+}
 _CANDIDATES = 500  # draws, among which the best is checked
 
 
@@ -66,12 +73,14 @@ def fit(
     """
     if not isinstance(priors, Mapping | None):
         raise InputError('priors is a dict by the names of the arguments, such as {"tau": (1, 60)}, and no start.')
+    if foreign := sorted(options.keys() & _OF_CURVE_FIT):
+        raise InputError(f"tc.fit has no {foreign[0]}=. {_OF_CURVE_FIT[foreign[0]]}")
     points = measured(x, y, y_err)
     priors = dict(priors or {})
     noise_name = "y_noise" if "noise" in function.argument_names(fn) else "noise"
     noise_prior = priors.pop(noise_name, None)
     arguments = function.arguments(fn, priors)
-    model = function.model(fn, arguments, points.arrangement, points.data.x, prefers_torch=isinstance(x, Tensor))
+    model = function.model(fn, arguments, points, prefers_torch=isinstance(x, Tensor))
 
     noise = None
     if isinstance(noise_prior, float | int):
@@ -79,7 +88,7 @@ def fit(
     if noise_prior is not None:
         noise = function.parameter(noise_name, noise_prior)
     elif y_err is None:
-        noise = _any_noise(noise_name, as_numpy(points.data.y), sum(p.shape.numel() for p in model.params))
+        noise = any_noise(noise_name, points.data, model)
     errors = [] if noise is None else [terms.noise(noise, log=False)]
     errors += [] if points.covariance is None else [terms.Term(points.covariance, name="y_err")]
     problem = Problem(Constraint(Comparison(points.data, model), errors))
@@ -88,24 +97,20 @@ def fit(
         posterior = sample(problem, seed=seed, **options)
     inherited = {each.name: getattr(posterior, each.name) for each in fields(Posterior)}
     result = CurveFit(**inherited, problem=problem, arrangement=points.arrangement)
-    if posterior.converged:
-        result.messages += _misfits(problem, posterior, points, noise, noise_name)
-    result.notes += _notes(arguments, points)
-    warn_unless_converged(result.verdict, "The fit")
+    result.notes += _choices(arguments, points)
+    if not posterior.converged:
+        result.messages[:0] = notes.far_origin(points.data.x)
+        warn_unless_converged(result.verdict, "The fit")
+        return result
+    residuals = _residuals(problem, posterior, points, noise)
+    result.notes += notes.separate_solutions(posterior) + residuals.notes()
+    result.messages += residuals.misfits(noise_name)
+    if result.messages:
+        warnings.warn(" ".join(["The fit is not to be trusted.", *result.messages]), ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _any_noise(name: str, y: np.ndarray, unknowns: int) -> Parameter:
-    """Every order of magnitude is as likely. A linear model then has the intervals of least squares and Student's t."""
-    if len(y) <= unknowns:
-        raise InputError(
-            f"{len(y)} point(s) leave nothing to infer the noise from, after {unknowns} unknown(s). Give y_err."
-        )
-    spread = y.std() or abs(y[0]) or 1.0
-    return Parameter(name, stats.loguniform(*_NOISE_RANGE * spread))
-
-
-def _misfits(problem: Problem, posterior: Posterior, points: Measured, noise: Parameter | None, name: str) -> list[str]:
+def _residuals(problem: Problem, posterior: Posterior, points: Measured, noise: Parameter | None) -> Residuals:
     draws = thinned(posterior.samples, _CANDIDATES)
     best = draws[np.argmax(problem.log_likelihood(draws))]
     data = points.data
@@ -118,14 +123,14 @@ def _misfits(problem: Problem, posterior: Posterior, points: Measured, noise: Pa
         root = np.linalg.cholesky(points.covariance + inferred**2 * np.eye(len(data)))
         residuals = linalg.solve_triangular(root, residuals, lower=True)
     has_noise = noise is not None
-    return misfits(residuals, data.x, fitted, problem.ndim - has_noise, name, has_noise)
+    return Residuals(residuals, data.x, fitted, problem.ndim - has_noise, has_noise)
 
 
-def _notes(arguments: function.Arguments, points: Measured) -> list[str]:
-    notes = [
+def _choices(arguments: function.Arguments, points: Measured) -> list[str]:
+    made = [
         f"{name} has no prior, and keeps its default, {arguments.fixed[name]!r:.40}."
         for name in arguments.left_at_defaults
     ]
     if points.masked_count:
-        notes.append(f"{points.masked_count} masked point(s) were left out.")
-    return notes
+        made.append(f"{points.masked_count} masked point(s) were left out.")
+    return made

@@ -22,12 +22,16 @@ def draw(problem: Problem, posterior: Posterior, figure: Figure | None) -> Figur
     (comparison,) = problem.constraints[0].comparisons
     data = comparison.data
     samples = posterior.samples[spaced(len(posterior.samples), _DRAWS)]
-    grid = _fine_grid(problem, samples[:1], data.x) if data.x.ndim == 1 and len(data) <= _MOST_POINTS else None
-    if grid is None:
+    if data.x.ndim > 1 or len(data) > _MOST_POINTS:
         return plot.fit(problem, posterior, figure)
 
+    grid = data.x
     curves = as_numpy(grid_draws(problem, samples, grid, terms=[]))
-    residuals = data.y - np.median(curves[:, np.searchsorted(grid, data.x)], axis=0)
+    residuals = data.y - np.median(curves, axis=0)
+    with suppress(InputError):  # a function may be tied to the data's own x
+        fine = np.union1d(grid, np.linspace(grid.min(), grid.max(), _GRID))
+        curves = as_numpy(grid_draws(problem, samples, fine, terms=[]))
+        grid = fine
     sd = np.sqrt(as_numpy(problem.covariance(np.median(samples, axis=0))).diagonal())
     figure = figure or Figure(figsize=(7, 4.5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
@@ -43,13 +47,3 @@ def draw(problem: Problem, posterior: Posterior, figure: Figure | None) -> Figur
     if not posterior.converged:
         remark(top, "NOT CONVERGED: see the summary")
     return figure
-
-
-def _fine_grid(problem: Problem, theta: np.ndarray, x: np.ndarray) -> np.ndarray | None:
-    """The data's x and more between them. None if the function is tied to its grid, as a running sum is."""
-    grid = np.union1d(x, np.linspace(x.min(), x.max(), _GRID))
-    with suppress(InputError):
-        coarse, fine = (as_numpy(grid_draws(problem, theta, at, terms=[]))[0] for at in (x, grid))
-        if np.allclose(fine[np.searchsorted(grid, x)], coarse, rtol=1e-6, atol=0):
-            return grid
-    return None

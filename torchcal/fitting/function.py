@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import NamedTuple, TypeAlias
@@ -14,9 +15,10 @@ from torchcal.arrays import Array, ArrayLike, as_numpy, as_tensor
 from torchcal.copies import on_copies
 from torchcal.errors import InputError, brief
 from torchcal.execution.blackbox import Broadcasting
-from torchcal.fitting.points import Arrangement
+from torchcal.fitting.points import Arrangement, Measured
+from torchcal.fitting.tied import TiedModel, is_tied
 from torchcal.models import Model
-from torchcal.modes import default_dtype
+from torchcal.modes import default_dtype, exclusive
 from torchcal.parameters import Parameter
 from torchcal.parameters.prior import PriorLike
 
@@ -102,32 +104,39 @@ class _Curve(nn.Module):
         return self.fn(self.arrangement.as_given(x), *positional, **named)
 
 
-def model(fn: Function, given: Arguments, arrangement: Arrangement, x: np.ndarray, prefers_torch: bool) -> Model:
-    """In torch, unless the function is one for NumPy.
-
-    Some run under both and differ, as x.std() does. They mean what they do on the kind of array that the data are.
-    """
-    curve = _Curve(fn, given, arrangement)
+def model(fn: Function, given: Arguments, points: Measured, prefers_torch: bool) -> Model:
+    curve = _Curve(fn, given, points.arrangement)
     params = list(given.params.values())
     rows = [np.stack([_within(p, place) for place in _TRIED]) for p in params]
-    in_torch = _attempt(
-        lambda: torch.vmap(lambda *values: on_copies(curve, as_tensor(x), *values))(*map(as_tensor, rows))
-    )
+    is_torch = _is_torch(curve, points.whole_x, rows, prefers_torch)
+
+    def build(module: nn.Module) -> Model:
+        return Model(module if is_torch else Broadcasting(module.forward, curve.__name__), params)
+
+    plain = build(curve)
+    if not is_tied(plain, points.whole_x, rows):
+        return plain
+    if len(points.whole_x) < len(points.data) + points.masked_count:
+        raise InputError("x is masked, but the function's value at one x depends on the others. Mask y alone.")
+    return TiedModel(curve, build, points.whole_x, rows)
+
+
+def _is_torch(curve: _Curve, x: np.ndarray, rows: list[np.ndarray], prefers_torch: bool) -> bool:
+    """Some functions run under both and differ, as x.std() does. They mean what they do on the data's kind of array."""
+
+    def on_tensors(*values: Tensor) -> ArrayLike:
+        return on_copies(curve, as_tensor(x), *values)
+
+    in_torch = _attempt(lambda: torch.vmap(on_tensors)(*map(as_tensor, rows)))
     in_numpy = _attempt(lambda: np.stack([_on_numpy(curve, x, values) for values in zip(*rows, strict=True)]))
-    if isinstance(in_torch, Exception) and isinstance(in_numpy, Exception):
-        alone = _attempt(lambda: on_copies(curve, as_tensor(x), *(as_tensor(row[0]) for row in rows)))
-        if isinstance(alone, Exception):
-            raise InputError(
-                f"The function fails on these data, given NumPy arrays ({brief(in_numpy)}) and given tensors "
-                f"({brief(alone)})."
-            ) from in_numpy
-    if isinstance(in_numpy, Exception):
-        return Model(curve, params)
-    if not isinstance(in_torch, Exception) and (prefers_torch or _agree(in_torch, in_numpy)):
-        return Model(curve, params)
-    black_box = Model(Broadcasting(curve.forward, curve.__name__), params)
-    black_box(x, *rows)  # which shows whether it takes columns, and so whether the wait will be long
-    return black_box
+    if not isinstance(in_numpy, Exception):
+        return not isinstance(in_torch, Exception) and (prefers_torch or _agree(in_torch, in_numpy))
+    if isinstance(alone := _attempt(lambda: on_tensors(*(as_tensor(row[0]) for row in rows))), Exception):
+        raise InputError(
+            f"The function fails on these data, given NumPy arrays ({brief(in_numpy)}) and given tensors "
+            f"({brief(alone)})."
+        ) from in_numpy
+    return True
 
 
 def _within(p: Parameter, place: float) -> np.ndarray:
@@ -138,15 +147,19 @@ def _on_numpy(curve: _Curve, x: np.ndarray, values: tuple[np.ndarray, ...]) -> n
     result = curve(x.copy(), *(value.copy() if value.ndim else float(value) for value in values))
     if isinstance(result, Tensor):
         raise TypeError("it returns a tensor")
-    return np.asarray(result, dtype=float)
+    return np.asarray(result)
 
 
 def _attempt(call: Callable[[], ArrayLike]) -> np.ndarray | Exception:
     try:
-        with default_dtype(torch.float64), np.errstate(all="ignore"):
-            return as_numpy(call())
+        with exclusive(), default_dtype(torch.float64), np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("error", "__array_wrap__", DeprecationWarning)  # a NumPy function on a tensor
+            result = as_numpy(call())
     except Exception as error:
         return error
+    if np.iscomplexobj(result):
+        raise InputError("The function returns complex numbers. Return real and imaginary parts as separate points.")
+    return result
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:

@@ -1,48 +1,116 @@
-"""Whether the residuals of a fit are what its errors say: of the right size, with no pattern, and even."""
+"""Whether the residuals of a fit are what its errors say: without patterns or wild points, and of the right size."""
+
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft, stats
+from scipy import fft, optimize, stats
 
 _FALSE_ALARM = 1e-4  # of each test
 _MATERIAL_VARIANCE = 1.3  # times the stated one, at which a 95% interval covers 91%
-_MATERIAL_TREND = 0.2  # a rank correlation of the residuals' sizes, as when the noise triples from end to end
+_MATERIAL_GROWTH = 2.0  # of the noise, from one end of the data to the other
 _MOST_WAVES = 12
 _POINTS_PER_WAVE = 3
+_MOST_OUTLIERS = 10
 
 
-def misfits(
-    residuals: np.ndarray, x: np.ndarray, fitted: np.ndarray, unknowns: int, noise_name: str, has_noise: bool
-) -> list[str]:
-    """The `residuals` are those of the best fit, in units of their errors. `has_noise` if those were inferred."""
-    axes = [*x.reshape(len(x), -1).T, fitted]
-    freedom = max(len(residuals) - unknowns, 1)
-    chi2 = float(residuals @ residuals)
-    is_large = chi2 > _MATERIAL_VARIANCE * freedom and stats.chi2.sf(chi2, len(residuals)) < _FALSE_ALARM
-    size = f"χ² is {chi2:.4g} for {freedom} degrees of freedom"
-    # A pattern far inside the error bars harms nothing.
-    if chi2 > freedom / 10 and min(_pattern(residuals, axis) for axis in axes) < _FALSE_ALARM / len(axes):
+@dataclass(frozen=True)
+class Residuals:
+    """Those of the best fit, in units of their errors."""
+
+    values: np.ndarray
+    x: np.ndarray
+    fitted: np.ndarray
+    unknowns: int
+    has_noise: bool  # whether the errors were inferred, wholly or in part
+
+    @property
+    def freedom(self) -> int:
+        return max(len(self.values) - self.unknowns, 1)
+
+    @property
+    def chi2(self) -> float:
+        return float(self.values @ self.values)
+
+    @property
+    def axes(self) -> list[np.ndarray]:
+        """Along which something may change."""
+        return [*self.x.reshape(len(self.x), -1).T, self.fitted]
+
+    def misfits(self, noise_name: str) -> list[str]:
+        """The likeliest cause alone, since one fault trips several tests."""
+        ratio = self.chi2 / self.freedom
+        is_large = ratio > _MATERIAL_VARIANCE and stats.chi2.sf(self.chi2, len(self.values)) < _FALSE_ALARM
+        size = f"χ² is {self.chi2:.4g} for {self.freedom} degrees of freedom"
+        level = _FALSE_ALARM / len(self.axes)
+        if ratio < 0.1:  # whatever lies far inside the error bars harms nothing
+            return []
+        if min(_pattern(self.values, axis) for axis in self.axes) < level:
+            return [
+                f"The model misses the data: its residuals follow a pattern{f', and {size}' if is_large else ''}. "
+                "Look at fit.plot(), and change the function or widen a prior that holds it back. If it is the errors "
+                "that are correlated, give their covariance matrix as y_err."
+            ]
+        is_wild = self._outliers()
+        if self.has_noise and min(self._growth(axis, ~is_wild) for axis in self.axes) < level:
+            return [
+                "The noise is not the same at all points, so the intervals are too narrow in some places and too wide "
+                "in others. Give y_err, such as sqrt(y) for counts, or fit log(y) if its errors are relative."
+            ]
+        if is_wild.any() and (self.has_noise or is_large):
+            places = ", ".join(np.array2string(point, precision=8) for point in self.x[is_wild])
+            return [
+                f"{is_wild.sum()} point(s) lie far from the rest, at x = {places}, and pull the fit. If they are "
+                "mistakes, mask them. If the function should follow them, change it. If such points are to be "
+                "expected, use a problem with likelihood=tc.PointwiseStudentT()."
+            ]
+        if is_large and not self.has_noise:
+            return [
+                f"The error bars are too small, or the model misses the data: {size}, so the points scatter "
+                f"{ratio**0.5:.3g} times as far as y_err says, and the intervals are too narrow. If fit.plot() shows "
+                "no pattern, leave y_err out to infer the noise, or add to it with "
+                f'priors={{"{noise_name}": (0, largest), ...}}.'
+            ]
+        return []
+
+    def notes(self) -> list[str]:
+        is_small = self.chi2 < self.freedom / 2 and stats.chi2.cdf(self.chi2, self.freedom) < _FALSE_ALARM
+        if self.has_noise or not is_small or len(self.values) <= self.unknowns:
+            return []
         return [
-            f"The model misses the data: its residuals follow a pattern{f', and {size}' * int(is_large)}. Look at "
-            "fit.plot(), and change the function or widen a prior that holds it back. If it is the errors that are "
-            "correlated, give their covariance matrix as y_err."
+            f"The points scatter less than y_err says: χ² is {self.chi2:.3g} for {self.freedom} degrees of freedom. "
+            "If y_err gives only their relative sizes, scale it, or the intervals are too wide."
         ]
-    if is_large and not has_noise:
-        factor = (chi2 / freedom) ** 0.5
-        return [
-            f"The error bars are too small, or the model misses the data: {size}, so the points scatter {factor:.3g} "
-            "times as far as y_err says, and the intervals are too narrow. If fit.plot() shows no pattern, leave y_err "
-            f'out to infer the noise, or add to it with priors={{"{noise_name}": (0, largest), ...}}.'
-        ]
-    if has_noise and any(_is_uneven(residuals, axis, _FALSE_ALARM / len(axes)) for axis in axes):
-        return [
-            "The noise is not the same at all points, so the intervals are too narrow in some places and too wide in "
-            "others. Give y_err, such as sqrt(y) for counts, or fit the logarithm of y if its errors are relative."
-        ]
-    return []
+
+    def _outliers(self) -> np.ndarray:
+        """The most of the largest residuals of which even the least is too large for the others, by Student's t."""
+        count = len(self.values)
+        order = np.argsort(-abs(self.values))
+        squares = self.values[order] ** 2
+        of_others = np.append(squares[::-1].cumsum()[::-1], 0)
+        is_wild = np.zeros(count, dtype=bool)
+        for k in range(1, min(_MOST_OUTLIERS, self.freedom // 5) + 1):
+            freedom = self.freedom - k
+            limit = stats.t.isf(_FALSE_ALARM / (2 * count * k), freedom) ** 2 * of_others[k] / freedom
+            if squares[k - 1] > limit and of_others[0] > _MATERIAL_VARIANCE * of_others[k]:
+                is_wild[order[:k]] = True
+        return is_wild
+
+    def _growth(self, axis: np.ndarray, kept: np.ndarray) -> float:
+        """The likelihood ratio's p-value for a log variance that is straight in the ranks along the `axis`."""
+        squares = self.values[kept] ** 2
+        place = (stats.rankdata(axis[kept]) - (len(squares) + 1) / 2) / len(squares)
+        # Where the function has parameters to spare it passes through the points, which would look like no noise.
+        freedom = len(squares) - 2 * self.unknowns - 2
+        if freedom < 1 or not squares.any():
+            return 1.0
+        found = optimize.minimize_scalar(lambda b: np.log(np.mean(squares * np.exp(-b * place))), bounds=(-12, 12))
+        if abs(found.x) < 2 * np.log(_MATERIAL_GROWTH):
+            return 1.0
+        return float(stats.chi2.sf(freedom * (np.log(squares.mean()) - found.fun), 1))
 
 
 def _pattern(residuals: np.ndarray, axis: np.ndarray) -> float:
-    """A p-value for slow waves along the `axis`, and for neighbours that are alike, which finds a narrow bump too."""
+    """A p-value for slow waves along the `axis`, and for neighbours that are alike, which finds quick ones too."""
     count = len(residuals)
     waves = min(_MOST_WAVES, count // _POINTS_PER_WAVE)
     if waves < 2:
@@ -55,14 +123,3 @@ def _pattern(residuals: np.ndarray, axis: np.ndarray) -> float:
     products = ordered[1:] * ordered[:-1]
     of_neighbours = stats.norm.sf(products.sum() / max(float(np.linalg.norm(products)), 1e-300))
     return 2 * float(min(of_waves, of_neighbours))
-
-
-def _is_uneven(residuals: np.ndarray, axis: np.ndarray, level: float) -> bool:
-    if np.ptp(axis) == 0 or np.ptp(abs(residuals)) == 0:
-        return False
-    trend = stats.spearmanr(axis, abs(residuals))
-    # SciPy's own p-value is too small for a handful of points.
-    return bool(
-        abs(trend.statistic) > _MATERIAL_TREND
-        and 2 * stats.norm.sf(abs(trend.statistic) * (len(axis) - 1) ** 0.5) < level
-    )

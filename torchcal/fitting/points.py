@@ -23,7 +23,8 @@ class Arrangement:
     @classmethod
     def of(cls, x: UserData, count: int) -> Self:
         if isinstance(x, Mapping | HasColumns):
-            return cls(columns=tuple(x if isinstance(x, Mapping) else column_names(x) or ()))
+            names = x if isinstance(x, Mapping) else column_names(x) or ()
+            return cls(columns=tuple(name for name in names if as_numpy(x[name]).dtype.kind not in "OUS"))
         shape = _masked(x, "x").shape
         return cls(is_transposed=len(shape) == 2 and shape[1] == count)
 
@@ -46,6 +47,7 @@ class Measured(NamedTuple):
     covariance: np.ndarray | None  # if the errors were given as one
     arrangement: Arrangement
     masked_count: int
+    whole_x: np.ndarray  # with the points at which only y or its error is masked
 
 
 def measured(x: UserData, y: ArrayLike, y_err: ArrayLike | None) -> Measured:
@@ -71,12 +73,23 @@ def measured(x: UserData, y: ArrayLike, y_err: ArrayLike | None) -> Measured:
     if not kept.any():
         raise InputError("There are no points to fit." if not count else "Every point is masked.")
 
-    # A Dataset's messages then count the points as the user does.
-    Dataset(*(_where_kept(kept, array) for array in (points, values, of_points)))
+    for name, array in (("x", points), ("y", values), ("y_err", of_points)):
+        if (bad := np.flatnonzero(kept & ~np.isfinite(array.data.reshape(count, -1)).all(1))).size:
+            raise InputError(
+                f"{name} is NaN or infinite at {len(bad)} point(s), the first at index {bad[0]}. To leave them out, "
+                f"give np.ma.masked_invalid({name})."
+            )
+    if y_err is not None and (bad := np.flatnonzero(kept & (of_points.data <= 0))).size:
+        raise InputError(
+            f"y_err is not positive at {len(bad)} point(s), the first at index {bad[0]}. Give each its standard "
+            "deviation. For counts, which may be zero, use a problem with likelihood=tc.Poisson()."
+        )
     labels = {f"{axis}_label": str(name) for axis, given in (("x", x), ("y", y)) if (name := _name(given))}
     sd = None if is_matrix or y_err is None else of_points.data[kept]
     data = Dataset(points.data[kept], values.data[kept], sd, meta=labels)
-    return Measured(data, errors.filled(np.nan)[np.ix_(kept, kept)] if is_matrix else None, arrangement, (~kept).sum())
+    covariance = errors.filled(np.nan)[np.ix_(kept, kept)] if is_matrix else None
+    has_x = np.isfinite(points.filled(np.nan).reshape(count, -1)).all(1)
+    return Measured(data, covariance, arrangement, (~kept).sum(), points.data[has_x])
 
 
 def _masked(values: UserData, name: str) -> np.ma.MaskedArray:
@@ -87,10 +100,6 @@ def _masked(values: UserData, name: str) -> np.ma.MaskedArray:
         return np.ma.stack([_masked(part, name) for part in values])
     mask = values.mask if isinstance(values, np.ma.MaskedArray) else False
     return np.ma.array(as_numpy(real_tensor(values, name)), mask=mask)
-
-
-def _where_kept(kept: np.ndarray, array: np.ma.MaskedArray) -> np.ndarray:
-    return np.where(kept, array.data.T, 1.0).T
 
 
 def _name(values: UserData) -> object:

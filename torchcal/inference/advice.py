@@ -31,7 +31,9 @@ def against_bounds(theta: np.ndarray, bounds: np.ndarray, names: Sequence[str]) 
     near = np.zeros(bounds.shape, dtype=bool)
     for i in np.flatnonzero(np.isfinite(bounds).any(1)):
         reach = np.ptp(np.quantile(theta[:, i], [0.01, 0.99])) / 20
-        near[i] = (np.abs(theta[:, i, None] - bounds[i]) < reach).mean(0) > 0.025
+        distances = np.abs(theta[:, i, None] - bounds[i])
+        # Under a long tail, that reach alone would take in the peak.
+        near[i] = (distances < np.minimum(reach, np.median(distances, 0) / 10)).mean(0) > 0.025
     found = [f"{names[i]} ({('lower', 'upper')[side]}, {bounds[i, side]:g})" for i, side in np.argwhere(near)]
     if not found:
         return []

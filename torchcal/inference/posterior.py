@@ -214,15 +214,16 @@ class Posterior(Reported, Draws, Judged, Savable):
 def _statistics(chains: np.ndarray) -> dict[str, np.ndarray]:
     samples = chains.reshape(-1, chains.shape[-1])
     low, median, high = np.quantile(samples, [0.025, 0.5, 0.975], axis=0)
+    deviations = chains - median  # since sums of the draws themselves lose the digits that differ
     return {
-        "mean": samples.mean(0),
-        "sd": samples.std(0, ddof=1),
+        "mean": median + deviations.mean((0, 1)),
+        "sd": deviations.std((0, 1), ddof=1),
         "2.5%": low,
         "50%": median,
         "97.5%": high,
-        "mcse": diagnostic("mcse", chains),
-        "ess_bulk": diagnostic("ess", chains),
-        "ess_tail": diagnostic("ess", chains, method="tail", prob=(0.05, 0.95)),
+        "mcse": diagnostic("mcse", deviations),
+        "ess_bulk": diagnostic("ess", deviations),
+        "ess_tail": diagnostic("ess", deviations, method="tail", prob=(0.05, 0.95)),
         "r_hat": convergence.rhat(chains),
     }
 

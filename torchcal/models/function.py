@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from torchcal.copies import on_copies, separate
 from torchcal.execution import Call, CallFunction, Calls, Context, Setup, failure, takes
 from torchcal.models.predictor import Member, Predictor
 from torchcal.parameters import Parameter
+from torchcal.rows import mapped_or_looped
 
 
 class FunctionPredictor(Predictor):
@@ -52,7 +52,7 @@ class FunctionPredictor(Predictor):
         with failure("the model"):
             if values:
                 c = context(lambda value: value)
-                result = torch.func.vmap(lambda *point: as_tensor(on_copies(self.call, c, *point), like))(*values)
+                result = mapped_or_looped(lambda *point: as_tensor(on_copies(self.call, c, *point), like), values)
             else:
                 result = as_tensor(call_on_data(self.call, context), like)[None]
         return result[:, None].expand(-1, len(self.x)) if result.ndim == 1 else result

@@ -130,7 +130,7 @@ class Problem(Movable):
             with failure(f"a model, term or likelihood, on {self.probes.device} in {self.probes.dtype},"):
                 Evaluation(self.density, probes[:1]).log_likelihood(anywhere=True)
         self.differentiable = not black_boxes
-        self.calls_each_point = not all(box.takes_columns for box in black_boxes)
+        self.has_slow_calls = any(box.is_slow for box in black_boxes)
 
     @torch.no_grad()
     def _require_repeatable(self) -> None:

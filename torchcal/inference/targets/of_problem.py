@@ -42,7 +42,7 @@ class ProblemSubject(Subject):
         solver_work = sum(module.solver_work for module in problem.modules() if isinstance(module, Compiled))
         self.work = problem.ndim + sum(map(len, problem.constraints)) + solver_work
         self.differentiable = problem.differentiable
-        self.calls_each_point = problem.calls_each_point
+        self.has_slow_calls = problem.has_slow_calls
         self.solvers = [module for module in problem.modules() if isinstance(module, Fallible)]
         self.has_solvers = bool(self.solvers)
         self.can_draw = prior.can_draw

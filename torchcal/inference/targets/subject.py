@@ -39,7 +39,7 @@ class Subject(ABC):
     work: float  # about how many numbers one row's evaluation goes through
     overhead: float = 1e-3  # about how many seconds of a gradient go on Python, whatever the rows
     differentiable: bool
-    calls_each_point = False  # of a black box, which may take long
+    has_slow_calls = False  # of a black box
     is_looped: bool = False  # whether some of it runs one row at a time
     has_solvers: bool = False  # that can give up
     can_draw: bool  # from the prior

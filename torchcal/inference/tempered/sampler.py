@@ -80,7 +80,7 @@ def run_all(fits: FitBatch, request: Request) -> tuple[Run, ...]:
     else:
         if not fits.differentiable and fits.count == 1:
             forecast = sampler.forecast()  # it costs an evaluation, which must not depend on what is shown
-            if sampler.target.subject.calls_each_point and not request.bar.disable:
+            if sampler.target.subject.has_slow_calls and not request.bar.disable:
                 print(forecast, file=sys.stderr, flush=True)
         phase = sampler.begin()
     while not isinstance(phase := sampler.step(phase), Finished):
