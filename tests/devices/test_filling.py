@@ -2,6 +2,7 @@
 
 import numpy as np
 import pretend_device
+import pyro
 import pytest
 import simple
 import torch
@@ -33,6 +34,16 @@ def test_chains_follow_the_cost_of_a_row_and_not_the_free_memory(device, monkeyp
     monkeypatch.setattr(pretend_device.hardware, "free_bytes", 2**28)
     assert Target(subjects[1]).chunks.rows == rows // 32
     assert filling_chains(subjects[1], 40_000) == 512
+
+
+def test_a_pyro_model_with_plain_numbers_runs_where_its_data_are(device):
+    def model(counts):
+        rate = pyro.sample("rate", pyro.distributions.Gamma(2.0, 1.0))
+        with pyro.plate("days", len(counts)):
+            pyro.sample("counts", pyro.distributions.Poisson(rate), obs=counts)
+
+    posterior = tc.sample(model, args=(torch.tensor([3.0, 6, 4, 6], device=device),), seed=0, ess=400, progress=False)
+    assert abs(posterior["rate"].mean() - 21 / 5) < 4 * 21**0.5 / 5 / 20
 
 
 @pytest.mark.parametrize("method", ["tempered", "hmc"])

@@ -147,6 +147,11 @@ def test_a_step_whose_python_has_state_is_not_trusted(device):
         graphs.Graph(device, step, torch.zeros(3, device=device), (), [])
 
 
+def test_a_tensor_that_stays_on_the_cpu_is_named_as_the_cause(device):
+    with pytest.raises(tc.InputError, match=r"CPU\.\nA tensor that the function makes"):
+        tc.sample(line_with(lambda x, m, b: m * torch.linspace(1, 4, 4) + b), device=device)
+
+
 def test_constant_indices_and_masks_do_not_wait(device):
     order = np.array([1, 0, 3, 2])
     problem = line_with(lambda x, m, b: (m * x)[order] + (b * x)[order > 1].sum())

@@ -51,8 +51,8 @@ def global_potential():
 
 
 def hierarchy(x, group, y):
-    spread = pyro.sample("spread", dist.HalfNormal(x.new_tensor(1.0)))
-    slope = pyro.sample("slope", dist.Normal(x.new_tensor(0.0), 5.0))
+    spread = pyro.sample("spread", dist.HalfNormal(1.0))
+    slope = pyro.sample("slope", dist.Normal(0.0, 5.0))
     with pyro.plate("groups", 3):
         level = pyro.sample("level", dist.Normal(1.0, spread))
     with pyro.plate("points", len(x)):
@@ -69,7 +69,7 @@ SUBJECTS = {
     "demo": (lambda device: alpha_calcium.build().to(device), 200),
     "gp": (lambda device: gp().to(device), 160),
     "ode": (lambda device: ode().to(device), 130),
-    "pyro": (pyro_model, 120),
+    "pyro": (pyro_model, 150),
     "global": (lambda device: global_potential().to(device), 500),
 }
 # The most kernels that a step adds to those, and the most that are launched one by one around its graph.

@@ -28,6 +28,13 @@ from torchcal.rows import allowing_writes, loop_advice, over_rows, overwrites_it
 
 Varying = Mapping[str, Tensor]  # the entries of a context that vary with θ, such as `ym`, each (rows, points)
 
+_ON_DEVICES = "A tensor that the function makes or closes over does not move with the problem. Write c.to(x) for it."
+_ON_WRITING = (
+    "Write it for one parameter point in torch: torch.exp for np.exp or math.exp, torch.stack for torch.tensor([...]), "
+    "and constants and networks in float64 on the CPU, with c.to(x) for a constant c if the problem moves. Wrap code "
+    "that takes leading dimensions itself in tc.batched, and NumPy code in tc.BlackBox."
+)
+
 
 @contextmanager
 def failure(label: str) -> Iterator[None]:
@@ -37,12 +44,9 @@ def failure(label: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        advice = _ON_DEVICES if "Expected all tensors" in str(error) else _ON_WRITING
         raise InputError(
-            f"{label[0].upper()}{label[1:]} failed with {type(error).__name__}: {error}\n"
-            "Write it for one parameter point in torch: torch.exp for np.exp or math.exp, "
-            "torch.stack for torch.tensor([...]), and constants and networks in float64 on the CPU, with "
-            "c.to(x) for a constant c if the problem moves. Wrap code that takes leading dimensions itself in "
-            "tc.batched, and NumPy code in tc.BlackBox."
+            f"{label[0].upper()}{label[1:]} failed with {type(error).__name__}: {error}\n{advice}"
         ) from error
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from torchcal.ops import trial
 
 Carry = TypeVar("Carry")
 Output = TypeVar("Output")
+Tree = TypeVar("Tree")
 Step = Callable[..., tuple[Carry, Output]]
 Changed = Callable[[], Sequence[Tensor]]  # lists the tensors that a step writes into, such as an optimiser's
 
@@ -110,7 +111,7 @@ class Graph:
         _copy((self.carry, self.given), (carry, given))
         for _ in range(times):
             self.graph.replay()
-        return _cloned((self.carry, self.output))  # type: ignore[no-any-return]
+        return _cloned((self.carry, self.output))
 
 
 def graph_status(device: torch.device) -> str:
@@ -233,8 +234,8 @@ def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
-def _cloned(tree: object) -> Any:  # noqa: ANN401
-    return tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
+def _cloned(tree: Tree) -> Tree:
+    return cast(Tree, tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree))
 
 
 @torch.no_grad()

@@ -71,7 +71,8 @@ class Checkpoint:
         for name in self.stored["settings"] | settings:
             if name not in _MAY_CHANGE and (value := self.stored["settings"].get(name)) != settings.get(name):
                 raise InputError(
-                    f"{self.path} is from a run with {name}={value!r}, not {settings.get(name)!r}. {_AFRESH}"
+                    f"{self.path} is from a run with {name}={value!r}, not {settings.get(name)!r}. "
+                    f"To go on with it, run with that {name}. {_AFRESH}"
                 )
         witnesses = [values.to(target.like) for values in self.stored["witness"]]
         with self._decoding([]) as decoded:

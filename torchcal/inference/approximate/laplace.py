@@ -35,7 +35,7 @@ def peaks(target: Target, seed: Seed) -> list[Peak]:
     """The distinct peaks that are reached from prior draws, the heaviest first."""
     ndim = target.ndim
     count = max(1, min(_STARTS, INVERSE_HESSIAN_ENTRIES // ndim**2))
-    starts = target.starts(count, torch_generator(seed, target.like.device))
+    starts = target.distinct_starts(count, torch_generator(seed, target.like.device))
     target.require_gradient(starts)
     state = climb(target, target(starts), torch.full_like(starts[:, 0], REACH), progress=False)
     height = state.log_density()

@@ -68,7 +68,7 @@ def find_map(
         target.start_at(init)
     if (z := target.init) is None:
         starts = max(1, min(starts, INVERSE_HESSIAN_ENTRIES // problem.ndim**2))
-        z = target.starts(starts, torch_generator(seed, problem.probes.device))
+        z = target.distinct_starts(starts, torch_generator(seed, problem.probes.device))
         reach = torch.full_like(z[:, 0], REACH)
     else:
         # A long first step can land on a plateau, so copies of the start go at several paces.

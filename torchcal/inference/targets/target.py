@@ -359,7 +359,7 @@ class Target(Density):
     def starts(self, n: int, generator: torch.Generator) -> Tensor:
         """One for each of n chains. Those of a superchain are scattered closely about one point."""
         leader = leaders(n, self.like.device)
-        distinct = self._distinct_starts(int(leader[-1]) + 1, generator)
+        distinct = self.distinct_starts(int(leader[-1]) + 1, generator)
         return distinct if len(distinct) == n else self._scattered(distinct[leader], generator)
 
     def _noise(self, count: int, generator: torch.Generator) -> Tensor:
@@ -369,7 +369,8 @@ class Target(Density):
         z = centres + 0.01 * self._noise(len(centres), generator)
         return torch.where(self(z, gradient=False).log_density().isfinite()[:, None], z, centres)
 
-    def _distinct_starts(self, n: int, generator: torch.Generator) -> Tensor:
+    @torch.no_grad()
+    def distinct_starts(self, n: int, generator: torch.Generator) -> Tensor:
         """Points about `init`, or else the n most probable of several times as many prior draws."""
         if self.init is not None:
             return self._scattered(self.init[torch.arange(n, device=self.like.device) % len(self.init)], generator)

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
+from torchcal.arrays import device_of
 from torchcal.copies import copied
 from torchcal.errors import InputError
-from torchcal.internals import is_mapped
+from torchcal.internals import is_mapped, tree_flatten
 from torchcal.modes import default_dtype, exclusive, unvalidated
 from torchcal.parameters.supports import innermost
 
@@ -32,6 +33,7 @@ class Runner:
         self.model = model
         self.args = tuple(args)
         self.kwargs = dict(kwargs)
+        self.device = device_of(*tree_flatten((self.args, self.kwargs))[0])
         self.params: dict[str, Tensor] = {}  # the values at which `pyro.param` sites are held
         self.fills_arrays = False  # whether it writes varying values into arrays that it makes
 
@@ -53,8 +55,12 @@ class Runner:
                 arrays.like = value
             return value
 
-        with own_param_store(), _Chooser(watched, self.params), arrays if self.fills_arrays else nullcontext():
-            self.model(*copied(self.args), **copied(self.kwargs))
+        args = copied(self.args)
+        kwargs = copied(self.kwargs)
+        # So that a prior such as Gamma(2.0, 1.0) is made where the data are.
+        placing = nullcontext() if self.device.type == "cpu" else self.device
+        with placing, own_param_store(), _Chooser(watched, self.params), arrays if self.fills_arrays else nullcontext():
+            self.model(*args, **kwargs)
 
 
 @contextmanager

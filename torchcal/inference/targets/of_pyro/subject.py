@@ -299,6 +299,7 @@ def _naming_the_model() -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"The Pyro model failed with {type(error).__name__}: {error}\nIts arguments go in args= and kwargs=."
-        ) from error
+        advice = "Its arguments go in args= and kwargs=."
+        if "Expected all tensors" in str(error):
+            advice = "It runs on the device of its arguments. Move any tensor that it closes over there too."
+        raise InputError(f"The Pyro model failed with {type(error).__name__}: {error}\n{advice}") from error
