@@ -311,12 +311,7 @@ class Tempered:
     def _first_particles(self) -> int:
         """In each population, which is two halves."""
         schedule = self.schedule
-        if not self.fits.differentiable:
-            ess_per_particle = schedule.ess_per_costly_particle
-        elif self.target.subject.chunk_rows <= schedule.heavy_chunk_rows:
-            ess_per_particle = schedule.ess_per_heavy_particle
-        else:
-            ess_per_particle = schedule.ess_per_particle
+        ess_per_particle = schedule.ess_per_particle if self.fits.differentiable else schedule.ess_per_costly_particle
         wanted = max(self.ess / ess_per_particle, schedule.particles_per_dimension * self.ndim)
         constant, per_dimension = schedule.evaluations_per_particle
         affordable = self.target.budget / 4 / (constant + per_dimension * self.ndim)  # two populations, of two halves

@@ -14,8 +14,6 @@ class Schedule:
 
     # Particles in each half of a population.
     ess_per_particle: int = 8
-    ess_per_heavy_particle: int = 16  # where a row is so much work that `heavy_chunk_rows` or fewer fill a chunk
-    heavy_chunk_rows: int = 64
     ess_per_costly_particle: int = 32  # without gradients
     particles_per_dimension: int = 12  # enough to fit a covariance
     usual_particles: tuple[int, int] = (128, 1024)  # fewer miss small modes, and more add little
