@@ -17,13 +17,13 @@ from scipy import stats
 import torchcal as tc
 from torchcal.penalised import selection
 
-FORMULA, ROWS = "y ~ s(z, k=8) + s(x, by=g, k=4)", 15
-# "tp" is the formula as written. "cs" also shrinks each group's line, as torchcal does.
+FORMULA = "y ~ s(z, k=8) + s(x, by=g, k=4)"
+ROWS = 15
+# For many groups, mgcv's manual advises one smoothness for all, and discrete=TRUE.
 PEER = """
 suppressMessages(library(mgcv))
-arguments <- commandArgs(TRUE)
-d <- read.csv(arguments[1]); d$g <- factor(d$g); basis <- arguments[2]
-seconds <- system.time(fit <- bam(y ~ s(z, k=8) + s(x, by=g, k=4, bs=basis), data=d, method="fREML"))
+d <- read.csv(commandArgs(TRUE)[1]); d$g <- factor(d$g)
+seconds <- system.time(fit <- bam(y ~ s(z, k=8) + s(x, g, bs="fs", k=4), data=d, discrete=TRUE))
 cat(seconds[1] + seconds[2], sqrt(mean((fitted(fit) - d$truth)^2)), length(fit$sp), format(packageVersion("mgcv")))
 """
 
@@ -49,14 +49,11 @@ def beside_bam(groups=200):
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(data := Path(folder) / "data.csv", index=False)
         (script := Path(folder) / "peer.R").write_text(PEER)
-        for basis in ("tp", "cs"):
-            seconds, error, count, version = subprocess.check_output(
-                ["Rscript", script, data, basis], text=True
-            ).split()
-            print(
-                f"  mgcv {version} bam, bs={basis}: {float(seconds):.1f} s, error {float(error):.4f}, "
-                f"{count} parameters: {float(seconds) / ours:.0f} times torchcal's time"
-            )
+        seconds, error, count, version = subprocess.check_output(["Rscript", script, data], text=True).split()
+    print(
+        f"  mgcv {version} bam: {float(seconds):.1f} s, error {float(error):.4f}, {count} parameters: "
+        f"{float(seconds) / ours:.0f} times torchcal's time"
+    )
 
 
 def peak_megabytes():

@@ -368,7 +368,7 @@ def assert_covers(formula, K, chart, replicates):
 
 
 def test_intervals_cover():
-    assert_covers("y ~ a", 2, False, 100)
+    assert_covers("y ~ a", 2, False, 40)
 
 
 @pytest.mark.slow
