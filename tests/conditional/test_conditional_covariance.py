@@ -341,3 +341,16 @@ def test_what_related_rows_share_is_not_taken_for_a_bend():
     assert "bend" in repr(ConditionalCovariance().fit(z + 20 * (a - 0.5) ** 2, a, groups=family))
     with pytest.raises(tc.InputError, match="groups needs a label"):
         ConditionalCovariance().fit(z, a, groups=family[1:])
+
+
+@pytest.mark.parametrize("of_variance", [False, True])
+def test_five_seasons_are_followed(of_variance):
+    rng = np.random.default_rng(0)
+    years, e = rng.uniform(0, 5, 2000), rng.normal(size=(2000, 2))
+    season = np.cos(2 * np.pi * years)
+    rho = 0.8 * season * (not of_variance)
+    sd = np.exp(0.7 * season * of_variance)
+    S = ConditionalCovariance().fit(np.c_[sd * e[:, 0], rho * e[:, 0] + np.sqrt(1 - rho**2) * e[:, 1]], years)(years)
+    # With 40 coefficients, a correlation or a log sd has a standard error of at most √(40/n).
+    assert np.std(S[:, 0, 1] / np.sqrt(S[:, 0, 0] * S[:, 1, 1]) - rho) < 1.5 * np.sqrt(40 / 2000)
+    assert np.std(np.log(S[:, 0, 0]) / 2 - np.log(sd)) < 1.5 * np.sqrt(40 / 2000)

@@ -1,6 +1,7 @@
-"""Powers of the covariates, for moments that bend along them."""
+"""Powers and broken lines of the covariates, for moments that bend along them."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,11 @@ from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.conditional.covariance.rao import Span, rao, sizes
 
 _MOST_ROWS = 50_000  # a bend that these do not show is under 3% of a variance
+_MOST_ROWS_FOR_WAVES = 10_000
+_WAVE_LEVEL = 1e-4
+_HIGHEST_POWER = 7
+_RAMPS = 32  # the pieces of a broken line. One that is three times as fine is tested, but not fitted
+_ROWS_A_RAMP = 20
 _ROWS_A_COLUMN = 10
 _TAIL = 0.002  # of the rows at each end, where a polynomial would swing
 _NEW = 1e-6  # the share of a power's variance that must lie outside the span
@@ -64,39 +70,71 @@ class Powers(nn.Module):
 
 
 class Bend(NamedTuple):
-    powers: list[Power]  # the next on one axis
+    powers: list[Power]  # of one covariate
     share: float  # of the variance of a residual, a square or a product, that they explain. Each pays as in AIC
 
+    @property
+    def can_be_followed(self) -> bool:
+        return self.powers[-1].exponent <= _HIGHEST_POWER and len(self.powers) <= _RAMPS
 
-def bends(
-    a: np.ndarray, powers: Sequence[Power], span: Span, white: np.ndarray, level: float, group: np.ndarray | None
-) -> list[Bend]:
-    """Those whose tests fire, strongest first, in the `white` residuals of a fit on `span`. They share the `level`."""
-    if span.rows < _ROWS_A_COLUMN * (span.basis.shape[1] + 2) or not white.size:
-        return []
-    rows = np.random.default_rng(0).permutation(len(a))[:_MOST_ROWS]
-    a = a[rows]
-    white = white[rows]
-    group = None if group is None else group[rows]
-    within = Span(span.basis[rows, 1:], span.weights[rows])
-    later, earlier = np.tril_indices(white.shape[1])
-    K = white.shape[1]
-    moments = np.c_[sizes(white), white, white[:, later] * white[:, earlier]]
-    moments -= within.basis @ within.regress(moments)
-    axes = [axis for column, values in enumerate(a.T) for axis in _axes(column, values)]
-    candidates = [candidate for axis in axes for candidate in _next_powers(axis, powers)]
-    found = []
-    for candidate in candidates:
-        added = as_numpy(Powers(candidate)(as_tensor(a)))[:, a.shape[1] :]
-        added -= within.basis @ within.regress(added)
-        if not (is_new := within.weights @ added**2 > _NEW).any():
-            continue
-        # Sizes also follow a shape that moves, which no power can mend. So they only find a covariate's first bend.
-        is_first = all(power.column != candidate[0].column for power in powers)
-        tested = rao(Span(added[:, is_new], within.weights), moments if is_first else moments[:, K:], group)
-        if (fired := tested.fires(level / (len(tested.p) * len(candidates)))).any():
-            found.append(Bend(candidate, (tested.statistic - 2 * tested.df)[fired].max() / within.rows))
-    return sorted(found, key=lambda bend: -bend.share)
+
+class Residuals:
+    """The `white` ones of a fit on the `span` of `a` and its `powers`, with their squares and their products."""
+
+    def __init__(
+        self, a: np.ndarray, powers: Sequence[Power], span: Span, white: np.ndarray, group: np.ndarray | None
+    ) -> None:
+        rows = np.random.default_rng(0).permutation(len(a))[:_MOST_ROWS]
+        white = white[rows]
+        self.a = a[rows]
+        self.powers = powers
+        self.group = None if group is None else group[rows]
+        self.span = Span(span.basis[rows, 1:], span.weights[rows])
+        self.scores = white.shape[1]
+        later, earlier = np.tril_indices(self.scores)
+        moments = np.c_[sizes(white), white, white[:, later] * white[:, earlier]]
+        self.moments = moments - self.span.basis @ self.span.regress(moments)
+
+    def bends(self, level: float) -> list[Bend]:
+        """The next powers whose tests fire, strongest first. They share the `level`."""
+        axes = [axis for column, values in enumerate(self.a.T) for axis in _axes(column, values)]
+        return self._fired([each for axis in axes for each in _next_powers(axis, self.powers)], level, _MOST_ROWS)
+
+    def waves(self) -> list[Bend]:
+        """Likewise for broken lines, which see what low powers are blind to, such as several seasons."""
+        candidates = []
+        for column, values in enumerate(self.a.T):
+            has_ramps = any(power.column == column and _is_ramp(power) for power in self.powers)
+            pieces = min(_RAMPS * (3 if has_ramps else 1), int(self.span.rows / _ROWS_A_RAMP))
+            knots = np.unique(np.quantile(values, np.linspace(0, 1, pieces + 1), method="nearest")).tolist()
+            is_new = not has_ramps or len(knots) > _RAMPS + 1
+            if is_new and len(knots) > _HIGHEST_POWER:
+                candidates.append([Power(column, 1, list(ends), [-1.0, 1.0]) for ends in pairwise(knots)])
+        return self._fired(candidates, _WAVE_LEVEL, _MOST_ROWS_FOR_WAVES)
+
+    def _fired(self, candidates: list[list[Power]], level: float, rows: int) -> list[Bend]:
+        span = self.span if rows >= len(self.a) else Span(self.span.basis[:rows, 1:], self.span.weights[:rows])
+        a = as_tensor(self.a[:rows])
+        group = None if self.group is None else self.group[:rows]
+        found = []
+        for candidate in candidates:
+            if not self.scores or span.rows < _ROWS_A_COLUMN * (span.basis.shape[1] + len(candidate)):
+                continue
+            added = as_numpy(Powers(candidate)(a))[:, a.shape[1] :]
+            added -= span.basis @ span.regress(added)
+            if not (is_new := span.weights @ added**2 > _NEW).any():
+                continue
+            # Sizes also follow a shape that moves, which no power can mend. So they only find a first bend.
+            is_first = all(power.column != candidate[0].column for power in self.powers)
+            moments = self.moments[:rows, 0 if is_first else self.scores :]
+            tested = rao(Span(added[:, is_new], span.weights), moments, group)
+            if (fired := tested.fires(level / (moments.shape[1] * len(candidates)))).any():
+                found.append(Bend(candidate, (tested.statistic - 2 * tested.df)[fired].max() / span.rows))
+        return sorted(found, key=lambda bend: -bend.share)
+
+
+def _is_ramp(power: Power) -> bool:
+    return power.exponent == 1 and len(power.knots) == 2
 
 
 def _axes(column: int, values: np.ndarray) -> list[Power]:

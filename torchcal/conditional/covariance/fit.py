@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_numpy, as_tensor
-from torchcal.conditional.covariance.bends import Power, Powers, bends
+from torchcal.conditional.covariance.bends import Power, Powers, Residuals
 from torchcal.conditional.covariance.correlation import fit_correlation
 from torchcal.conditional.covariance.rao import Span, rao, sizes
 from torchcal.conditional.covariance.variance import fit_marginal, floor
@@ -16,7 +16,6 @@ _LEVEL = 1e-3
 _ENOUGH_ROWS = 300  # for tests at that level to miss no change that matters
 _LOOSEST_LEVEL = 0.25
 _BEND_LEVEL = 0.05  # once something moves. A needless power then costs little, and a missed one spoils an end
-_HIGHEST_POWER = 7
 _HARMLESS_SHARE = 2e-3  # a bend that explains less is under 6% of a variance, or 0.045 of a correlation
 
 
@@ -76,8 +75,11 @@ def fit_moments(
     columns = a
     while True:
         fit = _fit_on(span, standard, level if moves else 0.0)
-        found = bends(a, powers, span, fit.white, _BEND_LEVEL if moves else min(level, _BEND_LEVEL), group)
-        bend = next((bend for bend in found if bend.powers[-1].exponent <= _HIGHEST_POWER), None)
+        residuals = Residuals(a, powers, span, fit.white, group)
+        found = residuals.bends(_BEND_LEVEL if moves else min(level, _BEND_LEVEL))
+        if not any(bend.can_be_followed for bend in found):
+            found += residuals.waves()
+        bend = next((bend for bend in found if bend.can_be_followed), None)
         if bend is None:
             break
         powers += bend.powers
@@ -85,9 +87,9 @@ def fit_moments(
         span = Span(columns, weights, device)
         moves = True
     messages = fit.messages
-    if found and found[0].share > _HARMLESS_SHARE:
-        column = found[0].powers[0].column
-        messages.append(f"The moments bend along covariate {column} more than a polynomial can. Give splines of it.")
+    if left := [bend for bend in found if bend.share > _HARMLESS_SHARE]:
+        column = left[0].powers[0].column
+        messages.append(f"The moments bend along covariate {column} too sharply to follow. Give harmonics or steps.")
 
     mixing = sd[:, None] * fit.mixing / sd
     location = fit.location * sd[:, None]

@@ -112,7 +112,8 @@ class Choice:
         if self.distinct < FEWEST_VALUES and lattice is None:
             raise InputError(
                 f"The response {self.name!r} has {self.distinct} distinct value(s) that are not censored. A "
-                f"transformation model needs {FEWEST_VALUES} of a continuous response, or {_FEWEST_CELLS} on a lattice."
+                f"transformation model needs {FEWEST_VALUES} of a continuous response, or {_FEWEST_CELLS} on a lattice. "
+                "If its steps are uneven, as after a change of units, go back to the units in which it was recorded."
             )
         return lattice
 

@@ -117,8 +117,10 @@ class TransformationModel(Predictions):
             choice = Choice(self._settings, self._parsed, table, recorded, counts, device)
             response, design, sample, solution = choice.made()
             law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
-            complaints = solution.messages or misfits(design, sample, solution, table, group_numbers(table, groups))
-            complaints = complaints + smeared_piles(law, response, recorded, counts)
+            # A pile spoils the rest of the fit, whose other faults would then be false leads.
+            complaints = (solution.messages + smeared_piles(law, response, recorded, counts)) or misfits(
+                design, sample, solution, table, group_numbers(table, groups)
+            )
             last_seen = horizon(law, response, recorded, counts)
         with self._refitting():
             self._adopt(response, design, solution, complaints)
