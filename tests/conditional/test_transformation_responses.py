@@ -219,6 +219,16 @@ def test_a_pile_at_another_limit_is_in_the_verdict(middle):
     assert TransformationModel("y ~ x", acts_on="score", support=(None, 100)).fit(frame).converged
 
 
+def test_wet_days_that_get_rarer_and_heavier():
+    frame = drawn(lambda x: stats.gamma(2, scale=1 + 5 * x), 3000)
+    frame["y"] *= np.random.default_rng(1).random(3000) < 0.85 - 0.7 * frame.x
+    model = TransformationModel("y ~ s(x)", acts_on="score").fit(frame)
+    wet = 0.85 - 0.7 * GRID["x"]
+    # Each would be as precise from the nearest 500 rows.
+    assert_allclose(model.cdf(GRID | {"y": 0}), 1 - wet, atol=3 * np.sqrt(0.25 / 500))
+    assert_allclose(model.mean(GRID), wet * 2 * (1 + 5 * GRID["x"]), rtol=3 * np.sqrt((1.5 / wet[-1] - 1) / 500))
+
+
 def test_a_covariate_that_moves_only_the_scale():
     rng = np.random.default_rng(0)
     x, g = rng.random(11_000), rng.choice(list("abc"), 11_000)

@@ -112,7 +112,7 @@ class Choice:
         if self.distinct < FEWEST_VALUES and lattice is None:
             raise InputError(
                 f"The response {self.name!r} has {self.distinct} distinct value(s) that are not censored. A "
-                f"transformation model needs {FEWEST_VALUES} of a continuous response, or {_FEWEST_CELLS} on a lattice. "
+                f"transformation model needs {FEWEST_VALUES} continuous ones, or {_FEWEST_CELLS} on a lattice. "
                 "If its steps are uneven, as after a change of units, go back to the units in which it was recorded."
             )
         return lattice
@@ -131,7 +131,9 @@ class Choice:
         sample = likelihood.sample
         size = likelihood.design.size
         law = sample.law(likelihood.design, candidate.maximum.coef)
-        law = law.uncertain(sample.covariates, candidate.maximum.last.covariance(False)[:size, :size])
+        law = law.uncertain(
+            candidate.response, sample.covariates, candidate.maximum.last.covariance(False)[:size, :size]
+        )
         y = self.recorded.y[self.seen]
 
         step = 0.0 if self.lattice is None else self.lattice.step

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchcal.arrays import Numbers
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution, chunked_jacobians
+from torchcal.conditional.transformation.response import Response
 from torchcal.errors import InputError
 from torchcal.penalised.reduced import maximise, next_step
 from torchcal.verdict import Verdict, warn_unless_converged
@@ -29,9 +30,12 @@ class HeldOut(NamedTuple):
 class Refits:
     """Of the `sample` that gave the `solution`, on its knots and with its smoothing parameters."""
 
-    def __init__(self, design: ChartDesign, sample: Sample, solution: Solution, device: torch.device) -> None:
+    def __init__(
+        self, design: ChartDesign, response: Response, sample: Sample, solution: Solution, device: torch.device
+    ) -> None:
         self.device = device
         self.design = design
+        self.response = response
         self.sample = sample
         self.solution = solution
         self.rows = int(sample.owner.max()) + 1
@@ -58,7 +62,9 @@ class Refits:
         law = held.law(self.design, found.coef)
         if self.solution.unconditional is not None:
             given = found.last.covariance(False)[: self.design.size, : self.design.size]
-            law = law.uncertain(held.covariates, given + self.solution.unconditional - self.solution.covariance)
+            law = law.uncertain(
+                self.response, held.covariates, given + self.solution.unconditional - self.solution.covariance
+            )
         geometry = law.geometry(held.observed)
         count = int(left_out.sum())
         log_prob, *at_entry = law.log_prob(held.observed, geometry).split(count)
@@ -95,7 +101,7 @@ class Refits:
         is_near = (change[:, 1].abs() < _MOST_CHANGE * rise) & (leverage[:, 0, 0] < _MOST_LEVERAGE)
         if self.solution.unconditional is not None:
             lost = (inverse @ variance - variance)[:, 0, 0]
-            law = law.uncertain(sample.covariates, self.solution.unconditional, lost.clamp(min=0))
+            law = law.uncertain(self.response, sample.covariates, self.solution.unconditional, lost.clamp(min=0))
         moved = (h + change[:, 0], rise + change[:, 1])
         found = torch.stack([law.mean_score(kind, *moved), law.log_prob(sample.observed, moved)])
         for row in (~is_near).nonzero()[:, 0].tolist():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcal.conditional.transformation.design import ChartDesign, RowCharts
 from torchcal.conditional.transformation.links import NORMAL, kinds_in
-from torchcal.conditional.transformation.response import Kind, Observed
+from torchcal.conditional.transformation.response import Kind, Observed, Response
 from torchcal.conditional.transformation.widening import NODES, Widening
 
 _ENTRIES_PER_CHUNK = 2**20
@@ -26,7 +26,9 @@ class Law:
     group_sd: Tensor
     widening: Widening | None = None
 
-    def uncertain(self, covariates: Tensor, covariance: Tensor, more: Tensor | None = None) -> "Law":
+    def uncertain(
+        self, response: Response, covariates: Tensor, covariance: Tensor, more: Tensor | None = None
+    ) -> "Law":
         """With the coefficients' `covariance`, and with `more` variance of h on each row besides."""
         more = torch.zeros_like(self.group_sd) if more is None else more
         length = max(1, _ENTRIES_PER_CHUNK // (self.design.size * self.charts.rate.shape[:-1].numel()))
@@ -37,20 +39,29 @@ class Law:
             more.split(length, -1),
             strict=True,
         )
-        units, variances = zip(*(self._variances(*chunk, covariance) for chunk in chunks), strict=True)
+        units, variances = zip(*(self._variances(*chunk, covariance, response) for chunk in chunks), strict=True)
         return replace(self, widening=Widening.of(torch.cat(units, -1), torch.cat(variances, -2)))
 
     def _variances(
-        self, charts: RowCharts, covariates: Tensor, group_sd: Tensor, more: Tensor, covariance: Tensor
+        self,
+        charts: RowCharts,
+        covariates: Tensor,
+        group_sd: Tensor,
+        more: Tensor,
+        covariance: Tensor,
+        response: Response,
     ) -> tuple[Tensor, Tensor]:
         """The unit of the nodes, which is the predictive sd near the median, and the variance of the score at each."""
         design = self.design
         reduced = design.reduced(covariates, covariance)
+        # Where values are censored the chart is a guess, whose variance must not blur the chance of the bound itself.
+        low, high = ((end - charts.origin) * charts.rate if math.isfinite(end) else None for end in response.resolved)
 
         def at(z: Tensor) -> Tensor:
             h = design.link.of_score(z)
-            functions = design.sensitivities(charts, design.chart.rough_inverse(h * group_sd, charts.alpha))
-            functions = functions.movedim(0, -2)
+            u = design.chart.rough_inverse(h * group_sd, charts.alpha)
+            u = u if low is None and high is None else u.clamp(low, high)
+            functions = design.sensitivities(charts, u).movedim(0, -2)
             variance = (functions @ reduced * functions).sum(-1).movedim(-1, 0) + more
             return variance * (design.link.score(h)[1] / group_sd) ** 2
 

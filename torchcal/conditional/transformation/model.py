@@ -117,10 +117,9 @@ class TransformationModel(Predictions):
             choice = Choice(self._settings, self._parsed, table, recorded, counts, device)
             response, design, sample, solution = choice.made()
             law = sample.take(torch.arange(table.rows)).law(design, solution.coef)
-            # A pile spoils the rest of the fit, whose other faults would then be false leads.
-            complaints = (solution.messages + smeared_piles(law, response, recorded, counts)) or misfits(
-                design, sample, solution, table, group_numbers(table, groups)
-            )
+            complaints = solution.messages + smeared_piles(law, response, recorded, counts)
+            if not complaints:  # or else other misfits would be false leads
+                complaints = misfits(design, sample, solution, table, group_numbers(table, groups))
             last_seen = horizon(law, response, recorded, counts)
         with self._refitting():
             self._adopt(response, design, solution, complaints)
@@ -259,7 +258,7 @@ class TransformationModel(Predictions):
         with making_constants():
             design = ChartDesign.from_record(self.design.record())  # in float64 on the CPU
             sample = self._sample(design, table.detached(), _counts(table, weights))
-            found = score(Refits(design, sample, self._solution, device_for_float64(self.placement)))
+            found = score(Refits(design, self.response, sample, self._solution, device_for_float64(self.placement)))
         return HeldOut(*(table.in_kind(values.to(self.placement)) for values in found))
 
     def cross_fit(

@@ -67,7 +67,7 @@ class Predictions(Regression):
         offset = table.total(self._parsed.offsets, covariates)
         group_sd = (1 + between_groups(self.design.location, table, self.beta.mean_squares(), labels)).sqrt()
         shape = torch.broadcast_shapes(covariates.shape[:-1], offset.shape)
-        at = partial(_law, self.design, covariates, offset, group_sd)
+        at = partial(_law, self.design, self.response, covariates, offset, group_sd)
         if coef is not None:
             given = self._given(coef)
             shape = torch.broadcast_shapes(shape, (*given.shape[:-1], 1))
@@ -197,6 +197,7 @@ def _increasing(cone: Cone, fitted_faces: Tensor, unit: Tensor, weights: Tensor)
 
 def _law(
     design: ChartDesign,
+    response: Response,
     covariates: Tensor,
     offset: Tensor,
     group_sd: Tensor,
@@ -204,4 +205,4 @@ def _law(
     covariance: Tensor | None,
 ) -> Law:
     law = Law(design, design.row_charts(covariates, offset, coef()[..., : design.size]), group_sd)
-    return law if covariance is None else law.uncertain(covariates, covariance)
+    return law if covariance is None else law.uncertain(response, covariates, covariance)

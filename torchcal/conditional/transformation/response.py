@@ -7,6 +7,7 @@ w. But at a bound on which values are piled, the latent response goes on, and is
 import math
 from dataclasses import asdict, dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -112,6 +113,19 @@ class Response:
         first = (self.lattice.place(self.lower) + (SLACK if self.skips[0] else -SLACK)).ceil()
         last = (self.lattice.place(self.upper) + (-SLACK if self.skips[1] else SLACK)).floor()
         return float(self.lattice.value(first)) + 0.0, float(self.lattice.value(last))
+
+    @cached_property
+    def resolved(self) -> tuple[float, float]:
+        """The range of w within which values are told apart. All that lies beyond an end is recorded as one value."""
+        first, last = self.extremes
+        if self.lattice is None and not any(self.censors):
+            return -math.inf, math.inf
+        if self.lattice is None:
+            ends = [first if self.censors[0] else -math.inf, last if self.censors[1] else math.inf]
+        else:
+            ends = [first + self.lattice.step / 2, last - self.lattice.step / 2]
+        low, high = self.warp(torch.tensor(ends, dtype=torch.float64, device="cpu"))[0]
+        return float(low), float(high)
 
     def warp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """w and log w′. Beyond the latent range they are ±∞ and −∞, with no gradient."""
