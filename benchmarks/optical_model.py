@@ -49,10 +49,8 @@ def ask(peer, task, request):
 
 
 def solver(peer, name, target, projectile, Elab, Rc, values):
-    angles, meta = (
-        np.deg2rad(np.arange(2.0, 179, 2)),
-        {"reaction": tc.reactions.Reaction(target, projectile), "Elab": Elab},
-    )
+    angles = np.deg2rad(np.arange(2.0, 179, 2))
+    meta = {"reaction": tc.reactions.Reaction(target, projectile), "Elab": Elab}
     potential = dict(zip(reference.CENTRAL + reference.SPIN_ORBIT, values, strict=True), Rc=Rc)
     exact = reference.optical_model("dXS/dA", potential, rtol=1e-7)[0].bind(angles, meta)(*values)
     case = {"target": target, "projectile": projectile, "Elab": Elab, "Rc": Rc, "values": values}
@@ -79,16 +77,18 @@ def solver(peer, name, target, projectile, Elab, Rc, values):
 
 
 def sampler(peer, steps):
-    rates, (problem, answer) = [], reference.lead()
+    rates = []
+    problem, answer = reference.lead()
     for seed in range(5):
         start = time.process_time()
-        posterior = tc.sample(reference.lead()[0], "hmc", seed, ess=4000, progress=False)
+        posterior = tc.sample(reference.lead()[0], seed=seed, progress=False)
         elapsed = time.process_time() - start
         assert posterior.converged
         rates.append(posterior.ess / elapsed)
     data = problem.constraints[0].comparisons[0].data
+    start = np.random.default_rng(0).choice(posterior.samples, 32, replace=False)
     case = {"target": (208, 82), "projectile": (1, 0), "Elab": data.meta["Elab"], "angles": data.x.tolist()}
-    case |= {"y": data.y.tolist(), "y_err": data.y_err.tolist(), "start": posterior.chains[:32, -1].tolist()}
+    case |= {"y": data.y.tolist(), "y_err": data.y_err.tolist(), "start": start.tolist()}
     emcee = ask(
         peer,
         "lead",
@@ -97,7 +97,7 @@ def sampler(peer, steps):
     # As if it had run on to 4000 effective samples, which spreads its warm-up thinner.
     theirs = 4000 / (emcee["warm_up"] + emcee["sampling"] * 4000 / emcee["ess"])
     print("\nlead, effective samples per CPU second, warm-up included")
-    print(f"  hmc: median {np.median(rates):.0f}, from {min(rates):.0f} to {max(rates):.0f} over 5 seeds")
+    print(f"  torchcal: median {np.median(rates):.0f}, from {min(rates):.0f} to {max(rates):.0f} over 5 seeds")
     print(f"  emcee on jitr: {theirs:.1f} ({emcee['ess']:.0f} drawn)   ratio {np.median(rates) / theirs:.0f}")
 
 
