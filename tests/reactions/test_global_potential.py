@@ -76,6 +76,18 @@ def test_a_config_alone_fits_and_a_bad_data_set_is_named_and_does_no_harm(folder
     assert spread == pytest.approx(1.06 * mode.theta[2] * problem.covariance(mode.theta)[3, 3] ** 0.5, rel=0.1)
 
 
+def test_a_left_out_experiment_is_predicted_within_its_physical_range(folder):
+    problem = built(folder, "optical_fit", subentries="X0001", free="v1_0", targets="ca-40")
+    draws = tc.predictive.predictive_draws(problem, [[59.3, 1.1, 1.1, 1.1]], n_rep=4000, seed=0)
+    cross_sections, analysing_powers = draws[:, :24], draws[:, 24:36]
+    assert np.abs(analysing_powers).max() <= 1
+    assert (cross_sections.mean(0) < 1.5 * np.median(cross_sections, 0)).all()
+    with pytest.warns(tc.TorchcalWarning, match="No data on 90Zr"):
+        global_fit.select(folder, targets=["40Ca", "Zr90"])
+    with pytest.raises(tc.InputError, match='named as "90Zr"'):
+        global_fit.select(folder, targets=["zirconium"])
+
+
 def test_the_command_names_the_suspects(folder, tmp_path, capsys):
     config = Config.read(ROOT / "configs/optical_fit.yaml")
     config.arguments |= {"entries": str(folder), "subentries": ["X0002"], "free": ["v1_0"]}

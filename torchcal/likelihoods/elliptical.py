@@ -77,7 +77,9 @@ def degrees_of_freedom(nu: Parameter | float | None) -> Parameter | float:
 class StudentT(Likelihood):
     """The multivariate t with scale matrix Σ: one radial tail for the whole residual of a constraint.
 
-    `nu` is a Parameter or a number. By default it is inferred, as Gamma(shape 2, scale 10) above 1.
+    Args:
+        nu: The degrees of freedom: a number or a Parameter. By default it is inferred, as Gamma(shape 2, scale 10)
+            above 1.
     """
 
     def __init__(self, nu: Parameter | float | None = None) -> None:

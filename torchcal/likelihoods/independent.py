@@ -72,9 +72,11 @@ class Poisson(Independent, Linked):
 
 
 class Binomial(Independent, Linked):
-    """y are successes out of `trials`. The model predicts the probability, or with `logits` its log odds.
+    """y are numbers of successes, and the model predicts their probability.
 
-    A regression takes its link from its own `link=`, and predicts the probability.
+    Args:
+        trials: One whole number, or one for each point of the constraint.
+        logits: Whether the model predicts the log odds instead. A regression has its own `link=` for that.
     """
 
     NAME = "binomial"
@@ -127,9 +129,11 @@ class Binomial(Independent, Linked):
 
 
 class Censored(Independent):
-    """Normal errors. Where `upper` is true the reading is only known to be below y, and where `lower`, above it.
+    """Normal errors, where some of y are only limits. Draws are of the readings before censoring.
 
-    Draws are of the readings before censoring.
+    Args:
+        upper: For each point of the constraint, whether the reading is only known to be below y.
+        lower: Likewise, above y.
     """
 
     def __init__(self, upper: ArrayLike = False, lower: ArrayLike = False) -> None:
@@ -180,8 +184,10 @@ class PointwiseStudentT(Independent):
 class Mixture(Independent):
     """Each point is good, with its normal error, or with probability `fraction` bad, with `scale` times that error.
 
-    `fraction` is a number, a Parameter or a Model of x, and `scale` a number or a Parameter. By default the fraction is
-    uniform up to ½ and the scale log-uniform from 2 to 1000. With `nu`, bad points follow a Student t.
+    Args:
+        fraction: A number, a Parameter or a Model of x. By default it is inferred, as uniform up to ½.
+        scale: A number or a Parameter. By default it is inferred, as log-uniform from 2 to 1000.
+        nu: If it is given, bad points follow a Student t with these degrees of freedom.
     """
 
     def __init__(
@@ -226,15 +232,16 @@ class Mixture(Independent):
         return settings
 
     def _branches(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
-        s = self._settings(mean, values)
-        limits = torch.finfo(mean.dtype)
+        settings = self._settings(mean, values)
         residual = y - mean
-        wide = s["scale"] * sd
-        fraction = s["fraction"]
-        bad = log_t((residual / wide) ** 2, 2 * wide.log(), s["nu"], 1) if "nu" in s else log_normal(residual, wide)
+        wide = settings["scale"] * sd
+        fraction = settings["fraction"]
+        nu = settings.get("nu")
+        bad = log_normal(residual, wide) if nu is None else log_t((residual / wide) ** 2, 2 * wide.log(), nu, 1)
         # A fraction that has rounded to 0 or 1 keeps a finite slope, and one beyond them is still NaN.
-        weights = (torch.where(w == 0, limits.tiny, w).log() for w in (1 - fraction, fraction))
-        return next(weights) + log_normal(residual, sd), next(weights) + bad
+        tiny = torch.finfo(mean.dtype).tiny
+        log_good, log_bad = (torch.where(share == 0, tiny, share).log() for share in (1 - fraction, fraction))
+        return log_good + log_normal(residual, sd), log_bad + bad
 
     def log_probs(self, y: Tensor, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return torch.logaddexp(*self._branches(y, mean, sd, *values))

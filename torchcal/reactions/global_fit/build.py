@@ -1,8 +1,6 @@
-"""From EXFOR entries to a problem."""
+"""From data sets to a problem."""
 
-import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,15 +16,14 @@ from torchcal.errors import InputError
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.problem import Problem
 from torchcal.reactions.ensembles import FORMS
-from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
 from torchcal.reactions.global_fit.discrepancy import TYPES, Miss, covariance
 from torchcal.reactions.global_fit.likelihood import RobustSets
 from torchcal.reactions.global_fit.power import inferred_power
+from torchcal.reactions.global_fit.selection import as_texts, select
 from torchcal.reactions.global_form import GlobalPotential
 from torchcal.reactions.kinematics import NEUTRON
 from torchcal.reactions.koning_delaroche import KoningDelaroche
 from torchcal.reactions.levels import Level
-from torchcal.reactions.measurement import Measurement, from_measurement
 from torchcal.reactions.observables.compound import COMPOUND_LIMIT, Compound, checked_compound
 from torchcal.reactions.quantities import ANGULAR
 
@@ -34,55 +31,6 @@ _RTOL = 0.01  # of the solver, at its worst point. The errors of the correlated 
 _LARGEST_BLOCK = 1000  # points that are correlated with each other, since the cost of a block grows as their square
 # The place and the width of a step in A, which has a separate mode between each pair of targets.
 _MULTIMODAL = ("d2_centre", "d2_width")
-
-
-def select(
-    entries: str | os.PathLike[str],
-    energies: Sequence[float] = (10, 200),
-    targets: Sequence[str] | None = None,
-    fewest_points: int = 8,
-    most_energies: int = 10,
-    subentries: Sequence[str | int] | None = None,
-) -> list[Dataset]:
-    """The distinct elastic, total and reaction data of nucleons.
-
-    Args:
-        entries: An EXFOR file, folder or archive.
-        energies: The range, in MeV.
-        targets: Names such as "208Pb" or "natZr". By default, those of `subentries` or else isotopes with 24 ≤ A ≤ 209.
-        fewest_points: Shorter angular distributions are left out.
-        most_energies: A cross section against energy becomes at most this many averages.
-        subentries: Numbers of entries or subentries, such as "O0032" or "13685002". By default all.
-    """
-    with warnings.catch_warnings(action="ignore", category=DuplicateDataWarning):
-        library = read_exfor(entries)
-    numbers = tuple(map(str, subentries or [""]))
-    low, high = energies
-    chosen = []
-    for m in library.distinct:
-        is_wanted = str(m.target) in targets if targets else bool(subentries) or 24 <= m.target.A <= 209
-        is_wanted &= m.subentry.startswith(numbers) and m.projectile.A == 1 and m.is_elastic and m.quantity in TYPES
-        if not is_wanted:
-            continue
-        if m.Einc is None and ((m.x >= low) & (m.x <= high)).any():
-            chosen.append(from_measurement(_positive(m.averaged(most_energies, (low, high)))))
-        elif m.Einc is not None and low <= m.Einc <= high and len((kept := _positive(m)).y) >= fewest_points:
-            chosen.append(from_measurement(kept))
-    if not chosen:
-        raise InputError(f"None of the {len(library.measurements)} measurements in {entries} meets the selection.")
-    if missing := [number for number in numbers if not any(data.label.startswith(number) for data in chosen)]:
-        raise InputError(
-            f"{missing[0]} has no distinct nucleon data that meet the selection. `torchcal exfor` lists them."
-        )
-    return chosen
-
-
-def _positive(m: Measurement) -> Measurement:
-    """A cross section that a subtraction left negative says nothing of a relative error."""
-    kept = (m.y > 0) | (m.quantity == "Ay")
-    names = ("x", "y", "statistical_err", "systematic_norm_err", "systematic_offset_err")
-    columns: dict[str, Any] = {name: np.broadcast_to(getattr(m, name), m.y.shape)[kept] for name in names}
-    return m if kept.all() else replace(m, **columns)
 
 
 def error_scales() -> dict[str, Parameter]:
@@ -110,6 +58,11 @@ def constraint(
         weight: The power of the likelihood. By default a quick fit infers it from the scatter between experiments.
         form: The global potential.
         compound: As for `ElasticXS`. With "fitted", each target and energy has its own.
+
+    Example:
+        data = global_fit.select("exfor/", targets=["208Pb"])
+        params = koning_delaroche.parameters(["v1_0", "d1_0"])
+        problem = tc.Problem([global_fit.constraint(data, params, global_fit.error_scales())])
     """
     params = as_parameters(params)
     if not data:
@@ -214,13 +167,13 @@ def _comparisons(
 
 def problem(
     entries: str,
-    subentries: list[str | int] | None = None,
+    subentries: list[str | int] | str | int | None = None,
     form: str = "koning_delaroche",
-    free: list[str] | None = None,
+    free: list[str] | str | None = None,
     errors: str = "correlated",
     compound: Literal["fitted", False] | list[list[float]] | None = None,
     energies: Sequence[float] | None = None,
-    targets: list[str] | None = None,
+    targets: list[str] | str | None = None,
     fewest_points: int = 8,
     most_energies: int = 10,
 ) -> Problem:
@@ -239,10 +192,11 @@ def problem(
             f"form is one of {', '.join(FORMS)}, and errors is correlated or reported; got {form} and {errors}."
         )
     model = FORMS[form]
-    params = model.form.parameters([n for n in model.form.published if n not in _MULTIMODAL] if free is None else free)
+    by_default = [name for name in model.form.published if name not in _MULTIMODAL]
+    params = model.form.parameters(by_default if free is None else as_texts(free))
     low, high = model.form.energies
     energies = energies or (max(low, COMPOUND_LIMIT) if compound is None else low, high)
-    data = select(entries, energies, targets, fewest_points, most_energies, subentries)
+    data = select(entries, energies, targets, fewest_points, most_energies, as_texts(subentries))
     given: Compound = (
         [Level(E, spin, int(parity)) for E, spin, parity in compound] if isinstance(compound, list) else compound
     )

@@ -22,6 +22,8 @@ from torchcal.reactions.solvers.radial import Tables
 # A data set's errors may be this many times what its covariance says, and each doubling is ten times as rare.
 INFLATIONS = 2.0 ** np.arange(7)
 _CHANCES = 0.1 ** np.arange(7) / (0.1 ** np.arange(7)).sum()
+SOUND_INFLATIONS = INFLATIONS[:2]  # a global form misses many a sound data set by twice the usual
+_LOWEST_DRAW = -4  # of a cross section, in its errors: only noise can make it negative
 
 
 class RobustSets(Likelihood):
@@ -82,10 +84,13 @@ class RobustSets(Likelihood):
         return of_sets.sum(-1) - cov.logdet / 2 + jacobian
 
     def sample(self, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
+        """A sound experiment. The exponential of a bad one's errors would swamp any mean over the draws."""
         owner, is_relative, blur, unit = self.points.like(mean)
         _, scale_of_set, inflations, log_chances = self.sets.like(mean)
         scale = torch.stack(values, 1)[:, scale_of_set]
-        scale = scale * inflations[torch.distributions.Categorical(logits=log_chances).sample(scale.shape)]
+        choice = torch.distributions.Categorical(logits=log_chances[: len(SOUND_INFLATIONS)])
+        scale = scale * inflations[choice.sample(scale.shape)]
         drawn = self.on_scale(mean) + cov.color(scale[:, owner] * torch.randn_like(mean))
         grown = (drawn / unit).exp()
-        return torch.where(is_relative, (grown - blur**2 / grown) / 2, drawn)
+        cross_sections = ((grown - blur**2 / grown) / 2).maximum(_LOWEST_DRAW * blur)
+        return torch.where(is_relative, cross_sections, drawn.clamp(-1, 1))

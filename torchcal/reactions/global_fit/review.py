@@ -10,10 +10,8 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.problem import Problem
 from torchcal.reactions.global_fit.discrepancy import is_misnormalised
-from torchcal.reactions.global_fit.likelihood import INFLATIONS, RobustSets
-from torchcal.reactions.quantities import ANGULAR
-
-_LEAST_INFLATION = 4  # since a global form misses many a sound data set by twice the usual
+from torchcal.reactions.global_fit.likelihood import INFLATIONS, SOUND_INFLATIONS, RobustSets
+from torchcal.reactions.global_fit.selection import described
 
 
 def suspects(problem: Problem, theta: ArrayLike) -> list[tuple[str, float]]:
@@ -58,13 +56,12 @@ def _of_constraint(problem: Problem, number: int, theta: ArrayLike) -> Iterator[
     log_ratios = as_numpy((y / mean[0]).abs().log())
     for i in np.unique(owner):
         data = problem.constraints[number].comparisons[i].data
-        energy = f" at {data.meta['Elab']:g} MeV" if data.meta["quantity"] in ANGULAR else ""
-        description = f"{data.label}: {data.meta['reaction']}{energy}, {data.meta['quantity']}"
+        description = f"{described(data)}, {data.meta['quantity']}"
         if is_misnormalised(data, offset := float(np.median(log_ratios[owner == i]))):
             yield (
                 factors[i] * np.exp(abs(offset)),
                 f"{description}, {np.exp(offset):.3g} times the fit",
                 float(factors[i]),
             )
-        elif factors[i] >= _LEAST_INFLATION:
+        elif factors[i] not in SOUND_INFLATIONS:
             yield factors[i], description, float(factors[i])

@@ -42,6 +42,12 @@ class ElasticXS(Scattering):
             to compute it; "fitted", to add three parameters for it; or False, if the data are corrected for it.
         lmax: The last partial wave.
         matching_radius, step: The end and the spacing of the radial grid, in fm.
+
+    Example:
+        V = tc.Parameter("V", bounds=(40, 60))
+        model = ElasticXS("dXS/dA", potentials.central, None, lambda workspace, V: [(V, 4, 0.6, 5, 4, 0.6)], [V])
+        meta = {"reaction": Reaction(target=(40, 20), projectile=(1, 0)), "Elab": 14.0}
+        cross_sections = model.bind(np.deg2rad([20, 40]), meta)(50.0)
     """
 
     computes_compound = True

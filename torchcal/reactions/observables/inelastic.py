@@ -33,8 +33,6 @@ class InelasticXS(Measured):
     The transition potential is −δ dU/dr Y_λ, from the central potential U, plus the Coulomb multipole. Both distorted
     waves are of the entrance channel's potential.
 
-        model = InelasticXS("dXS/dA", central, spin_orbit, arguments, params, level=Level(1.454, 2, 1), deformation=0.9)
-
     Args:
         quantity: "dXS/dA" (b/sr) or an analysing power, for which x is the angle; or "sigma" (b), for which x is Elab.
         central, spin_orbit, args_from_params, params, coulomb_radius: As for `ElasticXS`.
@@ -44,6 +42,9 @@ class InelasticXS(Measured):
             uniform charge with the deformation δ, and 0 leaves Coulomb excitation out.
         settings: `rtol`, `lmax`, `step`, `matching_radius` and `compound`, as for `ElasticXS`. The last is "fitted" or
             False. If a `matching_radius` is given, Coulomb excitation ends there too.
+
+    Example:
+        model = InelasticXS("dXS/dA", central, spin_orbit, arguments, params, level=Level(1.454, 2, 1), deformation=0.9)
     """
 
     quantities = ("dXS/dA", *ANALYSING_POWERS, *LEGENDRE, "sigma")

@@ -4,8 +4,8 @@ The waves of all solves lie end to end, as (waves, rows). Each observable comes 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,19 +36,22 @@ class Readout:
 
 def readouts(observables: Sequence[Observable], starts: Sequence[int]) -> list[tuple[Readout, list[int]]]:
     """Each with the indices of the observables that it serves."""
-    kinds = defaultdict(list)
+    alike = defaultdict(list)
     for i, observable in enumerate(observables):
-        kinds[_kind(observable)].append(i)
+        alike[_kind(observable)].append(i)
     return [
-        (kind([observables[i] for i in served], [starts[i] for i in served]), served)
-        for (kind, *_), served in kinds.items()
+        (make([observables[i] for i in served], [starts[i] for i in served]), served)
+        for (make, _), served in alike.items()
     ]
 
 
-def _kind(observable: Observable) -> tuple[Any, ...]:
+def _kind(observable: Observable) -> tuple[Callable[..., Readout], Hashable]:
+    """The readout that suits it, and what it must have in common with others to share one."""
     if type(observable) is Angular:
-        return _Tiles, observable.quantity == "Ay", observable.amplitudes
-    return (_Sums, observable.quantity == "R_prime") if type(observable) is Integral else (_Each,)
+        return _Tiles, (observable.quantity == "Ay", observable.amplitudes)
+    if type(observable) is Integral:
+        return _Sums, observable.quantity == "R_prime"
+    return _Each, None
 
 
 def consecutive(sizes: Sequence[int]) -> list[np.ndarray]:

@@ -42,8 +42,6 @@ class CoupledXS(Scattering):
 
     The central potential is U(r − Σ δ_λ Y_λ0(θ′)), with θ′ from the nucleus's axis. The spin-orbit one is spherical.
 
-        model = CoupledXS("dXS/dA", central, spin_orbit, arguments, params, levels=band, level=1, deformation={2: 1.6})
-
     Args:
         quantity: As for `ElasticXS`, or "sigma" (b) for the cross section of `level`, or "sigma_absorption" (b) for the
             flux that leaves all the levels. "sigma_reaction" is that plus the excited levels' own.
@@ -57,6 +55,9 @@ class CoupledXS(Scattering):
             uniform charge of the same shape, and {} leaves Coulomb excitation out.
         settings: `rtol`, `lmax`, `step`, `matching_radius` and `compound`, as for `ElasticXS`. The last is "fitted" or
             False. If a `matching_radius` is given, Coulomb excitation ends there too.
+
+    Example:
+        model = CoupledXS("dXS/dA", central, spin_orbit, arguments, params, levels=band, level=1, deformation={2: 1.6})
     """
 
     quantities = ANGULAR + LEGENDRE + INTEGRAL

@@ -69,8 +69,6 @@ class TransferXS(OpticalModel):
     The nucleon's potential, written as for `ElasticXS`, distorts the proton. Without `deuteron` it also gives the
     entrance channel, as the sum of a neutron's and a proton's at half the energy (Johnson and Soper's ADWA).
 
-        model = TransferXS("dXS/dA", central, spin_orbit, koning_delaroche.arguments, [], orbital=Orbital(1, 1, 1.5))
-
     Args:
         quantity: "dXS/dA" (b/sr) or an analysing power, for which x is the angle; or "sigma" (b), for which x is Elab.
         central, spin_orbit, args_from_params, params: The nucleon's potential. Each workspace is that of a nucleon.
@@ -84,6 +82,9 @@ class TransferXS(OpticalModel):
         deuteron: (central, spin_orbit, args_from_params) of the deuteron's own potential, for the DWBA.
         spins: Those of the target and of the final level, unless the target is even-even.
         D0: The zero-range strength, in MeV fm^(3/2).
+
+    Example:
+        model = TransferXS("dXS/dA", central, spin_orbit, koning_delaroche.arguments, [], orbital=Orbital(1, 1, 1.5))
     """
 
     quantities = ("dXS/dA", *ANALYSING_POWERS, "sigma")
