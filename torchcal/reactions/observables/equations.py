@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcal.ops import radial_ratio, woods_saxon_terms
 from torchcal.reactions.kinematics import ALPHA, HBARC
-from torchcal.reactions.observables.systems import Systems, UsualNumbers
+from torchcal.reactions.observables.systems import Systems, UsualNumbers, Values
 from torchcal.reactions.solvers.interaction import Interaction, first_of
 from torchcal.reactions.solvers.radial import SphericalWaves, Tables
 
@@ -26,16 +26,16 @@ class Equations:
     def __init__(self, groups: Groups) -> None:
         self.channels = Tables(*(group[0].channels for group in groups))
 
-    def potentials(self, values: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def potentials(self, values: Values) -> list[tuple[Tensor, Tensor]]:
         """For each group, the radial operator's first two arguments."""
         raise NotImplementedError
 
-    def __call__(self, values: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, values: Values) -> list[Tensor]:
         pairs = zip(self.potentials(values), self.channels.like(first_of(values)), strict=True)
         return [radial_ratio(*potentials, channels) for potentials, channels in pairs]
 
 
-def equations_of(groups: Groups, probes: Sequence[Tensor]) -> Equations:
+def equations_of(groups: Groups, probes: Values) -> Equations:
     if groups[0][0].interaction.is_usual:
         try:
             return _Usual(groups, probes)
@@ -45,7 +45,7 @@ def equations_of(groups: Groups, probes: Sequence[Tensor]) -> Equations:
 
 
 class _General(Equations):
-    def __init__(self, groups: Groups, probes: Sequence[Tensor]) -> None:
+    def __init__(self, groups: Groups, probes: Values) -> None:
         super().__init__(groups)
         self.systems = [
             Systems(_varying_terms, [w.interaction for w in group], np.array([w.grid.radii for w in group]), probes)
@@ -53,7 +53,7 @@ class _General(Equations):
         ]
         self.constants = [Tables([[[w.scale]] for w in group], [[w.free] for w in group]) for group in groups]
 
-    def potentials(self, values: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def potentials(self, values: Values) -> list[tuple[Tensor, Tensor]]:
         found = []
         for systems, constants in zip(self.systems, self.constants, strict=True):
             scale, free = constants.like(first_of(values))
@@ -71,7 +71,7 @@ def _varying_terms(interaction: Interaction, r: Tensor, values: Sequence[Tensor]
 class _Usual(Equations):
     """Woods-Saxon forms, which a native operator fills in from their numbers."""
 
-    def __init__(self, groups: Groups, probes: Sequence[Tensor]) -> None:
+    def __init__(self, groups: Groups, probes: Values) -> None:
         super().__init__(groups)
         waves = [w for group in groups for w in group]
         self.systems = [UsualNumbers([w.interaction for w in waves], probes)]
@@ -80,7 +80,7 @@ class _Usual(Equations):
         self.points = [group[0].grid.points for group in groups]
         self.potentials(probes)
 
-    def potentials(self, values: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def potentials(self, values: Values) -> list[tuple[Tensor, Tensor]]:
         (numbers,) = self.systems[0](values)
         numbers = numbers.unflatten(-1, (-1, 3)) * self.units.like(first_of(values))[0]
         return list(map(woods_saxon_terms, numbers.split(self.counts), self.points))

@@ -18,6 +18,7 @@ from torchcal.models import Member, Predictor, inner_solvers
 from torchcal.modes import default_dtype, making_constants
 from torchcal.parameters import Gather, Layout, Parameter, Prior
 from torchcal.reactions.observables.stacking import Part, Shared, Solve, Stack, plan
+from torchcal.reactions.observables.systems import Values
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.tuning import Tuner
@@ -180,7 +181,7 @@ class _Solves(Compiled):
 
     def _stack(self, families: Sequence[list[Solve]], probes: Tensor) -> Stack:
         with torch.no_grad(), default_dtype(torch.float64):
-            stack = Stack(families, self.tuners, self.owners, [gather(probes) for gather in self.gathers])
+            stack = Stack(families, self.tuners, self.owners, [Values(gather(probes)) for gather in self.gathers])
         for family, equations in zip(families, stack.equations, strict=True):
             self.call_count += sum(systems.call_count for systems in equations.systems)
             if obstacle := max(systems.obstacle for systems in equations.systems):
@@ -190,7 +191,7 @@ class _Solves(Compiled):
         return stack
 
     def forward(self, theta: Tensor) -> Tensor:
-        values = [gather(theta) for gather in self.gathers]
+        values = [Values(gather(theta)) for gather in self.gathers]
         parts = [part(values).to(theta).expand(len(theta), -1) for part in self.parts]
         return self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchcal.reactions.observables.equations import equations_of
 from torchcal.reactions.observables.readouts import Solved, consecutive, readouts
+from torchcal.reactions.observables.systems import Values
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.interaction import Interaction
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, matched
@@ -22,8 +23,7 @@ _CALL_COST = 60_000
 # The same for potentials that a native operator fills in.
 _USUAL_RADIUS_COST = 12
 _USUAL_CALL_COST = 12_000
-
-Values = Sequence[Tensor]
+_LEAST_CALL_SHARE = 0.025  # of all the work, which bounds the number of calls however many solves there are
 
 
 class Solve(NamedTuple):
@@ -78,6 +78,7 @@ def _by_size(solves: list[Solve]) -> list[list[Solve]]:
     call_cost = _USUAL_CALL_COST if is_usual else _CALL_COST
     solves = sorted(solves, key=lambda solve: solve.grid.points * (radius_cost + 2 * solve.grid.lmax))
     sizes = np.array([(solve.grid.points, solve.grid.lmax) for solve in solves])
+    call_cost = max(call_cost, _LEAST_CALL_SHARE * sizes[:, 0] @ (radius_cost + 2 * sizes[:, 1]))
     best = np.zeros(len(solves) + 1)
     starts = [0]
     for end in range(1, len(solves) + 1):

@@ -22,6 +22,14 @@ from torchcal.sequential.routine import Routine
 OfSystem = Callable[[Interaction, Tensor, Sequence[Tensor]], tuple[Tensor, ...]]
 
 
+class Values(tuple[Tensor, ...]):
+    """Rows of each parameter. Those who want scalars side by side share one `joined`, and so one backward step."""
+
+    @cached_property
+    def joined(self) -> Tensor:
+        return torch.stack(list(self), 1)
+
+
 class Systems:
     """`function` of interactions that differ only in their workspaces. Each result is (systems, rows, ...).
 
@@ -29,7 +37,7 @@ class Systems:
     """
 
     def __init__(
-        self, function: OfSystem, interactions: Sequence[Interaction], r: np.ndarray, probes: Sequence[Tensor]
+        self, function: OfSystem, interactions: Sequence[Interaction], r: np.ndarray, probes: Values
     ) -> None:
         self.function = function
         self.interactions = interactions
@@ -46,15 +54,15 @@ class Systems:
             self.obstacle = brief(error)
         self.call_count = len(interactions) if self.obstacle else 1
 
-    def __call__(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, values: Values) -> Sequence[Tensor]:
         return self.in_a_loop(values) if self.obstacle else self.together(values)
 
-    def in_a_loop(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def in_a_loop(self, values: Values) -> Sequence[Tensor]:
         r, _ = self.tables.like(first_of(values))
         results = [self.function(i, radii, values) for i, radii in zip(self.interactions, r, strict=True)]
         return [torch.stack(result) for result in zip(*results, strict=True)]
 
-    def together(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def together(self, values: Values) -> Sequence[Tensor]:
         def one(radii: Tensor, varying: Tensor) -> tuple[Tensor, ...]:
             return self.function(self.standing_for_all(varying), radii, values)
 
@@ -75,7 +83,7 @@ class UsualNumbers(Systems):
     A published form is hundreds of scalar operations. It is known to read nothing else, so it runs as one program.
     """
 
-    def __init__(self, interactions: Sequence[Interaction], probes: Sequence[Tensor]) -> None:
+    def __init__(self, interactions: Sequence[Interaction], probes: Values) -> None:
         self.parameter_count = len(probes)
         self.is_program = interactions[0].is_published and bool(probes) and all(p.ndim == 1 for p in probes)
         super().__init__(_usual_numbers, interactions, np.empty((len(interactions), 0)), probes)
@@ -91,12 +99,12 @@ class UsualNumbers(Systems):
         """A routine is known by its number in this process, so a copy makes its own."""
         return {name: value for name, value in vars(self).items() if name != "routine"}
 
-    def together(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def together(self, values: Values) -> Sequence[Tensor]:
         like = first_of(values)
         if not self.is_program or like.dtype != torch.float64 or not machine.KERNEL.serves(like.device):
             return super().together(values)
         _, varying = self.tables.like(like)
-        theta = torch.stack(list(values), 1).expand(len(varying), -1, -1)
+        theta = values.joined.expand(len(varying), -1, -1)
         numbers, _ = self.routine(theta.flatten(0, 1), varying)
         return [numbers.unflatten(0, theta.shape[:2])]
 
