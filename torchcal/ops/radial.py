@@ -242,7 +242,9 @@ class _Adjoint(torch.autograd.Function):
 
 
 def _exercise(normal: Normal) -> list[Tensor]:
-    rows, points, channels = 3, 20, 67  # more channels than a block has threads
+    rows = 3
+    points = 20
+    channels = 67  # more than a block has threads
     central = (0.02 * torch.complex(*normal(2, rows, points)) - 0.2 - 0.05j).requires_grad_()
     spin_orbit = (0.001 * torch.complex(*normal(2, rows, points))).requires_grad_()
     l = (normal(channels) * 3).abs().round()

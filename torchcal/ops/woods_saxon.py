@@ -133,7 +133,8 @@ class _Adjoint(torch.autograd.Function):
 
 
 def _exercise(normal: Normal) -> list[Tensor]:
-    rows, points = 11, 37  # more terms, and more radii, than a block has threads
+    rows = 11  # for more terms, and more radii, than a block has threads
+    points = 37
     numbers = 0.1 * normal(rows, TERMS, 3)
     numbers = (numbers + numbers.new_tensor([0.2, 15.0, 2.0])).requires_grad_()
     return with_gradients(torch.stack(woods_saxon_terms(numbers, points)), [numbers], normal)

@@ -6,7 +6,7 @@ from torchcal.arrays import Scalar
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments, logistic
 from torchcal.reactions.kinematics import ALPHA, HBARC, Workspace
 
-__all__ = ["arguments", "coulomb_radius", "parameters"]
+__all__ = ["PUBLISHED", "arguments", "coulomb_radius", "parameters"]
 
 _COEFFICIENTS = {
     "V0": Coefficient(52.9, 1.8, "CH89RealCentral_V_0", 0.9),
@@ -54,12 +54,20 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
 
 _FORM = Form("Chapel Hill 89", _COEFFICIENTS, _formula, _radius, ("rc", "rc_0"), masses=(40, 209), energies=(10, 65))
 PUBLISHED = _FORM.published
+"""The published value of each coefficient, by name."""
 parameters = _FORM.parameters
+"""`parameters(names=None)`: those coefficients, or all, each with a normal prior about its published value."""
 arguments = _FORM.arguments
+"""`arguments(workspace, **coefficients)`: those of `potentials.central` and `potentials.spin_orbit`."""
 coulomb_radius = _FORM.coulomb_radius
+"""`coulomb_radius(workspace, **coefficients)`, in fm."""
 
 
 class ChapelHill89(GlobalPotential):
-    """`ElasticXS` with the global form of 22 coefficients, published for 40 ≤ A ≤ 209, from 10 to 65 MeV."""
+    """`ElasticXS` with the global form of 22 coefficients, published for 40 ≤ A ≤ 209, from 10 to 65 MeV.
+
+    `params` are matched to coefficients by name, and by default are all of them. The others have their published values
+    or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+    """
 
     form = _FORM

@@ -144,18 +144,9 @@ class _FixedRadius:
 
 
 class GlobalPotential(ElasticXS):
-    """`params` are matched to coefficients by name, and the rest keep their published values. By default all those in
-    `PUBLISHED` are parameters. Give one model's `params` to another to fit several quantities with one potential.
-
-    Args:
-        quantity, settings: As for `ElasticXS`, whose keywords from `coulomb_radius` on are the settings.
-        fixed: Other values for coefficients that are not parameters, by name.
-    """
+    """By default all the `published` coefficients of its `form` are parameters."""
 
     form: ClassVar[Form]
-
-    def __init_subclass__(cls) -> None:
-        cls.__doc__ = f"{cls.__doc__ or ''}\n\n    {GlobalPotential.__doc__}"
 
     def __init__(
         self,

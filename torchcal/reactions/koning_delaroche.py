@@ -8,7 +8,7 @@ from torchcal.arrays import Scalar
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments, logistic
 from torchcal.reactions.kinematics import Workspace
 
-__all__ = ["arguments", "coulomb_radius", "parameters"]
+__all__ = ["PUBLISHED", "arguments", "coulomb_radius", "parameters"]
 
 _COEFFICIENTS = {
     "v1_0": Coefficient(59.3, 3.0, "KDHartreeFock_V1_0", 3.0),
@@ -113,12 +113,20 @@ _FORM = Form(
     held=_OF_RADIUS,
 )
 PUBLISHED = _FORM.published
+"""The published value of each coefficient, by name."""
 parameters = _FORM.parameters
+"""`parameters(names=None)`: those coefficients, or all, each with a normal prior about its published value."""
 arguments = _FORM.arguments
+"""`arguments(workspace, **coefficients)`: those of `potentials.central` and `potentials.spin_orbit`."""
 coulomb_radius = _FORM.coulomb_radius
+"""`coulomb_radius(workspace, **coefficients)`, in fm."""
 
 
 class KoningDelaroche(GlobalPotential):
-    """`ElasticXS` with the global form of 43 coefficients, published for 24 ≤ A ≤ 209, from 1 keV to 200 MeV."""
+    """`ElasticXS` with the global form of 43 coefficients, published for 24 ≤ A ≤ 209, from 1 keV to 200 MeV.
+
+    `params` are matched to coefficients by name, and by default are all of them. The others have their published values
+    or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+    """
 
     form = _FORM

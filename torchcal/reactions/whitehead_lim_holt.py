@@ -6,7 +6,7 @@ from torchcal.arrays import Scalar
 from torchcal.reactions.global_form import Coefficient, Form, GlobalPotential, PotentialArguments
 from torchcal.reactions.kinematics import Workspace
 
-__all__ = ["arguments", "coulomb_radius", "parameters"]
+__all__ = ["PUBLISHED", "arguments", "coulomb_radius", "parameters"]
 
 # The mean of their ensemble.
 _COEFFICIENTS = {
@@ -134,12 +134,20 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
 _OF_RADIUS = ("rv0_p", "rv1_p", "rv2_p", "rv3_p")
 _FORM = Form("Whitehead-Lim-Holt", _COEFFICIENTS, _formula, _radius, _OF_RADIUS, masses=(12, 242), energies=(0, 150))
 PUBLISHED = _FORM.published
+"""The published value of each coefficient, by name."""
 parameters = _FORM.parameters
+"""`parameters(names=None)`: those coefficients, or all, each with a normal prior about its published value."""
 arguments = _FORM.arguments
+"""`arguments(workspace, **coefficients)`: those of `potentials.central` and `potentials.spin_orbit`."""
 coulomb_radius = _FORM.coulomb_radius
+"""`coulomb_radius(workspace, **coefficients)`, in fm."""
 
 
 class WhiteheadLimHolt(GlobalPotential):
-    """`ElasticXS` with the global form of 92 coefficients, published for 12 ≤ A ≤ 242, up to 150 MeV."""
+    """`ElasticXS` with the global form of 92 coefficients, published for 12 ≤ A ≤ 242, up to 150 MeV.
+
+    `params` are matched to coefficients by name, and by default are all of them. The others have their published values
+    or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+    """
 
     form = _FORM

@@ -26,6 +26,7 @@ from torchcal.reactions.observables.elastic import ElasticXS
 from torchcal.reactions.quantities import ANGULAR
 
 TYPES = {"dXS/dA": "dxs", "dXS/dRuth": "dxs", "Ay": "ay", "sigma_total": "sig_tot", "sigma_reaction": "sig_rxn"}
+"""The quantities that a global fit takes, each with the type of data whose error scale it shares."""
 
 
 class Sizes(NamedTuple):

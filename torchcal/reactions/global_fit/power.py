@@ -84,7 +84,7 @@ class _QuickFit:
         # The user may yet give a joint prior, such as an ensemble's.
         stand_ins = [([p], stats.norm(*form.coefficients[p.name][:2])) for p in coefficients if p.prior is None]
         self.problem = problem = Problem([constraint], stand_ins)
-        self.group = problem.density.groups[0]
+        self.group = problem.evaluate(problem.probes[:1]).groups[0]
         self.likelihood = cast(RobustSets, self.group.likelihood)
         self.experiment_of_set = np.unique(experiments, return_inverse=True)[1]
         self.of_scales = problem.layout.columns(self.likelihood.params)

@@ -36,9 +36,7 @@ class Systems:
     It is called once, on a workspace of tensors, if at the `probes` that gives what a loop gives.
     """
 
-    def __init__(
-        self, function: OfSystem, interactions: Sequence[Interaction], r: np.ndarray, probes: Values
-    ) -> None:
+    def __init__(self, function: OfSystem, interactions: Sequence[Interaction], r: np.ndarray, probes: Values) -> None:
         self.function = function
         self.interactions = interactions
         numbers = [(*w.reaction.target, *w.reaction.masses, *w.kinematics) for w in (i.workspace for i in interactions)]
