@@ -171,3 +171,14 @@ REFUSED = {
 def test_refusals(message):
     with pytest.raises(tc.InputError, match=message):
         REFUSED[message]()
+
+
+def test_a_shifted_distribution_is_zero_below_its_shift():
+    def delayed(onset):
+        waiting = torch.distributions.Exponential(torch.ones_like(onset))
+        return torch.distributions.TransformedDistribution(waiting, torch.distributions.AffineTransform(onset, 1.0))
+
+    model = tc.Model(lambda x, onset: onset + 0 * x, [tc.Parameter("onset", bounds=(-5, 5))])
+    comparison = tc.Comparison(tc.Dataset([0.0, 1.0], [2.0, 3.0]), model)
+    problem = tc.Problem([tc.Constraint([comparison], likelihood=tc.Pointwise(delayed))])
+    assert problem.log_likelihood([[1.0], [2.5]]).tolist() == [-3.0, -np.inf]

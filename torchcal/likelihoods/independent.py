@@ -22,6 +22,7 @@ from torchcal.likelihoods.families import Family, LogitRows, PoissonRows, Probit
 from torchcal.likelihoods.pointwise import Independent
 from torchcal.models import Model
 from torchcal.parameters import Parameter, as_parameters
+from torchcal.parameters.guarding import guarded
 from torchcal.transforms import identity
 
 
@@ -285,7 +286,7 @@ class Pointwise(Independent):
         for name, constraint in distribution.arg_constraints.items():
             if name in vars(distribution) and constraint.event_dim == 0:  # of logits and probs, the one given
                 valid = valid & constraint.check(getattr(distribution, name))
-        return distribution.log_prob(y).masked_fill(~valid, -torch.inf)
+        return guarded(distribution).log_prob(y).masked_fill(~valid, -torch.inf)
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return self._distribution(mean, sd, *values).expand(mean.shape).sample()
