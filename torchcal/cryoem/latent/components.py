@@ -27,6 +27,7 @@ _SMALL_GAIN = 0.02  # of the gain so far
 _CHANCE_GAIN = 10.0  # in the log likelihood of all particles: about its scatter from step to step
 _LEAST_RELIABILITY = 0.02  # near that of chance, so that a component that has found nothing goes on
 _MOST_GROWTH = 3.0  # of a component's SNR in a step, over that which the images have confirmed
+_CHANCE_CHI_SQUARE = 3.0 * TANGENTS
 _SCORING_STEPS = 3
 _STARTING_SNR = 0.1
 _PROBE = 0.05  # of the noise: the step of a finite difference
@@ -48,7 +49,6 @@ class Pass(NamedTuple):
 
     mean: Tensor  # (particles, tangents + rank)
     covariance: Tensor  # (particles, rank, rank)
-    second_moment: Tensor  # of all coefficients, for the mean particle
     gradient: Tensor  # of the log likelihood, by the components
     scoring: Scoring
     gain: float  # in held-out log likelihood that the components bring, over all particles
@@ -76,10 +76,26 @@ class Search:
             self.weights *= torch.from_numpy(coarse.residuals.half == half)
         self.count = float(self.weights.sum())
 
-    def random_model(self, rank: int) -> Model:
-        components = self.denoiser(self._noise(rank))
+    def start(self, rank: int) -> Model:
+        """The changes of shape that go with the estimated nuisances, and random ones.
+
+        Part of any motion looks rigid, and the prior of the nuisances has taken that. What is left may be too weak to
+        be found by its own variance, but it is correlated with them.
+        """
+        estimate = self.coarse.estimate
+        whitening = _whitening((estimate.means.T * self.weights) @ estimate.means / self.count)
+        rigid = self.coarse.model
+        sums = rigid.grid.zeros(TANGENTS)
+        for images in rigid.residuals.of_half(self.half):
+            design = rigid.design(images)
+            combination = _for_gradient(Posterior.of(inner_products(design), estimate.prior), self.weights[images.rows])
+            images.back_project(rigid.grid, sums, combination.to(design) @ design, self.symmetry)
+        gradients = _combined(whitening, rigid.grid.adjoint(sums)) / (self.count * len(self.symmetry)) ** 0.5
+        whitened = self.denoiser.filtered(self.denoiser(gradients), self.denoiser.root).flatten(1).double()
+        strongest = _signed(torch.linalg.eigh(whitened @ whitened.T)[1].flip(1)[:, : min(rank - 1, TANGENTS)])
+        components = self.denoiser(torch.cat([_combined(strongest, gradients), self._noise(rank - strongest.shape[1])]))
         components = _combined((_STARTING_SNR / self._snr(components)).sqrt().diag(), components)
-        return Model(components, self.coarse.estimate.prior, torch.zeros(len(self.weights), rank, dtype=torch.float64))
+        return Model(components, estimate.prior, torch.zeros(len(self.weights), rank, dtype=torch.float64))
 
     def fit(self, model: Model, rank: int, fewest_steps: int) -> Fit:
         """Until the held-out gain stops rising. The first step keeps the best `rank` components of `model`."""
@@ -130,8 +146,7 @@ class Search:
         sums = rigid.grid.zeros(rank)
         mean = prior.new_zeros(len(self.weights), len(prior))
         covariance = prior.new_zeros(len(self.weights), rank, rank)
-        second_moment = torch.zeros_like(prior)
-        scoring = Scoring(model.nuisance_prior)
+        scoring = Scoring(prior)
         gain = prior.new_zeros(1)
         for images in rigid.residuals.of_half(self.half):
             weights = self.weights[images.rows]
@@ -140,18 +155,15 @@ class Search:
             strength = products[:, CONTRAST, CONTRAST] / self.coarse.estimate.information[CONTRAST, CONTRAST]
             products[:, TANGENTS:-1, -1] -= strength[:, None] * model.own_part[images.rows]
             posterior = Posterior.of(products, prior)
-            second = posterior.covariance + posterior.mean[:, :, None] * posterior.mean[:, None]
-            # The gradient is the back-projection of E[z · (residual − slices · coefficients)].
-            combination = torch.cat([-second, posterior.mean[..., None]], 2)[:, TANGENTS:] * weights[:, None, None]
+            combination = _for_gradient(posterior, weights)[:, TANGENTS:]
             images.back_project(rigid.grid, sums, combination.to(design) @ design, self.symmetry)
             mean[images.rows] = posterior.mean
             covariance[images.rows] = posterior.covariance[:, TANGENTS:, TANGENTS:]
-            second_moment += torch.tensordot(weights, second, 1) / self.count
             scoring.add(products, posterior, weights)
             gain += weights @ _gain(mean[images.rows, TANGENTS:], covariance[images.rows])
-        for part in (mean, covariance, second_moment, gain, *scoring.sums):
+        for part in (mean, covariance, gain, *scoring.sums):
             ranks.total(part)
-        return Pass(mean, covariance, second_moment, rigid.grid.adjoint(sums), scoring, float(gain))
+        return Pass(mean, covariance, rigid.grid.adjoint(sums), scoring, float(gain))
 
     def _improved(self, model: Model, found: Pass, rank: int) -> Model:
         denoiser = self.denoiser
@@ -168,12 +180,10 @@ class Search:
         scale = torch.minimum((images * reliability).rsqrt(), (most / self._snr(changes)).sqrt())
         components = _combined(scale.diag(), changes)
         own_part = self.weights[:, None] * (z @ axes) * freedom * scale / images**0.5
-        # Whatever part of the nuisances follows z is a part of the motion.
-        moments = found.second_moment
-        slopes = torch.linalg.solve(moments[TANGENTS:, TANGENTS:], moments[TANGENTS:, :TANGENTS]).T
-        components += _combined(slopes @ spread @ axes, self.coarse.model.tangents) * denoiser.mask
-        # Half a step, since the components reach for some of the same variance.
-        return Model(components, found.scoring.stepped(0.5), own_part)
+        slopes, nuisance_prior = _nuisances_given_latent(found.scoring)
+        directions = torch.nn.functional.normalize(spread @ axes, dim=0, eps=1e-100)
+        components += _combined(slopes @ directions, self.coarse.model.tangents) * denoiser.mask
+        return Model(components, nuisance_prior, own_part)
 
     def _denoised(self, back_projections: Tensor) -> tuple[Tensor, Tensor]:
         """With the degrees of freedom that each used, by a random probe, which counts those of the prior's fit too."""
@@ -190,18 +200,41 @@ class Search:
         return self.denoiser.filtered(white, self.denoiser.root)
 
 
+def _for_gradient(posterior: Posterior, weights: Tensor) -> Tensor:
+    """The design's columns in E[coefficient · (residual − slices · coefficients)], whose back-projection it is."""
+    return torch.cat([-posterior.second_moment, posterior.mean[..., None]], 2) * weights[:, None, None]
+
+
 def _gain(mean: Tensor, covariance: Tensor) -> Tensor:
     """The log of the prior's density at z = 0 over the posterior's."""
     return ((mean * torch.linalg.solve(covariance, mean)).sum(1) + covariance.logdet()) / 2
 
 
+def _nuisances_given_latent(scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """The nuisances' slopes on z, which are a part of the motion, and the covariance of what is left of them."""
+    joint = scoring.stepped(0.5)  # half a step, since the back-projections reach for some of the same variance
+    variances, directions = torch.linalg.eigh(joint[TANGENTS:, TANGENTS:])
+    # A component that has less variance than it claimed gets slopes that are smaller in proportion.
+    slopes = joint[:TANGENTS, TANGENTS:] @ (directions * variances.clamp(min=1).rsqrt()) @ directions.T
+    # Slopes within chance are dropped, or a component of noise would take over a pose error.
+    white = _whitening(scoring.curvature[:TANGENTS, :TANGENTS]).T @ scoring.gradient[:TANGENTS, TANGENTS:]
+    chi_square = white.square().sum(0) * scoring.count / scoring.curvature.diagonal()[TANGENTS:]
+    slopes *= (1 - _CHANCE_CHI_SQUARE / chi_square).relu().nan_to_num(0)
+    return slopes, joint[:TANGENTS, :TANGENTS] - slopes @ slopes.T
+
+
 def _most_reliable(spread: Tensor, noise: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Combinations of unit variance that are uncorrelated, and the share of each one's variance that is not noise."""
-    variances, directions = torch.linalg.eigh(spread)
-    whitening = directions * variances.clamp(min=1e-9 * float(variances[-1]) + 1e-100).rsqrt()
+    whitening = _whitening(spread)
     unexplained = torch.eye(len(spread)) - whitening.T @ (spread - noise) @ whitening
     noise_share, turn = torch.linalg.eigh(unexplained)
     return _signed(whitening @ turn[:, :rank]), (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
+
+
+def _whitening(covariance: Tensor) -> Tensor:
+    unit = covariance.diagonal().clamp(min=1e-100).rsqrt()
+    variances, directions = torch.linalg.eigh(covariance * torch.outer(unit, unit))
+    return unit[:, None] * (directions * variances.clamp(min=1e-6).rsqrt()) @ directions.T
 
 
 def _signed(axes: Tensor) -> Tensor:

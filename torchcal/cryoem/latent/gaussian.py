@@ -18,6 +18,10 @@ class Posterior:
     covariance: Tensor  # (particles, columns, columns)
     gain: Tensor  # (particles,): in log likelihood, over noise alone
 
+    @property
+    def second_moment(self) -> Tensor:
+        return self.covariance + self.mean[:, :, None] * self.mean[:, None]
+
     @classmethod
     def of(cls, products: Tensor, prior: Tensor) -> "Posterior":
         """`products` are the inner products among the columns and, last, the image. `prior` is a covariance."""
@@ -30,27 +34,30 @@ class Posterior:
 
 
 class Scoring:
-    """Sums for a step of Fisher scoring on the prior of the leading columns. EM would crawl in noisy images."""
+    """Sums for a step of Fisher scoring on the prior. EM would crawl in noisy images."""
 
     def __init__(self, prior: Tensor) -> None:
         self.prior = prior
         size = len(prior)
         self.gradient = prior.new_zeros(size, size)
+        self.curvature = prior.new_zeros(size, size)
         self.fisher = prior.new_zeros(size**2, size**2)
         self.information = prior.new_zeros(size)  # the weighted mean square of each column, summed
         self.count = prior.new_zeros(1)
 
     @property
     def sums(self) -> list[Tensor]:
-        return [self.gradient, self.fisher, self.information, self.count]
+        return [self.gradient, self.curvature, self.fisher, self.information, self.count]
 
     def add(self, products: Tensor, posterior: Posterior, weights: Tensor) -> None:
         size = len(self.prior)
         inverse = self.prior.inverse()
         # With T the columns and Σ an image's covariance, these are Tᵀ Σ⁻¹ image and Tᵀ Σ⁻¹ T.
-        score = posterior.mean[:, :size] @ inverse
-        curvature = (inverse - inverse @ posterior.covariance[:, :size, :size] @ inverse).flatten(1)
-        self.gradient += (score.T * weights) @ score - (weights @ curvature).view(size, size)
+        score = posterior.mean @ inverse
+        curvature = (inverse - inverse @ posterior.covariance @ inverse).flatten(1)
+        expected = (weights @ curvature).view(size, size)
+        self.gradient += (score.T * weights) @ score - expected
+        self.curvature += expected
         self.fisher += (curvature.T * weights) @ curvature
         self.information += weights @ products.diagonal(0, 1, 2)[:, :size]
         self.count += weights.sum()

@@ -24,8 +24,8 @@ from torchcal.cryoem.latent.slices import Grid
 from torchcal.seeds import Seed, torch_generator
 
 # A weak component grows from a random start for a few steps before the gain shows it.
-_FEWEST_STEPS_FROM_RANDOM = 6
-_FEWEST_STEPS_FROM_HALVES = 3
+_FEWEST_STEPS_IN_A_HALF = 6
+_FEWEST_STEPS_IN_ALL = 3
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
     generator = torch_generator(seed)
     denoiser = Denoiser(coarse.consensus, coarse.mask, coarse.precision)
     searches = [Search(coarse, denoiser, half, generator) for half in (0, 1)]
-    halves = [search.fit(search.random_model(rank), rank, _FEWEST_STEPS_FROM_RANDOM) for search in searches]
+    halves = [search.fit(search.start(rank), rank, _FEWEST_STEPS_IN_A_HALF) for search in searches]
     start = _joined(halves[0].model, halves[1].model)
-    whole = Search(coarse, denoiser, None, generator).fit(start, rank, _FEWEST_STEPS_FROM_HALVES)
+    whole = Search(coarse, denoiser, None, generator).fit(start, rank, _FEWEST_STEPS_IN_ALL)
 
     size = whole.model.components.square().mean((1, 2, 3)).sqrt().double().clamp(min=1e-30)
     units = size.diag()[:, (whole.mean.std(0) * size).argsort(descending=True)]

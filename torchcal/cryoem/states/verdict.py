@@ -86,7 +86,7 @@ class Verdict(verdict.Verdict):
         if self._halves_agree and not self.accepted:
             sentences.append(
                 "A latent that was fitted to these images can sort their noise. "
-                "If yours never saw them, as a time label has not, declare it `independent`."
+                "Only a given one that never saw them, such as a time label, may be declared `independent`."
             )
         bound = "up to " if self.held_out is None else ""
         sentences.append(f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
