@@ -34,7 +34,6 @@ _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincoun
 _WAITING |= {"unique_consecutive", "_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_matrix_exp"}
 _MEMORY_QUERIES = {
     "mem_get_info": lambda device: (hardware.free_bytes, hardware.total_bytes),
-    "get_device_properties": lambda device: SimpleNamespace(total_memory=hardware.total_bytes),
     "memory_reserved": lambda device: 0,
     "memory_allocated": lambda device: 0,
 }
@@ -103,10 +102,11 @@ def _tensors(values):
 
 def _captured(graph, op, args, kwargs, written):
     """Runs it for its shapes, and leaves its results as rubbish until the graph is replayed."""
-    graph.undoing += [partial(_write, tensor, tensor.clone()) for tensor in written]
+    graph.undoing += [partial(_write, tensor, tensor.clone()) for tensor in written if tensor.numel()]
+    resized = [tensor for tensor in written if not tensor.numel()]
     result = op(*args, **kwargs)
     made = [tensor.detach() for tensor in _tensors(result)] if not written else []
-    graph.undoing += [partial(_write, tensor, torch.full_like(tensor, 7)) for tensor in made]
+    graph.undoing += [partial(_write, tensor, torch.full_like(tensor, 7)) for tensor in made + resized]
     args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
 
     def again():
@@ -234,6 +234,6 @@ def register():
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     _register_operators()
     torch.Generator = _Generator
-    backend.has_kernels = lambda device_type: True
+    backend.has_kernels = lambda device_type: device_type == "cpu" or hardware.has_float64  # as only CUDA has them
     backend.run = partial(_launch_natively, backend.run)
     machine.needs_scratch = lambda device: device.type != "cpu"

@@ -39,8 +39,8 @@ def going_at(chosen: Pace) -> Iterator[None]:
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs have not, for one."""
     try:
-        torch.empty(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
         return False
     return True
 
@@ -48,6 +48,11 @@ def has_float64(device: torch.device) -> bool:
 def precise(tensor: Tensor) -> Tensor:
     """In float64, and on the CPU if its own device has none."""
     return tensor.double() if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu().double()
+
+
+def widest(tensor: Tensor) -> Tensor:
+    """In float64 if its device has that, and otherwise in float32."""
+    return tensor.double() if tensor.is_cpu or has_float64(tensor.device) else tensor.float()
 
 
 def for_collective(tensor: Tensor) -> Tensor:

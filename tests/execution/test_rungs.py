@@ -9,7 +9,7 @@ from simple import Y_ERR, X, Y, comparison, normal, problem
 
 import torchcal as tc
 from torchcal.inference.judging import _rescored
-from torchcal.inference.targets.rungs import Rung
+from torchcal.inference.targets.rungs import Batch, Rung, Wanted
 from torchcal.inference.targets.target import Target
 
 
@@ -74,7 +74,7 @@ def test_a_failed_factorisation_spoils_only_its_own_row():
 def climbed(p, rung):
     target = Target(p)
     z = target.draw(8, 0)
-    target.ledger.rung = rung
+    target.ledger.rungs = ((8, Wanted.GRADIENT, rung),)
     target.expect(z, 0)
     return target
 
@@ -96,7 +96,7 @@ def test_a_record_is_exact_far_from_where_it_was_made(rung):
         comparison(model=model), tc.Term(matern, [normal("log_length", 0, 0.1)]), tc.terms.noise(normal("s", 0, 0.1))
     )
     target = climbed(p, rung)
-    assert target.ladder.rung == rung, target.ladder.obstacle
+    assert target.ladder.of(Batch(8, Wanted.GRADIENT)).rung == rung, target.ladder.obstacle
     z = 25 * torch.randn(8, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     z[:2, :2] = torch.tensor([[30.0, 0.0], [0.0, 40.0]])
     found, expected = target(z), Target(p)(z)
@@ -118,12 +118,43 @@ def test_a_record_is_exact_far_from_where_it_was_made(rung):
 def test_a_function_that_reads_a_value_is_never_recorded(is_far):
     line = tc.batched(lambda x, m: (0 if is_far(m) else m[:, None]) * x)
     ladder = climbed(problem(comparison(model=tc.Model(line, [normal("m")]))), Rung.RECORDED).ladder
-    assert ladder.record is None and ladder.obstacle
+    assert not ladder.recorded() and ladder.obstacle
 
 
 def test_the_verdict_scores_the_draws_again_without_the_record():
     gain = [1.0]
     target = climbed(problem(comparison(model=tc.Model(lambda x, m: gain[0] * m * x, [normal("m")]))), Rung.RECORDED)
+    theta = torch.linspace(1.9, 2.1, 50, dtype=torch.float64)[:, None]
+    assert _rescored(target, theta, np.random.default_rng(0)) == []
+    gain[0] = 1.001
+    assert "no longer gives" in _rescored(target, theta, np.random.default_rng(0))[0]
+
+
+def counted(fn):
+    calls = []
+    return problem(comparison(model=tc.Model(lambda x, m: calls.append(None) or fn(x, m), [normal("m")]))), calls
+
+
+@pytest.mark.parametrize("method", ["hmc", "tempered"])
+def test_a_run_stops_calling_a_function_that_is_lowered(method):
+    p, calls = counted(lambda x, m: m * x)
+    calls.clear()
+    posterior = tc.sample(p, method, seed=0, ess=1000, chains=8)
+    assert len(calls) < 60 and posterior.evaluations > 500 * 8
+    precision = (X**2 / Y_ERR**2).sum() + 1 / 5**2
+    assert abs(posterior["m"].mean() - (X * Y / Y_ERR**2).sum() / precision) < 4.5 / (1000 * precision) ** 0.5
+
+
+def test_an_operator_that_cannot_be_lowered_leaves_the_other_rungs():
+    target = Target(counted(lambda x, m: (m * x).sort().values)[0])
+    target.expect(target.draw(8, 0), 5000)
+    assert "sort" in target.ladder.lowerings[Wanted.GRADIENT].obstacle and target.ladder.recorded()
+
+
+def test_a_function_that_changes_after_it_was_lowered_fails_the_verdict():
+    gain = [1.0]
+    target = Target(counted(lambda x, m: gain[0] * m * x)[0])
+    target.expect(target.draw(8, 0), 100)
     theta = torch.linspace(1.9, 2.1, 50, dtype=torch.float64)[:, None]
     assert _rescored(target, theta, np.random.default_rng(0)) == []
     gain[0] = 1.001

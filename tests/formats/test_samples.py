@@ -66,21 +66,24 @@ def test_a_conditional_covariance(opened, version):
 
 def test_a_marginal_slope_with_late_entry(opened, version):
     model = opened(tc.conditional.MarginalSlope, "marginal_slope")
-    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.11558947], [0.2439067459]]}
+    expected = {1: [[0.1168767976], [0.243725556]], 2: [[0.1157198318], [0.2436970192]]}
     assert_allclose(model.interval({"x": [0.5], "z1": [1.0]}, times=1), expected[version])
 
 
-def test_an_emulator(opened):
+def test_an_emulator(opened, version):
     emulator = opened(tc.Emulator, "emulator")
     # Its kernel matrices are factored anew, and have condition numbers of up to 1e11.
     assert_allclose(emulator.mean([1, 1]), [0.3678160115, 0.1352789227, 0.0497511087], rtol=1e-5)
-    assert_allclose(emulator.var([1, 1]) ** 0.5, [2.6279248921e-04, 1.1309194425e-04, 8.3308525162e-05], rtol=1e-3)
+    sd = np.array([2.6279248921e-04, 1.1309194425e-04, 8.3308525162e-05])
+    optimism = {1: 1, 2: (16 + 4) / (16 - 4)}[version]
+    assert_allclose(emulator.var([1, 1]) ** 0.5, sd * optimism**0.5, rtol=1e-3)
 
 
-def test_a_local_linear_fit(opened):
+def test_a_local_linear_fit(opened, version):
     fit = opened(tc.preimage.LocalLinear, "local_linear")
     assert_allclose(fit.mean([1, 1]), [0.3685988012, 0.1363930128, 0.0506668319])
-    assert_allclose(fit.var([1, 1]) ** 0.5, [0.008627028, 0.0116711556, 0.0101619105])
+    widening = {1: 1, 2: 1.157353037}[version]
+    assert_allclose(fit.var([1, 1]) ** 0.5, widening * np.array([0.008627028, 0.0116711556, 0.0101619105]))
 
 
 def test_a_simulation_run(tmp_path):
@@ -101,7 +104,7 @@ def test_a_checkpoint_is_finished(name, version, tmp_path):
 
 def test_a_checkpoint_is_not_begun_again(version, tmp_path):
     calls = []
-    problem = samples.line(lambda x, m: calls.append(None) or m * x)
+    problem = samples.line(tc.batched(lambda x, m: calls.append(m.tolist()) or m[:, None] * x))  # so never recorded
     calls.clear()
     tc.sample(problem, seed=7, **samples.SETTINGS)
     afresh = len(calls)

@@ -9,7 +9,8 @@ import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 _OF_SHAPE_ALONE = {
     op.default for op in (aten.full_like, aten.new_full, aten.new_ones, aten.new_zeros, aten.ones_like, aten.zeros_like)
 }
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _IDLE_AT_ONE = (aten.pow.Tensor_Scalar, aten.mul.Tensor, aten.mul.Scalar)
 _recording = ContextVar("recording", default=False)
 
@@ -42,6 +44,16 @@ def is_recording() -> bool:
     return _recording.get()
 
 
+@contextmanager
+def recording() -> Iterator[None]:
+    token = _recording.set(True)
+    try:
+        with exclusive():
+            yield
+    finally:
+        _recording.reset(token)
+
+
 class Record:
     """Calling it replays `fn`, with any backward pass that `fn` makes, on tensors like `inputs`.
 
@@ -49,18 +61,16 @@ class Record:
     """
 
     def __init__(self, fn: Function, inputs: Sequence[Tensor]) -> None:
-        _refuse_readers(fn, inputs)
+        refuse_readers(fn, inputs)
         from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
         inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
-        token = _recording.set(True)
-        try:
-            with exclusive():
-                self.graph = make_fx(lambda *tensors: tuple(fn(*tensors)))(*inputs)
-        finally:
-            _recording.reset(token)
+        with recording():
+            self.graph = make_fx(lambda *tensors: tuple(fn(*tensors)))(*inputs)
         with torch.no_grad():
             self.operations, self.numbers = _simplify(self.graph, [tensor.detach() for tensor in inputs])
+        self.device = inputs[0].device
+        _bring_indices_along(self.graph, self.device)
         self.replay: Function = self.graph.forward
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -76,7 +86,7 @@ class Record:
         self.replay = compiled
 
 
-def _refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
+def refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
     """Watches one call through Python's profiling hook. torch's own modes are off inside an `autograd.Function`."""
     readers = []
 
@@ -97,6 +107,22 @@ def _refuse_readers(fn: Function, inputs: Sequence[Tensor]) -> None:
             sys.setprofile(previous)
     if readers:
         raise UnrecordableError(f"it takes values out of torch, by {readers[0]}()")
+
+
+def _bring_indices_along(module: fx.GraphModule, device: torch.device) -> None:
+    """Constant indices become numbers on the device. For an array on the CPU, or for a mask, the host would wait."""
+    if device.type == "cpu":
+        return
+    graph = module.graph
+    for node in [node for node in graph.nodes if node.target in _INDEXING]:
+        for index in {index for index in node.args[1] if index is not None and index.op == "get_attr"}:
+            values = operator.attrgetter(index.target)(module)
+            if values.dtype == torch.bool and values.ndim == 1:
+                values = values.nonzero()[:, 0]
+            module.register_buffer(name := f"brought_{node.name}_{index.name}", values.to(device))
+            with graph.inserting_before(node):
+                node.replace_input_with(index, graph.get_attr(name))
+    module.recompile()
 
 
 class _Inspection(fx.Interpreter):

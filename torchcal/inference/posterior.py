@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 import torch
 
+from torchcal.inference import convergence
 from torchcal.inference.convergence import diagnostic
+from torchcal.inference.mixing import rhat_and_ess
 from torchcal.io import Savable
 from torchcal.io.results import UNSAVED
 from torchcal.io.savable import Record
@@ -121,7 +123,7 @@ class Posterior(Draws, Judged, Savable):
         sampled = sum(prod(shape) for name, shape in self.shapes.items() if name not in self.derived)
         chains = self.chains[..., :sampled]
         varies = np.ptp(chains, axis=(0, 1)) > 0
-        return float(diagnostic("ess", chains if varies.all() else chains[..., varies]).min()) if varies.any() else 0.0
+        return float(rhat_and_ess(chains)[1][varies].min()) if varies.any() else 0.0
 
     def summary(self) -> str:
         """The verdict, and a table with each parameter to the precision that its width warrants."""
@@ -228,7 +230,7 @@ def _statistics(chains: np.ndarray) -> dict[str, np.ndarray]:
         "mcse": diagnostic("mcse", chains),
         "ess_bulk": diagnostic("ess", chains),
         "ess_tail": diagnostic("ess", chains, method="tail", prob=(0.05, 0.95)),
-        "r_hat": diagnostic("rhat", chains),
+        "r_hat": convergence.rhat(chains),
     }
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypedDict
@@ -16,23 +16,25 @@ from torchcal.errors import InputError
 from torchcal.inference import strategy
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
-from torchcal.inference.convergence import Run
+from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.evidence import with_evidence
 from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.judging import judged, probed
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.of_problem import ProblemSubject
 from torchcal.inference.targets.of_pyro.subject import PyroSubject
 from torchcal.inference.targets.ranks import SharedTarget
 from torchcal.inference.targets.rungs import Rung
 from torchcal.inference.targets.subject import Subject
-from torchcal.inference.targets.target import GradientError, Init, Ledger, Target
+from torchcal.inference.targets.target import GradientError, Init, Target
 from torchcal.inference.tempered import sampler as tempered
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
+from torchcal.problem.moving import moved
 from torchcal.progress import progress_bar
 from torchcal.seeds import Seed, integer_seed
 from torchcal.verdict import warn_unless_converged
@@ -162,7 +164,7 @@ class _Fit:
         else:
             method = self.method
             run = self._run(method, seed, store)
-        return self._closed(run, seed), method, seed, target.ledger
+        return self._closed(run, seed), method, seed, target.ledger.without_tensors()
 
     def _automatic(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
         target = self.target
@@ -171,7 +173,9 @@ class _Fit:
             method = stored
             reason = "the checkpoint's run began with it"
         if method == "tempered":
-            return method, self._run(method, seed, store)
+            run = self._run(method, seed, store)
+            is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
+            return self._hamiltonian_after(run, seed) if is_slow else (method, run)
         start = target.init
         try:
             run = self._run(method, seed, store)
@@ -187,11 +191,28 @@ class _Fit:
         target.ledger.notes = [f'The method is "hmc", since {reason}.{remedy}', *target.ledger.notes]
         return method, run
 
+    def _hamiltonian_after(self, slow: Run, seed: int) -> tuple[str, Run]:
+        """From the draws of a tempered run, which stands unless this does better. The checkpoint keeps that one."""
+        target = self.target
+        ledger = target.ledger
+        target.start_at(target.whole(torch.as_tensor(slow.theta[:, -1]).to(target.like)))
+        target.ledger = replace(ledger)
+        target.witnesses = None
+        with suppress(GradientError):
+            run = self._run("hmc", seed, Checkpoint())
+            if not target.ledger.overdrawn and strategy.confirms(slow, run, self.ess):
+                note = 'The chains of "tempered" mixed slowly, so "hmc" went on from its draws.'
+                target.ledger.notes = [note, *ledger.notes]
+                is_known = slow.log_z_err is not None and slow.log_z_err <= LOG_Z_ERROR
+                return "hmc", replace(run, log_z=slow.log_z, log_z_err=slow.log_z_err) if is_known else run
+        target.ledger = replace(ledger, evaluations=target.evaluations)
+        return "tempered", slow
+
     def _tempered_instead(self, seed: int, store: Checkpoint, start: torch.Tensor | None, reason: str) -> Run:
         target = self.target
         target.ledger = Ledger(target.evaluations)  # with no centring, as `start` has
         target.init = start
-        target.ladder.record = None
+        target.ladder.forget()
         store.begin_again()
         run = self._run("tempered", seed, store)
         target.ledger.notes = [f'{reason} So the method is "tempered".', *target.ledger.notes]
@@ -232,7 +253,7 @@ class _Fit:
         target = self.target
         going_on = "" if self.checkpoint is None else ", and the same call goes on from the checkpoint"
         if target.ladder.obstacle:
-            verb = "compiled" if target.ladder.record else "recorded"
+            verb = "compiled" if target.ladder.ceiling > Rung.EAGER else "recorded"
             target.ledger.notes = [
                 *target.ledger.notes,
                 f"It would run faster {verb}, but {target.ladder.obstacle[:160]}",
@@ -278,7 +299,7 @@ def _subject(
     if isinstance(problem, Problem):
         if len(args) or kwargs:
             raise InputError("args= and kwargs= are for a Pyro model. A Problem holds its own data.")
-        with _moved(problem, device):
+        with moved(problem, device):
             yield ProblemSubject(problem)
         return
     if not callable(problem) or type(problem).__module__.startswith("torchcal."):
@@ -290,22 +311,6 @@ def _subject(
     if device is not None:
         raise InputError("device= is for a Problem. A Pyro model runs where its tensors are.")
     yield PyroSubject(problem, args, kwargs or {})
-
-
-@contextmanager
-def _moved(problem: Problem, device: str | torch.device | None) -> Iterator[None]:
-    home = problem.probes.device
-    try:
-        there = home if device is None else problem.probes.to(device).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise InputError(f"The device {device!r} cannot be used: {error}. `torchcal doctor` may say why.") from error
-    try:
-        if there != home:
-            problem.to(there)
-        yield
-    finally:
-        if there != home:
-            problem.to(home)
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ from torchcal.terms.term import On
 
 _RIDGE = 1e-8
 _HELD_OUT = 512
+_LEAST_FREEDOM = 3
 
 _GROWTH = 1.6  # from one number of neighbours that is tried to the next
 _ELEMENTS = 2**22
@@ -59,6 +60,7 @@ class LocalLinear(Fitted):
         super().__init__()
         self._configure(mode=mode, neighbours=neighbours)
         self.count = 0  # of the neighbours in use
+        self.widens = True  # whether `var` allows for its own error, as that of format 1 does not
         self.columns: list[str] | None = None
 
     def _configure(self, *, mode: str, neighbours: int | None) -> None:  # type: ignore[override]
@@ -88,6 +90,7 @@ class LocalLinear(Fitted):
         with self._refitting():
             self._hold(y.clone(), latent=(z - centre) / scale, centre=centre, scale=scale, held_out=rows)
             self.columns = column_names(latent)
+            self.widens = True
             self._validate()
         return self
 
@@ -115,7 +118,7 @@ class LocalLinear(Fitted):
     def var(self, targets: ArrayLike) -> Numbers:
         """At `targets`, the expected squared difference from a new sample.
 
-        It is the leave-one-out error nearby, grown with the leverage.
+        It is the leave-one-out error nearby, grown with the leverage, and widened to the variance of Student's t.
         """
         return in_kind_as(self._apply_at(targets, self._variance), targets)
 
@@ -135,23 +138,17 @@ class LocalLinear(Fitted):
             on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
         """
         response = _Response(self)
-
-        def sd(context: Context, *theta: Tensor) -> Tensor:
-            response.require_size(len(context))
-            point = torch.cat([value.reshape(-1) for value in theta])
-            variance = response.variance(point.to(response.lower)[None])[0].to(point)
-            return variance.clamp(torch.finfo(variance.dtype).tiny).sqrt() * context.slope.abs()
-
-        return Term(sd, response.checked(params, self.columns), kind="diag", on=on, name="local-linear emulator")
+        return Term(_Spread(response), response.checked(params, self.columns), "diag", on, name="local-linear emulator")
 
     def record(self) -> Record:
         self._require_fitted()
-        fit = {"count": self.count, **{name: getattr(self, name) for name in _ARRAYS}}
+        fit = {"count": self.count, "widens": self.widens, **{name: getattr(self, name) for name in _ARRAYS}}
         return {"settings": {"mode": self.mode, "neighbours": self.neighbours}, "columns": self.columns, "fit": fit}
 
     def _restore(self, record: Record) -> None:
         self._hold(**{name: torch.tensor(as_numpy(record["fit"][name])) for name in _ARRAYS})
         self.count = record["fit"]["count"]
+        self.widens = record["fit"].get("widens", False)
         self.columns = record["columns"]
 
     def _restore_version_1(self, state: StateDict) -> bool:
@@ -159,6 +156,7 @@ class LocalLinear(Fitted):
         if set(state) == set(_ARRAYS):
             with self._refitting():
                 self._hold(**{name: values.detach().clone() for name, values in state.items()})
+                self.widens = False
                 self._validate()
         return not state or set(state) == set(_ARRAYS)
 
@@ -195,7 +193,9 @@ class LocalLinear(Fitted):
         squares = (self.latent[self.held_out] - at[:, None]).square().sum(-1)
         # Enough errors for a variance to about a third.
         weight = _window(squares, min(len(self.held_out), max(20, self.count * len(self.held_out) // len(self.latent))))
-        return (1 + self._smoother(at, self.count).square().sum(1, keepdim=True)) * (weight @ self.errors)
+        variance = (1 + self._smoother(at, self.count).square().sum(1, keepdim=True)) * (weight @ self.errors)
+        freedom = (1 / weight.square().sum(1, keepdim=True)).clamp(min=_LEAST_FREEDOM)
+        return variance * freedom / (freedom - 2) if self.widens else variance
 
     def _smoother(self, at: Tensor, count: int, without: Tensor | None = None) -> Tensor:
         """The coefficients, (targets, n), with which the values enter the prediction."""
@@ -210,7 +210,8 @@ class LocalLinear(Fitted):
         eps = torch.finfo(at.dtype).eps
         ridge = max(_RIDGE, 100 * eps) * (weight * squares).sum(1) + eps**2
         eye = torch.eye(at.shape[1], dtype=at.dtype, device=at.device)
-        return weight * (1 - centred @ torch.linalg.solve(covariance + ridge[:, None, None] * eye, mean.mT))[..., 0]
+        tilt = torch.linalg.solve_ex(covariance + ridge[:, None, None] * eye, mean.mT).result  # which never waits
+        return weight * (1 - centred @ tilt)[..., 0]
 
     def _left_out(self, count: int, sites: Tensor) -> tuple[Tensor, Tensor]:
         """The squared errors and the leverages of the held-out points, each predicted without the rows at its site."""
@@ -238,6 +239,18 @@ class _Response(Surrogate):
 
     def variance(self, theta: Tensor) -> Tensor:
         return as_tensor(self.fit.var(theta)).reshape(len(theta), self.size)
+
+
+class _Spread(nn.Module):
+    def __init__(self, response: _Response) -> None:
+        super().__init__()
+        self.response = response
+
+    def forward(self, context: Context, *theta: Tensor) -> Tensor:
+        self.response.require_size(len(context))
+        point = torch.cat([value.reshape(-1) for value in theta])
+        variance = self.response.variance(point.to(self.response.lower)[None])[0].to(point)
+        return variance.clamp(torch.finfo(variance.dtype).tiny).sqrt() * context.slope.abs()
 
 
 def _window(squares: Tensor, count: int) -> Tensor:

@@ -3,9 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+import torch
+from scipy import sparse
+from scipy.special import chdtrc, ndtri
+from scipy.stats import rankdata
+from torch import Tensor
+
+from torchcal.arrays import CPU, ArrayLike, as_tensor
 
 _RANK = 1e-10
+_ENOUGH_GROUPS = 30  # a statistic cannot exceed their number
 _ENTRIES_PER_CHUNK = 2**22
 
 
@@ -18,10 +25,12 @@ def as_counts(weights: np.ndarray) -> np.ndarray:
 class Span:
     """The columns [1, a], as `basis` = [1, (a − centre) mixing], which is orthonormal under the weights.
 
-    The weights add up to 1. `rows` is the number of equal ones that they are worth.
+    The weights add up to 1. `rows` is the number of equal ones that they are worth. Searches, which pass over the
+    rows many times, do so on the `device`.
     """
 
-    def __init__(self, a: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(self, a: np.ndarray, weights: np.ndarray, device: torch.device = CPU) -> None:
+        self.device = device
         self.weights = weights / weights.sum()
         self.rows = 1 / (self.weights @ self.weights)
         self.centre = self.weights @ a
@@ -33,6 +42,9 @@ class Span:
         kept = values > 1e-13 * values.max(initial=0)
         self.mixing = inverse_size[:, None] * vectors[:, kept] / np.sqrt(values[kept])
         self.basis = np.c_[np.ones(len(a)), centred @ self.mixing]
+
+    def on_device(self, values: ArrayLike) -> Tensor:
+        return as_tensor(values).to(self.device)
 
     def regress(self, values: np.ndarray) -> np.ndarray:
         return self.basis.T @ (values.T * self.weights).T
@@ -49,10 +61,11 @@ class Tested(NamedTuple):
         return np.maximum(self.p, self.p_koenker) < level
 
 
-def rao(span: Span, residuals: np.ndarray) -> Tested:
+def rao(span: Span, residuals: np.ndarray, group: np.ndarray | None = None) -> Tested:
     """For each column u, centred: sᵀΩ⁺s, with bᵢ = wᵢ uᵢ aᵢ, s = Σ bᵢ and Ω = Σ bᵢ bᵢᵀ.
 
-    Koenker's (1981) form takes every uᵢ² in Ω as their mean.
+    Koenker's (1981) form takes every uᵢ² in Ω as their mean. If there are enough groups, the bᵢ of rows that have the
+    same number in `group` are summed first.
     """
     w = span.weights
     u = residuals - span.weights @ residuals
@@ -60,7 +73,11 @@ def rao(span: Span, residuals: np.ndarray) -> Tested:
     n, p = a.shape
     count = u.shape[1]
     squares = u * u
-    if count <= p:
+    if group is not None and len(np.unique(group)) >= _ENOUGH_GROUPS:
+        summing = sparse.csr_array((np.ones(n), (group, np.arange(n))))
+        totals = (summing @ (a * column[:, None]) for column in u.T)
+        omega = np.stack([b.T @ b for b in totals])
+    elif count <= p:
         omega = np.stack([a.T * column @ a for column in squares.T])
     else:
         omega = np.zeros((count, p, p))
@@ -73,6 +90,15 @@ def rao(span: Span, residuals: np.ndarray) -> Tested:
     statistic, df = _form(s, omega * moves[:, None, None])
     koenker = _form(s, (a.T @ a)[None])[0] / np.where(moves, spread, np.inf)
     return Tested(statistic, df, chdtrc(np.maximum(df, 1), statistic), chdtrc(max(p, 1), koenker))
+
+
+def sizes(residuals: np.ndarray) -> np.ndarray:
+    """Half-normal scores of the ranks of each column's |residuals|, after Fligner and Killeen (1976).
+
+    They stand for squares in a test of scale. Where a variance moves far, a few squares dwarf the rest and hide it.
+    """
+    ranks = rankdata(abs(residuals).astype(np.float32), axis=0)  # so that rounding breaks no tie
+    return ndtri((1 + ranks / (len(ranks) + 1)) / 2)
 
 
 def _form(s: np.ndarray, omega: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

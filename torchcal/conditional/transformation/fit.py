@@ -18,13 +18,14 @@ quadratic approximation, and steps to its maximum. Here `coef` is always β foll
 
 import copy
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import as_numpy
+from torchcal.arrays import as_numpy, copied_to
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign, Factors
 from torchcal.conditional.transformation.law import Law
@@ -45,6 +46,7 @@ _SLIDING_PASSES = 22  # in which λ is chosen
 _NEWTON_TOLERANCE = 1e-8
 _SCORING_TOLERANCE = 1e-4
 _ENTRIES_PER_CHUNK = 2**17  # of a Jacobian, which then stays in the cache
+_ENTRIES_PER_LAUNCH = 2**24
 _FEWEST_ROWS_PER_CHUNK = 256
 
 
@@ -123,13 +125,22 @@ def _unpenalised_columns(basis: Basis) -> int:
     return int((basis.strengths.sum(0) == 0).sum())
 
 
-class ChartLikelihood(Reducible):
-    """Of some weighted rows, in float64 on the CPU."""
+def chunked_jacobians(design: ChartDesign, factors: Factors) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Those of h and of its rise, for one run of the rows after another."""
+    entries = _ENTRIES_PER_CHUNK if factors.value.is_cpu else _ENTRIES_PER_LAUNCH
+    length = max(_FEWEST_ROWS_PER_CHUNK, entries // design.size)
+    for rows in (slice(first, first + length) for first in range(0, len(factors.value), length)):
+        yield rows, *design.jacobians(Factors(*(part[rows] for part in factors)))
 
-    def __init__(self, design: ChartDesign, sample: Sample) -> None:
+
+class ChartLikelihood(Reducible):
+    """Of some weighted rows, in float64 on the CPU. The passes of a search read their copy on the `device`."""
+
+    def __init__(self, design: ChartDesign, sample: Sample, device: torch.device) -> None:
         self.design = design
         self.cone = Cone(design)
         self.sample = sample.take((sample.weights != 0) & (sample.observed.kind != Kind.NOTHING))
+        self.on_device = copied_to(device, (design, self.sample))
         self.penalties = design.penalties
         self.most_passes = _MOST_PASSES
         # Newton's method doubles the digits in a pass. Fisher scoring, which a sliding chart gets, adds a few.
@@ -140,12 +151,35 @@ class ChartLikelihood(Reducible):
     def describe(self, column: int) -> str:
         return self.design.describe(column)
 
+    @cached_property
+    def _at_zero(self) -> tuple[Tensor, Tensor, Factors]:
+        """h, its rise and the factors, at β = 0. Unless the chart slides, no pass needs its splines again."""
+        design, sample = self.on_device
+        law = sample.law(design, sample.weights.new_zeros(design.size))
+        return *law.geometry(sample.observed), design.factors(sample.observed, sample.covariates, law.charts)
+
+    def _geometry(self, coef: Tensor) -> tuple[Tensor, Tensor]:
+        """h and its rise on each row."""
+        design, sample = self.on_device
+        if design.slides:
+            return sample.law(design, coef).geometry(sample.observed)
+        h, rise, factors = self._at_zero
+        each = sample.covariates @ design.grid(coef[: design.size])
+        return h + (each * factors.value).sum(-1), rise + (each * factors.slope).sum(-1)
+
+    def _factors(self, coef: Tensor) -> Factors:
+        design, sample = self.on_device
+        if design.slides:
+            return design.factors(sample.observed, sample.covariates, sample.law(design, coef).charts)
+        return self._at_zero[-1]
+
     def log_likelihood(self, coef: Tensor) -> float:
         """Less a constant, which takes w's units out of the total. Its size sets what counts as rounding."""
-        observed = self.sample.observed
-        geometry = self.sample.law(self.design, coef).geometry(observed)
+        design, sample = self.on_device
+        observed = sample.observed
+        geometry = self._geometry(coef.to(sample.weights))
         unit = np.log(self.design.chart.span * self.design.action.spread) * (observed.kind == Kind.EXACT).double()
-        return float(self.sample.weights @ (self.weighting.log_probs(self.design, observed.kind, *geometry) + unit))
+        return float(sample.weights @ (self.weighting.log_probs(design, observed.kind, *geometry) + unit))
 
     def fit_of(self, coef: Tensor) -> float:
         """The log likelihood itself, by which designs are compared."""
@@ -160,23 +194,16 @@ class ChartLikelihood(Reducible):
             hessian = [torch.autograd.grad(part.sum(), pair, retain_graph=True)[0] for part in gradient.unbind(1)]
         return gradient.detach(), -torch.stack(hessian, 1)
 
-    def jacobians(self, sample: Sample, law: Law) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Those of h and of its rise, for one run of the rows after another."""
-        factors = self.design.factors(sample.observed, sample.covariates, law.charts)
-        length = max(_FEWEST_ROWS_PER_CHUNK, _ENTRIES_PER_CHUNK // self.design.size)
-        for rows in (slice(first, first + length) for first in range(0, len(sample.weights), length)):
-            yield rows, *self.design.jacobians(Factors(*(part[rows] for part in factors)))
-
     def quadratic(self, coef: Tensor) -> tuple[Tensor, Tensor]:
         """The information leaves out the second derivatives of h and its rise in β, whose part has a mean of zero."""
-        sample = self.sample
-        law = sample.law(self.design, coef)
-        pulls, curvatures = self.derivatives(sample.observed.kind, *law.geometry(sample.observed), self.weighting)
+        design, sample = self.on_device
+        coef = coef.to(sample.weights)
+        pulls, curvatures = self.derivatives(sample.observed.kind, *self._geometry(coef), self.weighting)
         pulls *= sample.weights[:, None]
         curvatures *= sample.weights[:, None, None]
         information = coef.new_zeros(self.design.size, self.design.size)
         gradient = coef.new_zeros(self.design.size)
-        for rows, *jacobians in self.jacobians(sample, law):
+        for rows, *jacobians in chunked_jacobians(design, self._factors(coef)):
             of_h, of_rise = jacobians
             for jacobian, pull, curvature in zip(jacobians, pulls[rows].mT, curvatures[rows].unbind(1), strict=True):
                 information.addmm_(jacobian.mT, torch.addcmul(of_h * curvature[:, :1], of_rise, curvature[:, 1:]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcal.inference.hamiltonian.metric import Dense, LowRank, Metric, dense_root, low_rank, spans
 from torchcal.inference.hamiltonian.path import PathCriterion
-from torchcal.inference.hamiltonian.transition import Transition, transition, uniform
+from torchcal.inference.hamiltonian.transition import Transition, host_uniform, transition
 from torchcal.inference.targets.state import State, stacked
 from torchcal.inference.targets.target import Target
 
@@ -95,7 +95,7 @@ class Ensemble:
 
     def advance(self) -> tuple[Transition, float]:
         """One transition, and its length. Jitter in the length breaks periodic orbits."""
-        jitter = 0.4 + 1.2 * float(uniform(self.state.z[0, 0], self.generator))
+        jitter = 0.4 + 1.2 * host_uniform(self.state.z, self.generator)
         leaps = min(max(1, round(jitter * self.path / self.step)), _MOST_LEAPS)
         move = transition(self.target, self.state, self.metric, self.step, leaps, self.generator)
         self.state = move.state
@@ -126,13 +126,13 @@ class Ensemble:
             yield Warming(self.tuned(), stage)
 
     def _metric(self, points: State) -> Metric:
-        return (
-            low_rank(points.z, points.gradient) if self.has_low_rank else Dense(dense_root(points.z, points.gradient))
-        )
+        if self.has_low_rank:
+            return low_rank(points.z, points.gradient).quickest()
+        return Dense(dense_root(points.z, points.gradient))
 
     def _adapted_metric(self, points: State, settled: bool) -> Metric:
         """Few chains cannot span many dimensions. They borrow the curvature from points around the best one."""
-        if isinstance(self.metric, LowRank) or spans(*points.z.shape):
+        if self.has_low_rank or not isinstance(self.metric, Dense) or spans(*points.z.shape):
             return self._metric(points)
         best = self.state.z[self.state.log_density().argmax()]
         around = self.target(best + torch.cat([self.metric.root.mT, -self.metric.root.mT]))
@@ -198,11 +198,13 @@ class Ensemble:
         steps = []
         paths = []
         criterion = PathCriterion(self.metric, variance)
+        # A path that is too short soon grows, but past half a turn the criterion is mostly noise.
+        self.path = min(self.path, max(self.path / 2, _FIRST_PATH))
         for i in range(length):
             start = self.state.z
             move, duration = self.advance()
             # A wall shortens the path, and the step only once the path is one step.
-            is_walled = self.path < 1.5 * self.step and move.is_blocked.double().mean() > 0.5
+            is_walled = self.path < 1.5 * self.step and move.is_blocked.float().mean() > 0.5
             acceptance = move.acceptance if is_walled else move.acceptance.masked_fill(move.is_blocked, _ACCEPTANCE)
             self.step *= math.exp(3 * (float(acceptance.mean()) - _ACCEPTANCE) / math.sqrt(1 + i / 4))
             self.path *= math.exp(_PATH_RATE * criterion.slope(start, move, duration))

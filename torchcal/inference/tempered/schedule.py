@@ -14,11 +14,15 @@ class Schedule:
 
     # Particles in each half of a population.
     ess_per_particle: int = 8
+    ess_per_heavy_particle: int = 16  # where a row is so much work that `heavy_chunk_rows` or fewer fill a chunk
+    heavy_chunk_rows: int = 64
     ess_per_costly_particle: int = 32  # without gradients
     particles_per_dimension: int = 12  # enough to fit a covariance
     usual_particles: tuple[int, int] = (128, 1024)  # fewer miss small modes, and more add little
+    most_free_particles: int = 2048  # on an accelerator that has room for them, since more find smaller modes
     fewest_particles: int = 8  # however small the budget
     evaluations_per_particle: tuple[int, int] = (40, 6)  # in annealing and refining: a constant, and for each dimension
+    evaluations_per_ess: int = 10  # in the chains, usually
     forecast_per_particle: tuple[int, int] = (16, 8)  # likewise without gradients, where the user is told beforehand
 
     # Shares of the budget.

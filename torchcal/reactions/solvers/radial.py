@@ -48,7 +48,7 @@ class Tables:
     def like(self, real: Tensor) -> list[Tensor]:
         if (key := (real.dtype, real.device)) not in self.copies:
             with making_constants():
-                dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64}
+                dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64, "b": torch.bool}
                 self.copies[key] = [
                     torch.tensor(np.ascontiguousarray(a), dtype=dtypes[a.dtype.kind], device=real.device)
                     for a in self.arrays
@@ -138,15 +138,10 @@ class SphericalWaves(Waves):
         norm = np.where(reaches, np.abs(inner), 1.0)
         inner = np.where(reaches, inner, 0.0) / norm
         outer = np.where(reaches, outer, 1.0) / norm
-        self.tables = Tables(
-            grid.radii,
-            (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j,
-            wave_table(*torch.tensor(np.array([self.l, self.l_dot_sigma]), dtype=torch.float64)),
-            inner,
-            outer,
-            -2j * inner.imag,
-            -2j * outer.imag,
-        )
+        self.free = (self.scale * coulomb.numpy() - (kinematics.k * grid.step) ** 2) + 0j
+        self.channels = wave_table(*torch.tensor(np.array([self.l, self.l_dot_sigma]), dtype=torch.float64)).numpy()
+        self.matching = np.array([inner, outer, -2j * inner.imag, -2j * outer.imag])
+        self.tables = Tables(grid.radii, self.free, self.channels, *self.matching)
         self.wronskian = Tables((inner * outer.conj()).imag * norm)
 
     def _equation(self, values: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], list[Tensor]]:
