@@ -5,8 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from torchcal.cryoem.latent.coarse import Nuisances
+import torchcal as tc
 from torchcal.cryoem.latent.lowrank import Embedding
+from torchcal.cryoem.latent.nuisances import Nuisances
 from torchcal.cryoem.states.populations import find_populations
 from torchcal.cryoem.states.space import Given, Space
 from torchcal.cryoem.states.targets import default_targets
@@ -104,3 +105,17 @@ def test_the_likelihood_is_recovered_from_a_fitted_posterior():
     measured = Space(None, embedding, nuisances, axes).measured()
     np.testing.assert_allclose(measured.values, (values - mean.mean(0)) @ axes, atol=1e-3)
     np.testing.assert_allclose(measured.noise, axes.T @ noise @ axes, rtol=1e-3)
+
+
+def test_a_subunit_that_some_particles_lack_gives_two_states_from_the_images(tmp_path):
+    imperfections = tc.cryoem.Imperfections.ordinary(junk=0.05)
+    truth = tc.cryoem.simulate(tmp_path, 1000, 16, snr=1.0, swing=0, absent=0.3, imperfections=imperfections, seed=0)
+    states = tc.cryoem.preimage(truth.path, pad=1)
+    table = states.table()
+    is_good = truth.junk == 0
+    is_absent = truth.latent[is_good, -1] == truth.latent[:, -1].min()
+    rarer = states.populations.shares.argmin()
+    assert len(states.maps) == 2 and states.populations.shares[rarer] == pytest.approx(is_absent.mean(), abs=0.05)
+    assert ((table.state[is_good] == rarer) == is_absent).mean() > 0.9
+    assert table.junk[~is_good].mean() > 0.5 > table.junk[is_good].mean()
+    assert np.corrcoef(table.contrast[is_good], truth.contrast[is_good])[0, 1] > 0.7

@@ -69,6 +69,16 @@ def marginal_slope():
     return model.fit(frame().query("exit > entry"))
 
 
+def particles(folder):
+    return tc.cryoem.simulate(folder, count=200, box=12, snr=3.0, seed=0)
+
+
+def state_model():
+    with tempfile.TemporaryDirectory() as folder:
+        truth = particles(folder)
+        return tc.cryoem.preimage(truth.path, truth.latent, latent_sd=0.05, targets=[-0.5, 0.5]).model
+
+
 def decay():
     design = tc.design([tc.Parameter(name, bounds=(0.5, 1.5)) for name in "ab"], 16)
     return design, design[:, :1] * np.exp(-design[:, 1:] * X)
@@ -84,6 +94,7 @@ MODELS = {
     "covariance": lambda: tc.conditional.ConditionalCovariance().fit(frame(2000)[["z1", "z2"]], frame(2000)[["x"]]),
     "marginal_slope": marginal_slope,
     "emulator": lambda: tc.Emulator().fit(*decay()),
+    "state_model": state_model,
     "local_linear": lambda: tc.preimage.LocalLinear().fit(*decay()),
 }
 

@@ -39,6 +39,13 @@ def test_results_that_are_saved_field_by_field():
     assert cut["σ"][1, 1, 2] == cut.second_stages[0]["σ"][1, 1, 2] == 13 / 8 and not cut.converged
 
 
+def test_a_cryoem_model(tmp_path):
+    truth = samples.particles(tmp_path)
+    states = tc.cryoem.preimage(truth.path, model=samples.HERE / "state_model_2.nc", states=2, pad=1)
+    assert_array_equal(states.latent, truth.latent)
+    assert (states.latent_sd == 0.05).all() and states.verdict.accepted and states.verdict.held_out is not None
+
+
 def test_a_gam(opened):
     gam, new = opened(tc.smoothing.GAM, "gam"), {"x": [0.3, 0.8], "g": ["ü", "b"], "t": [0.5, 3.0]}
     assert_allclose(gam.predict(new), [0.3**2 - 1, 0.8**2 + 2], atol=0.005)
