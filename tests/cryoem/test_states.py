@@ -177,3 +177,10 @@ def test_a_true_latent_that_is_not_declared_keeps_its_motion(small):
     )
     assert undeclared.verdict.accepted and motion(small, *undeclared.maps) > 0.9 * motion(small, *declared.maps)
     assert (undeclared.maps[0].fsc <= declared.maps[0].fsc + 1e-6).all()
+
+
+def test_a_time_label_beside_a_constant_column_gives_a_state_for_each_time(small):
+    times = 30 * np.round(small.latent[:, 0])
+    states = given(small.path, np.c_[times, np.ones(400)], pad=1)
+    np.testing.assert_allclose(states.targets, [[-30, 1], [0, 1], [30, 1]], atol=1e-6)
+    assert (states.labels == times / 30 + 1).all()

@@ -50,7 +50,9 @@ class Space:
     def of(cls, coarse: Coarse, given: Given | None, embedding: Embedding | None, dim: int | None) -> "Space":
         by_band = _by_band(given, embedding)
         axes = informative_axes(coarse, by_band - by_band[:, LAST].mean(0), dim)
-        return cls(given, embedding, (embedding or coarse).nuisances, axes)
+        # A constant column is scaled by its spread, which leaves rounding errors of any size in its row.
+        varies = (by_band[:, LAST] != by_band[0, LAST]).any(0)
+        return cls(given, embedding, (embedding or coarse).nuisances, torch.where(varies[:, None], axes, 0))
 
     @property
     def may_sort_noise(self) -> bool:
