@@ -59,6 +59,8 @@ Local-{states.mode} fit in {len(states.components)} component(s).</p>
 
 def _verdict(states: Reported) -> str:
     notes = [(str(states.verdict), states.verdict.accepted), *((text, False) for text in states.cautions())]
+    if not states.verdict.accepted:
+        notes.append(("So the differences below may be noise, which the pictures' colour scales enlarge.", False))
     tests = figures.tests(states.verdict, states.consensus.frequency[1])
     return f"""<h2>Verdict</h2>
 {"".join(f'<p class="{"good" if good else "bad"}">{html.escape(text)}</p>' for text, good in notes)}
