@@ -33,22 +33,28 @@ def main():
     if options.write and options.only:
         parser.error("--write replaces whole tables, so it cannot go with --only")
 
+    chosen = {name: known[name] for name in options.fields or known}
     results = {}
-    for name in options.fields or known:
-        coverages = results[known[name].TITLE] = []
-        for design in known[name].DESIGNS:
+    for name, field in chosen.items():
+        coverages = results[field.TITLE] = []
+        for design in field.DESIGNS:
             if re.search(options.only, design.name):
                 print(f"{name}: {design.name}", file=sys.stderr)
                 coverages += measure(design, max(2, round(options.times * design.studies)))
         coverages += pooled(coverages)
     grid = [coverage for coverages in results.values() for coverage in coverages]
-    for title, coverages in results.items():
-        print(f"\n## {title}\n\n{table(coverages, len(grid))}")
+    tables = {title: table(coverages, len(grid)) for title, coverages in results.items()}
+    holds = [coverage.verdict(len(grid)) == "yes" for coverage in grid]
+    for field in chosen.values():
+        if not field.DESIGNS:
+            tables[field.TITLE], rows = field.own_table(options.only, options.times)
+            holds += rows
+    for title, text in tables.items():
+        print(f"\n## {title}\n\n{text}")
         if options.write:
-            write(title, table(coverages, len(grid)))
-    failures = sum(coverage.verdict(len(grid)) != "yes" for coverage in grid)
-    print(f"\n{len(grid) - failures} of {len(grid)} intervals hold.")
-    return int(failures > 0)
+            write(title, text)
+    print(f"\n{sum(holds)} of {len(holds)} rows hold.")
+    return int(not all(holds))
 
 
 sys.exit(main())

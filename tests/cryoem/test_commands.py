@@ -82,7 +82,7 @@ def test_a_users_own_consensus_is_not_replaced(small, tmp_path, capsys):
 
 
 def test_a_low_rank_fit_that_did_not_converge_says_so_everywhere(small, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("torchcal.cryoem.latent.lowrank._MOST_STEPS", 4)
+    monkeypatch.setattr("torchcal.cryoem.latent.components.MOST_STEPS", 2)
     with warnings.catch_warnings(action="always"):
         assert run("preimage", small.path, "--out", tmp_path, "--states", 2) == 3
     assert (

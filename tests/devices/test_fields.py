@@ -95,6 +95,8 @@ def test_cryoem_states_at_given_coordinates(molecule, device):
         assert np.linalg.norm(ours.volumes - theirs.volumes) < 1e-3 * np.linalg.norm(theirs.volumes)
 
 
-def test_cryoem_coordinates_from_the_images(molecule, device):
+def test_cryoem_coordinates_from_the_images(tmp_path, device):
+    flaws = tc.cryoem.Imperfections.ordinary(angle_sd=4, junk=0.1)  # enough to have the images realigned
+    molecule = tc.cryoem.simulate(tmp_path, count=500, box=16, snr=1.0, swing=60, seed=0, imperfections=flaws)
     latent = tc.cryoem.preimage(molecule.path, states=2, latent_dim=1, device=device).latent
-    assert abs(np.corrcoef(latent[:, 0], molecule.latent[:, 0])[0, 1]) > 0.8
+    assert abs(np.corrcoef(latent[:, 0], molecule.latent[:, 0])[0, 1]) > 0.7

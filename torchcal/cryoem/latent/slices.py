@@ -126,7 +126,8 @@ class Whitened:
         for _, batch in self.stream.of_half(wanted):
             most = len(batch.rows) if batch.values.is_cuda else max(1, _PIXELS_AT_ONCE // self.last_shell**2)
             for start in range(0, len(batch.rows), most):
-                yield self.images(Batch(*(part[start : start + most] for part in batch[:-1]), batch.rings))
+                rows, values, weights, planes = (part[start : start + most] for part in batch[:-1])
+                yield self.images(Batch(rows, values, weights, planes, batch.rings))
 
     def images(self, batch: Batch) -> Images:
         pixels, frequencies = _half_disc(batch.rings, self.last_shell)
