@@ -160,7 +160,8 @@ class _Sampling:
         values = self.values[: len(rows)]
         weights = self.weights[: len(rows)]
         done = 0
-        few = max(1, (2**22 if values.is_cuda else 2**19) // self.box**2)  # few enough to stay in the cache
+        cached = 2**22 if values.is_cuda else 2**19 * min(torch.get_num_threads(), 8)  # pixels
+        few = max(1, cached // self.box**2)
         for run in _runs(rows, stream.optics.group):
             for part in np.array_split(run, math.ceil(len(run) / few)):
                 self._fill(part, values[done : done + len(part)], weights[done : done + len(part)])

@@ -1,11 +1,13 @@
 """The states that were found, and their files."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcal.cryoem.files.mrc import write_map
 from torchcal.cryoem.files.particles import Particles
@@ -93,15 +95,19 @@ class States(Judged):
             path.write_text(report(self), encoding="utf-8")
 
     def _write_maps(self, folder: Path) -> None:
-        for i, state in enumerate(self.maps):
-            state.write(*(folder / f"state_{i:03d}{part}.mrc" for part in ("", "_half1", "_half2")))
         for stale in folder.glob("component_[0-9].mrc"):
             stale.unlink()
-        volumes = {f"component_{i}": volume for i, volume in enumerate(self.components.volumes)}
-        for name, volume in (
-            volumes | {"consensus": self.consensus.volume, "variance": self.components.variance}
-        ).items():
-            write_map(folder / f"{name}.mrc", volume, self.consensus.pixel_size)
+        volumes = {"consensus": self.consensus.volume, "variance": self.components.variance}
+        volumes |= {f"component_{i}": volume for i, volume in enumerate(self.components.volumes)}
+        for i, state in enumerate(self.maps):
+            name = f"state_{i:03d}"
+            volumes |= {name: state.volume, f"{name}_half1": state.half1, f"{name}_half2": state.half2}
+
+        def write(name: str) -> None:
+            write_map(folder / f"{name}.mrc", volumes[name], self.consensus.pixel_size)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(write, volumes))  # which raises any error
         self.trajectory.save(folder)
 
     def _write_particles(self, folder: Path) -> None:
