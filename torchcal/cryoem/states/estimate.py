@@ -8,7 +8,7 @@ Every decision is made on small copies of the images, in the coarse box. The ful
 maps, where the shells beyond the coarse box take the last band and the last window.
 
 1. The consensus, and the residual images that it leaves (`latent.coarse`).
-2. The latent, given or fitted, and its components, on which distances are measured (`space`). Or a saved `model`.
+2. The latent, from its `source`, and its components, on which distances are measured (`space`).
 3. The density of the particles and their classes (`populations`), and the states' `targets`.
 4. The verdict: whether the particles nearest to different targets differ by more than noise (`verdict`).
 5. For each state and shell the best width of its window, as a rung on a ladder of widths (`local`).
@@ -26,17 +26,17 @@ from torch import Tensor
 from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.imaging.fourier import Lattice
 from torchcal.cryoem.imaging.stream import Stream
-from torchcal.cryoem.latent import lowrank
-from torchcal.cryoem.latent.axes import MOST_AXES, confounds
+from torchcal.cryoem.latent.axes import confounds
 from torchcal.cryoem.latent.coarse import Coarse, largest_box, prepare
 from torchcal.cryoem.maps import Mask, as_mask, as_particles, padded
 from torchcal.cryoem.states import local, verdict
 from torchcal.cryoem.states.components import find_components
-from torchcal.cryoem.states.inputs import Source, as_given, check_sizes, check_targets, read_tables
+from torchcal.cryoem.states.inputs import Table, as_given, check_sizes, check_targets, read_tables
 from torchcal.cryoem.states.model import StateModel, as_model, check_length, fingerprints, in_order_of
 from torchcal.cryoem.states.populations import find_populations
 from torchcal.cryoem.states.result import States
 from torchcal.cryoem.states.series import Trajectory, route_of
+from torchcal.cryoem.states.source import LatentSource
 from torchcal.cryoem.states.space import LAST, Space
 from torchcal.cryoem.states.targets import USUAL_STATES, default_targets, given_targets
 from torchcal.errors import ConvergenceWarning, InputError, TorchcalWarning
@@ -45,17 +45,14 @@ from torchcal.preimage.latent import nearest
 from torchcal.preimage.windows import require_mode
 from torchcal.seeds import Seed, integer_seed
 
-# Of a fitted latent. It has a coordinate more than the axes asked for, so that a nuisance need not displace a motion.
-_LEAST_RANK = 4
-
 
 def preimage(
     particles: Particles | PathLike,
-    latent: Source = None,
+    latent: Table = None,
     *,
     independent: bool = False,
     model: StateModel | PathLike | None = None,
-    targets: Source = None,
+    targets: Table = None,
     states: int | None = None,
     mode: str = "linear",
     latent_dim: int | None = None,
@@ -94,64 +91,51 @@ def preimage(
 
     Returns:
         The states. It warns if their `verdict` is not `accepted`, or if there is a reason to doubt the latent.
+
+    Example:
+        ```python
+        states = tc.cryoem.preimage("Refine3D/job042/run_data.star", box=128)
+        print(states.verdict)
+        states.save("states")
+        ```
     """
     require_mode(mode)
     is_linear = mode == "linear"
     seed = integer_seed(seed)
     particles = as_particles(particles)
-    saved = None if model is None else as_model(model)
-    if saved is not None:
-        _refuse_beside_a_model(
-            latent=latent,
-            independent=independent or None,
-            latent_dim=latent_dim,
-            latent_sd=latent_sd,
-            resolution=resolution,
-        )
-        particles = in_order_of(saved, particles)
-        resolution = saved.resolution
-    if sym is None:
-        sym = "C1" if saved is None else saved.sym
+    values, chosen = read_tables(latent, targets, particles.uid)
+    if model is None:
+        source = LatentSource(as_given(particles, values, latent_sd, independent), independent, latent_dim, resolution)
+        sym = "C1" if sym is None else sym
+    else:
+        _refuse_beside_a_model(latent=latent, latent_dim=latent_dim, latent_sd=latent_sd, resolution=resolution)
+        _refuse_beside_a_model(independent=independent or None)
+        model = as_model(model)
+        particles = in_order_of(model, particles)
+        source = LatentSource.of_model(model.space, model.resolution)
+        sym = model.sym if sym is None else sym
     stream = Stream(particles, box, sym, memory, device)
+    if model is not None:
+        check_length(model, stream)
     lattice = padded(stream, pad)
     soft_mask = as_mask(mask, stream)
-    values, chosen = read_tables(latent, targets, particles.uid)
-    given = as_given(stream, values, latent_sd, independent)
+    _check_job(stream, lattice, source, chosen, states, is_linear)
 
-    rank = _LEAST_RANK if given is not None else max(_LEAST_RANK, (latent_dim or 0) + 1)
-    if saved is not None:
-        check_length(saved, stream)
-        values = saved.space.reported
-        latent_dim = saved.space.axes.shape[1]
-        independent = saved.space.embedding is None
-    columns = rank if values is None else values.shape[1]
-    count = len(chosen) if chosen is not None else USUAL_STATES if states is None else states
-    check_sizes(stream, count, columns, latent_dim)
-    check_targets(chosen, states, columns, values)
-
-    # These plans are not kept. Making one refuses a job that cannot fit in memory, before any image is read.
-    coarse_box = largest_box(stream, resolution, not independent)
-    local.plan(stream, lattice, count, latent_dim or min(columns, MOST_AXES), is_linear)
-    verdict.plan(stream, coarse_box, count)
-    needs_fit = saved is None and not independent
-    if needs_fit:
-        lowrank.plan(stream, coarse_box, rank)
-
-    coarse = prepare(stream, soft_mask, resolution, not independent)
-    embedding = lowrank.fit_latent(coarse, rank, seed) if needs_fit else None
-    space = Space.of(coarse, given, embedding, latent_dim) if saved is None else saved.space
-
+    coarse = prepare(stream, soft_mask, source.resolution, fitted=not source.independent)
+    space = source.space(coarse, seed)
     populations = find_populations(space.measured(), space.weights.numpy())
-    chosen, labels = (
-        default_targets(space, populations, states, seed) if chosen is None else given_targets(space, chosen)
-    )
+    if chosen is None:
+        chosen, labels = default_targets(space, populations, states, seed)
+    else:
+        labels = given_targets(space, chosen).labels
     places = space.places(chosen)
     follows = confounds(stream, space.coordinates[:, LAST].numpy())
     judged = _with_doubts(_judged(coarse, space, places, seed), space, follows)
 
     fit = local.LocalFit(space.coordinates, places)
     rungs = fit.choose_rungs(coarse.residuals, lattice.shells)
-    learnt = StateModel(space, chosen, rungs.median(0).values, fingerprints(particles), stream.length, sym, resolution)
+    windows = rungs.median(0).values
+    learnt = StateModel(space, chosen, windows, fingerprints(particles), stream.length, sym, source.resolution)
     components = find_components(coarse.images, space, stream.box)
     preview = _preview(coarse, learnt)
     del coarse  # which frees its temporary files before the large pass
@@ -183,6 +167,20 @@ def _refuse_beside_a_model(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise InputError(f"A saved model has its latent already, so '{name}' cannot be given with it.")
+
+
+def _check_job(
+    stream: Stream, lattice: Lattice, source: LatentSource, targets: Tensor | None, states: int | None, is_linear: bool
+) -> None:
+    """Refuses bad sizes, and a job that cannot fit in memory, before any image is read."""
+    count = USUAL_STATES if states is None else states
+    count = count if targets is None else len(targets)
+    check_sizes(stream, count, source.columns, source.dim)
+    check_targets(targets, states, source.columns, source.values)
+    coarse_box = largest_box(stream, source.resolution, fitted=not source.independent)
+    local.plan(stream, lattice, count, source.most_components, is_linear)
+    verdict.plan(stream, coarse_box, count)
+    source.plan(stream, coarse_box)
 
 
 def _judged(coarse: Coarse, space: Space, places: Tensor, seed: int) -> verdict.Verdict:

@@ -1,7 +1,7 @@
 """The pictures of the report. Their margins are fixed, since a layout engine would take as long as the drawing."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -19,9 +19,14 @@ _FREQUENCY = "frequency (1/Å)"
 _TILE = 1.35  # inches
 
 
-class Tile(NamedTuple):
-    plane: np.ndarray
-    colours: dict[str, Any]
+class Scale(NamedTuple):
+    colour_map: str
+    low: float
+    high: float
+
+    def painted(self, plane: np.ndarray) -> np.ndarray:
+        """As RGBA, with the first row at the bottom."""
+        return colormaps[self.colour_map]((plane[::-1] - self.low) / ((self.high - self.low) or 1), bytes=True)
 
 
 def tests(verdict: Verdict, step: float) -> Figure:
@@ -111,7 +116,7 @@ def nuisances(contrast: np.ndarray, junk: np.ndarray) -> Figure:
 
 
 def motion(consensus: np.ndarray, components: Components, voxel: Voxel) -> Figure:
-    hot = {"cmap": "inferno", "vmin": 0, "vmax": components.variance.max() or 1}
+    hot = Scale("inferno", 0, components.variance.max())
     signed = _signed(np.abs(components.volumes).max())
     columns = {
         "consensus": _sections(consensus, voxel, _grey(consensus)),
@@ -127,35 +132,29 @@ def series(volumes: Sequence[np.ndarray], name: str, shown: range, voxel: Voxel)
     changes = np.stack([volume[voxel[0]] - mean[voxel[0]] for volume in volumes])
     grey = _grey(mean)
     signed = _signed(np.abs(changes).max())
-    columns = {f"{name} {i}": [*_sections(volumes[i], voxel, grey), Tile(changes[i], signed)] for i in shown}
+    columns = {f"{name} {i}": [*_sections(volumes[i], voxel, grey), signed.painted(changes[i])] for i in shown}
     return _sheet(columns, [*_section_names(voxel), "less the mean"])
 
 
-def _sections(volume: np.ndarray, voxel: Voxel, colours: dict[str, Any]) -> list[Tile]:
-    return [Tile(volume.take(index, axis), colours) for axis, index in enumerate(voxel)]
+def _sections(volume: np.ndarray, voxel: Voxel, scale: Scale) -> list[np.ndarray]:
+    return [scale.painted(volume.take(index, axis)) for axis, index in enumerate(voxel)]
 
 
 def _section_names(voxel: Voxel) -> list[str]:
     return [f"{name} = {index}" for name, index in zip("zyx", voxel, strict=True)]
 
 
-def _grey(volume: np.ndarray) -> dict[str, Any]:
-    return {"cmap": "gray", "vmin": volume.min(), "vmax": volume.max() + 1e-30}
+def _grey(volume: np.ndarray) -> Scale:
+    return Scale("gray", volume.min(), volume.max())
 
 
-def _signed(limit: float) -> dict[str, Any]:
-    return {"cmap": "RdBu_r", "vmin": -(limit or 1), "vmax": limit or 1}
+def _signed(limit: float) -> Scale:
+    return Scale("RdBu_r", -(limit or 1), limit or 1)
 
 
-def _sheet(columns: dict[str, list[Tile]], rows: list[str]) -> Figure:
+def _sheet(columns: dict[str, list[np.ndarray]], rows: list[str]) -> Figure:
     """The tiles as one image, on one pair of axes."""
-
-    def painted(plane: np.ndarray, cmap: str, vmin: float, vmax: float) -> np.ndarray:
-        return colormaps[cmap]((plane[::-1] - vmin) / (vmax - vmin), bytes=True)
-
-    image = np.hstack(
-        [np.vstack([painted(tile.plane, **tile.colours) for tile in tiles]) for tiles in columns.values()]
-    )
+    image = np.hstack([np.vstack(tiles) for tiles in columns.values()])
     margin = 0.35
     width, height = (margin + _TILE * len(tiles) for tiles in (columns, rows))
     figure = Figure((width, height))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.cryoem.files.latent import read_named
+from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.states.space import Given
 from torchcal.errors import InputError
@@ -23,10 +24,10 @@ MOST_COLUMNS = 64
 MOST_DIM = 8
 _FAR = 1.5  # from the middle of the latent's range, in units of that range
 
-Source: TypeAlias = ArrayLike | PathLike | None
+Table: TypeAlias = ArrayLike | PathLike | None
 
 
-def read_tables(latent: Source, targets: Source, uid: np.ndarray | None) -> tuple[Tensor | None, Tensor | None]:
+def read_tables(latent: Table, targets: Table, uid: np.ndarray | None) -> tuple[Tensor | None, Tensor | None]:
     """If both have the same column names, the targets' columns follow the latent's order."""
     names, points = _table(latent, "latent", uid)
     target_names, places = _table(targets, "targets")
@@ -35,14 +36,14 @@ def read_tables(latent: Source, targets: Source, uid: np.ndarray | None) -> tupl
     return points, places
 
 
-def _table(source: Source, name: str, uid: np.ndarray | None = None) -> tuple[list[str], Tensor | None]:
+def _table(source: Table, name: str, uid: np.ndarray | None = None) -> tuple[list[str], Tensor | None]:
     if source is None:
         return [], None
     names, values = read_named(source, uid) if isinstance(source, str | os.PathLike) else (column_names(source), source)
     return names or [], as_latent(values, name).detach().cpu()
 
 
-def as_given(stream: Stream, latent: Tensor | None, sd: ArrayLike | None, independent: bool) -> Given | None:
+def as_given(particles: Particles, latent: Tensor | None, sd: ArrayLike | None, independent: bool) -> Given | None:
     """The user's latent, checked, with its noise."""
     if latent is None:
         if sd is not None:
@@ -51,10 +52,8 @@ def as_given(stream: Stream, latent: Tensor | None, sd: ArrayLike | None, indepe
             raise InputError("Only a given latent can be declared independent of the images.")
         return None
     count, columns = latent.shape
-    if count != len(stream.particles):
-        raise InputError(
-            f"The latent has {count} rows, and {stream.particles.path} has {len(stream.particles)} particles."
-        )
+    if count != len(particles):
+        raise InputError(f"The latent has {count} rows, and {particles.path} has {len(particles)} particles.")
     if columns > MOST_COLUMNS:
         raise InputError(f"The latent has {columns} columns, and the limit is {MOST_COLUMNS}.")
     if (latent == latent[0]).all():

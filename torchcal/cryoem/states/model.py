@@ -1,7 +1,7 @@
 """What was learnt from the images, saved so that other maps need no new fit."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ def check_length(model: StateModel, stream: Stream) -> None:
         raise InputError(f"The model's images span {model.length:.1f} Å, and these {stream.length:.1f} Å.")
 
 
-def _with_tensors(value: Any) -> Any:  # noqa: ANN401
-    if isinstance(value, dict):
-        return {key: _with_tensors(item) for key, item in value.items()}
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value
+def _with_tensors(record: Record) -> Record:
+    arrays = {key: torch.tensor(value) for key, value in record.items() if isinstance(value, np.ndarray)}
+    parts = {key: _with_tensors(value) for key, value in record.items() if isinstance(value, dict)}
+    return record | arrays | parts

@@ -80,6 +80,14 @@ def trajectory(
         between: Or the numbers of two states, which a straight line in the coordinates joins.
         frames: The number of maps.
         mask, box, pad, memory, device: As for `preimage`.
+
+    Returns:
+        The maps, whose `save` writes a series that ChimeraX opens.
+
+    Example:
+        ```python
+        tc.cryoem.trajectory("run_data.star", "states/model.nc", between=(0, 7)).save("movie")
+        ```
     """
     model = as_model(model)
     route = route_of(model, along, between, frames)
