@@ -42,8 +42,8 @@ def test_alignment_errors_and_junk_are_no_states_and_their_size_is_told(rigid):
 
 def test_a_latent_that_sorts_the_noise_fools_the_half_sets_and_not_the_held_out_images(rigid):
     _, coarse, embedding = rigid
-    model = coarse.model
-    change = coarse.rigid.shape_of(torch.randn(1, 20, 20, 20, generator=torch.Generator().manual_seed(0)))
+    model = coarse.rigid_model
+    change = coarse.rigid_span.shape_of(torch.randn(1, 20, 20, 20, generator=torch.Generator().manual_seed(0)))
     score = torch.zeros(COUNT)
     for images in model.residuals.of_half(None):
         column, residual = images.design(model.grid.transform(change)).unbind(1)

@@ -44,7 +44,8 @@ def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
     first, second = torch.view_as_real(slopes).flatten(2).double()
     effects, directions = (part.flip(-1) for part in torch.linalg.eigh((first @ second.T + second @ first.T) / 2))
     # The mask ties neighbouring voxels together, and symmetry its mates, which raises the variance of a sum over them.
-    tied = 2 * len(residuals.symmetry) * coarse.mask.pow(4).mean() / coarse.mask.square().mean() ** 2
+    mask = coarse.rigid_span.mask
+    tied = 2 * len(residuals.symmetry) * mask.pow(4).mean() / mask.square().mean() ** 2
     chance = (tied * (first - second).pow(4).sum(1).mean() / 12).sqrt()  # for normal noise, E(a − b)⁴ = 12 E a²b²
     found = int((effects > max((4 + (2 * len(effects)) ** 0.5) * chance, 0.05 * effects[0])).sum())
     if not found:  # choosing by noise would bias the verdict, so take the columns of greatest spread

@@ -21,6 +21,7 @@ from torchcal.errors import InputError
 
 _USUAL_BOXES = (32, 48)  # the range of the small copies' box, which is a quarter of the full one
 _LARGEST_BOX = 64  # to which it grows for a fit, if the signal reaches that far
+_OUTSIDE_THE_MASK = 0.4  # the weight there, in the verdict, so that a part too rare for the consensus can show
 _MOST_REALIGNMENTS = 3
 _SMALL_SECOND_ORDER = 0.1  # a sum of squares over a whitened image
 _SMALL_CHANGE_OF_WEIGHT = 0.02
@@ -32,20 +33,20 @@ class Coarse:
 
     images: Stream
     residuals: Stream  # less the projections of their consensus
-    model: RigidModel
+    rigid_model: RigidModel
     estimate: Estimate
     mask: Tensor  # where changes are looked for
     precision: Tensor  # of each voxel, from the mean particle
-    rigid: rigid.Rigid
+    rigid_span: rigid.RigidSpan
 
     @property
     def consensus(self) -> Tensor:
-        return self.model.consensus
+        return self.rigid_model.consensus
 
     @property
     def last_shell(self) -> int:
         """Of those that the latent and the verdict use."""
-        return self.model.residuals.last_shell
+        return self.rigid_model.residuals.last_shell
 
     @property
     def nuisances(self) -> Nuisances:
@@ -54,16 +55,16 @@ class Coarse:
         return Nuisances.of(contrast, estimate.junk, estimate.prior, self.residuals.pixel_size)
 
     def shape_of(self, changes: Tensor) -> Tensor:
-        """The part of `changes` that is inside the mask and one of shape, as spectra with noise of one size.
+        """The part of `changes` that is one of shape, weighted by the mask, as spectra with noise of one size.
 
         They are voxels of an unpadded `Lattice`, fitted to residuals and multiplied by the root of their weights.
         """
         lattice = Lattice(self.residuals.box)
-        gain = self.model.residuals.spectrum.rsqrt()
+        gain = self.rigid_model.residuals.spectrum.rsqrt()
         gain[0] = gain[self.last_shell + 1 :] = 0
         spectra = Spectra(lattice.box)
         periodic = spectra.volume(torch.fft.ifftshift(changes * lattice.spread(gain), (-3, -2)))
-        return spectra.of(self.rigid.shape_of_whitened(torch.fft.fftshift(periodic, (-3, -2, -1))))
+        return spectra.of(self.rigid_span.shape_of_whitened(torch.fft.fftshift(periodic, (-3, -2, -1))))
 
 
 def largest_box(stream: Stream, resolution: float | None, fitted: bool) -> int:
@@ -83,7 +84,11 @@ def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitte
     box = min(_box_for(stream, last_shell), images.box)
     images = images.cropped(box)
     molecule = resampled(molecule, box)
-    mask = molecule if mask is None else resampled(mask, box)
+    if mask is None:
+        mask = molecule
+        emphasis = mask.maximum(_OUTSIDE_THE_MASK * Lattice(box).sphere)
+    else:
+        mask = emphasis = resampled(mask, box)
     # A mask may cover one domain, and the poses are those of the whole molecule.
     molecule = molecule.maximum(mask)
     rounds = _MOST_REALIGNMENTS if fitted else 0  # a latent that did not see the images does not follow their errors
@@ -91,7 +96,7 @@ def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitte
     residuals = model.residuals.stream
     model, estimate = _aligned(images, model, molecule, rounds)
     precision = model.residuals.precision(1 - estimate.junk)
-    span = rigid.Rigid(model.consensus, mask, precision)
+    span = rigid.RigidSpan(model.consensus, emphasis, precision)
     return Coarse(images, residuals, model, estimate, mask, precision, span)
 
 

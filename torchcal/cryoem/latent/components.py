@@ -17,7 +17,7 @@ from torch import Tensor
 from torchcal.cryoem.imaging import ranks
 from torchcal.cryoem.latent.coarse import Coarse
 from torchcal.cryoem.latent.denoise import Denoiser
-from torchcal.cryoem.latent.gaussian import Posterior, Scoring, inner_products
+from torchcal.cryoem.latent.gaussian import Posterior, Scoring, inner_products, signed, whitening
 from torchcal.cryoem.latent.rigid import CONTRAST, TANGENTS
 from torchcal.progress import progress_bar
 
@@ -27,7 +27,7 @@ _SMALL_GAIN = 0.02  # of the gain so far
 _CHANCE_GAIN = 10.0  # in the log likelihood of all particles: about its scatter from step to step
 _LEAST_RELIABILITY = 0.02  # near that of chance, so that a component that has found nothing goes on
 _MOST_GROWTH = 3.0  # of a component's SNR in a step, over that which the images have confirmed
-_CHANCE_CHI_SQUARE = 3.0 * TANGENTS
+_CHANCE_CHI_SQUARE = 3.0 * TANGENTS  # of a component's slopes, which noise exceeds once in 400 times
 _SCORING_STEPS = 3
 _STARTING_SNR = 0.1
 _PROBE = 0.05  # of the noise: the step of a finite difference
@@ -67,6 +67,7 @@ class Search:
 
     def __init__(self, coarse: Coarse, denoiser: Denoiser, half: int | None, generator: torch.Generator) -> None:
         self.coarse = coarse
+        self.rigid = coarse.rigid_model
         self.denoiser = denoiser
         self.half = half
         self.generator = generator
@@ -83,17 +84,17 @@ class Search:
         be found by its own variance, but it is correlated with them.
         """
         estimate = self.coarse.estimate
-        whitening = _whitening((estimate.means.T * self.weights) @ estimate.means / self.count)
-        rigid = self.coarse.model
-        sums = rigid.grid.zeros(TANGENTS)
-        for images in rigid.residuals.of_half(self.half):
-            design = rigid.design(images)
+        to_white = whitening((estimate.means.T * self.weights) @ estimate.means / self.count)
+        sums = self.rigid.grid.zeros(TANGENTS)
+        for images in self.rigid.residuals.of_half(self.half):
+            design = self.rigid.design(images)
             combination = _for_gradient(Posterior.of(inner_products(design), estimate.prior), self.weights[images.rows])
-            images.back_project(rigid.grid, sums, combination.to(design) @ design, self.symmetry)
-        gradients = _combined(whitening, rigid.grid.adjoint(sums)) / (self.count * len(self.symmetry)) ** 0.5
+            images.back_project(self.rigid.grid, sums, combination.to(design) @ design, self.symmetry)
+        gradients = _combined(to_white, self.rigid.grid.adjoint(sums)) / (self.count * len(self.symmetry)) ** 0.5
         whitened = self.denoiser.filtered(self.denoiser(gradients), self.denoiser.root).flatten(1).double()
-        strongest = _signed(torch.linalg.eigh(whitened @ whitened.T)[1].flip(1)[:, : min(rank - 1, TANGENTS)])
-        components = self.denoiser(torch.cat([_combined(strongest, gradients), self._noise(rank - strongest.shape[1])]))
+        kept = min(rank - 1, TANGENTS)
+        strongest = signed(torch.linalg.eigh(whitened @ whitened.T).eigenvectors.flip(1)[:, :kept])
+        components = self.denoiser(torch.cat([_combined(strongest, gradients), self._noise(rank - kept)]))
         components = _combined((_STARTING_SNR / self._snr(components)).sqrt().diag(), components)
         return Model(components, estimate.prior, torch.zeros(len(self.weights), rank, dtype=torch.float64))
 
@@ -127,7 +128,7 @@ class Search:
             prior = scoring.stepped()
         root = torch.linalg.cholesky(prior)
         information = root.T @ torch.tensordot(self.weights, products[:, :-1, :-1], 1) @ root
-        axes = _signed(root @ torch.linalg.eigh(information)[1].flip(1))  # the old z is axes · the new
+        axes = signed(root @ torch.linalg.eigh(information)[1].flip(1))  # the old z is axes · the new
         posterior = Posterior.of(products, prior)
         inverse = axes.inverse()
         return Fit(
@@ -139,33 +140,33 @@ class Search:
         )
 
     def _read(self, model: Model) -> Pass:
-        rigid = self.coarse.model
         prior = model.prior
         rank = len(model.components)
-        transforms = rigid.grid.transform(model.components)
-        sums = rigid.grid.zeros(rank)
+        transforms = self.rigid.grid.transform(model.components)
+        sums = self.rigid.grid.zeros(rank)
         mean = prior.new_zeros(len(self.weights), len(prior))
         covariance = prior.new_zeros(len(self.weights), rank, rank)
         scoring = Scoring(prior)
         gain = prior.new_zeros(1)
-        for images in rigid.residuals.of_half(self.half):
+        for images in self.rigid.residuals.of_half(self.half):
             weights = self.weights[images.rows]
-            design = rigid.design(images, transforms)
+            design = self.rigid.design(images, transforms)
             products = inner_products(design)
             strength = products[:, CONTRAST, CONTRAST] / self.coarse.estimate.information[CONTRAST, CONTRAST]
             products[:, TANGENTS:-1, -1] -= strength[:, None] * model.own_part[images.rows]
             posterior = Posterior.of(products, prior)
             combination = _for_gradient(posterior, weights)[:, TANGENTS:]
-            images.back_project(rigid.grid, sums, combination.to(design) @ design, self.symmetry)
+            images.back_project(self.rigid.grid, sums, combination.to(design) @ design, self.symmetry)
             mean[images.rows] = posterior.mean
             covariance[images.rows] = posterior.covariance[:, TANGENTS:, TANGENTS:]
             scoring.add(products, posterior, weights)
             gain += weights @ _gain(mean[images.rows, TANGENTS:], covariance[images.rows])
         for part in (mean, covariance, gain, *scoring.sums):
             ranks.total(part)
-        return Pass(mean, covariance, rigid.grid.adjoint(sums), scoring, float(gain))
+        return Pass(mean, covariance, self.rigid.grid.adjoint(sums), scoring, float(gain))
 
     def _improved(self, model: Model, found: Pass, rank: int) -> Model:
+        """The next model. Each component is scaled by what the images confirm, not by what the last one claimed."""
         denoiser = self.denoiser
         z = found.mean[:, TANGENTS:]
         spread = (z.T * self.weights) @ z / self.count
@@ -176,13 +177,16 @@ class Search:
         current = denoiser.filtered(_combined(spread @ axes, model.components), denoiser.precision)
         back_projections = (_combined(axes, found.gradient) + images * current) / images**0.5
         changes, freedom = self._denoised(back_projections)
+
         most = _MOST_GROWTH * reliability / (1 - reliability).clamp(min=1e-9)
         scale = torch.minimum((images * reliability).rsqrt(), (most / self._snr(changes)).sqrt())
         components = _combined(scale.diag(), changes)
+        # Each particle's noise has an equal share in the degrees of freedom that were fitted.
         own_part = self.weights[:, None] * (z @ axes) * freedom * scale / images**0.5
+
         slopes, nuisance_prior = _nuisances_given_latent(found.scoring)
         directions = torch.nn.functional.normalize(spread @ axes, dim=0, eps=1e-100)
-        components += _combined(slopes @ directions, self.coarse.model.tangents) * denoiser.mask
+        components += _combined(slopes @ directions, self.rigid.tangents) * denoiser.mask
         return Model(components, nuisance_prior, own_part)
 
     def _denoised(self, back_projections: Tensor) -> tuple[Tensor, Tensor]:
@@ -217,7 +221,7 @@ def _nuisances_given_latent(scoring: Scoring) -> tuple[Tensor, Tensor]:
     # A component that has less variance than it claimed gets slopes that are smaller in proportion.
     slopes = joint[:TANGENTS, TANGENTS:] @ (directions * variances.clamp(min=1).rsqrt()) @ directions.T
     # Slopes within chance are dropped, or a component of noise would take over a pose error.
-    white = _whitening(scoring.curvature[:TANGENTS, :TANGENTS]).T @ scoring.gradient[:TANGENTS, TANGENTS:]
+    white = whitening(scoring.curvature[:TANGENTS, :TANGENTS]).T @ scoring.gradient[:TANGENTS, TANGENTS:]
     chi_square = white.square().sum(0) * scoring.count / scoring.curvature.diagonal()[TANGENTS:]
     slopes *= (1 - _CHANCE_CHI_SQUARE / chi_square).relu().nan_to_num(0)
     return slopes, joint[:TANGENTS, :TANGENTS] - slopes @ slopes.T
@@ -225,21 +229,10 @@ def _nuisances_given_latent(scoring: Scoring) -> tuple[Tensor, Tensor]:
 
 def _most_reliable(spread: Tensor, noise: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Combinations of unit variance that are uncorrelated, and the share of each one's variance that is not noise."""
-    whitening = _whitening(spread)
-    unexplained = torch.eye(len(spread)) - whitening.T @ (spread - noise) @ whitening
+    to_white = whitening(spread)
+    unexplained = torch.eye(len(spread)) - to_white.T @ (spread - noise) @ to_white
     noise_share, turn = torch.linalg.eigh(unexplained)
-    return _signed(whitening @ turn[:, :rank]), (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
-
-
-def _whitening(covariance: Tensor) -> Tensor:
-    unit = covariance.diagonal().clamp(min=1e-100).rsqrt()
-    variances, directions = torch.linalg.eigh(covariance * torch.outer(unit, unit))
-    return unit[:, None] * (directions * variances.clamp(min=1e-6).rsqrt()) @ directions.T
-
-
-def _signed(axes: Tensor) -> Tensor:
-    """Eigenvectors have no sign, and rounding must not choose one."""
-    return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+    return signed(to_white @ turn[:, :rank]), (1 - noise_share[:rank]).clamp(min=_LEAST_RELIABILITY)
 
 
 def _combined(matrix: Tensor, volumes: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ PADDING = 2
 FEWEST_SHELLS = 4
 _SMOOTHING = 7.0  # Å: the sd of the blur before the map is thresholded
 _MARGIN = 9.0  # Å: added around the density, for parts that move out of it
-_THRESHOLD = 0.15  # of the peak. A domain that moves far, or is often absent, is faint
+_THRESHOLD = 0.1  # of the peak. A domain that moves far, or is often absent, is faint
 _INFORMATION_KEPT = 0.95
 
 
@@ -63,7 +63,7 @@ class Consensus:
         )
         density -= np.median(density[inside])
         density *= np.sign(np.mean(density[inside] ** 3))  # dark particles draw a warning elsewhere
-        threshold = max(_THRESHOLD * density[inside].max(), 2.5 * noise[inside].std())
+        threshold = max(_THRESHOLD * density[inside].max(), 3 * noise[inside].std())
         parts, _ = ndimage.label((density > threshold) & inside)
         mass = np.bincount(parts.ravel(), density.ravel())[1:]
         if not len(mass):

@@ -72,3 +72,15 @@ class Scoring:
         step = torch.linalg.solve(fisher + ridge, (self.gradient / units).flatten()).view(size, size)
         values, vectors = torch.linalg.eigh(self.prior * units + share * step)
         return (vectors * values.clamp(min=_LEAST_SNR)) @ vectors.T / units
+
+
+def whitening(covariance: Tensor) -> Tensor:
+    """A matrix W for which Wᵀ · covariance · W is the identity, whatever the units of the columns."""
+    unit = covariance.diagonal().clamp(min=1e-100).rsqrt()
+    variances, directions = torch.linalg.eigh(covariance * torch.outer(unit, unit))
+    return unit[:, None] * (directions * variances.clamp(min=1e-6).rsqrt()) @ directions.T
+
+
+def signed(axes: Tensor) -> Tensor:
+    """Eigenvectors have no sign, and rounding must not choose one."""
+    return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()

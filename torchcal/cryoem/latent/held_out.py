@@ -21,7 +21,7 @@ _MISFIT_OF_SIGNAL = 1e-4  # of the consensus's sum of squares in a whitened imag
 
 def coordinates_by_band(coarse: Coarse, model: Model, half: int) -> Tensor:
     """(particles, bands, rank): posterior means without shells s − 1 to s + 1 in band s, and in the last with all."""
-    rigid = coarse.model
+    rigid = coarse.rigid_model
     shells = torch.arange(1, coarse.last_shell + 1)
     used = ((torch.arange(coarse.last_shell + 3)[:, None] - shells).abs() > 1).double()
     transforms = rigid.grid.transform(model.components)
@@ -49,9 +49,9 @@ class Excess:
 
     @classmethod
     def of(cls, coarse: Coarse, model: Model, half: int) -> "Excess":
-        rigid = coarse.model
+        rigid = coarse.rigid_model
         rank = len(model.components)
-        transforms = rigid.grid.transform(coarse.rigid.shape_of(model.components))
+        transforms = rigid.grid.transform(coarse.rigid_span.shape_of(model.components))
         misfit = _MISFIT_OF_NOISE + _MISFIT_OF_SIGNAL * float(coarse.estimate.information[CONTRAST, CONTRAST])
         moments = torch.zeros(1 + rank**2, 1 + rank**2, dtype=torch.float64)
         for images in rigid.residuals.of_half(half):

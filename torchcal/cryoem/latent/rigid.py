@@ -50,11 +50,11 @@ def tangents(volume: Tensor) -> Tensor:
     return torch.cat([volume[None], motions(volume), sharper[None]])
 
 
-class Rigid:
+class RigidSpan:
     """The span of what a rigid molecule can show as differences between maps.
 
     It holds the consensus under any radial filter, its rigid motions to second order, and every spherical map, which is
-    what junk adds up to. Distances are those of the images, which have `precision` in each voxel.
+    what junk adds up to. Distances are those of the images, which have `precision` in each voxel, weighted by `mask`.
     """
 
     def __init__(self, consensus: Tensor, mask: Tensor, precision: Tensor) -> None:

@@ -127,7 +127,7 @@ def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | No
 
 def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tensor:
     """(2, 1 + SHUFFLES, states, voxels...): how each state's shape differs from its half-set's, over the noise."""
-    residuals = coarse.model.cleaned(coarse.estimate)
+    residuals = coarse.rigid_model.cleaned(coarse.estimate)
     regression = plan(residuals, residuals.box, states)
     generator = torch_generator(seed)
     lattice = regression.lattice
