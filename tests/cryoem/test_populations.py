@@ -1,5 +1,7 @@
 """Densities, classes and default states, from latents whose truth is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -15,18 +17,18 @@ from torchcal.cryoem.states.targets import default_targets
 COUNT = 4000
 
 
-def observed(truth, sd, junk=None):
+def observed(truth, sd, junk=None, stated=1):
     """A given latent: the truth plus noise whose size differs among the particles."""
     rng = np.random.default_rng(1)
     truth = np.reshape(truth, (COUNT, -1))
     sd = sd * rng.uniform(0.7, 1.3, truth.shape)
-    given = Given(torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(sd) if sd.any() else None)
+    given = Given(torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(stated * sd) if sd.any() else None)
     nuisances = Nuisances(torch.ones(COUNT), torch.zeros(COUNT) if junk is None else torch.tensor(junk), 0.0, 0.0)
     return Space(given, None, nuisances, torch.eye(truth.shape[1], dtype=torch.float64))
 
 
 def analysed(space, count=None):
-    populations = find_populations(space.measured(), space.weights.numpy())
+    populations = find_populations(space.measured(), space.weights.numpy(), space.others().numpy())
     return populations, default_targets(space, populations, count, seed=0)
 
 
@@ -66,6 +68,18 @@ def test_the_density_has_the_width_of_the_truth_and_not_that_of_the_noisy_points
         excess = np.average(grid**2, weights=density) - sd**2
         assert abs(excess) < 0.25  # of the noise's 1
     assert np.trapezoid(populations.density, populations.grid) == pytest.approx(1, abs=0.01)
+
+
+def test_noise_that_is_stated_too_large_makes_no_classes():
+    populations, _ = analysed(observed(drawn(stats.uniform(0, 3.5)), 0.3, stated=2.8))
+    assert len(populations.shares) == 1
+
+
+def test_the_ends_of_a_curved_path_are_no_classes_though_they_look_so_along_a_line():
+    angle = np.pi * drawn(stats.beta(0.4, 0.4))
+    for bend, classes in (0, 2), (1, 1):
+        space = observed(np.c_[np.cos(angle), bend * np.sin(angle)], 0.6)
+        assert len(analysed(replace(space, axes=space.axes[:, :1]))[0].shares) == classes
 
 
 def test_three_classes_in_a_plane():

@@ -1,6 +1,7 @@
 """The density of noisy points with their noise taken out, and the gaps in it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ _FEWEST_APART = 10
 _NEEDED_GAIN = 1.5  # in log likelihood, for a gap
 _TAIL = 0.2  # a gap with a smaller share of the points beyond it needs more:
 _TAIL_GAIN = 1.5  # this, and 1 for each peak
+# Less noise must gain this much, since it follows chance freely, and this for each point, since it converges sooner.
+_EXCESS_GAIN = 5.0
+_EXCESS_GAIN_EACH = 4e-4
 
 Linear = Callable[[np.ndarray], np.ndarray]
 
@@ -35,6 +39,9 @@ class Measured(NamedTuple):
 
     def rows(self, rows: np.ndarray | slice) -> "Measured":
         return Measured(self.values[rows], self.noise[rows])
+
+    def quieter(self, factor: float) -> "Measured":
+        return Measured(self.values, factor * self.noise)
 
 
 class Gap(NamedTuple):
@@ -68,7 +75,7 @@ class Deconvolution:
         def blurred(values: np.ndarray) -> np.ndarray:
             return fft.irfftn(fft.rfftn(values) * transfer, values.shape)
 
-        mass, self._log_likelihood = _mixture(self._counts, blurred, blurred, _SMOOTH_GAIN[dim])
+        mass, self.log_likelihood = _mixture(self._counts, blurred, blurred, _SMOOTH_GAIN[dim])
         self.density = ndimage.gaussian_filter(mass, bandwidth) / step.prod()
 
     def gap(self) -> Gap | None:
@@ -84,13 +91,13 @@ class Deconvolution:
         valleys = ndimage.label(apart > 0)[0]
         cells = np.flatnonzero(valleys == valleys[apart.argmax()])
         cell = cells[density[cells].argmin()]
-        gain = self._log_likelihood - self._log_likelihood_if_falling(cell)
+        gain = self.log_likelihood - self._log_likelihood_if_falling(cell)
         peaks = ((density == ndimage.maximum_filter(density, 3)) & (density > 1e-3 * density.max())).sum()
         needed = _NEEDED_GAIN + (_TAIL_GAIN + peaks) * (apart[cell] < _TAIL)
         return Gap(self.grid[0, cell], gain) if gain > needed else None
 
     def _is_empty(self) -> np.ndarray:
-        """Whether each cell is far below the peaks on both its sides, and below the level of a bridge between the sides.
+        """Whether each cell is far below the peaks on both its sides, and far below a bridge between the sides.
 
         A large motion is a curved path, whose ends pile up when it is seen along a line. So peaks are not enough.
         The bridge is the smaller side's points, spread evenly from one side's mean to the other's.
@@ -114,6 +121,21 @@ class Deconvolution:
         )
         seen = linalg.circulant(self._kernel) @ (parts / parts.sum(0))
         return _mixture(self._counts, seen.dot, seen.T.dot, _FINAL_GAIN)[1]
+
+
+def borne_out(line: Measured, weights: np.ndarray) -> float:
+    """The share of their stated noise that the points of a `line` allow.
+
+    Points cannot have a sharper edge than their noise does. Too much noise would deconvolve a series into classes.
+    """
+
+    @cache
+    def log_likelihood(step: int) -> float:
+        return Deconvolution(line.quieter(0.85**step), weights).log_likelihood
+
+    needed = _EXCESS_GAIN + _EXCESS_GAIN_EACH * weights.sum()
+    steps = range(20 if line.noise.any() else 0)
+    return 0.85 ** next((i for i in steps if log_likelihood(i + 4) - log_likelihood(i) < needed), len(steps))
 
 
 def _mean_gaussian(covariances: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

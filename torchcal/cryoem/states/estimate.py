@@ -123,7 +123,7 @@ def preimage(
 
     coarse = prepare(stream, soft_mask, source.resolution, fitted=not source.independent)
     space = source.space(coarse, seed)
-    populations = find_populations(space.measured(), space.weights.numpy())
+    populations = find_populations(space.measured(), space.weights.numpy(), space.others().numpy())
     if chosen is None:
         chosen, labels = default_targets(space, populations, states, seed)
     else:

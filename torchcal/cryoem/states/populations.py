@@ -9,14 +9,17 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import chdtri, softmax
 
-from torchcal.cryoem.states.density import Deconvolution, Measured
+from torchcal.cryoem.states.density import Deconvolution, Measured, borne_out
 
 MOST_CLASSES = 12  # more are the steps of a series, such as times
 _SAMPLE = 20_000  # particles, which fix a share to 0.004 if they have no noise
 _MOST_STEPS = 100
 _LEAST_GAIN = 0.02  # in log likelihood, for a step
+_LEAST_DOUBT = 0.04  # with less overlap of the classes, their gap is seen and not just inferred
+_LEAST_CURVATURE = 0.005  # a squared correlation, below which it may be a flaw of the mixture
+_CHANCE = 1e-4
 _FLOOR = 1e-6  # of a class's variance, in units of that of all the particles
 
 
@@ -63,14 +66,16 @@ class _Mixture(NamedTuple):
     covariances: np.ndarray
 
 
-def find_populations(points: Measured, weights: np.ndarray) -> Populations:
+def find_populations(points: Measured, weights: np.ndarray, others: np.ndarray) -> Populations:
+    """`others` is (particles, n): what the latent holds beside the `points`, uncorrelated with them."""
     dim = points.values.shape[1]
     axes = np.eye(dim)
+    points = points.quieter(borne_out(points.along(axes[:, :1]), weights))
     profiles = [Deconvolution(points.along(axes[:, [i]]), weights) for i in range(dim)]
     plane = Deconvolution(points.along(axes[:, :2]), weights) if dim > 1 else None
 
     sample = np.random.default_rng(0).permutation(len(weights))[:_SAMPLE]
-    mixture = _classes(points.rows(sample), weights[sample])
+    mixture = _classes(points.rows(sample), weights[sample], others[sample])
     mixture = _Mixture(*(part[mixture.centres[:, 0].argsort()] for part in mixture))
     chunks = (points.rows(slice(start, start + _SAMPLE)) for start in range(0, len(weights), _SAMPLE))
     return Populations(
@@ -85,17 +90,36 @@ def find_populations(points: Measured, weights: np.ndarray) -> Populations:
     )
 
 
-def _classes(points: Measured, weights: np.ndarray) -> _Mixture:
+def _classes(points: Measured, weights: np.ndarray, others: np.ndarray) -> _Mixture:
     """`members` is (classes, points): each point's weight in each class."""
     members = weights[None]
     mixture = whole = _moments(points, members)
     while True:
         parts = np.concatenate([_split(points, member) for member in members])
         if len(parts) == len(members):
-            return mixture
+            return whole if _has_intermediates(points, members, others) else mixture
         if len(parts) > MOST_CLASSES:
             return whole
         mixture, members = _fitted(points, parts)
+
+
+def _has_intermediates(points: Measured, members: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the particles between the classes have a shape of their own, as those on a curved path do.
+
+    If only noise puts them there, their mean in the `others` is a blend of the classes' means.
+    """
+    weights = members.sum(0)
+    probability = (members / weights).T
+    doubt = 1 - (probability**2).sum(1)
+    if not others.size or np.average(doubt, weights=weights) < _LEAST_DOUBT:
+        return False
+    root = np.sqrt(weights)[:, None]
+    known = root * np.c_[probability, points.values]
+    values = root * np.c_[doubt, others]
+    doubt, *residuals = (values - known @ np.linalg.lstsq(known, values)[0]).T
+    # The particles' count times this is χ², with a degree of freedom for each of the others.
+    explained = np.square(np.linalg.qr(np.transpose(residuals)).Q.T @ doubt).sum() / (doubt @ doubt)
+    return explained > max(_LEAST_CURVATURE, chdtri(len(residuals), _CHANCE) / weights.sum())
 
 
 def _split(points: Measured, weights: np.ndarray) -> np.ndarray:

@@ -108,6 +108,15 @@ class Space:
         values = (stretch @ (self.points @ axes)[..., None])[..., 0] - self.centre @ axes
         return Measured(values.numpy(), (stretch @ covariance).numpy())
 
+    def others(self) -> Tensor:
+        """(particles, n): the directions of the latent that are uncorrelated with the coordinates and each other."""
+        spread = self.points.std(0)
+        standard = (self.points - self.centre) / torch.where(spread > 0, spread, 1)
+        coordinates = self.coordinates[:, LAST]
+        rest = standard - coordinates @ torch.linalg.lstsq(coordinates, standard, driver="gelsd").solution
+        variances, directions = torch.linalg.eigh(rest.T @ rest / len(rest))
+        return rest @ directions[:, variances > 1e-6]
+
     def held_out(self) -> tuple[Tensor, Tensor]:
         """Values, (particles, bands, n), that are free of each band's own noise, and a matrix from them to the latent.
 
