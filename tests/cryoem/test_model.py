@@ -76,7 +76,7 @@ def test_a_path_that_the_model_lacks(first, path, message):
 def test_the_table_has_each_particles_latent_with_an_sd_of_the_right_size(small, first):
     table = first.table()
     assert table.image.tolist() == [f"{i + 1}@particles.mrcs" for i in range(400)]
-    assert (table['class'] == 0).all()  # a swing has no classes
+    assert (table["class"] == 0).all()  # a swing has no classes
     assert (table.state == first.labels).all() and {"class", "contrast", "junk"} < set(table)
     # What the posterior means leave of the truth's variance is that of the posteriors.
     unexplained = 1 - np.corrcoef(table.latent_0, small.latent[:, 0])[0, 1] ** 2

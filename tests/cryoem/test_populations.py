@@ -22,7 +22,9 @@ def observed(truth, sd, junk=None, stated=1):
     rng = np.random.default_rng(1)
     truth = np.reshape(truth, (COUNT, -1))
     sd = sd * rng.uniform(0.7, 1.3, truth.shape)
-    given = Given(torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(stated * sd) if sd.any() else None)
+    given = Given(
+        torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(stated * sd) if sd.any() else None
+    )
     nuisances = Nuisances(torch.ones(COUNT), torch.zeros(COUNT) if junk is None else torch.tensor(junk), 0.0, 0.0)
     return Space(given, None, nuisances, torch.eye(truth.shape[1], dtype=torch.float64))
 
