@@ -2,6 +2,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+import mrcfile
 import numpy as np
 import pytest
 import torch
@@ -137,3 +138,24 @@ def test_a_proteins_latent_is_near_the_oracles(tmp_path, motion, snr):
     best = oracle(truth.path, truth.latent, [truth.model.volume(state) / truth.sigma for state in truth.states[:200]])
     ratios = [multiple_correlation(states.latent, true) / multiple_correlation(best, true) for true in truth.latent.T]
     assert min(ratios) > 0.8 and states.converged
+
+
+def with_pixels(folder, change):
+    truth = tc.cryoem.simulate(folder, 200, 12, 1.0, 80, seed=0)
+    with mrcfile.mmap(folder / "particles.mrcs", "r+") as stack:
+        stack.data[:] = change(stack.data)
+    return truth
+
+
+def test_grey_scale_offset_and_a_glaring_image_leave_the_latent_alone(tmp_path):
+    gain = np.r_[20, np.ones(199)][:, None, None]
+    truth = with_pixels(tmp_path, lambda images: 1e4 * gain * images + 1e5)
+    latent = fit_latent(prepare(stream_of(truth), None, None, fitted=True), 1, 0).by_band[:, -1]
+    assert multiple_correlation(latent[1:], truth.latent[1:, 0]) > 0.8
+
+
+def test_noise_alone_gives_no_size_of_the_pose_errors_and_blank_images_are_refused(tmp_path):
+    noise = with_pixels(tmp_path / "noise", lambda images: np.random.default_rng(0).normal(size=images.shape))
+    assert not prepare(stream_of(noise), None, None, fitted=False).nuisances.angle_sd < 5
+    with pytest.raises(tc.InputError, match="blank"):
+        prepare(stream_of(with_pixels(tmp_path / "blank", np.zeros_like)), None, None, fitted=False)

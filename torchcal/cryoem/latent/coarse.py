@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcal.cryoem.imaging.fourier import Lattice, Spectra
-from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.imaging.stream import Batch, Stream
 from torchcal.cryoem.latent import rigid
 from torchcal.cryoem.latent.consensus import FEWEST_SHELLS, Consensus
 from torchcal.cryoem.latent.nuisances import Estimate, Nuisances, RigidModel
@@ -24,7 +24,7 @@ _LARGEST_BOX = 64  # to which it grows for a fit, if the signal reaches that far
 _OUTSIDE_THE_MASK = 0.4  # the weight there, in the verdict, so that a part too rare for the consensus can show
 _MOST_REALIGNMENTS = 3
 _SMALL_SECOND_ORDER = 0.1  # a sum of squares over a whitened image
-_SMALL_CHANGE_OF_WEIGHT = 0.02
+_SMALL_CHANGE_OF_WEIGHT = 0.04
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Coarse:
     def nuisances(self) -> Nuisances:
         estimate = self.estimate
         contrast = 1 + estimate.means[:, rigid.CONTRAST]
-        return Nuisances.of(contrast, estimate.junk, estimate.prior, self.residuals.pixel_size)
+        return Nuisances.of(estimate, contrast, estimate.prior, self.residuals.pixel_size)
 
     def shape_of(self, changes: Tensor) -> Tensor:
         """The part of `changes` that is one of shape, weighted by the mask, as spectra with noise of one size.
@@ -76,8 +76,10 @@ def largest_box(stream: Stream, resolution: float | None, fitted: bool) -> int:
 
 def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitted: bool) -> Coarse:
     """Without a `mask`, one is made from the consensus. Without a `resolution`, in Å, the signal's end is taken."""
-    images = stream.saved(largest_box(stream, resolution, fitted))
+    images = stream.saved(largest_box(stream, resolution, fitted), _without_mean)
     consensus = Consensus.of(images)
+    if not consensus.whole.any():
+        raise InputError(f"The images of {stream.particles.path} are blank.")
     check_contrast(consensus.whole)
     molecule = consensus.mask(images.pixel_size)
     last_shell = consensus.last_shell(molecule) if resolution is None else _shell_at(stream, resolution)
@@ -100,6 +102,11 @@ def prepare(stream: Stream, mask: Tensor | None, resolution: float | None, fitte
     return Coarse(images, residuals, model, estimate, mask, precision, span)
 
 
+def _without_mean(half: int, batch: Batch) -> Batch:
+    """An image's mean is that of its ice. Left in, it would lift the consensus above the threshold of the mask."""
+    return batch._replace(values=batch.values * (batch.rings > 0), weights=batch.weights * (batch.rings > 0))
+
+
 def _aligned(images: Stream, model: RigidModel, mask: Tensor, rounds: int) -> tuple[RigidModel, Estimate]:
     """Each round moves the images to their estimated poses, and makes a consensus without the junk."""
     estimate = model.estimate()
@@ -116,7 +123,10 @@ def _has_settled(model: RigidModel, estimate: Estimate) -> bool:
     step = estimate.moves - model.moves
     first_order = (step @ estimate.information[rigid.POSE, rigid.POSE] * step).sum(1).mean()
     is_linear = first_order**2 < _SMALL_SECOND_ORDER * estimate.information[0, 0]
-    return bool(is_linear and (1 - estimate.junk - model.weights).abs().mean() < _SMALL_CHANGE_OF_WEIGHT)
+    # By their noise, so that one glaring image counts.
+    level = model.residuals.level
+    reweighting = (level * (estimate.weights - model.weights).abs()).sum() / (level * model.weights).sum()
+    return bool(is_linear and reweighting < _SMALL_CHANGE_OF_WEIGHT)
 
 
 def _shell_at(stream: Stream, resolution: float) -> int:

@@ -119,8 +119,9 @@ class Search:
         """Rescaled to the variance that the last pass showed, which for a component of noise is next to none."""
         prior = torch.eye(len(model.components), dtype=torch.float64)
         precision = torch.where(found.covariance[:, :1, :1] > 0, found.covariance, prior).inverse()
-        # The likelihood of z alone, in the form of inner products.
+        # The likelihood of z alone, in the form of inner products. Rounding must not make it curve upwards.
         products = torch.nn.functional.pad(precision - prior, (0, 1, 0, 1))
+        products.diagonal(0, 1, 2)[:, :-1] += 1e-4 * precision.diagonal(0, 1, 2)
         products[:, :-1, -1:] = precision @ found.mean[:, TANGENTS:, None]
         for _ in range(_SCORING_STEPS):
             scoring = Scoring(prior)

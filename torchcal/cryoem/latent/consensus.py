@@ -49,7 +49,7 @@ class Consensus:
         """The best estimate of the molecule: inside `mask`, above the solvent, and filtered by its FSC."""
         spectra = Spectra(len(mask))
         fsc = spectra.fsc(*spectra.of(mask * self.halves))
-        smooth = spectra.volume(spectra.of(mask * self.whole) * spectra.spread(wiener(fsc)))
+        smooth = spectra.volume(spectra.of(mask * self.whole) * spectra.spread(wiener(fsc).clamp(min=1e-3)))
         return smooth * (4 * mask).clamp(max=1)
 
     def mask(self, pixel_size: float) -> Tensor:

@@ -77,7 +77,7 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
         prior=units.T @ units,
         evidence=torch.tensor(evidence, dtype=torch.float64),
         joint_evidence=held_out.evidence(excesses, [torch.eye(rank, dtype=torch.float64)] * 2),
-        nuisances=Nuisances.of(whole.contrast, coarse.estimate.junk, whole.model.nuisance_prior, pixel_size),
+        nuisances=Nuisances.of(coarse.estimate, whole.contrast, whole.model.nuisance_prior, pixel_size),
         converged=whole.converged,
     )
 

@@ -41,13 +41,14 @@ def whitened_residuals(images: Stream, consensus: Tensor, radius: float, last_sh
     spectrum = (weights.float() @ power / (weights.float() @ weight)).nan_to_num(1e30).clamp(min=1e-30)
     total = weight[:, 1:].sum(1).clamp(min=1e-15)
     measured = power[:, 1:] @ (1 / spectrum[1:]) / total
-    levels = _levels(measured, square_weight[:, 1:].sum(1) / total**2)
-    return Whitened(residuals, last_shell, spectrum * middle.share(), levels)
+    median = measured.median().clamp(min=1e-30)
+    levels = _levels(measured / median, square_weight[:, 1:].sum(1) / total**2)
+    return Whitened(residuals, last_shell, spectrum * median * middle.share(), levels)
 
 
 def _levels(measured: Tensor, chance: Tensor) -> Tensor:
-    """Each particle's noise variance over the mean. `chance` is the variance of the logarithm of its measurement."""
-    logarithm = measured.clamp(min=0.1).log() + chance / 2
+    """Each particle's noise variance over the median. `chance` is the variance of the logarithm of its measurement."""
+    logarithm = measured.clamp(min=0.1).log()
     variance = (logarithm.square() - chance).mean().relu()
     return torch.exp(logarithm * variance / (variance + chance).clamp(min=1e-30))
 

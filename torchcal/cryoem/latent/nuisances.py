@@ -22,6 +22,8 @@ from torchcal.cryoem.latent.junk import Blobs, junk_probability
 from torchcal.cryoem.latent.noise import whitened_residuals
 from torchcal.cryoem.latent.slices import Images
 
+_LARGEST_ANGLE = math.radians(30)  # poses that far off would have given no consensus
+_USUAL_LEVEL = 1.5  # of the noise's variance, over its median
 _SCORING_STEPS = 5
 _MOST_FOR_THE_PRIOR = 10_000  # particles
 _PARTICLES_AT_ONCE = 5000
@@ -34,18 +36,26 @@ class Nuisances:
     contrast: Tensor  # (particles,), about 1
     junk: Tensor  # (particles,): the probability that the image is not of this molecule
     angle_sd: float  # of the poses' errors about each axis, in degrees
-    shift_sd: float  # and along each axis, in Å
+    shift_sd: float  # and along each axis, in Å. Both are NaN if the images are too poor to tell
 
     @classmethod
-    def of(cls, contrast: Tensor, junk: Tensor, prior: Tensor, pixel_size: float) -> "Nuisances":
-        angle, shift = (float(prior.diagonal()[axes].mean().sqrt()) for axes in (rigid.TURNS, rigid.SHIFTS))
-        return cls(contrast, junk, math.degrees(angle), shift * pixel_size)
+    def of(cls, estimate: "Estimate", contrast: Tensor, prior: Tensor, pixel_size: float) -> "Nuisances":
+        """Each axis counts by what the images tell of it, which is next to nothing for a turn about a tube's own."""
+        information = estimate.information
+        angle, shift = (
+            float(((information[axes, axes] * prior[axes, axes]).sum() / information[axes, axes].trace()).sqrt())
+            for axes in (rigid.TURNS, rigid.SHIFTS)
+        )
+        if not angle < _LARGEST_ANGLE:
+            return cls(contrast, estimate.junk, math.nan, math.nan)
+        return cls(contrast, estimate.junk, math.degrees(angle), shift * pixel_size)
 
 
 class Estimate(NamedTuple):
     prior: Tensor  # (tangents, tangents)
     means: Tensor  # (particles, tangents): posterior ones, given that the image is no junk
     junk: Tensor  # (particles,)
+    weights: Tensor  # (particles,): for a consensus, low for junk and for unusually noisy images
     information: Tensor  # (tangents, tangents): the mean inner products of their slices
 
     @property
@@ -81,7 +91,7 @@ class RigidModel:
     def following(self, estimate: Estimate, originals: Stream, mask: Tensor) -> "RigidModel":
         """The model about the poses of `estimate`, and about a consensus that leaves out its junk."""
         moves = estimate.moves
-        weights = 1 - estimate.junk
+        weights = estimate.weights
         images = originals.saved(originals.box, lambda _, batch: _realigned(batch, moves[batch.rows], originals.box))
         consensus = Consensus.of(images.saved(images.box, lambda _, batch: _weighted(batch, weights[batch.rows])))
         return RigidModel(images, consensus, mask, self.residuals.last_shell, moves, weights)
@@ -106,7 +116,8 @@ class RigidModel:
             prior = scoring.stepped()
         means, gains = zip(*_means_and_gains(products, prior), strict=True)
         junk = junk_probability(torch.cat(gains) + blobs[:, 0], blobs[:, 1:])
-        return Estimate(prior, torch.cat(means), junk, information)
+        weights = (1 - junk) / (self.residuals.level / _USUAL_LEVEL).clamp(min=1)
+        return Estimate(prior, torch.cat(means), junk, weights, information)
 
     def cleaned(self, estimate: Estimate) -> Stream:
         """The residuals less their estimated nuisances, each weighted by its precision and its chance to be no junk."""

@@ -46,7 +46,7 @@ def motions(volume: Tensor) -> Tensor:
 def tangents(volume: Tensor) -> Tensor:
     """The derivatives by the contrast, the six rigid motions, and the sharpness (a B-factor)."""
     spectra = Spectra(len(volume))
-    sharper = spectra.volume(spectra.of(volume) * (spectra.shell / spectra.shells) ** 2)
+    sharper = spectra.volume(spectra.of(volume) * (spectra.shell / spectra.shells).square().float())
     return torch.cat([volume[None], motions(volume), sharper[None]])
 
 

@@ -36,7 +36,8 @@ class Verdict(verdict.Verdict):
         held_out: In sd, the evidence from held-out images of a change in shape that the states follow. None if the
             latent was declared independent of the images, and so needs none.
         angle_sd, shift_sd: The errors of the particles' alignment on each axis, in degrees and Å. With an
-            independent latent no motion is fitted beside them, so they include what of a motion looks like them.
+            independent latent no motion is fitted beside them, so they include what of a motion looks like them. NaN
+            if the images are too poor to tell.
         messages: Whether the search for the latent failed to end.
         notes: What the latent follows, other than shape.
     """
@@ -88,8 +89,11 @@ class Verdict(verdict.Verdict):
                 "A latent that was fitted to these images can sort their noise. "
                 "Only a given one that never saw them, such as a time label, may be declared `independent`."
             )
-        bound = "up to " if self.held_out is None else ""
-        sentences.append(f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
+        if np.isfinite(self.angle_sd):
+            bound = "up to " if self.held_out is None else ""
+            sentences.append(
+                f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for."
+            )
         return " ".join(sentences)
 
 
