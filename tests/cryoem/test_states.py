@@ -42,7 +42,9 @@ def test_windows_widen_with_frequency(fits):
 
 def test_each_shell_is_that_of_a_run_with_its_window_throughout(small):
     stream, lattice = Stream(tc.cryoem.read_particles(small.path)), Lattice(16, 1)
-    fit = local.LocalFit(torch.tensor(small.latent)[:, None], torch.tensor([[0.8]], dtype=torch.float64))
+    fit = local.LocalFit(
+        torch.tensor(small.latent)[:, None], torch.tensor([[0.8]], dtype=torch.float64), torch.ones(400)
+    )
     plan = local.plan(stream, lattice, 1, 1, True)
 
     def intercept(rungs):
@@ -130,8 +132,14 @@ def test_named_targets_follow_the_columns_of_the_latent(small, tmp_path):
     assert states.targets.tolist() == [[-0.8, 0.1], [0.8, 0.2]]
 
 
-def test_the_consensus_is_the_map_of_all_particles(arm, fits):
-    np.testing.assert_allclose(fits[0].consensus.half1, tc.cryoem.reconstruct(arm.path).half1, atol=1e-5)
+def test_junk_stays_out_of_the_consensus_and_the_states(tmp_path):
+    truth = tc.cryoem.simulate(tmp_path, 600, 16, snr=1.0, imperfections=tc.cryoem.Imperfections(junk=0.25), seed=0)
+    particles, is_good = tc.cryoem.read_particles(truth.path), truth.junk == 0
+    found, clean = (given(particles[rows], truth.latent[rows], targets=[0.5]) for rows in (slice(None), is_good))
+    with_junk, without = (tc.cryoem.reconstruct(some).half1 for some in (particles, particles[is_good]))
+    harm = np.linalg.norm(with_junk - without)
+    assert np.linalg.norm(found.consensus.half1 - without) < 0.2 * harm
+    assert np.linalg.norm(found.maps[0].volume - clean.maps[0].volume) < 0.4 * harm
 
 
 def test_the_component_and_the_variance_are_those_of_the_true_maps(arm, fits):

@@ -132,7 +132,7 @@ def preimage(
     follows = confounds(stream, space.coordinates[:, LAST].numpy())
     judged = _with_doubts(_judged(coarse, space, places, seed), space, follows)
 
-    fit = local.LocalFit(space.coordinates, places)
+    fit = local.LocalFit(space.coordinates, places, space.weights)
     rungs = fit.choose_rungs(coarse.residuals, lattice.shells)
     windows = rungs.median(0).values
     learnt = StateModel(space, chosen, windows, fingerprints(particles), stream.length, sym, source.resolution)

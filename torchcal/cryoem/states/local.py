@@ -16,6 +16,8 @@ from torchcal.preimage.windows import Windows, ladder, widening_path
 
 # On the slopes alone, relative to the variance of the coordinates in the window.
 RIDGE = 0.01
+# Of junk, so that a state which is so unlike the consensus as to pass for junk still has a map of its own.
+_LEAST_WEIGHT = 0.02
 # The trilinear stencil keeps (2/3)³ of the noise of unpadded voxels, and a finished map keeps the 0.68 in its sphere.
 _UNSMOOTHED = 0.68 / (2 / 3) ** 3
 
@@ -27,10 +29,14 @@ def plan(stream: Stream, lattice: Lattice, states: int, dim: int, linear: bool) 
 
 
 class LocalFit:
-    """Windows around `targets` in `coordinates`, (particles, bands, d), of which the last band serves higher shells."""
+    """Windows around `targets` in `coordinates`, (particles, bands, d), of which the last band serves higher shells.
 
-    def __init__(self, coordinates: Tensor, targets: Tensor) -> None:
+    `weights` are the probabilities that the particles are no junk.
+    """
+
+    def __init__(self, coordinates: Tensor, targets: Tensor, weights: Tensor) -> None:
         self.coordinates = coordinates
+        self.weights = weights.clamp(min=_LEAST_WEIGHT)
         self.targets = targets
         self.radius, self.spread = ladder(coordinates, targets)
 
@@ -109,7 +115,9 @@ class LocalFit:
     ) -> Iterator[Solution]:
         def tables(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:
             some = Windows(windows.targets[systems], windows.radius[:, systems], windows.spread[:, systems])
-            return some.tables(self.coordinates[rows][:, versions], regression.terms > 1)
+            data, density = some.tables(self.coordinates[rows][:, versions], regression.terms > 1)
+            weights = self.weights[rows, None, None, None]
+            return weights * data, weights * density
 
         return regression.solve(tables, band, RIDGE, both)
 

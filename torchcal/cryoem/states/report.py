@@ -25,6 +25,8 @@ img { display: block; max-width: 100%; margin: 1em 0 } td, th { padding: 0.1em 1
 .good, .bad { padding: 0.6em 1em; border-left: 5px solid } .good { background: #e8f4ea } .bad { background: #fdecea }
 """
 _IN_A_ROW = 8
+_NO_CLASSES = """<p>Two peaks here are no evidence of two states. A component measures the change of the map, not an
+angle or a distance, and that change levels off at the ends of a large motion. So a uniform swing piles up there.</p>"""
 
 
 class Reported(Protocol):
@@ -71,12 +73,12 @@ def _verdict(states: Reported) -> str:
 def _populations(states: Reported) -> str:
     populations = states.populations
     space = states.model.space
-    classes = [
-        [c, f"{share:.1%}", _numbers(centre), f"{spread:.2g}"]
-        for c, (share, centre, spread) in enumerate(
-            zip(populations.shares, populations.centres, populations.spreads, strict=True)
-        )
-    ]
+    classes = {
+        "Class": range(len(populations.shares)),
+        "Share, without junk": [f"{share:.1%}" for share in populations.shares],
+        "Centre on the components": map(_numbers, populations.centres),
+        "Spread": [f"{spread:.2g}" for spread in populations.spreads],
+    }
     meaning = (
         "The latent was given without its noise, so the density is that of the particles, smoothed."
         if space.reported_sd is None
@@ -87,7 +89,7 @@ def _populations(states: Reported) -> str:
     )
     return f"""<h2>Populations</h2>
 <p>{populations} {meaning} The circles are the states.</p>
-{_table(["Class", "Share", "Centre", "Spread"], classes) if len(classes) > 1 else ""}
+{_table(classes) if len(populations.shares) > 1 else _NO_CLASSES}
 {_image(picture, "The particles and their density along the components")}
 """
 
@@ -99,7 +101,8 @@ def _motion(states: Reported) -> str:
     z, y, x = (index * len(frames[0]) // len(components.variance) for index in voxel)
     return f"""<h2>Where it moves</h2>
 <p>All sections on this page pass through the voxel of greatest variance. A component is the change of the map for
-one sd of its coordinate: red is a gain of density, and blue a loss.</p>
+one sd of its coordinate: red is a gain of density, and blue a loss. The latent's other directions are unused: they are
+weaker, or they only follow the bend of a path that the components already trace.</p>
 {_image(figures.motion(states.consensus.volume, components, voxel), "The consensus, the variance and the components")}
 {_image(figures.spectrum(components, states.consensus.frequency[1]), "The components' variance and FSC")}
 <h2>Trajectory</h2>
@@ -110,16 +113,24 @@ others, in the full box, from <code>model.nc</code>.</p>
 
 
 def _states(states: Reported) -> str:
+    space = states.model.space
     counts = np.bincount(states.labels, minlength=len(states.maps))
-    rows = [
-        [i, count, f"{count / counts.sum():.1%}", f"{state.resolution:.2f}", _numbers(target)]
-        for i, (state, count, target) in enumerate(zip(states.maps, counts, states.targets, strict=True))
-    ]
+    good = np.bincount(states.labels, space.weights.numpy(), len(states.maps))
+    places = space.places(states.model.targets).numpy()
+    columns = {
+        "State": range(len(counts)),
+        "Particles": counts,
+        "Of them junk": [f"{junk:.0%}" for junk in (counts - good) / counts.clip(1)],
+        "Share, without junk": [f"{share:.1%}" for share in good / good.sum()],
+        "Resolution (Å, FSC 0.143)": [f"{state.resolution:.2f}" for state in states.maps],
+        "Place on the components": map(_numbers, places),
+        "The same in latent.npy": map(_numbers, states.targets),
+    }
     vouched = "The latent may have been fitted to these images, so a state's FSC counts only the consensus's signal."
     return f"""<h2>States</h2>
-{_table(["State", "Particles", "Share", "Resolution (Å, FSC 0.143)", "Target (as in latent.npy)"], rows)}
+{_table(columns)}
 <p>Where its window is wide, a state shares its detail with the others. The FSC of the differences, above, shows to
-what resolution the states differ. {vouched if states.model.space.may_sort_noise else ""}</p>
+what resolution the states differ. {vouched if space.may_sort_noise else ""}</p>
 {_series([state.volume for state in states.maps], "state", _most_varied(states))}
 {_image(figures.fits(states.maps, states.consensus, states.bandwidths), "Each state's FSC and bandwidth")}
 """
@@ -146,9 +157,10 @@ def _series(volumes: Sequence[np.ndarray], name: str, voxel: figures.Voxel) -> s
     return "".join(_image(figures.series(volumes, name, shown, voxel), f"Sections of the {name}s") for shown in rows)
 
 
-def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["".join(f"<th>{name}" for name in head), *("".join(f"<td>{cell}" for cell in row) for row in rows)]
-    return f"<table>{''.join(f'<tr>{line}' for line in lines)}</table>"
+def _table(columns: dict[str, Iterable[object]]) -> str:
+    head = "".join(f"<th>{name}" for name in columns)
+    rows = ("".join(f"<td>{cell}" for cell in row) for row in zip(*columns.values(), strict=True))
+    return f"<table>{''.join(f'<tr>{line}' for line in (head, *rows))}</table>"
 
 
 def _numbers(values: np.ndarray) -> str:

@@ -43,7 +43,7 @@ class States(Judged):
         verdict: Whether the states differ by more than noise, and whether the search for the latent ended.
         confounds: The latent's correlation with the "pose" and the "defocus", where it is high.
         populations: The particles' classes, and their deconvolved density.
-        consensus: The map of all particles, filtered as the states are.
+        consensus: The map of all particles but junk, filtered as the states are.
         components: Their maps and spectrum, and the variance map.
         trajectory: Along the first component, in the small box of the latent's fit.
         model: What `preimage` and `trajectory` need for other maps of these particles.

@@ -140,7 +140,8 @@ def route_of(
         coordinates = space.coordinates
         ends = places[[first, last]]
         description = f"from state {first} to state {last}"
-    return Route(model, local.LocalFit(coordinates, torch.from_numpy(np.linspace(*ends, frames))), description)
+    fit = local.LocalFit(coordinates, torch.from_numpy(np.linspace(*ends, frames)), space.weights)
+    return Route(model, fit, description)
 
 
 def _one_of(number: int, count: int, name: str) -> int:

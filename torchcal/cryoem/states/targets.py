@@ -66,10 +66,12 @@ def _centre(space: Space, populations: Populations, c: int) -> Tensor:
 def _medoids(space: Space, rows: Tensor, count: int, may_drop: bool, seed: int) -> Tensor:
     """The latent of particles that stand for the `rows`, in order along their path.
 
-    Clustering gives outliers states of their own. Those are left out, and the rest are clustered again.
+    Clustering gives outliers states of their own. Those are left out, and the rest are clustered again. Junk does not
+    count towards a state's size.
     """
     points = space.coordinates[:, LAST]
-    fewest = min(_LEAST_SHARE * len(points), len(rows) / (2 * count))
+    least = _LEAST_SHARE * len(points)
+    fewest = min(least, float(space.weights[rows].sum()) / (2 * count))
     shuffled = rows[torch.randperm(len(rows), generator=torch_generator(seed))]
     candidates = shuffled[space.weights[shuffled] > 0.5][:_SAMPLE]
     if _distinct(points[candidates]) < count:
@@ -77,7 +79,7 @@ def _medoids(space: Space, rows: Tensor, count: int, may_drop: bool, seed: int) 
         count = min(count, _distinct(points[rows]))
 
     def sizes(chosen: Tensor) -> Tensor:
-        return nearest(points[rows], points[chosen]).bincount(minlength=len(chosen))
+        return nearest(points[rows], points[chosen]).bincount(space.weights[rows], len(chosen))
 
     for _ in range(_TRIES):
         chosen = candidates[torch.as_tensor(medoids(points[candidates], count, seed))]
@@ -85,7 +87,7 @@ def _medoids(space: Space, rows: Tensor, count: int, may_drop: bool, seed: int) 
         candidates = candidates[~is_small[nearest(points[candidates], points[chosen])]]
         if not is_small.any() or _distinct(points[candidates]) < count:
             break
-    while may_drop and len(chosen) > 1 and (smallest := sizes(chosen).min(0)).values < _LEAST_SHARE * len(points):
+    while may_drop and len(chosen) > 1 and (smallest := sizes(chosen).min(0)).values < least:
         chosen = chosen[chosen != chosen[smallest.indices]]
 
     chosen = chosen[torch.as_tensor(diffusion_map(points[chosen], 1, seed))[:, 0].argsort()]
