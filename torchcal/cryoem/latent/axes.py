@@ -12,6 +12,7 @@ from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent.coarse import Coarse
 
 MOST_AXES = 4
+_MOST_GROUPS = 200  # of optics, in the search for a confound
 
 
 def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
@@ -57,7 +58,7 @@ def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
 
 
 def confounds(stream: Stream, coordinates: np.ndarray) -> dict[str, float]:
-    """The multiple correlation of the worst coordinate with the pose and with the defocus, where it is above 0.3."""
+    """The multiple correlation of the worst coordinate with pose, defocus and optics group, where it is above 0.3."""
     rows = np.random.default_rng(0).permutation(len(coordinates))[:20000]
     rotation = stream.rotation[rows]
     z = coordinates[rows] - coordinates[rows].mean(0)
@@ -65,8 +66,14 @@ def confounds(stream: Stream, coordinates: np.ndarray) -> dict[str, float]:
         rotation[:, 2, axes].prod(1) for n in (3, 4) for axes in itertools.combinations_with_replacement(range(3), n)
     ]
     defocus = stream.particles.column("rlnDefocusU", 0)[rows] / 1e4
+    groups = stream.particles.optics_row[rows]
+    candidates = {
+        "pose": [*rotation.reshape(-1, 9).T, *view],
+        "defocus": [defocus, defocus**2],
+        "optics group": [groups == group for group in np.unique(groups)[1:_MOST_GROUPS]],
+    }
     found = {}
-    for name, features in ("pose", [*rotation.reshape(-1, 9).T, *view]), ("defocus", [defocus, defocus**2]):
+    for name, features in candidates.items():
         design = np.column_stack([np.ones(len(z)), *features])
         explained = (design @ np.linalg.lstsq(design, z)[0]).var(0) / z.var(0).clip(1e-300)
         chance = (len(features) + 5 * np.sqrt(2 * len(features))) / len(z)

@@ -5,7 +5,7 @@ which is the same change of the map for an error and for its opposite, would pas
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -53,6 +53,11 @@ class Coarse:
         estimate = self.estimate
         contrast = 1 + estimate.means[:, rigid.CONTRAST]
         return Nuisances.of(estimate, contrast, estimate.prior, self.residuals.pixel_size)
+
+    def with_noise(self, factor: Tensor) -> "Coarse":
+        """With the noise's variance multiplied by a factor for each shell."""
+        precision = self.precision * Spectra(len(self.mask)).spread(1 / factor)
+        return replace(self, rigid_model=self.rigid_model.with_noise(factor), precision=precision)
 
     def shape_of(self, changes: Tensor) -> Tensor:
         """The part of `changes` that is one of shape, weighted by the mask, as spectra with noise of one size.

@@ -115,6 +115,26 @@ class Search:
                     return self._finished(model, found, converged=True)
         return self._finished(model, found, converged=False)
 
+    def noise_left(self, model: Model) -> Tensor:
+        """For each shell, the share of the residuals' power that the components of `model` do not explain."""
+        transforms = self.rigid.grid.transform(model.components)
+        sums = torch.zeros(2, len(self.rigid.residuals.spectrum), dtype=torch.float64)
+        for images in self.rigid.residuals.of_half(self.half):
+            design = self.rigid.design(images, transforms)
+            posterior = Posterior.of(inner_products(design), model.prior)
+            columns = design[:, :-1]
+            left = design[:, -1] - (posterior.mean[:, None].to(design) @ columns)[:, 0]
+            fitted_noise = (columns * (posterior.covariance.to(design) @ columns)).sum(1)
+            # The noise was measured on the aligned images, less their contrast.
+            along = design[:, CONTRAST]
+            aligned = torch.view_as_real(images.values).flatten(1)
+            before = aligned - along * ((aligned * along).sum(1) / along.square().sum(1).clamp(min=1e-30))[:, None]
+            powers = torch.stack([left.square() + fitted_noise, before.square()]).unflatten(2, (-1, 2)).sum(3)
+            weights = images.gain.square() * self.weights[images.rows, None].to(design)
+            sums.index_add_(1, images.rings.cpu(), (powers * weights).sum(1).cpu().double())
+        after, before = ranks.total(sums)
+        return (after / before).nan_to_num(1).clamp(max=1).float()
+
     def _finished(self, model: Model, found: Pass, converged: bool) -> Fit:
         """Rescaled to the variance that the last pass showed, which for a component of noise is next to none."""
         prior = torch.eye(len(model.components), dtype=torch.float64)

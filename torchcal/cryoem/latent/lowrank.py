@@ -16,7 +16,7 @@ from torchcal.cryoem.imaging.regression import Regression
 from torchcal.cryoem.imaging.stream import Stream
 from torchcal.cryoem.latent import held_out
 from torchcal.cryoem.latent.coarse import Coarse
-from torchcal.cryoem.latent.components import Model, Search
+from torchcal.cryoem.latent.components import Fit, Model, Search
 from torchcal.cryoem.latent.denoise import Denoiser
 from torchcal.cryoem.latent.nuisances import Nuisances
 from torchcal.cryoem.latent.rigid import TANGENTS
@@ -26,6 +26,9 @@ from torchcal.seeds import Seed, torch_generator
 # A weak component grows from a random start for a few steps before the gain shows it.
 _FEWEST_STEPS_IN_A_HALF = 6
 _FEWEST_STEPS_IN_ALL = 3
+_CONFIRMED = 3.0  # in sd of evidence
+_CLEAR = 0.25  # the posterior variance of the first coordinate, over its prior's
+_MOSTLY_NOISE = 0.85  # of the residuals' power in each shell
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ class Embedding:
     nuisances: Nuisances  # estimated again beside the motion, so better than those of `prepare`
     converged: bool
 
+    def confirmed(self, at_least: int) -> Tensor:
+        """The columns that held-out images confirm, made up to `at_least` with the next best."""
+        return self.evidence >= self.evidence.topk(at_least).values[-1].clamp(max=_CONFIRMED)
+
+    def usable(self, at_least: int) -> Tensor:
+        """Likewise, but all of them if none is confirmed, since a choice by noise would bias the verdict."""
+        return self.confirmed(at_least) | (self.evidence.max() < _CONFIRMED)
+
 
 def plan(stream: Stream, box: int, rank: int) -> None:
     """Refuses a fit that the memory cannot hold."""
@@ -53,7 +64,7 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
     searches = [Search(coarse, denoiser, half, generator) for half in (0, 1)]
     halves = [search.fit(search.start(rank), rank, _FEWEST_STEPS_IN_A_HALF) for search in searches]
     start = _joined(halves[0].model, halves[1].model)
-    whole = Search(coarse, denoiser, None, generator).fit(start, rank, _FEWEST_STEPS_IN_ALL)
+    whole = _fit_of_all(coarse, denoiser, start, generator)
 
     size = whole.model.components.square().mean((1, 2, 3)).sqrt().double().clamp(min=1e-30)
     units = size.diag()[:, (whole.mean.std(0) * size).argsort(descending=True)]
@@ -80,6 +91,18 @@ def fit_latent(coarse: Coarse, rank: int, seed: Seed) -> Embedding:
         nuisances=Nuisances.of(coarse.estimate, whole.contrast, whole.model.nuisance_prior, pixel_size),
         converged=whole.converged,
     )
+
+
+def _fit_of_all(coarse: Coarse, denoiser: Denoiser, start: Model, generator: torch.Generator) -> Fit:
+    """In clear images a motion is much of what the consensus leaves, so the noise is measured again beside it."""
+    rank = len(start.components) // 2
+    search = Search(coarse, denoiser, None, generator)
+    fit = search.fit(start, rank, _FEWEST_STEPS_IN_ALL)
+    if fit.covariance[:, 0, 0].mean() > _CLEAR or (left := search.noise_left(fit.model)).min() > _MOSTLY_NOISE:
+        return fit
+    coarse = coarse.with_noise(left)
+    denoiser = Denoiser(coarse.consensus, coarse.mask, coarse.precision)
+    return Search(coarse, denoiser, None, generator).fit(fit.model, rank, _FEWEST_STEPS_IN_ALL)
 
 
 def _joined(first: Model, second: Model) -> Model:

@@ -1,13 +1,14 @@
-"""How images of one rigid molecule differ: in noise, contrast, sharpness and alignment, and by being junk.
+"""How images of one rigid molecule differ: in noise, contrast, sharpness, alignment and magnification, or as junk.
 
     residual = CTF · slice(Σ δⱼ · tangentⱼ) + noise,    δ ~ N(0, prior)
 
 The prior is a full covariance in the molecule's frame, since a long molecule is least well aligned about its own axis.
 """
 
+import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -118,6 +119,12 @@ class RigidModel:
         junk = junk_probability(torch.cat(gains) + blobs[:, 0], blobs[:, 1:])
         weights = (1 - junk) / (self.residuals.level / _USUAL_LEVEL).clamp(min=1)
         return Estimate(prior, torch.cat(means), junk, weights, information)
+
+    def with_noise(self, factor: Tensor) -> "RigidModel":
+        """With the noise's variance multiplied by a factor for each shell."""
+        other = copy.copy(self)
+        other.residuals = replace(self.residuals, spectrum=self.residuals.spectrum * factor)
+        return other
 
     def cleaned(self, estimate: Estimate) -> Stream:
         """The residuals less their estimated nuisances, each weighted by its precision and its chance to be no junk."""

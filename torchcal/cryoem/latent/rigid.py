@@ -12,7 +12,7 @@ CONTRAST = 0
 TURNS = slice(1, 4)
 SHIFTS = slice(4, 7)
 POSE = slice(1, 7)
-TANGENTS = 8
+TANGENTS = 9
 
 
 def gradient(volume: Tensor) -> Tensor:
@@ -38,13 +38,14 @@ def radius(volume: Tensor) -> float:
 
 
 def motions(volume: Tensor) -> Tensor:
-    """The derivatives by turns about x, y and z, in radians, and by shifts along them, in pixels."""
+    """The derivatives by turns about x, y and z, in radians, by shifts along them, in pixels, and by magnification."""
     slope = gradient(volume)
-    return -torch.cat([torch.linalg.cross(positions(len(volume)), slope, dim=0), slope])
+    x = positions(len(volume))
+    return -torch.cat([torch.linalg.cross(x, slope, dim=0), slope, (x * slope).sum(0, keepdim=True)])
 
 
 def tangents(volume: Tensor) -> Tensor:
-    """The derivatives by the contrast, the six rigid motions, and the sharpness (a B-factor)."""
+    """The derivatives by the contrast, the `motions`, and the sharpness (a B-factor)."""
     spectra = Spectra(len(volume))
     sharper = spectra.volume(spectra.of(volume) * (spectra.shell / spectra.shells).square().float())
     return torch.cat([volume[None], motions(volume), sharper[None]])
@@ -53,7 +54,7 @@ def tangents(volume: Tensor) -> Tensor:
 class RigidSpan:
     """The span of what a rigid molecule can show as differences between maps.
 
-    It holds the consensus under any radial filter, its rigid motions to second order, and every spherical map, which is
+    It holds the consensus under any radial filter, its `motions` to second order, and every spherical map, which is
     what junk adds up to. Distances are those of the images, which have `precision` in each voxel, weighted by `mask`.
     """
 

@@ -41,7 +41,7 @@ class States(Judged):
         labels: (particles,): the nearest state of each; among default states, the nearest of its class.
         bandwidths: (states, shells): the windows' radii in those coordinates.
         verdict: Whether the states differ by more than noise, and whether the search for the latent ended.
-        confounds: The latent's correlation with the "pose" and the "defocus", where it is high.
+        confounds: The latent's correlation with the "pose", the "defocus" and the "optics group", where it is high.
         populations: The particles' classes, and their deconvolved density.
         consensus: The map of all particles but junk, filtered as the states are.
         components: Their maps and spectrum, and the variance map.

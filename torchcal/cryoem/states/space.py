@@ -49,7 +49,11 @@ class Space:
     @classmethod
     def of(cls, coarse: Coarse, given: Given | None, embedding: Embedding | None, dim: int | None) -> "Space":
         by_band = _by_band(given, embedding)
-        axes = informative_axes(coarse, by_band - by_band[:, LAST].mean(0), dim)
+        # A fitted column of noise has a posterior far wider than its spread, which would swamp that of an axis.
+        used = embedding.usable(dim or 1) if given is None and embedding is not None else slice(None)
+        found = informative_axes(coarse, (by_band - by_band[:, LAST].mean(0))[..., used], dim)
+        axes = found.new_zeros(by_band.shape[2], found.shape[1])
+        axes[used] = found
         # A constant column is scaled by its spread, which leaves rounding errors of any size in its row.
         varies = (by_band[:, LAST] != by_band[0, LAST]).any(0)
         return cls(given, embedding, (embedding or coarse).nuisances, torch.where(varies[:, None], axes, 0))

@@ -19,7 +19,6 @@ NEEDED_SIGMA = 4.5
 FLOOR_SIGMA = 3.0
 NEEDED_SHELLS = 2
 NEEDED_HELD_OUT = 4.0
-_CONFIRMED = 3.0  # in sd: the evidence of a component that the states may follow
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +82,7 @@ class Verdict(verdict.Verdict):
         if self.held_out is None:
             sentences.append("The latent was declared independent of the images.")
         else:
-            sentences.append(f"Held-out images bear them out at {self.held_out:.1f} sd ({NEEDED_HELD_OUT} needed).")
+            sentences.append(f"The evidence from held-out images is {self.held_out:.1f} sd ({NEEDED_HELD_OUT} needed).")
         if self._halves_agree and not self.accepted:
             sentences.append(
                 "A latent that was fitted to these images can sort their noise. "
@@ -158,8 +157,7 @@ def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tens
 
 def _agreement(labels: Tensor, embedding: Embedding) -> float:
     """In sd: whether the states differ along the components that held-out images confirm, by analysis of variance."""
-    evidence = embedding.evidence
-    z = embedding.by_band[:, -1, evidence >= evidence.max().clamp(max=_CONFIRMED)].double()
+    z = embedding.by_band[:, -1, embedding.confirmed(1)].double()
     orthonormal = torch.linalg.qr(z - z.mean(0)).Q
     _, state, counts = labels.unique(return_inverse=True, return_counts=True)
     if not (freedom := (len(counts) - 1) * z.shape[1]):
