@@ -7,6 +7,7 @@ import torch
 import torchcal as tc
 from torchcal.cryoem import Imperfections
 from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.latent.axes import confounds
 from torchcal.cryoem.latent.coarse import prepare
 from torchcal.cryoem.latent.lowrank import fit_latent
 from torchcal.cryoem.states.verdict import judge
@@ -74,3 +75,13 @@ def test_an_independent_label_of_a_nuisance_is_rejected(rigid, label):
     values = {"contrast": truth.contrast, "junk": truth.junk + rng.random(COUNT), "shift": drift}[label]
     verdict = judge(prepared(particles, fitted=False), thirds(values), 3, None, 0)
     assert not verdict.accepted and verdict.held_out is None
+
+
+def test_a_session_at_another_magnification_is_no_state(tmp_path):
+    particles = tc.cryoem.read_particles(tc.cryoem.simulate(tmp_path, COUNT, 20, 3.0, 0, seed=0).path)
+    session = np.arange(COUNT) // 2 % 2
+    particles.table["rlnOpticsGroup"] = 1 + session
+    optics = particles.optics.iloc[[0, 0]].assign(rlnOpticsGroup=[1, 2], rlnMagMat00=[1, 1.03], rlnMagMat11=[1, 1.03])
+    particles = tc.cryoem.Particles(particles.path, particles.table, optics.reset_index(drop=True))
+    assert not judge(prepared(particles, fitted=False), torch.tensor(session)[:, None], 2, None, 0).accepted
+    assert list(confounds(Stream(particles), session[:, None] * 1.0)) == ["optics group"]
