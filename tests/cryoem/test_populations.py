@@ -1,12 +1,15 @@
 """Densities, classes and default states, from latents whose truth is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from torchcal.cryoem.latent.coarse import Nuisances
+import torchcal as tc
 from torchcal.cryoem.latent.lowrank import Embedding
+from torchcal.cryoem.latent.nuisances import Nuisances
 from torchcal.cryoem.states.populations import find_populations
 from torchcal.cryoem.states.space import Given, Space
 from torchcal.cryoem.states.targets import default_targets
@@ -14,18 +17,20 @@ from torchcal.cryoem.states.targets import default_targets
 COUNT = 4000
 
 
-def observed(truth, sd, junk=None):
+def observed(truth, sd, junk=None, stated=1):
     """A given latent: the truth plus noise whose size differs among the particles."""
     rng = np.random.default_rng(1)
     truth = np.reshape(truth, (COUNT, -1))
     sd = sd * rng.uniform(0.7, 1.3, truth.shape)
-    given = Given(torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(sd) if sd.any() else None)
+    given = Given(
+        torch.tensor(truth + sd * rng.normal(size=truth.shape)), torch.tensor(stated * sd) if sd.any() else None
+    )
     nuisances = Nuisances(torch.ones(COUNT), torch.zeros(COUNT) if junk is None else torch.tensor(junk), 0.0, 0.0)
     return Space(given, None, nuisances, torch.eye(truth.shape[1], dtype=torch.float64))
 
 
 def analysed(space, count=None):
-    populations = find_populations(space.measured(), space.weights.numpy())
+    populations = find_populations(space.measured(), space.weights.numpy(), space.others().numpy())
     return populations, default_targets(space, populations, count, seed=0)
 
 
@@ -67,6 +72,18 @@ def test_the_density_has_the_width_of_the_truth_and_not_that_of_the_noisy_points
     assert np.trapezoid(populations.density, populations.grid) == pytest.approx(1, abs=0.01)
 
 
+def test_noise_that_is_stated_too_large_makes_no_classes():
+    populations, _ = analysed(observed(drawn(stats.uniform(0, 3.5)), 0.3, stated=2.8))
+    assert len(populations.shares) == 1
+
+
+def test_the_ends_of_a_curved_path_are_no_classes_though_they_look_so_along_a_line():
+    angle = np.pi * drawn(stats.beta(0.4, 0.4))
+    for bend, classes in (0, 2), (1, 1):
+        space = observed(np.c_[np.cos(angle), bend * np.sin(angle)], 0.6)
+        assert len(analysed(replace(space, axes=space.axes[:, :1]))[0].shares) == classes
+
+
 def test_three_classes_in_a_plane():
     corners = np.array([[0, 0], [0.4, 1], [1, 0.2]])
     labels = np.random.default_rng(0).choice(3, COUNT, p=[0.5, 0.1, 0.4])
@@ -104,3 +121,17 @@ def test_the_likelihood_is_recovered_from_a_fitted_posterior():
     measured = Space(None, embedding, nuisances, axes).measured()
     np.testing.assert_allclose(measured.values, (values - mean.mean(0)) @ axes, atol=1e-3)
     np.testing.assert_allclose(measured.noise, axes.T @ noise @ axes, rtol=1e-3)
+
+
+def test_a_subunit_that_some_particles_lack_gives_two_states_from_the_images(tmp_path):
+    imperfections = tc.cryoem.Imperfections.ordinary(junk=0.05)
+    truth = tc.cryoem.simulate(tmp_path, 1000, 16, snr=1.0, swing=0, absent=0.3, imperfections=imperfections, seed=0)
+    states = tc.cryoem.preimage(truth.path, pad=1)
+    table = states.table()
+    is_good = truth.junk == 0
+    is_absent = truth.latent[is_good, -1] == truth.latent[:, -1].min()
+    rarer = states.populations.shares.argmin()
+    assert len(states.maps) == 2 and states.populations.shares[rarer] == pytest.approx(is_absent.mean(), abs=0.05)
+    assert ((table.state[is_good] == rarer) == is_absent).mean() > 0.9
+    assert table.junk[~is_good].mean() > 0.5 > table.junk[is_good].mean()
+    assert np.corrcoef(table.contrast[is_good], truth.contrast[is_good])[0, 1] > 0.7

@@ -80,6 +80,14 @@ def trajectory(
         between: Or the numbers of two states, which a straight line in the coordinates joins.
         frames: The number of maps.
         mask, box, pad, memory, device: As for `preimage`.
+
+    Returns:
+        The maps, whose `save` writes a series that ChimeraX opens.
+
+    Example:
+        ```python
+        tc.cryoem.trajectory("run_data.star", "states/model.nc", between=(0, 7)).save("movie")
+        ```
     """
     model = as_model(model)
     route = route_of(model, along, between, frames)
@@ -132,7 +140,8 @@ def route_of(
         coordinates = space.coordinates
         ends = places[[first, last]]
         description = f"from state {first} to state {last}"
-    return Route(model, local.LocalFit(coordinates, torch.from_numpy(np.linspace(*ends, frames))), description)
+    fit = local.LocalFit(coordinates, torch.from_numpy(np.linspace(*ends, frames)), space.weights)
+    return Route(model, fit, description)
 
 
 def _one_of(number: int, count: int, name: str) -> int:
