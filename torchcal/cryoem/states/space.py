@@ -49,8 +49,14 @@ class Space:
     @classmethod
     def of(cls, coarse: Coarse, given: Given | None, embedding: Embedding | None, dim: int | None) -> "Space":
         by_band = _by_band(given, embedding)
-        axes = informative_axes(coarse, by_band - by_band[:, LAST].mean(0), dim)
-        return cls(given, embedding, (embedding or coarse).nuisances, axes)
+        # A fitted column of noise has a posterior far wider than its spread, which would swamp that of an axis.
+        used = embedding.usable(dim or 1) if given is None and embedding is not None else slice(None)
+        found = informative_axes(coarse, (by_band - by_band[:, LAST].mean(0))[..., used], dim)
+        axes = found.new_zeros(by_band.shape[2], found.shape[1])
+        axes[used] = found
+        # A constant column is scaled by its spread, which leaves rounding errors of any size in its row.
+        varies = (by_band[:, LAST] != by_band[0, LAST]).any(0)
+        return cls(given, embedding, (embedding or coarse).nuisances, torch.where(varies[:, None], axes, 0))
 
     @property
     def may_sort_noise(self) -> bool:
@@ -105,6 +111,15 @@ class Space:
         stretch = prior @ torch.linalg.pinv((1 + 1e-6) * prior - covariance, hermitian=True)
         values = (stretch @ (self.points @ axes)[..., None])[..., 0] - self.centre @ axes
         return Measured(values.numpy(), (stretch @ covariance).numpy())
+
+    def others(self) -> Tensor:
+        """(particles, n): the directions of the latent that are uncorrelated with the coordinates and each other."""
+        spread = self.points.std(0)
+        standard = (self.points - self.centre) / torch.where(spread > 0, spread, 1)
+        coordinates = self.coordinates[:, LAST]
+        rest = standard - coordinates @ torch.linalg.lstsq(coordinates, standard, driver="gelsd").solution
+        variances, directions = torch.linalg.eigh(rest.T @ rest / len(rest))
+        return rest @ directions[:, variances > 1e-6]
 
     def held_out(self) -> tuple[Tensor, Tensor]:
         """Values, (particles, bands, n), that are free of each band's own noise, and a matrix from them to the latent.

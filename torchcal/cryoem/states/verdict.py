@@ -19,7 +19,6 @@ NEEDED_SIGMA = 4.5
 FLOOR_SIGMA = 3.0
 NEEDED_SHELLS = 2
 NEEDED_HELD_OUT = 4.0
-_CONFIRMED = 3.0  # in sd: the evidence of a component that the states may follow
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +35,8 @@ class Verdict(verdict.Verdict):
         held_out: In sd, the evidence from held-out images of a change in shape that the states follow. None if the
             latent was declared independent of the images, and so needs none.
         angle_sd, shift_sd: The errors of the particles' alignment on each axis, in degrees and Å. With an
-            independent latent no motion is fitted beside them, so they include what of a motion looks like them.
+            independent latent no motion is fitted beside them, so they include what of a motion looks like them. NaN
+            if the images are too poor to tell.
         messages: Whether the search for the latent failed to end.
         notes: What the latent follows, other than shape.
     """
@@ -82,14 +82,17 @@ class Verdict(verdict.Verdict):
         if self.held_out is None:
             sentences.append("The latent was declared independent of the images.")
         else:
-            sentences.append(f"Held-out images bear them out at {self.held_out:.1f} sd ({NEEDED_HELD_OUT} needed).")
+            sentences.append(f"The evidence from held-out images is {self.held_out:.1f} sd ({NEEDED_HELD_OUT} needed).")
         if self._halves_agree and not self.accepted:
             sentences.append(
                 "A latent that was fitted to these images can sort their noise. "
-                "If yours never saw them, as a time label has not, declare it `independent`."
+                "Only a given one that never saw them, such as a time label, may be declared `independent`."
             )
-        bound = "up to " if self.held_out is None else ""
-        sentences.append(f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for.")
+        if np.isfinite(self.angle_sd):
+            bound = "up to " if self.held_out is None else ""
+            sentences.append(
+                f"Alignment errors of {bound}{self.angle_sd:.1f}° and {self.shift_sd:.1f} Å are allowed for."
+            )
         return " ".join(sentences)
 
 
@@ -127,7 +130,7 @@ def judge(coarse: Coarse, labels: Tensor, states: int, embedding: Embedding | No
 
 def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tensor:
     """(2, 1 + SHUFFLES, states, voxels...): how each state's shape differs from its half-set's, over the noise."""
-    residuals = coarse.model.cleaned(coarse.estimate)
+    residuals = coarse.rigid_model.cleaned(coarse.estimate)
     regression = plan(residuals, residuals.box, states)
     generator = torch_generator(seed)
     lattice = regression.lattice
@@ -154,8 +157,7 @@ def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tens
 
 def _agreement(labels: Tensor, embedding: Embedding) -> float:
     """In sd: whether the states differ along the components that held-out images confirm, by analysis of variance."""
-    evidence = embedding.evidence
-    z = embedding.by_band[:, -1, evidence >= evidence.max().clamp(max=_CONFIRMED)].double()
+    z = embedding.by_band[:, -1, embedding.confirmed(1)].double()
     orthonormal = torch.linalg.qr(z - z.mean(0)).Q
     _, state, counts = labels.unique(return_inverse=True, return_counts=True)
     if not (freedom := (len(counts) - 1) * z.shape[1]):
