@@ -8,6 +8,7 @@ from torchcal.inference.targets.target import Target
 _ALWAYS_TEMPERED = 20  # dimensions, in which a mixture can follow even a hierarchy's shape
 _MOST_TEMPERED = 50  # above which one rarely fits well enough to beat gradients
 _MOST_RESCUED = 150  # above which tempering does not finish
+_OF_TAILS = "The tails of"  # the one complaint of a tempered run that slow chains alone explain
 _SIGNIFICANT = 4.5  # standard errors
 _SEPARATE_RHAT = 1.2  # slow chains stay below this, and those in separate modes do not
 
@@ -40,7 +41,7 @@ def is_merely_slow(run: Run, target: Target, ess: float) -> bool:
     """Whether a tempered run gave up on its own, with nothing against it but chains that crawl along a curved ridge."""
     subject = target.subject
     has_room = not target.ledger.overdrawn and target.remaining > target.evaluations
-    is_sound = not run.complaints and run.diverging.mean() <= DIVERGENT_SHARE
+    is_sound = all(text.startswith(_OF_TAILS) for text in run.complaints) and run.diverging.mean() <= DIVERGENT_SHARE
     is_short = run.mixing is not None and run.mixing.shortfall(ess) > 1
     return has_room and is_sound and is_short and subject.differentiable and not subject.is_looped
 

@@ -101,6 +101,9 @@ class Ensemble:
         self.state = move.state
         return move, leaps * self.step
 
+    def stretch_path(self, factor: float) -> None:
+        self.path = max(self.path, min(factor * self.path, _MOST_LEAPS * self.step))
+
     def expect(self, transitions: float) -> None:
         """Tells the target how much work is to come."""
         self.target.expect(self.state.z, transitions * min(max(self.path / self.step, 1), _MOST_LEAPS))

@@ -29,6 +29,12 @@ _LEAST_EXTENSION = 0.1
 _REPORTED_SHORTFALL = 1.5  # in the draws that a width needs
 _USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
 
+# The warm-up sets the path by single jumps, which flatter a coordinate that crawls. The first draws show that.
+_CRAWLING = 0.1  # effective samples for each draw
+_BRISK = 0.3
+_MOST_STRETCH = 3.0
+_APART_RHAT = 1.5  # of chains in separate modes, which no path helps
+
 # While too many moves diverge, the draws are dropped and the step is shortened.
 _DIVERGENCE_POWER = 3.5  # of the step, to which their share is roughly in proportion
 _SHORTENINGS = (0.45, 0.7)  # the strongest and the mildest
@@ -122,6 +128,8 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_complete)):
                 return run
+            if length == _first_goal(request.ess, chains):
+                ensemble.stretch_path(_stretch(run))
             del run  # which would hold these draws beside the next
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
@@ -149,6 +157,14 @@ def _reviewed(drawn: Drawn, names: Sequence[str], ess: float) -> tuple[float, Ru
             'Use method="tempered", or fit each mode within bounds.'
         )
     return max(factor, unsettled), Run(theta, np.concatenate(drawn.diverging, 1), complaints=complaints, mixing=mixing)
+
+
+def _stretch(run: Run) -> float:
+    """The factor on the path. A crawling chain's effective samples grow as its square."""
+    if run.mixing is None or not run.mixing.rhat.max() < _APART_RHAT:
+        return 1.0
+    share = run.mixing.ess.min() / run.diverging.size
+    return min(math.sqrt(_BRISK / share), _MOST_STRETCH) if share < _CRAWLING else 1.0
 
 
 def _from_version_1(drawn: Attributes, ensemble: Attributes, walkers: Attributes | None = None) -> Drawn:
