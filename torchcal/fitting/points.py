@@ -84,7 +84,7 @@ def measured(x: UserData, y: ArrayLike, y_err: ArrayLike | None) -> Measured:
             f"y_err is not positive at {len(bad)} point(s), the first at index {bad[0]}. Give each its standard "
             "deviation. For counts, which may be zero, use a problem with likelihood=tc.Poisson()."
         )
-    labels = {f"{axis}_label": str(name) for axis, given in (("x", x), ("y", y)) if (name := _name(given))}
+    labels = {f"{axis}_label": str(label) for axis, given in (("x", x), ("y", y)) if (label := _name(given))}
     sd = None if is_matrix or y_err is None else of_points.data[kept]
     data = Dataset(points.data[kept], values.data[kept], sd, meta=labels)
     covariance = errors.filled(np.nan)[np.ix_(kept, kept)] if is_matrix else None

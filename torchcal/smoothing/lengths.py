@@ -57,7 +57,7 @@ def with_chosen_lengths(at: AtLogStretches, kernels: Kernels) -> Estimate:
     ]
     if not others:
         return best
-    root = np.linalg.qr(np.hstack(others).T / len(others) ** 0.5, mode="r").T
+    root = np.transpose(np.linalg.qr(np.hstack(others).T / len(others) ** 0.5, mode="r"))
     return best._replace(fit=replace(best.fit, unconditional=CoefficientCovariance(best.fit.unconditional.local, root)))
 
 
