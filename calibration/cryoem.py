@@ -103,7 +103,7 @@ TRIALS = [Trial("Rigid", rigid, 40, most=1 / 40)] + [
     Trial(
         f"{name}, SNR {snr}",
         partial(judged, count=4000, snr=snr, imperfections=tc.cryoem.Imperfections.ordinary(), **options),
-        studies=1,
+        studies=2,
         least=least,
     )
     for name, options in MOTIONS.items()
