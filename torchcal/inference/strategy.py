@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from torchcal.inference.agreement import has_distant_mode
 from torchcal.inference.convergence import DIVERGENT_SHARE, Run, diagnostic, is_nested
 from torchcal.inference.targets.target import Target
 
@@ -43,7 +44,9 @@ def is_merely_slow(run: Run, target: Target, ess: float) -> bool:
     has_room = not target.ledger.overdrawn and target.remaining > target.evaluations
     is_sound = all(text.startswith(_OF_TAILS) for text in run.complaints) and run.diverging.mean() <= DIVERGENT_SHARE
     is_short = run.mixing is not None and run.mixing.shortfall(ess) > 1
-    return has_room and is_sound and is_short and subject.differentiable and not subject.is_looped
+    if not (has_room and is_sound and is_short and subject.differentiable and not subject.is_looped):
+        return False
+    return not has_distant_mode(run.theta).any()  # which Hamiltonian chains would lose, and deciles would not show
 
 
 def confirms(rough: Run, run: Run, ess: float) -> bool:
