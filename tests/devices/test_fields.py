@@ -90,8 +90,8 @@ def test_cryoem_states_at_given_coordinates(molecule, device):
     )
     for pair in zip([found.consensus, *found.maps], [expected.consensus, *expected.maps], strict=True):
         assert_same_volume(*pair)
-    series = tc.cryoem.trajectory(molecule.path, expected.model, memory="30MB", device=device)
-    for ours, theirs in (found.components, expected.components), (series, expected.trajectory):
+    series = [tc.cryoem.trajectory(molecule.path, expected.model, memory="30MB", device=at) for at in (device, "cpu")]
+    for ours, theirs in (found.components, expected.components), (found.trajectory, expected.trajectory), series:
         assert np.linalg.norm(ours.volumes - theirs.volumes) < 1e-3 * np.linalg.norm(theirs.volumes)
 
 
