@@ -4,14 +4,18 @@ from dataclasses import replace
 
 import hard
 import numpy as np
+import pyro
 import pytest
 import torch
 from scipy import stats
 from simple import Y_ERR, X, Y, comparison, exact, normal, problem
 
 import torchcal as tc
-from torchcal.inference import convergence
-from torchcal.inference.tempered import agreement, annealing, chains, moves
+from torchcal.inference import agreement, convergence
+from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.of_pyro.subject import PyroSubject
+from torchcal.inference.targets.target import Target
+from torchcal.inference.tempered import annealing, chains, moves, scouts
 from torchcal.inference.tempered import sampler as tempered
 
 QUICK = ("aliased_sinusoid", "six_data_sets")
@@ -186,6 +190,34 @@ def test_a_small_distant_mode_needs_more_draws_than_a_long_tail():
     assert agreement.has_distant_mode(theta).tolist() == [True, False, False]
     # Its kurtosis is near 57, so these draws give its width to √(56 / 4 / 4000) = 6%, and 2.5% is asked.
     assert agreement.width_shortfall(theta, 4000)[0] > 3
+
+
+def test_a_lone_far_draw_is_a_reason_to_go_on_unless_the_tails_are_long():
+    rng = np.random.default_rng(0)
+    z = np.column_stack([rng.normal(size=4000), rng.lognormal(size=4000)])
+    assert not agreement.has_stray_draw(z)
+    z[17, 0] = -9
+    assert agreement.has_stray_draw(z)
+    assert not agreement.has_distant_mode(z).any()
+
+
+def test_scouts_learn_the_shape_of_a_mode_from_a_few_draws_at_its_edge():
+    centre, widths = torch.tensor([[20.0, 0, 0], [2.0, 0.2, 1]], dtype=torch.float64)
+
+    def model():
+        z = pyro.sample("z", pyro.distributions.Normal(torch.zeros_like(centre), 1).to_event(1))
+        small_over_large = -5 + (z.square() - ((z - centre) / widths).square()).sum() / 2
+        pyro.factor("second mode", torch.nn.functional.softplus(small_over_large))
+
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.randn(2, 4000, 3, generator=generator, dtype=torch.float64)
+    draws[0, :5] = centre + widths * (draws[0, :5] / 5 - 1)
+    fits = FitBatch([Target(PyroSubject(model, (), {}))]).repeated(2)
+    found = scouts.scouted(draws, draws.new_ones(2, 1), moves.Moves(fits, generator))
+    assert list(found) == [0]
+    # They start a width off, and a fifth as wide. 128 independent points would give errors of 0.09 and 6%.
+    assert ((found[0].mean(0) - centre) / widths).abs().max() < 0.4
+    assert (found[0].std(0) / widths - 1).abs().max() < 0.3
 
 
 def test_divergences_name_their_parameter():

@@ -67,8 +67,10 @@ class Emulator(Fitted):
         components: How many to keep. By default up to 20, until 1e-5 of the variance is left.
 
     Example:
+        ```python
         emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))
         comparison = tc.Comparison(data, emulator.model(params))
+        ```
     """
 
     KIND = "Emulator"

@@ -1,5 +1,7 @@
 """Compares the two halves of a run's chains, which in a tempered fit are independent populations."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from torchcal.inference.mixing import kurtosis_of
@@ -11,6 +13,7 @@ _GROSS_LOG_Z = 0.1
 _WIDTH_VARIANCE = 2.5  # relative, times the effective sample size
 _DISTANT = 4.0  # standard deviations
 _FEWEST_VISITS = 4
+_STRAY = 6.0  # standard deviations. A nearer mode must be large to move a width, and so is visited often
 _SUSPECT_KURTOSIS = 5.0  # a mode that is distant, and moves a width by a twentieth, gives more
 _LONG_TAIL = 2.2  # interquartile ranges from the median to the 2% point. A normal has 1.5, and an exponential 2.9
 
@@ -49,16 +52,35 @@ def excursion_shortfall(theta: np.ndarray, ess: float) -> tuple[float, int]:
     worst = (0.0, 0)
     for column in np.flatnonzero(kurtosis_of(theta) > _SUSPECT_KURTOSIS):
         own = theta[..., [column]]
-        lowest, low, median, high, highest = np.quantile(own, [0.02, 0.25, 0.5, 0.75, 0.98])
-        if max(median - lowest, highest - median) < _LONG_TAIL * (high - low) and has_distant_mode(own)[0]:
+        if _has_short_tails(own) and has_distant_mode(own)[0]:
             worst = max(worst, (float(width_shortfall(own, ess)[0]), int(column)))
     return worst
 
 
-def in_distant_mode(rows: np.ndarray) -> np.ndarray:
-    """Which of these draws lie far out in a column that has one."""
-    own = rows[:, has_distant_mode(rows)]
-    return (np.abs(own - np.median(own, 0)) > _DISTANT * own.std(0)).any(1)
+def has_stray_draw(z: np.ndarray) -> bool:
+    """Whether a draw lies far beyond short tails. It may be the only visit so far to a mode that sets a width."""
+    rows = z.reshape(-1, z.shape[-1])
+    is_far = (np.abs(rows - rows.mean(0)) > _STRAY * rows.std(0)).any(0)
+    return any(_has_short_tails(column) for column in rows.T[is_far])
+
+
+def _has_short_tails(draws: np.ndarray) -> bool:
+    lowest, low, median, high, highest = np.quantile(draws, [0.02, 0.25, 0.5, 0.75, 0.98])
+    return bool(max(median - lowest, highest - median) < _LONG_TAIL * (high - low))
+
+
+class DistantModes(NamedTuple):
+    """The far reaches of the columns that have one."""
+
+    centre: np.ndarray
+    distance: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "DistantModes":
+        return cls(np.median(rows, 0), np.where(has_distant_mode(rows), _DISTANT * rows.std(0), np.inf))
+
+    def hold(self, points: np.ndarray) -> np.ndarray:
+        return (np.abs(points - self.centre) > self.distance).any(1)
 
 
 def has_distant_mode(theta: np.ndarray) -> np.ndarray:

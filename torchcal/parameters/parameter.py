@@ -37,8 +37,10 @@ class Parameter(nn.Module):
         given: The hyperparameters on which its prior depends. They join any problem that this one is part of.
 
     Example:
+        ```python
         slope = tc.Parameter("slope", stats.norm(0, 5), bounds=(0, None))
         effects = tc.Parameter("effects", lambda mu, tau: dist.Normal(mu, tau), given=[mu, tau], shape=85)
+        ```
     """
 
     prior: PriorLike | Callable[..., Distribution] | None

@@ -24,8 +24,10 @@ def interpolate(
         kind: "linear" joins the values by straight lines, and "previous" holds each until the next time.
 
     Example:
+        ```python
         def rhs(t, y, rate, meta):
             return rate * (tc.interpolate(t, meta["hours"], meta["outside"]) - y)
+        ```
     """
     at = t if isinstance(t, Tensor) and t.is_floating_point() else as_tensor(t)
     knots, heights = (as_tensor(array, at) for array in (times, values))

@@ -43,10 +43,12 @@ def scan(step: Step, carry: Tree, inputs: Tree = None, length: int | None = None
         length: The number of steps, if there are no inputs.
 
     Example:
+        ```python
         def garch(variance, r):
             return omega + alpha * r**2 + beta * variance, variance
 
         _, variances = tc.scan(garch, returns.var(), returns)
+        ```
     """
     call = _Call(step, _Leaves(carry), _Leaves(inputs), length)
     try:

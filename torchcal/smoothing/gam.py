@@ -62,8 +62,10 @@ class GAM(Predicting):
         kernels: gpytorch kernels, under the names by which terms such as gp(x, kernel=name) know them.
 
     Example:
+        ```python
         gam = GAM("y ~ s(x)", family="poisson").fit(frame)
         lower, upper = gam.interval({"x": [0.2, 0.7]})
+        ```
     """
 
     KIND = "GAM"

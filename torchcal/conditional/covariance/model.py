@@ -40,8 +40,10 @@ class ConditionalCovariance(Fitted, RowFactors):
     (`location`), of S (`log_variance`) and of R (`stack`).
 
     Example:
+        ```python
         c = ConditionalCovariance().fit(z, a)
         c.covariance([-0.5, 0.5])
+        ```
     """
 
     KIND = "ConditionalCovariance"

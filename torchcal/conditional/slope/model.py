@@ -71,8 +71,10 @@ class MarginalSlope(Regression):
         correct_entry: With late entry, calibrates for those alive at time 0, and not for those who lived to enter.
 
     Example:
+        ```python
         risk = MarginalSlope("y ~ s(age)", scores=["z1", "z2"]).fit(frame)
         risk.predict(frame, marginal=True)
+        ```
     """
 
     KIND = "MarginalSlope"

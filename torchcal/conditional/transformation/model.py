@@ -64,8 +64,10 @@ class TransformationModel(Predictions):
         resolution: The step between the values that can be recorded, or None. By default it is found from the ties.
 
     Example:
+        ```python
         model = TransformationModel("weight ~ s(age) + sex").fit(frame)
         centiles = model.quantile({"age": [2, 5], "sex": "f"}, [0.03, 0.5, 0.97])
+        ```
     """
 
     KIND = "TransformationModel"

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.agreement import disagreement, discrepancy, has_distant_mode, width_shortfall
+from torchcal.inference.agreement import disagreement, discrepancy, has_distant_mode, has_stray_draw, width_shortfall
 from torchcal.inference.convergence import LOG_Z_ERROR, Mixing, Run
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.tempered.phases import Sampling
@@ -23,6 +23,7 @@ class Review(NamedTuple):
     slowness: float  # the same but for small distant modes, which are rare however well the chains mix
     discrepancy: float  # between the two populations, where 1 is gross
     log_z_gap: np.ndarray  # between the two populations of each fit
+    has_small_mode: bool  # a distant one, in any fit
 
 
 def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) -> Review:
@@ -43,14 +44,19 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
         spread = np.maximum(spread, phase.history.log_z_gap)
     error = np.nan_to_num(spread / 2, nan=np.inf, posinf=np.inf)
 
+    unconstrained = as_numpy(z).reshape(*shape, -1)  # where a scale's tail is short
+    shortfall_for_strays = schedule.length_after_stray * phase.ideal_length / length
+
     runs = []
     shortfalls = []
     slownesses = []
     discrepancies = []
+    has_small_mode = False
     for fit, theta in enumerate(draws):
         apart, column = discrepancy(theta, log_z[fit], own_errors[fit])
         widths = width_shortfall(theta, ess)
         is_distant = has_distant_mode(theta)
+        has_small_mode |= bool(is_distant.any())
         mixing = Mixing.of(theta)
         factor = max(mixing.shortfall(ess), (error[fit] / LOG_Z_ERROR) ** 2, widths[~is_distant].max(initial=0))
         complaints = []
@@ -72,6 +78,6 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
             complaints.append(f"Tempering was cut short at β = {beta:.2g}. Allow more evaluations.")
         runs.append(Run(theta, diverged[fit], float(log_z[fit].mean()), float(error[fit]), complaints, mixing))
         slownesses.append(factor)
-        shortfalls.append(max(factor, widths.max()))
+        shortfalls.append(max(factor, widths.max(), shortfall_for_strays * has_stray_draw(unconstrained[fit])))
         discrepancies.append(apart)
-    return Review(tuple(runs), max(shortfalls), max(slownesses), max(discrepancies), log_z_gap)
+    return Review(tuple(runs), max(shortfalls), max(slownesses), max(discrepancies), log_z_gap, has_small_mode)

@@ -29,7 +29,6 @@ from tqdm.auto import tqdm
 
 from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
-from torchcal.inference.agreement import in_distant_mode
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
@@ -54,6 +53,7 @@ from torchcal.inference.tempered.phases import (
 )
 from torchcal.inference.tempered.review import Review, reviewed
 from torchcal.inference.tempered.schedule import SCHEDULE, Schedule
+from torchcal.inference.tempered.scouts import scouted
 from torchcal.seeds import torch_generator
 
 
@@ -269,6 +269,10 @@ class Tempered:
             taught = replace(_taught(history, lesson, swapped_in_pairs(lesson)), log_z_gap=gap)
             return _refining(taught, phase.round, phase.populations)
 
+        # Where the mixture is thin, most of a mode's share comes from stays too rare to be seen. So it is taught first.
+        if review.has_small_mode and phase.round.refits == 0 and self._affords_refit():
+            return self._refitted(phase)
+
         # The targets are met, or there is no more to spend. The verdict says which.
         is_longest = length >= schedule.longest_chain * phase.ideal_length
         if review.shortfall <= 1 or self._is_spent(phase.chains) or is_longest:
@@ -281,8 +285,7 @@ class Tempered:
             can_forecast and review.shortfall > max(schedule.shortfall_for_refit, review.slowness)
         )
         if is_slow and phase.round.refits < schedule.most_refits and self._affords_refit():
-            this_round = replace(phase.round, refits=phase.round.refits + 1)
-            return _refining(_taught(history, self._lesson(phase.chains)), this_round, phase.populations)
+            return self._refitted(phase)
 
         # At this rate they would never get there.
         if can_forecast and length * review.shortfall > schedule.hopeless_length * phase.ideal_length:
@@ -291,14 +294,17 @@ class Tempered:
         growth = np.clip(schedule.margin * review.shortfall, *schedule.lengthening)
         return replace(phase, goal=math.ceil(length * growth))
 
+    def _refitted(self, phase: Sampling) -> Refining:
+        this_round = replace(phase.round, refits=phase.round.refits + 1)
+        return _refining(_taught(phase.history, self._lesson(phase.chains)), this_round, phase.populations)
+
     def _lesson(self, chains: Chains) -> Tensor:
         """(populations, points, ndim): a selection of each population's draws, with extra ones of any small mode."""
         draws = torch.cat(chains.z, 2).flatten(1, 2)
         lesson = _thinned(draws, self.schedule.most_fitted_points)
         places = np.arange(0, lesson.shape[1], self.schedule.lesson_rows_per_distant_draw)
-        for own, taught in zip(draws, lesson, strict=True):
-            if len(distant := np.flatnonzero(in_distant_mode(as_numpy(own)))):
-                taught[places] = own[distant[np.linspace(0, len(distant) - 1, len(places), dtype=int)]]
+        for population, points in scouted(draws, chains.populations.beta, self.moves).items():
+            lesson[population, places] = points[np.linspace(0, len(points) - 1, len(places), dtype=int)]
         return lesson
 
     def _mixture_of(self, z: Tensor) -> Mixture:

@@ -53,10 +53,11 @@ class Schedule:
     shortest_judged_chain: int = 8  # drawn even past the budget, so that there is something to judge
     margin: float = 1.1  # on the estimated shortfall, so that one more stretch is usually the last
     lengthening: tuple[float, float] = (1.2, 2.5)  # at a time: less is not worth a review, and more may overshoot
-    # These three are multiples of the length that independent draws would need.
+    # These four are multiples of the length that independent draws would need.
     longest_chain: float = 40
     length_for_forecast: float = 4  # before which the shortfall is too noisy to give up on
     hopeless_length: float = 120
+    length_after_stray: float = 4  # in which a lone far draw shows itself as a mode or as a tail
 
     # When the populations differ. A discrepancy of 1 is gross: see `agreement`.
     gross_discrepancy: float = 1.0  # they start again, with more particles

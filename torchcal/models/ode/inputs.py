@@ -42,7 +42,9 @@ class Dose:
         duration: In the units of x.
 
     Example:
+        ```python
         tc.Dose([0, 12, 24], state=0, amount="mg")
+        ```
     """
 
     time: Quantity
@@ -64,7 +66,9 @@ class SteadyState:
             several steady states.
 
     Example:
+        ```python
         tc.ODEModel(rhs, tc.SteadyState([1.0, 0.0]), params)
+        ```
     """
 
     start: ArrayLike | Function

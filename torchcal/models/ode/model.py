@@ -56,7 +56,9 @@ class ODEModel(Model):
         doses: A list of `Dose`, or doses(*values), which returns one.
 
     Example:
+        ```python
         decay = tc.ODEModel(lambda t, y, k: -k * y, [0.0], [k], doses=[tc.Dose([0, 12, 24], 0, 100.0)])
+        ```
     """
 
     def __init__(

@@ -60,9 +60,11 @@ def constraint(
         compound: As for `ElasticXS`. With "fitted", each target and energy has its own.
 
     Example:
+        ```python
         data = global_fit.select("exfor/", targets=["208Pb"])
         params = koning_delaroche.parameters(["v1_0", "d1_0"])
         problem = tc.Problem([global_fit.constraint(data, params, global_fit.error_scales())])
+        ```
     """
     params = as_parameters(params)
     if not data:

@@ -44,10 +44,12 @@ class ElasticXS(Scattering):
         matching_radius, step: The end and the spacing of the radial grid, in fm.
 
     Example:
+        ```python
         V = tc.Parameter("V", bounds=(40, 60))
         model = ElasticXS("dXS/dA", potentials.central, None, lambda workspace, V: [(V, 4, 0.6, 5, 4, 0.6)], [V])
         meta = {"reaction": Reaction(target=(40, 20), projectile=(1, 0)), "Elab": 14.0}
         cross_sections = model.bind(np.deg2rad([20, 40]), meta)(50.0)
+        ```
     """
 
     computes_compound = True

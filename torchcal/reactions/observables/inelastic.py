@@ -44,7 +44,9 @@ class InelasticXS(Measured):
             False. If a `matching_radius` is given, Coulomb excitation ends there too.
 
     Example:
+        ```python
         model = InelasticXS("dXS/dA", central, spin_orbit, arguments, params, level=Level(1.454, 2, 1), deformation=0.9)
+        ```
     """
 
     quantities = ("dXS/dA", *ANALYSING_POWERS, *LEGENDRE, "sigma")

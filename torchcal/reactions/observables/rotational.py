@@ -57,7 +57,9 @@ class CoupledXS(Scattering):
             False. If a `matching_radius` is given, Coulomb excitation ends there too.
 
     Example:
+        ```python
         model = CoupledXS("dXS/dA", central, spin_orbit, arguments, params, levels=band, level=1, deformation={2: 1.6})
+        ```
     """
 
     quantities = ANGULAR + LEGENDRE + INTEGRAL

@@ -84,7 +84,9 @@ class TransferXS(OpticalModel):
         D0: The zero-range strength, in MeV fm^(3/2).
 
     Example:
+        ```python
         model = TransferXS("dXS/dA", central, spin_orbit, koning_delaroche.arguments, [], orbital=Orbital(1, 1, 1.5))
+        ```
     """
 
     quantities = ("dXS/dA", *ANALYSING_POWERS, "sigma")
