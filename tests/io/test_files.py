@@ -38,7 +38,7 @@ def test_every_savable_class_has_a_sample():
     def below(cls):
         return {cls}.union(*map(below, cls.__subclasses__()))
 
-    savable = {cls for cls in below(Savable) if cls.__module__.startswith("torchcal") and hasattr(cls, "KIND")}
+    savable = {cls for cls in below(Savable) if cls.__module__.startswith("torchcal") and "KIND" in vars(cls)}
     assert savable - below(SavedFields) == set(CLASSES.values())
     assert len({cls.KIND for cls in savable}) == len(savable)
 

@@ -58,7 +58,7 @@ class LeftOut(Reported, Judged, SavedFields):
 
     def _report(self) -> Report:
         score = f"log score {self.log_score:.2f} +- {self.log_score_error:.2f}"
-        return Report(self.verdict.headed(f"{self.comparison.data} left out, {score}"))
+        return Report(self.verdict.headed(f"{self.comparison} left out, {score}"))
 
 
 def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2000) -> list[LeftOut]:
