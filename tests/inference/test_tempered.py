@@ -240,7 +240,7 @@ def test_simulation_based_calibration_passes():
 @pytest.mark.slow
 def test_simulation_based_calibration_fails_for_a_broken_sampler(monkeypatch):
     """Jumps that square the target and forget their proposal give too narrow a posterior."""
-    monkeypatch.setattr(moves.Populations, "log_ratio", lambda self, state: 2 * state.log_density(self.beta))
+    monkeypatch.setattr(moves.Guidance, "log_ratio", lambda self, state: 2 * state.log_density(self.beta))
     brief = replace(tempered.SCHEDULE, longest_chain=1, hopeless_length=3, most_rounds=1)  # it will never converge
     monkeypatch.setattr(tempered, "SCHEDULE", brief)
     with warnings.catch_warnings():
