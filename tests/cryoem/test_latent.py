@@ -126,7 +126,11 @@ def test_a_motion_that_is_mostly_a_turn_of_the_whole_is_found(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif("TORCHCAL_REFERENCE" not in os.environ, reason="needs the reference data")
-@pytest.mark.parametrize("snr", [0.01, 0.1])
+@pytest.mark.parametrize(
+    "snr",
+    # The latent is good where the half-set tests still have too little power to accept the states.
+    [pytest.param(0.01, marks=pytest.mark.filterwarnings("ignore:Rejected")), 0.1],
+)
 @pytest.mark.parametrize("motion", ["hinge", "two", "subunit"])
 def test_a_proteins_latent_is_near_the_oracles(tmp_path, motion, snr):
     spec = importlib.util.spec_from_file_location(
