@@ -73,6 +73,11 @@ def assess(found: Estimate, data: Observations) -> Assessment:
         alarm = _SUSPECT_ALARM if edfs.sum() > _NEARLY_ALL * basis.size else _FALSE_ALARM
         if p_values[-1] < alarm and is_material:
             misfits.append(_diagnosis(basis, predictors.parts[owner], p_values[-1]))
+        elif not misfits and (correlation := rows.drift()):
+            misfits.append(
+                f"Along {basis.label}, each residual has a correlation of {correlation:.2f} with the next, so the "
+                "intervals are too narrow. Either the smooth is too stiff, or the errors drift in time: see ar1=."
+            )
     return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
 
 
@@ -150,6 +155,23 @@ class _Rows:
         for margin in basis.margins:
             if margin.basis.cyclic:
                 self.columns[margin.column] = (self.columns[margin.column] - margin.low) % margin.span
+
+    def drift(self) -> float:
+        """The correlation of neighbouring rows' residuals, if it is surely and materially above 0; or else 0.
+
+        Only rows that rise in one of the smooth's columns count, since a table sorted by its response has it too.
+        """
+        slope = self.summands[0]
+        for x in self.columns.values():
+            rises = x.diff() > 0
+            if rises.sum() < _NEARLY_ALL * len(rises):
+                continue
+            products = (slope[:-1] * slope[1:])[rises]
+            correlation = float(products.mean() / slope.square().mean())
+            is_sure = stats.norm.sf(float(products.sum() / products.norm())) < _FALSE_ALARM
+            if is_sure and 1 + correlation > _MATERIAL_DISPERSION * (1 - correlation):
+                return correlation
+        return 0.0
 
     def pattern(self, columns: list[str], wanted: int, edfs: np.ndarray) -> tuple[float, bool]:
         """The score test for adding about this many waves to each level, of which the fit has taken out `edfs`.
