@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable
 from dataclasses import is_dataclass
 from types import ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -73,6 +73,8 @@ def _holds_arrays(value: object) -> bool:
 
 def kept(result: Value) -> Value:
     """What a user's function returned, which may be a buffer that its next call fills again."""
+    if type(result) is tuple:
+        return cast(Value, tuple(map(kept, result)))
     return result if is_mapped(result) else copied(result)  # vmap's tensors do not outlive a call
 
 

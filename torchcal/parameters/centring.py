@@ -47,10 +47,12 @@ class Centring(NamedTuple):
         mean, width = self.conditional(frames.loc, frames.scale)
         return (frames.value - mean) / width
 
-    def refitted(self, frames: Frames, gradient: Tensor, learnable: Tensor) -> "Centring":
+    def refitted(self, frames: Frames, gradient: Tensor, learnable: Tensor, stiff: bool = False) -> "Centring":
         """From points of the posterior, with the gradients of its log density in the z of this centring.
 
-        What pulls on u besides its own prior is fitted as −a (u − c), by least squares in the units of z.
+        What pulls on u besides its own prior is fitted as −a (u − c), by least squares in the units of z. If other
+        unknowns trade against u, that gives its precision with them left free, which suits trajectories. With `stiff`
+        u is regressed on the pull, which gives about its precision with them held, and straightens the thinnest ridge.
         """
         _, width = self.conditional(frames.loc, frames.scale)
         pull = gradient / width + (frames.value - frames.loc) / frames.scale.square()
@@ -63,7 +65,8 @@ class Centring(NamedTuple):
             return (weight * torch.where(is_usable, values, 0)).sum(0)
 
         offset = frames.value - mean(frames.value)
-        precision = -mean(offset * pull) / mean(offset.square())
+        covariance = mean(offset * pull)
+        precision = -mean((pull - mean(pull)).square()) / covariance if stiff else -covariance / mean(offset.square())
         centre = mean(frames.value) + mean(pull) / precision
         is_measured = learnable & (precision > 0) & precision.isfinite() & centre.isfinite()
         return Centring(torch.where(is_measured, precision, 0), torch.where(is_measured, centre, 0))

@@ -11,12 +11,14 @@ from torch import Tensor
 from torchcal.inference.hamiltonian.metric import Dense, LowRank, Metric, dense_root, low_rank, spans
 from torchcal.inference.hamiltonian.path import PathCriterion
 from torchcal.inference.hamiltonian.transition import Transition, host_uniform, transition
+from torchcal.inference.targets.recentring import recentred
 from torchcal.inference.targets.state import State, stacked
 from torchcal.inference.targets.target import Target
 
 _FIRST_STEP = 0.3  # in posterior widths, as is the path
 _FIRST_PATH = 1.5
-_MOST_LEAPS = 256
+_MOST_LEAPS = 1024  # as in Stan's deepest tree
+_MOST_TUNED_LEAPS = 256  # in a mean path of the warm-up, where a poor metric would ask for any number
 _MOST_DENSE = 50  # dimensions; above that the metric is a diagonal plus a few directions
 
 # The approach to the posterior, in windows of a few short transitions.
@@ -149,16 +151,7 @@ class Ensemble:
         target = self.target
         if not target.subject.centrable.any() or target.remaining < len(points.z):
             return points
-        centrable = torch.as_tensor(target.subject.centrable, device=points.z.device)
-        frames = target.subject.frames(target.whole(target.theta(points.z)))
-        before = target.centring
-        target.recentre(before.refitted(frames, points.gradient, centrable))
-        z = torch.where(centrable, target.centring.standardised(frames), points.z)
-        moved = stacked([target(rows) for rows in z.split(self.chains)])
-        if not moved.log_density().isfinite().all():  # a chain is still so far out that θ has lost its digits
-            target.recentre(before)
-            target(self.state.z)  # the checkpoint's witnesses begin again
-            return points
+        moved = recentred(target, points, self.chains)
         self.state = State(*(field[-self.chains :] for field in moved))
         return moved
 
@@ -211,7 +204,7 @@ class Ensemble:
             acceptance = move.acceptance if is_walled else move.acceptance.masked_fill(move.is_blocked, _ACCEPTANCE)
             self.step *= math.exp(3 * (float(acceptance.mean()) - _ACCEPTANCE) / math.sqrt(1 + i / 4))
             self.path *= math.exp(_PATH_RATE * criterion.slope(start, move, duration))
-            self.path = min(max(self.path, self.step), _MOST_LEAPS * self.step)
+            self.path = min(max(self.path, self.step), _MOST_TUNED_LEAPS * self.step)
             visited.append(self.state)
             steps.append(self.step)
             paths.append(self.path)

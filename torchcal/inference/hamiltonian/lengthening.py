@@ -29,7 +29,8 @@ _LEAST_EXTENSION = 0.1
 _REPORTED_SHORTFALL = 1.5  # in the draws that a width needs
 _USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
 
-# The warm-up sets the path by single jumps, which flatter a coordinate that crawls. The first draws show that.
+# The warm-up sets the path by single jumps, which flatter a coordinate that crawls. If the first draws show that,
+# they are dropped and the path is stretched.
 _CRAWLING = 0.1  # effective samples for each draw
 _BRISK = 0.3
 _MOST_STRETCH = 3.0
@@ -39,6 +40,7 @@ _APART_RHAT = 1.5  # of chains in separate modes, which no path helps
 _DIVERGENCE_POWER = 3.5  # of the step, to which their share is roughly in proportion
 _SHORTENINGS = (0.45, 0.7)  # the strongest and the mildest
 _MOST_SHORTENINGS = 3
+_LONGEST_STICKING = 30  # moves for which one chain may diverge in a stiff spot, and still say little of the whole run
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Drawn:
     theta: tuple[np.ndarray, ...] = ()  # each (chains, draws, ndim)
     diverging: tuple[np.ndarray, ...] = ()
     shortenings: int = 0
+    is_stretched: bool = False  # whether the path has been
 
     @property
     def length(self) -> int:
@@ -60,10 +63,18 @@ class Drawn:
         theta = (*self.theta, batch.theta)
         return replace(self, positions=batch.positions, theta=theta, diverging=(*self.diverging, batch.diverging))
 
+    def dropped(self, ensemble: Ensemble, goal: int) -> "Drawn":
+        """To begin again, after the ensemble was retuned."""
+        return replace(self, tuned=ensemble.tuned(), goal=goal, theta=(), diverging=())
+
     def diverges(self, is_complete: bool) -> bool:
         """Whether too many moves diverged or, before the chains are complete, whether clearly too many will."""
-        allowed = DIVERGENT_SHARE * sum(part.size for part in self.diverging)
-        return sum(part.sum() for part in self.diverging) > allowed + (0 if is_complete else 2 + 2 * allowed**0.5)
+        if not self.diverging:
+            return False
+        diverging = np.concatenate(self.diverging, 1)
+        allowed = DIVERGENT_SHARE * diverging.size
+        by_chance = 2 + 2 * allowed**0.5 + min(diverging.sum(1).max(), _LONGEST_STICKING)
+        return diverging.sum() > allowed + (0 if is_complete else by_chance)
 
     def shortening(self) -> float:
         """The factor on the step that should leave half of the divergences that are allowed."""
@@ -112,11 +123,12 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
     """`draw(n, positions)` continues each chain by up to n draws. Chains with `positions` go one after another."""
     chains = ensemble.chains if drawn.positions is None else len(drawn.positions)
     longest = max(_LONGEST, math.ceil(_MOST_GROWTH * request.ess / chains))
+    first_goal = _first_goal(request.ess, chains)
     while True:
         request.checkpoint.offer(drawn)
         length = drawn.length
         goal = drawn.goal
-        foreseen = max(goal, _first_goal(request.ess, chains))
+        foreseen = max(goal, first_goal)
         is_spent = request.exhausted()
         may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
         is_complete = False
@@ -128,15 +140,20 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_complete)):
                 return run
-            if length == _first_goal(request.ess, chains):
-                ensemble.stretch_path(_stretch(run))
+            may_stretch = length == first_goal and not (drawn.is_stretched or is_complete) and drawn.positions is None
+            stretch = _stretch(run) if may_stretch else 1.0
             del run  # which would hold these draws beside the next
+            if stretch > 1:
+                ensemble.stretch_path(stretch)
+                if drawn.shortenings:  # a longer path has as many more chances to diverge
+                    ensemble.step *= stretch ** (-1 / _DIVERGENCE_POWER)
+                drawn = replace(drawn.dropped(ensemble, first_goal), is_stretched=True)
+                continue
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
         if may_shorten and drawn.diverges(is_complete):
             ensemble.step *= drawn.shortening()
-            first_goal = _first_goal(request.ess, chains)
-            drawn = Drawn(ensemble.tuned(), drawn.positions, first_goal, shortenings=drawn.shortenings + 1)
+            drawn = replace(drawn.dropped(ensemble, first_goal), shortenings=drawn.shortenings + 1)
             continue
         if drawn.positions is None:
             ensemble.expect(foreseen - length)

@@ -32,6 +32,7 @@ from torchcal.errors import InputError
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.request import Request
 from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.recentring import carried_over, recentred
 from torchcal.inference.targets.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
@@ -54,6 +55,7 @@ from torchcal.inference.tempered.phases import (
 from torchcal.inference.tempered.review import Review, reviewed
 from torchcal.inference.tempered.schedule import SCHEDULE, Schedule
 from torchcal.inference.tempered.scouts import scouted
+from torchcal.parameters.centring import Centring
 from torchcal.seeds import torch_generator
 
 
@@ -149,6 +151,9 @@ class Tempered:
 
     def _start(self, phase: Starting) -> Annealing:
         history = replace(phase.history, rounds=phase.history.rounds + 1)
+        if (centring := self.target.ledger.centring) is not None:  # the prior is simplest non-centred
+            self.target.recentre(self.target.non_centred)
+            history = self._carried_over(history, centring)
         schedule = self.schedule
         started = annealing.start(self.moves, history, schedule.share_for_replacing * self.target.remaining)
         # Heavy rows go in chunks of one size in every phase, so the whole round may repay a rung that no phase would.
@@ -167,6 +172,8 @@ class Tempered:
         beta_reached = as_numpy(beta).reshape(-1, 2).min(1)
         if (beta_reached < 1).any():  # the rest of the way is one step, which the verdict will report
             phase = annealing.cooled(self.moves, phase, torch.ones_like(beta))
+        elif self._can_recentre(phase.history):
+            phase = self._recentred(phase)
         this_round = Round(beta_reached, broad_mixture=self._mixture_of(phase.z_below_one))
 
         populations = phase.populations
@@ -174,6 +181,30 @@ class Tempered:
             populations, moved = self.moves.redraw(populations, schedule.redraws_per_sweep)  # a trial of that move
             populations = replace(populations, redraws=bool(moved.float().mean() > schedule.useful_redraws))
         return _refining(phase.history, this_round, populations)
+
+    def _can_recentre(self, history: History) -> bool:
+        """Fits that share a target share its coordinates, so only a lone one may change them."""
+        has_hierarchy = self.target.subject.centrable.any() and self.fits.differentiable
+        is_alone = self.fits.count == 2 and self.fits.fixed is None and bool((self.fits.weights == 1).all())
+        return bool(has_hierarchy and is_alone and self._affords_sweep(history, self.schedule.reserve_after_annealing))
+
+    def _recentred(self, phase: Annealing) -> Annealing:
+        """Where the data pin effects down, their non-centred form is a thin curved ridge, whose end a mixture lacks."""
+        target = self.target
+        before = target.centring
+        z = phase.populations.particles.z
+        rows = z.flatten(0, 1)
+        moved = recentred(target, target(rows), len(rows), stiff=True)
+        particles = self.fits(moved.z.view_as(z), gradient=False)
+        return replace(
+            phase,
+            history=self._carried_over(phase.history, before),
+            populations=replace(phase.populations, particles=particles),
+            z_below_one=carried_over(target, phase.z_below_one, before),
+        )
+
+    def _carried_over(self, history: History, before: Centring) -> History:
+        return replace(history, lessons=tuple(carried_over(self.target, z, before) for z in history.lessons))
 
     def _refine(self, phase: Refining) -> Refining | Sampling:
         """Fits the mixture to where the particles have been, and moves them under it, for as long as that pays."""
