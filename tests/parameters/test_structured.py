@@ -171,3 +171,15 @@ def test_derived_quantities_are_columns_of_the_posterior(tmp_path):
     assert tc.predictive.predictive_draws(problem, posterior, seed=0).shape == (len(posterior.samples), 4)
     with pytest.raises(tc.InputError, match="a name of its own"):
         tc.Problem([tc.Constraint([comparison])], derived=tc.Derived("m", lambda b: b, b))
+
+
+def test_given_values_in_the_wrong_order_are_refused_where_two_names_show_it():
+    def declare(*names):
+        given = [tc.Parameter(name, bounds=(1, 2)) for name in names]
+        return tc.Parameter("a", lambda nu, mu, tau: dist.StudentT(nu, mu, tau), given=given)
+
+    for names in (["nu", "tau", "mu"], ["nu", "tau", "mean"], ["mu", "tau", "freedom"]):
+        with pytest.raises(tc.InputError, match="passed by position"):
+            declare(*names)
+    for names in (["nu", "mean", "tau"], ["freedom", "tau", "width"]):
+        assert [p.name for p in declare(*names).given] == names

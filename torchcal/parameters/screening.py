@@ -1,7 +1,7 @@
 """Priors that would silently not be what their author meant."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -29,12 +29,23 @@ def refuse_held_values(prior: object, owner: str) -> None:
         )
 
 
+def is_misordered(arguments: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether parameters with these `names`, passed by position, would reach `arguments` that are meant for others.
+
+    One name in common may be chance, as when f(k1, k2) is given k2 and k3. Two show that the names are meant to match.
+    """
+    shared = set(arguments) & set(names)
+    return len(shared) > 1 and any(
+        name in shared and name != argument for argument, name in zip(arguments, names, strict=False)
+    )
+
+
 def refuse_swapped_arguments(prior: Callable[..., object], given: list[str], owner: str) -> None:
     try:
         arguments = list(inspect.signature(prior).parameters)[: len(given)]
     except (TypeError, ValueError):  # a built-in function has no signature
         return
-    if arguments != given and sorted(arguments) == sorted(given):
+    if is_misordered(arguments, given):
         raise InputError(
             f"The prior of {owner} takes ({', '.join(arguments)}), but given= is ({', '.join(given)}). Values are "
             "passed by position: reorder one list, or rename the arguments."
