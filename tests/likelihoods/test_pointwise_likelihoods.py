@@ -182,3 +182,12 @@ def test_a_shifted_distribution_is_zero_below_its_shift():
     comparison = tc.Comparison(tc.Dataset([0.0, 1.0], [2.0, 3.0]), model)
     problem = tc.Problem([tc.Constraint([comparison], likelihood=tc.Pointwise(delayed))])
     assert problem.log_likelihood([[1.0], [2.5]]).tolist() == [-3.0, -np.inf]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_that_fails_has_an_unknown_density_and_not_a_zero_one(name):
+    likelihood, y_err, *_ = CASES[name]
+    model = tc.Model(lambda x, a: a.sqrt() * x / 10, [normal("a")])
+    problem = tc.Problem(tc.Constraint(tc.Comparison(tc.Dataset(X, Y, y_err), model), likelihood=likelihood()))
+    failed, sound = problem.evaluate(torch.tensor([[-1.0], [1.0]], dtype=torch.float64)).log_likelihood()
+    assert failed.isnan() and sound.isfinite()

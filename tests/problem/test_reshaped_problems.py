@@ -120,3 +120,20 @@ def test_a_thousand_sampled_x_converge_and_remove_the_attenuation():
         posterior.statistics["mcse"][0], exact.statistics["mcse"][0]
     )
     assert abs(posterior["m"].mean() - 2) < 3 * posterior["m"].std() < stats.linregress(data.x, data.y).slope / 4
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda model: tc.projected(tc.Constraint(comparison(model=model)), np.eye(4)),
+        lambda model: tc.uncertain_x(tc.Dataset(X, Y, Y_ERR), model, 0.1, population="fitted"),
+        lambda model: tc.uncertain_x(tc.Dataset(X, Y, Y_ERR), model, 0.1, population="set", sampled=True),
+    ],
+    ids=["projected", "fitted x", "sampled x"],
+)
+def test_a_reshaped_model_keeps_its_domain(reshape):
+    curved = tc.Model(lambda x, a: a * x**2, [normal("a")], domain=lambda a: a > 0)
+    problem = tc.Problem(reshape(line() + curved))
+    theta = np.ones((2, problem.ndim))
+    theta[1, problem.names.index("a")] = -1
+    assert np.isfinite(problem.log_likelihood(theta)).tolist() == [True, False]

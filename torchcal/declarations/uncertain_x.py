@@ -16,9 +16,12 @@ from torchcal.errors import InputError
 from torchcal.execution import Context
 from torchcal.likelihoods import Likelihood
 from torchcal.models import Model
+from torchcal.models.model import inherited_domain
 from torchcal.parameters import Parameter, unique
 from torchcal.terms import Term, noise
 from torchcal.transforms import Transform
+
+_STEP = 1e-3  # of a central difference, in errors of x, over which the model is taken to be straight anyway
 
 
 def uncertain_x(
@@ -45,6 +48,11 @@ def uncertain_x(
             linearised, and the error of x joins that of y through its slope.
         terms, likelihood: As for the `Constraint` of y.
         name: Begins the names of the new parameters.
+
+    Example:
+        ```python
+        problem = tc.Problem(tc.uncertain_x(data, line, x_err=0.3, population="fitted"))
+        ```
     """
     measured = Dataset(np.arange(len(data)), data.x, x_err, label=f"x of {data.label}".removesuffix(" of "))
     x = as_tensor(measured.y)
@@ -73,8 +81,9 @@ def uncertain_x(
         centre, spread = true_x(values)
         return f(centre + spread * values[-1] if sampled else centre, meta, *values[:count])  # type: ignore[misc]
 
-    comparison = Comparison(data, Model(predict, params) if hyper or sampled else model, space)
-    comparison.model.axes = model.axes
+    at_true_x = Model(predict, params, domain=inherited_domain([model], params)) if hyper or sampled else model
+    at_true_x.axes = model.axes
+    comparison = Comparison(data, at_true_x, space)
     slope = _differenced(model, data, x, x_err) if f is None else lambda at, *v: _slope(lambda u: f(u, meta, *v), at)
 
     def through_slope(c: Context, *values: Tensor) -> Tensor:
@@ -112,7 +121,7 @@ def _slope(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _differenced(model: Model, data: Dataset, x: Tensor, x_err: Tensor) -> Callable[..., Tensor]:
     """For a model that is tied to a grid: central differences, from one binding so that solver errors cancel."""
-    step = 1e-3 * x_err
+    step = _STEP * x_err
     predictor = model.bind(torch.cat([x - step, x + step]).numpy(), data.meta)
 
     def slope(at: Tensor, *values: Tensor) -> Tensor:

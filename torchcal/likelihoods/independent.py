@@ -286,7 +286,8 @@ class Pointwise(Independent):
         for name, constraint in distribution.arg_constraints.items():
             if name in vars(distribution) and constraint.event_dim == 0:  # of logits and probs, the one given
                 valid = valid & constraint.check(getattr(distribution, name))
-        return guarded(distribution).log_prob(y).masked_fill(~valid, -torch.inf)
+        log_probs = guarded(distribution).log_prob(y).masked_fill(~valid, -torch.inf)
+        return log_probs.masked_fill(mean.isnan(), torch.nan)  # a model that failed has not ruled this row out
 
     def draw(self, mean: Tensor, sd: Tensor, *values: Tensor) -> Tensor:
         return self._distribution(mean, sd, *values).expand(mean.shape).sample()

@@ -1,10 +1,11 @@
 """Models from functions, and their sums, products and transforms."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -31,14 +32,18 @@ class Axes(NamedTuple):
 class Model(Parametric):
     """ym = fn(x, *values). A subclass with its own solver overrides `bind`.
 
-        line = tc.Model(lambda x, a, b: a + b * x, [intercept, slope])
-
     Args:
         fn: Written in torch for one parameter point. If it has an argument named `meta`, it receives the data set's.
-        params: The parameters whose values it takes, in that order.
+        params: The parameters whose values it takes, in that order. An order that their names contradict is refused.
         pointwise: Promises that each prediction depends on its own x alone, so that grids of any lengths can share a
             call.
         domain: A function of the same values, true where the model has a meaning. Elsewhere the likelihood is zero.
+
+    Example:
+        ```python
+        line = tc.Model(lambda x, a, b: a + b * x, [intercept, slope])
+        line([0, 1, 2], 1.0, 0.5)  # [1, 1.5, 2]
+        ```
     """
 
     def __init__(
@@ -88,6 +93,18 @@ class Model(Parametric):
 
     def __repr__(self) -> str:
         return f"{getattr(self.fn, '__name__', type(self.fn).__name__)}({', '.join(p.name for p in self.params)})"
+
+
+def inherited_domain(models: Sequence[Model], params: list[Parameter]) -> Callable[..., Tensor] | None:
+    """The `domain` of a model of `params` whose function calls these `models`, where a problem cannot see them."""
+    parts = [part for model in models for part in model.modules() if isinstance(part, Model)]
+    declared = [(part, part.domain) for part in parts if part.domain is not None]
+
+    def contains(*values: Tensor) -> Tensor:
+        answers = [on_copies(domain, *own_values(part, params, values)) for part, domain in declared]
+        return torch.cat([torch.as_tensor(answer, device=values[0].device).reshape(-1) for answer in answers])
+
+    return contains if declared and params else None
 
 
 class _Combined(Model):

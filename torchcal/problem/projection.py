@@ -15,6 +15,7 @@ from torchcal.execution import Context, failure
 from torchcal.linalg.indexing import joined
 from torchcal.models import Model
 from torchcal.models.composite import own_values
+from torchcal.models.model import inherited_domain
 from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter, unique
 from torchcal.parameters.joint import PriorLike
@@ -33,6 +34,11 @@ def projected(
         constraint: The one to project.
         mapping: g, of its active points in comparison space: a (k, points) matrix, or a torch function.
         label: Names the projected data in messages and plots.
+
+    Example:
+        ```python
+        total_alone = tc.projected(constraint, lambda y: y.sum())
+        ```
     """
     if constraint.likelihood.is_pointwise or constraint.conditioned.any():
         raise InputError(
@@ -66,9 +72,8 @@ def projected(
     errors = joined_reader([c.read for c in placed.comparisons])("y_err") * constraint.statistical
     if errors.any():
         terms.append(Term(jacobian * errors**2 @ jacobian.mT, name="projected errors"))
-    return Constraint(
-        [Comparison(data, Model(predict, params))], terms, constraint.likelihood, constraint.weight, False
-    )
+    model = Model(predict, params, domain=inherited_domain([c.model for c in placed.comparisons], params))
+    return Constraint(Comparison(data, model), terms, constraint.likelihood, constraint.weight, statistical=False)
 
 
 class _Projected(Term):
