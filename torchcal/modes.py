@@ -1,10 +1,12 @@
 """Changes to the process's global state, which last for one block and are safe among threads."""
 
 import multiprocessing
+import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch.distributions import Distribution
@@ -52,6 +54,19 @@ class _Setting(Generic[Value]):
             self.needs[thread] = value
 
 
+_SLOW_OPERATOR = ("ignore", re.compile("There is a performance drop because"), UserWarning, None, 0)
+
+
+def _filter_slow_operators(is_filtered: bool) -> None:
+    """`catch_warnings` is not safe among threads, and it and `filterwarnings` make Python repeat other warnings."""
+    filters = cast(list[object], warnings.filters)
+    if _SLOW_OPERATOR in filters:
+        filters.remove(_SLOW_OPERATOR)
+    if is_filtered:
+        filters.insert(0, _SLOW_OPERATOR)
+
+
+_SLOW_OPERATORS_FILTERED = _Setting(lambda: False, _filter_slow_operators)
 _DTYPE = _Setting(torch.get_default_dtype, torch.set_default_dtype)
 _VALIDATION = _Setting(validates_by_default, Distribution.set_default_validate_args)
 _EXCLUSIVE = threading.RLock()
@@ -65,6 +80,11 @@ def default_dtype(dtype: torch.dtype) -> AbstractContextManager[None]:
 def unvalidated() -> AbstractContextManager[None]:
     """A distribution that checks its arguments would raise for one invalid row, where we need NaN in that row."""
     return _VALIDATION.held_at(False)
+
+
+def quiet_vmap() -> AbstractContextManager[None]:
+    """For an operator that it cannot batch, vmap loops and asks for a report to PyTorch. Our users never called it."""
+    return _SLOW_OPERATORS_FILTERED.held_at(True)
 
 
 @contextmanager

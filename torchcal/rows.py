@@ -9,10 +9,17 @@ from torch import Tensor
 from torch.func import vmap
 
 from torchcal.errors import InputError, brief
+from torchcal.modes import quiet_vmap
 
 _STEP = 1e-5  # of a finite difference, in widths
 _MOST_DIRECTIONS = 24
 _SLOPE_TOLERANCE = 0.01
+
+
+def mapped(fn: Callable[..., Tensor], arguments: Sequence[Tensor], randomness: str = "error") -> Tensor:
+    """`fn` at all rows of the arguments together."""
+    with quiet_vmap():
+        return vmap(fn, randomness=randomness)(*arguments)
 
 
 def over_rows(fn: Callable[..., Tensor], arguments: Sequence[Tensor], shape: Sequence[int], looped: bool) -> Tensor:
@@ -28,7 +35,7 @@ def over_rows(fn: Callable[..., Tensor], arguments: Sequence[Tensor], shape: Seq
         if looped and count:
             with allowing_writes():
                 return fn(*(argument[0] for argument in arguments))[None]
-        return vmap(fn)(*arguments) if count else arguments[0].new_zeros(0, *shape)
+        return mapped(fn, arguments) if count else arguments[0].new_zeros(0, *shape)
     except torch.linalg.LinAlgError:
         if count == 1:
             return (0 * arguments[0].sum() + torch.nan).expand(1, *shape)
@@ -39,7 +46,7 @@ def over_rows(fn: Callable[..., Tensor], arguments: Sequence[Tensor], shape: Seq
 def mapped_or_looped(fn: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Tensor:
     """For a single call, of a function that nobody has probed."""
     try:
-        return vmap(fn)(*arguments)
+        return mapped(fn, arguments)
     except RuntimeError as error:
         if "control flow" not in str(error):  # a loop would let other faults pass, with part of the gradient missing
             raise
@@ -67,7 +74,7 @@ def randomly(fn: Callable[..., Tensor], arguments: Sequence[Tensor], chunk_rows:
     if not looped:
         with suppress(Exception):  # the loop raises it again if it is the model's own
             chunks = zip(*(argument.split(chunk_rows) for argument in arguments), strict=True)
-            return torch.cat([vmap(fn, randomness="different")(*chunk) for chunk in chunks])
+            return torch.cat([mapped(fn, chunk, randomness="different") for chunk in chunks])
     return torch.stack([fn(*row) for row in zip(*arguments, strict=True)])
 
 

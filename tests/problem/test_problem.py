@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 
 import dill
@@ -227,3 +228,22 @@ def test_a_copied_network_is_not_taken_for_its_original():
     np.testing.assert_allclose(
         tc.Problem([tc.Constraint([first, second])]).predict([1.0])[0], np.r_[X**0.5, 2 * X**0.5]
     )
+
+
+def test_an_operator_that_vmap_cannot_batch_brings_no_warning():
+    with pytest.warns(UserWarning, match="performance drop"):
+        torch.vmap(torch.special.log_ndtr)(torch.ones(2))
+    model = tc.Model(lambda x, a: torch.special.log_ndtr(a * x), [normal("a")]) | torch.special.log_ndtr
+    expected = stats.norm.logcdf(stats.norm.logcdf(np.outer([1, 2], X)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        filters = list(warnings.filters)
+        np.testing.assert_allclose(problem(comparison(model=model)).predict([[1.0], [2.0]])[0], expected)
+        np.testing.assert_allclose(model(X, np.array([1.0, 2.0])), expected)
+        assert warnings.filters == filters
+    assert not caught
+
+
+def test_a_transform_with_an_if_can_be_called_on_its_own():
+    gain = tf.Transform(lambda y, g: g * y if g > 0 else 0 * y, [normal("g")])
+    np.testing.assert_array_equal((line() | gain)([1.0, 2.0], 1.0, 0.0, np.array([3.0, -1.0])), [[3, 6], [0, 0]])

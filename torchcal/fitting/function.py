@@ -21,12 +21,14 @@ from torchcal.models import Model
 from torchcal.modes import default_dtype, exclusive
 from torchcal.parameters import Parameter
 from torchcal.parameters.prior import PriorLike
+from torchcal.rows import mapped
 
 Function: TypeAlias = Callable[..., ArrayLike]
 PriorEntry: TypeAlias = PriorLike | tuple[float, float] | float | Parameter
 
 _Kind = inspect.Parameter
 _TRIED = (0.2, 0.35, 0.5, 0.65, 0.8)  # places within the bulk of each prior
+_ROUNDING = 1e-10  # by which NumPy and torch may differ on one formula
 
 
 class Arguments(NamedTuple):
@@ -127,7 +129,7 @@ def _is_torch(curve: _Curve, x: np.ndarray, rows: list[np.ndarray], prefers_torc
     def on_tensors(*values: Tensor) -> ArrayLike:
         return on_copies(curve, as_tensor(x), *values)
 
-    in_torch = _attempt(lambda: torch.vmap(on_tensors)(*map(as_tensor, rows)))
+    in_torch = _attempt(lambda: mapped(on_tensors, [as_tensor(row) for row in rows]))
     in_numpy = _attempt(lambda: np.stack([_on_numpy(curve, x, values) for values in zip(*rows, strict=True)]))
     if not isinstance(in_numpy, Exception):
         return not isinstance(in_torch, Exception) and (prefers_torch or _agree(in_torch, in_numpy))
@@ -163,4 +165,4 @@ def _attempt(call: Callable[[], ArrayLike]) -> np.ndarray | Exception:
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-10, atol=0, equal_nan=True)
+    return found.shape == expected.shape and np.allclose(found, expected, rtol=_ROUNDING, atol=0, equal_nan=True)

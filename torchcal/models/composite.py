@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from torchcal.copies import on_copies
@@ -12,6 +11,7 @@ from torchcal.execution import Call, Calls, Setup
 from torchcal.models.predictor import Member, Predictor, compile_predictors
 from torchcal.parameters import Parameter, unique
 from torchcal.parameters.parameter import HasParams
+from torchcal.rows import mapped_or_looped
 from torchcal.transforms import OfPrediction, Transform
 
 Operation = Callable[[Tensor, Tensor], Tensor]
@@ -62,8 +62,8 @@ class PipedPredictor(Predictor):
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         ym = self.inner.rows(own_values(self.inner, self.params, values), mapped)
         ym = ym.to(values[0]).expand(len(values[0]), -1) if values else ym
-        transform = torch.func.vmap(partial(on_copies, self.transform.fn))
-        return transform(ym, *own_values(self.transform, self.params, values))
+        own = own_values(self.transform, self.params, values)
+        return mapped_or_looped(partial(on_copies, self.transform.fn), [ym, *own])
 
     @classmethod
     def stack(cls, members: Sequence[Member], setup: Setup) -> nn.Module:
