@@ -135,11 +135,7 @@ def of_likelihood(
     return FromRows(
         lambda y, mean, matrices, *values: log_prob(y, mean, factored(matrices), *values),
         lambda mean, matrices, *values: sample(mean, factored(matrices), *values),
-        [
-            (mean, 1),
-            (cov, 2),
-            *((as_tensor(v, mean), len(p.shape)) for v, p in values),
-        ],
+        [(mean, 1), (cov, 2), *((as_tensor(v, mean), len(p.shape)) for v, p in values)],
         (size,),
     )
 

@@ -30,6 +30,10 @@ CASES = {
     "y is NaN.*index 3": lambda: tc.Dataset(X, np.ma.masked_greater(Y, 7)),
     "x has length 3 and y has length 4": lambda: tc.Dataset(X[:3], Y),
     r"y_err has shape \(2,\) and y has length 4": lambda: tc.Dataset(X, Y, [1, 1]),
+    r"y_err is a matrix.*tc.Term\(matrix\)": lambda: tc.Dataset(X, Y, np.eye(4)),
+    r"write bounds=\(0, 1\)": lambda: tc.Parameter("a", (0, 1)),
+    "as a list.*not as a dict": lambda: tc.Model(lambda x, a: a * x, {"a": normal("a")}),
+    "as a list.*not as a set": lambda: tc.Model(lambda x, a, b: a + b * x, {normal("u"), normal("v")}),
     "one-dimensional": lambda: tc.Dataset(X, Y[:, None]),
     "real numbers": lambda: tc.Dataset(X, ["1", "2", "3", "4"]),
     "singular on comparison 'E1234-002'.*zero statistical error.*noise": lambda: problem(
@@ -102,3 +106,5 @@ def test_parameters_in_the_wrong_order_or_number(declare):
 def test_columns_by_number():
     with pytest.raises(tc.InputError, match="by their names"):
         tc.Dataset.from_frame({"x": [1], "y": [2]}, x=0, y=1)
+    with pytest.raises(tc.InputError, match="one data set for each"):
+        tc.Dataset.from_frame({"x": [1], "u": [2], "v": [3]}, y=["u", "v"])

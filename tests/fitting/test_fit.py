@@ -200,6 +200,7 @@ def test_noise_that_grows_is_reported():
         ((line, X[:2], Y[:2], None, WIDE), "Give y_err"),
         ((lambda x, a, b: a + b * x + c, X, Y, 0.3, WIDE), "NameError"),  # noqa: F821
         ((line, X, 1 + 2 * X, None, WIDE), "fits the data exactly"),
+        ((tc.Model(lambda x, a: a * x, [tc.Parameter("a", stats.norm())]), X, Y), "has its own priors"),
         ((X, Y, line), "real numbers"),
         ((line, X, Y, X, WIDE), "y_err is not positive"),
         ((lambda x, a, b: a + b * x + 1j * x, X, Y, 0.3, WIDE), "complex"),

@@ -121,6 +121,20 @@ def test_every_sampler(name, method):
     assert abs(posterior["a"].mean() - np.average(grid, weights=weights)) < 5 * posterior["a"].std() / 400**0.5
 
 
+def test_inferred_settings_reach_their_places():
+    """The prediction is 0.5 x, and the other columns are the likelihood's own."""
+    mean = 0.5 * X
+    cuts = tc.Parameter("cuts", stats.norm(), shape=5)
+    categories = np.diff(stats.logistic.cdf(np.r_[-np.inf, 0:5, np.inf] - mean[:, None]))
+    for likelihood, y_err, values, expected in [
+        (tc.Mixture(), 0.8, [0.2, 4.0], mixture(mean, 0.2, stats.norm(mean, 3.2))),
+        (tc.PointwiseStudentT(), 0.8, [3.0], stats.t(3, mean, 0.8).logpdf(Y)),
+        (tc.NegativeBinomial(), None, [3.0], stats.nbinom(3, 3 / (3 + mean)).logpmf(Y)),
+        (tc.Ordered(cuts), None, [3, 0, 4, 1, 2], np.log(categories[range(5), Y.astype(int)])),
+    ]:
+        np.testing.assert_allclose(build(likelihood, y_err=y_err).pointwise_log_likelihood([0.5, *values]), expected)
+
+
 def test_a_rate_of_zero_and_a_negative_one():
     model = tc.Model(lambda x, a: a * x, [normal("a")])
     problem = tc.Problem([tc.Constraint([tc.Comparison(tc.Dataset([0, 1], [0, 0]), model)], likelihood=tc.Poisson())])

@@ -189,3 +189,8 @@ def test_a_joint_prior_may_not_lose_a_gradient():
 def test_bad_parameters_are_named(options, message):
     with pytest.raises(tc.InputError, match=f"'depth'.*{message}"):
         tc.Parameter("depth", **options)
+
+
+def test_a_shape_may_be_counted_by_numpy():
+    groups = np.array([0, 2, 1, 2])
+    assert tc.Parameter("effects", stats.norm(), shape=groups.max() + 1).shape == (3,)

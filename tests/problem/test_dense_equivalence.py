@@ -132,33 +132,43 @@ class Case:
             sigma[np.ix_(s, s)] += formula(np.exp(v.get(name, 0)), v, ym[s])
         return np.where(log, np.log(self.y / ym), self.y - ym), sigma, v.get("nu")
 
+    def score(self, points, residual, sigma, nu):
+        r, s = residual[points], sigma[np.ix_(points, points)]
+        if not points.any():
+            return 0.0
+        if self.likelihood == "chi2":
+            return -r @ np.linalg.solve(s, r) / 2
+        return stats.multivariate_t.logpdf(r, shape=s, df=nu) if nu else stats.multivariate_normal.logpdf(r, cov=s)
+
     def oracle(self, theta):
-        residual, sigma, nu = self.moments(theta)
+        moments = self.moments(theta)
+        return self.weight * (self.score(self.active | self.given, *moments) - self.score(self.given, *moments))
 
-        def score(points):
-            r, s = residual[points], sigma[np.ix_(points, points)]
-            if not points.any():
-                return 0.0
-            if self.likelihood == "chi2":
-                return -r @ np.linalg.solve(s, r) / 2
-            return (stats.multivariate_t(shape=s, df=nu) if nu else stats.multivariate_normal(cov=s)).logpdf(r)
-
-        return self.weight * (score(self.active | self.given) - score(self.given))
+    def conditionals(self, theta):
+        """Of each active point given the others, by leaving it out."""
+        moments, used = self.moments(theta), self.active | self.given
+        whole = self.score(used, *moments)
+        return [whole - self.score(used & (np.arange(len(used)) != i), *moments) for i in np.flatnonzero(self.active)]
 
 
-cases = st.builds(
-    Case,
-    st.integers(0, 2**32),
-    st.lists(st.sampled_from([1, 3, 3, 4, 9]), min_size=1, max_size=5),
-    st.lists(st.sampled_from(TERMS), max_size=7),
-    st.sampled_from(["gaussian", "student", "chi2"]),
-    st.sampled_from(["none", "masked", "complement"]),
-)
+def cases_under(*likelihoods):
+    """Building a case is most of a test's time, so none is built only to be filtered out."""
+    return st.builds(
+        Case,
+        st.integers(0, 2**32),
+        st.lists(st.sampled_from([1, 3, 3, 4, 9]), min_size=1, max_size=5),
+        st.lists(st.sampled_from(TERMS), max_size=7),
+        st.sampled_from(likelihoods),
+        st.sampled_from(["none", "masked", "complement"]),
+    )
+
+
+cases = cases_under("gaussian", "student", "chi2")
 
 
 @settings(max_examples=150)
 @given(cases)
-def test_density_is_the_dense_one_and_a_batch_is_its_rows(case):
+def test_density_covariance_and_pointwise_terms_are_the_dense_ones_and_a_batch_is_its_rows(case):
     batch = case.problem.log_likelihood(case.theta)
     np.testing.assert_allclose(batch, [case.oracle(theta) for theta in case.theta], rtol=1e-9, atol=1e-9)
     np.testing.assert_allclose(
@@ -166,6 +176,8 @@ def test_density_is_the_dense_one_and_a_batch_is_its_rows(case):
     )
     dense = case.moments(case.theta[0])[1][np.ix_(case.active, case.active)]
     np.testing.assert_allclose(case.problem.covariance(case.theta[0]), dense, atol=1e-10)
+    found = case.problem.pointwise_log_likelihood(case.theta)[1]
+    np.testing.assert_allclose(found, case.conditionals(case.theta[1]), atol=1e-8)
 
 
 @settings(max_examples=30)
@@ -177,7 +189,7 @@ def test_first_and_second_derivatives(case):
 
 
 @settings(max_examples=15)
-@given(cases.filter(lambda case: case.active.any() and case.likelihood == "gaussian"))
+@given(cases_under("gaussian").filter(lambda case: case.active.any()))
 def test_predictive_draws_are_the_conditional_normal(case):
     n, (residual, sigma, _), a, g = 4000, case.moments(case.theta[0]), case.active, case.given
     gain = np.linalg.solve(sigma[np.ix_(g, g)], sigma[np.ix_(g, a)]).T
@@ -189,24 +201,8 @@ def test_predictive_draws_are_the_conditional_normal(case):
     assert np.abs(white @ white.T / n - np.eye(a.sum())).max() < 5 * (2 / n) ** 0.5
 
 
-@settings(max_examples=60)
-@given(cases.filter(lambda case: case.likelihood != "chi2"))
-def test_pointwise_terms_are_brute_force_conditionals(case):
-    found, everything, points = (
-        case.problem.pointwise_log_likelihood(case.theta)[1],
-        case.active | case.given,
-        np.flatnonzero(case.active),
-    )
-    expected = []
-    for point in points:
-        case.active = np.arange(len(everything)) == point
-        case.given = everything & ~case.active
-        expected.append(case.oracle(case.theta[1]) / case.weight)
-    np.testing.assert_allclose(found, expected, atol=1e-8)
-
-
 @settings(max_examples=15)
-@given(cases.filter(lambda case: case.likelihood == "gaussian"))
+@given(cases_under("gaussian"))
 def test_fisher_information_is_the_gaussian_formula(case):
     theta, steps = case.theta[0], 1e-5 * np.eye(case.problem.ndim)
     moved = [[case.moments(theta + sign * step) for sign in (1, -1)] for step in steps]

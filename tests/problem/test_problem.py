@@ -34,7 +34,25 @@ def test_kinds_and_shapes_in_are_kinds_and_shapes_out():
     torch.testing.assert_close(torch.func.vmap(p.log_posterior)(theta), p.log_posterior(theta))
 
 
-def test_reported_systematics_count_only_when_asked():
+def test_a_problem_says_what_was_declared():
+    params = [tc.Parameter("m", stats.uniform(1, 5)), tc.Parameter("b", stats.lognorm(1, scale=2))]
+    model = tc.Model(lambda x, m, b: m * x + b, params)
+    first, second = comparison(model=model, space=tf.log, label="run 1"), comparison(model=model, norm_err=0.1)
+    constraint = tc.Constraint([first, second], T.offset(magnitude=0.2, on=first), weight=0.5)
+    assert str(tc.Problem(constraint.masked_where(lambda x: x > 1))).splitlines()[:9] == [
+        "Problem with 2 unknowns",
+        "  m ~ uniform from 1 to 6",
+        "  b ~ lognorm(1, scale=2)",
+        "Constraint 0: 6 of 8 points, likelihood Gaussian(), weight 0.5",
+        "  compares 'run 1' with <lambda>(m, b), in the space log",
+        "  compares 4 points with <lambda>(m, b)",
+        "  error    y_err",
+        "  error    offset(magnitude=0.2) on run 1",
+        "  leaves out the norm_err or offset_err of 4 points, which comparison.reported_terms() would add",
+    ]
+
+
+def test_reported_systematics_count_in_a_bare_comparison_and_in_a_constraint_when_asked():
     comp = comparison(norm_err=0.05, offset_err=0.02)
     ym = 0.2 + 1.9 * X
     sigma = np.diag(Y_ERR**2) + 0.02**2 + 0.05**2 * np.outer(ym, ym)
@@ -42,6 +60,7 @@ def test_reported_systematics_count_only_when_asked():
     assert problem(comp, *comp.reported_terms()).log_likelihood([1.9, 0.2]) == pytest.approx(
         stats.multivariate_normal(ym, sigma).logpdf(Y)
     )
+    np.testing.assert_allclose(tc.Problem(comp).covariance([1.9, 0.2]), sigma)
     np.testing.assert_allclose(problem(comp).covariance([1.9, 0.2]), np.diag(Y_ERR**2))
 
 

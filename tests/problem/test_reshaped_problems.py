@@ -86,6 +86,21 @@ def test_sampled_errors_in_x_integrate_to_the_linearised_ones_for_a_line():
     torch.testing.assert_close(integral, linearised.log_posterior(outer))
 
 
+def test_a_line_with_a_fitted_population_makes_x_and_y_bivariate_normal():
+    m, b, mean, sd = 1.8, 0.3, 2.0, 1.2
+    problem = tc.Problem(tc.uncertain_x(tc.Dataset(X, Y, 0.2), line(), 0.3, population="fitted"))
+    covariance = sd**2 * np.outer([1, m], [1, m]) + np.diag([0.3, 0.2]) ** 2
+    expected = stats.multivariate_normal([mean, m * mean + b], covariance).logpdf(np.c_[X, Y]).sum()
+    assert problem.log_likelihood([m, b, mean, sd]) == pytest.approx(expected)
+
+
+def test_a_curved_projection_carries_the_errors_by_its_slope_at_the_data():
+    problem = tc.Problem(tc.projected(tc.Constraint(comparison()), lambda y: y[3] / y[0]))
+    ratio = Y[3] / Y[0]
+    sd = ratio * np.hypot(Y_ERR[3] / Y[3], Y_ERR[0] / Y[0])
+    assert problem.log_likelihood([2.0, 1.0]) == pytest.approx(stats.norm(9 / 3, sd).logpdf(ratio))
+
+
 def test_uncertain_angles_of_the_optical_model():
     angles, meta = np.deg2rad([20.0, 45, 70]), {"reaction": tc.reactions.Reaction((40, 20), (1, 0)), "Elab": 14.0}
     model = tc.reactions.ElasticXS(

@@ -23,10 +23,20 @@ from torchcal.transforms import Learned, Transform, as_transform, identity
 
 @dataclass(eq=False, init=False, repr=False)
 class Comparison(Points):
-    """Binds `model` to the grid of `data`, and compares the two in `space`.
+    """Says that a model should match a data set.
 
-    `y` and `y_err` are in that space, the errors by the delta method. The model stays in physical units.
-    A `tf.Learned` space moves with θ, so it is kept as `learned` for the likelihood, and `space` is the identity.
+    Its attributes `y` and `y_err` are in its space, the errors by the delta method. The model stays in physical units.
+
+    Args:
+        data: The measurements.
+        model: Their prediction, which is bound to their x and meta.
+        space: The scale on which the two are compared, such as `tc.transforms.log`. By default that of y itself.
+        learned: Where a `tc.transforms.Learned` space is kept, since it moves with θ. `space` is then the identity.
+
+    Example:
+        ```python
+        posterior = tc.sample(tc.Problem(tc.Comparison(data, decay, space=tc.transforms.log)))
+        ```
     """
 
     data: Dataset
@@ -61,12 +71,12 @@ class Comparison(Points):
                 f"Apply it to the model: model | {self.space}."
             )
         y = as_tensor(as_numpy(data.y))
+        self.y: Tensor  # declared here, or the dataclass would take these for fields
+        self.slope: Tensor
+        self.y_err: Tensor
         with failure(f"the space {self.space}"), default_dtype(torch.float64):
             hold(self, y=self.space(y), slope=self.space.derivative(y))
             self._require_pointwise(y)
-        self.y: Tensor
-        self.slope: Tensor
-        self.y_err: Tensor
         hold(self, y_err=self.slope.abs() * as_tensor(as_numpy(data.y_err)))
         self.predictor = model.bind(data.x, data.meta)
 

@@ -29,9 +29,14 @@ class Constraint(nn.Module):
         terms: The parts of the covariance, which are added up.
         likelihood: By default `Gaussian()`.
         weight: Multiplies the log likelihood.
-        statistical: Whether the covariance includes the data sets' reported errors.
+        statistical: Whether the covariance includes the data sets' `y_err`.
         masks: A boolean array for each comparison, true at the points that count. `masked` and `complement` set it.
         given: Likewise, the points that are conditioned on and not scored.
+
+    Example:
+        ```python
+        both = tc.Constraint([first, second], [tc.terms.normalization(magnitude=0.03)])  # one calibration for the two
+        ```
     """
 
     comparisons: Sequence[Comparison]
@@ -39,8 +44,8 @@ class Constraint(nn.Module):
     likelihood: Likelihood
     weight: float
     statistical: bool
-    masks: tuple[np.ndarray, ...] | None
-    given: tuple[np.ndarray, ...] | None
+    masks: Sequence[np.ndarray] | None
+    given: Sequence[np.ndarray] | None
 
     def __init__(
         self,
@@ -117,7 +122,7 @@ class Constraint(nn.Module):
 
     def masked(self, masks: Sequence[ArrayLike]) -> "Constraint":
         """Keeps, of the points now active, those where `masks` is true."""
-        return replace(self, masks=self.split(self.active & np.concatenate(self._checked(masks) or ())))  # type: ignore[arg-type]
+        return replace(self, masks=self.split(self.active & np.concatenate(self._checked(masks) or ())))
 
     def masked_where(self, keep: Callable[[UserData], ArrayLike]) -> "Constraint":
         """Keeps, of the points now active, those where `keep(x)` is true."""
@@ -129,12 +134,12 @@ class Constraint(nn.Module):
         With `conditional=False` it is the other points alone. The complement of a complement is unconditional.
         """
         given = self.split(self.active) if conditional and self.given is None else None
-        return replace(self, masks=self.split(~self.active), given=given)  # type: ignore[arg-type]
+        return replace(self, masks=self.split(~self.active), given=given)
 
     def given_others(self, keep: np.ndarray) -> "Constraint":
         """The active points where `keep`, an array like `y`, is true; given the other active ones."""
         given = self.conditioned | (self.active & ~keep)
-        return replace(self, masks=tuple(self.split(self.active & keep)), given=tuple(self.split(given)))
+        return replace(self, masks=self.split(self.active & keep), given=self.split(given))
 
     def __len__(self) -> int:
         return sum(map(len, self.comparisons))
@@ -148,10 +153,10 @@ def _modules(items: AnyModule | Iterable[AnyModule], kind: type[AnyModule], owne
 
 
 def as_constraints(items: Constraint | Comparison | Iterable[Constraint | Comparison]) -> list[Constraint]:
-    """Each bare comparison becomes a constraint of its own."""
+    """Each bare comparison becomes a constraint of its own, with all the errors that its data set reports."""
     given = list(items) if isinstance(items, Iterable) else [items]
     bare = listed([item for item in given if isinstance(item, Comparison)], Comparison, "A Problem's comparisons")
-    wrapped = [Constraint(item) if isinstance(item, Comparison) else item for item in given]
+    wrapped = [Constraint(item, item.reported_terms()) if isinstance(item, Comparison) else item for item in given]
     constraints = listed(wrapped, Constraint, "A Problem's constraints")
     for comparison in bare:
         if sum(comparison in constraint.comparisons for constraint in constraints) > 1:

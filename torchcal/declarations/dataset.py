@@ -40,8 +40,13 @@ class Dataset(Points):
         y_err: The statistical errors, as standard deviations in the units of y.
         label: Names the data set in messages and plots.
         meta: Facts about the whole set, such as a beam energy, for models and terms to read.
-        norm_err, offset_err: Reported systematic errors, fractional and absolute. They count only through
-            `Comparison.reported_terms()`.
+        norm_err, offset_err: Reported systematic errors, fractional and absolute. They count in a bare
+            `Comparison`. In a `Constraint`, list `comparison.reported_terms()` among its terms.
+
+    Example:
+        ```python
+        data = tc.Dataset([0, 1, 2], [5.2, 2.9, 1.9], y_err=0.05, norm_err=0.03, label="run 1")
+        ```
     """
 
     x: UserData
@@ -191,18 +196,19 @@ class Dataset(Points):
             raise self._error(f"{name} must hold real numbers only. Convert or remove the other entries")
         values = as_numpy(tensor)
         if (bad := np.argwhere(~np.isfinite(np.atleast_1d(values)))).size:
+            remedy = "Remove those points" + ("" if name in ("x", "y") else ", or give 0 and add a noise term")
             raise self._error(
-                f"{name} is NaN or infinite at {len(bad)} point(s), the first at index {bad[0, 0]}. "
-                + (
-                    "Remove those points"
-                    if name in ("x", "y")
-                    else "Remove those points, or give 0 and add a noise term"
-                )
+                f"{name} is NaN or infinite at {len(bad)} point(s), the first at index {bad[0, 0]}. {remedy}"
             )
         return values
 
     def _errors(self, name: str, given: ArrayLike, n: int) -> np.ndarray:
         errors = self._numbers(name, given)
+        if errors.shape == (n, n):
+            raise self._error(
+                f"{name} is a matrix. Leave it out, and give a covariance matrix as a term: "
+                "tc.Constraint(comparison, [tc.Term(matrix)])"
+            )
         if errors.shape not in ((), (n,)):
             raise self._error(
                 f"{name} has shape {errors.shape} and y has length {n}. Give one error, or one for each y"
@@ -229,6 +235,8 @@ class Dataset(Points):
 
 
 def _named(x: str | Sequence[str], y: str, y_err: str | float | None) -> list[str]:
+    if isinstance(y, list | tuple):
+        raise InputError(f"y is one column, not {y!r}. Read one data set for each.")
     names = [*([x] if isinstance(x, str) or not isinstance(x, Iterable) else x), y]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f'Columns are given by their names in the header, as in x="angle"; got x={x!r} and y={y!r}.')

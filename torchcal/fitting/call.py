@@ -21,6 +21,7 @@ from torchcal.fitting.noise import any_noise
 from torchcal.fitting.points import Measured, measured
 from torchcal.fitting.result import CurveFit, thinned
 from torchcal.inference import Posterior, sample
+from torchcal.models import Model
 from torchcal.parameters import Parameter
 from torchcal.predictive import grid_draws
 from torchcal.problem import Problem
@@ -71,6 +72,11 @@ def fit(
         print(fit["tau"].mean(), fit.predict([45, 60]))
         ```
     """
+    if isinstance(fn, Model):
+        raise InputError(
+            "tc.fit takes a plain function. A Model has its own priors, so write "
+            "tc.sample(tc.Problem(tc.Comparison(tc.Dataset(x, y, y_err), model)))."
+        )
     if not isinstance(priors, Mapping | None):
         raise InputError('priors is a dict by the names of the arguments, such as {"tau": (1, 60)}, and no start.')
     if foreign := sorted(options.keys() & _OF_CURVE_FIT):

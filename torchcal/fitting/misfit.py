@@ -8,9 +8,11 @@ from scipy import fft, optimize, stats
 _FALSE_ALARM = 1e-4  # of each test
 _MATERIAL_VARIANCE = 1.3  # times the stated one, at which a 95% interval covers 91%
 _MATERIAL_GROWTH = 2.0  # of the noise, from one end of the data to the other
+_HARMLESS_VARIANCE = 0.1  # times the stated one: whatever lies so far inside the error bars does no harm
 _MOST_WAVES = 12
 _POINTS_PER_WAVE = 3
 _MOST_OUTLIERS = 10
+_POINTS_PER_OUTLIER = 5  # with fewer, the others would not show what is usual
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Residuals:
         is_large = ratio > _MATERIAL_VARIANCE and stats.chi2.sf(self.chi2, len(self.values)) < _FALSE_ALARM
         size = f"χ² is {self.chi2:.4g} for {self.freedom} degrees of freedom"
         level = _FALSE_ALARM / len(self.axes)
-        if ratio < 0.1:  # whatever lies far inside the error bars harms nothing
+        if ratio < _HARMLESS_VARIANCE:
             return []
         if min(_pattern(self.values, axis) for axis in self.axes) < level:
             return [
@@ -88,7 +90,7 @@ class Residuals:
         squares = self.values[order] ** 2
         of_others = np.append(squares[::-1].cumsum()[::-1], 0)
         is_wild = np.zeros(count, dtype=bool)
-        for k in range(1, min(_MOST_OUTLIERS, self.freedom // 5) + 1):
+        for k in range(1, min(_MOST_OUTLIERS, self.freedom // _POINTS_PER_OUTLIER) + 1):
             freedom = self.freedom - k
             limit = stats.t.isf(_FALSE_ALARM / (2 * count * k), freedom) ** 2 * of_others[k] / freedom
             if squares[k - 1] > limit and of_others[0] > _MATERIAL_VARIANCE * of_others[k]:

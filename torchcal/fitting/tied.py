@@ -10,6 +10,7 @@ from torchcal.arrays import Array, ArrayLike, UserData, as_numpy, hold
 from torchcal.errors import InputError
 from torchcal.models import Model, Predictor
 
+_ROUNDING = 1e-9  # of the largest value
 _SOLVER_ERROR = 1e-4  # of the largest value, since an adaptive solver's steps follow the grid
 
 
@@ -18,7 +19,7 @@ def is_tied(model: Model, x: np.ndarray, rows: list[np.ndarray]) -> bool:
     whole = as_numpy(model(x, *rows))
     try:
         halves = [slice(first, None, 2) for first in range(min(2, len(x)))]
-        return not all(_is_close(as_numpy(model(x[half], *rows)), whole[:, half], 1e-9) for half in halves)
+        return not all(_is_close(as_numpy(model(x[half], *rows)), whole[:, half], _ROUNDING) for half in halves)
     except (InputError, ValueError):  # as when it closes over an array with an entry for each point
         return True
 

@@ -19,8 +19,9 @@ _LEAST_GATE = 1e-37
 
 
 class ByParameters(dist.TorchDistribution):
-    """Holds the arguments that `arg_constraints` names, in that order. They are not broadcast, so a number that all
-    rows share is worked on once.
+    """Holds the arguments that `arg_constraints` names, in that order.
+
+    They are not broadcast, so a number that all rows share is worked on once.
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]]

@@ -92,9 +92,7 @@ class StudentT(Likelihood):
 
     def log_prob(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         distance = cov.mahalanobis(y - mean)
-        n = cov.size
-        nu = self._nu(distance, values)
-        return log_t(distance, cov.logdet, nu, n)
+        return log_t(distance, cov.logdet, self._nu(distance, values), cov.size)
 
     def log_prob_given_others(self, y: Tensor, mean: Tensor, cov: Covariance, *values: Tensor) -> Tensor:
         z, precision = cov.left_out(y - mean)

@@ -19,6 +19,7 @@ INVERSE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "probit": ndtr,
     "log": torch.exp,
 }
+_CERTAIN = 10  # a predictor at which the other outcome has a chance of 1 in 20,000 or less
 
 
 class Family:
@@ -164,7 +165,7 @@ class LogitRows(Family):
     def complaints(self, eta: Tensor) -> list[str]:
         # With a random effect per row or pair, small predictors can have all the right signs and separate nothing.
         wrong = torch.where(eta[:, 0] > 0, self.misses, self.hits)
-        if wrong.any() or eta.abs().max() < 10:
+        if wrong.any() or eta.abs().max() < _CERTAIN:
             return []
         return ["The fit predicts every outcome: this is perfect separation, and the data do not bound its size."]
 

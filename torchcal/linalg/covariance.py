@@ -162,11 +162,8 @@ class Covariance:
         """rᵀ Σ⁻¹ r"""
         if self.direct and residual.shape[:-1] == self.logdet.shape:
             return self.direct.direct_mahalanobis(residual)
-        if (
-            isinstance(only := self.stages[0], Diagonal)
-            and only.is_uniform
-            and (len(self.stages), residual.ndim) == (1, 2)
-        ):
+        only = self.stages[0] if len(self.stages) == 1 else None
+        if isinstance(only, Diagonal) and only.is_uniform and residual.ndim == 2:
             return residual.square().sum(-1) * only.inverse_sd[:, 0, 0].square()
         return self.whiten(residual).square().sum(-1)
 

@@ -10,6 +10,10 @@ from torch.nn.functional import pad
 
 from torchcal.arrays import hold
 
+# Groups share a bucket if their sizes, each plus the slack, are within this ratio. That bounds the cost of padding.
+_BUCKET_RATIO = 1.4
+_BUCKET_SLACK = 4
+
 
 def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype=np.int64), *arrays])
@@ -63,7 +67,7 @@ class Partition(nn.Module):
         self.size = size
         similar = defaultdict(list)
         for group in groups:
-            similar[int(np.log(len(group) + 4) / np.log(1.4))].append(group)
+            similar[int(np.log(len(group) + _BUCKET_SLACK) / np.log(_BUCKET_RATIO))].append(group)
         self.buckets = []
         for members in similar.values():
             bucket = np.full((len(members), max(map(len, members))), size)  # `size` is the padding point

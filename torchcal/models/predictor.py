@@ -49,9 +49,8 @@ class Predictor(Parametric):
     def forward(self, *values: ArrayLike) -> Numbers:
         values = self.or_held(values)
         shapes = self.shapes
-        if (
-            values and not any(shapes) and all(isinstance(v, float) for v in values)
-        ):  # the usual call, in few operations
+        if values and not any(shapes) and all(isinstance(v, float) for v in values):
+            # The usual call, in few operations.
             with default_dtype(torch.float64), torch.inference_mode():
                 return as_numpy(self.rows(torch.from_numpy(np.array(values)[:, None]).unbind(), mapped=False))[0]
         like = next((v for v in values if isinstance(v, Tensor) and v.is_floating_point()), None)

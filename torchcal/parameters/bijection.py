@@ -9,6 +9,11 @@ from torch.nn.functional import softplus
 
 from torchcal.arrays import hold
 
+# The shares of a prior below an extent's `low` and `high`, which for a normal lie one standard deviation out.
+LOW = 0.16
+HIGH = 0.84
+DRAWS_FOR_EXTENT = 200  # of a prior without quantiles. An extent only sets scales, so it may be rough
+
 
 class Extent(NamedTuple):
     """Where the values of some columns lie. `origin` is NaN except on those that move in log(θ − origin)."""

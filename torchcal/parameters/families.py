@@ -12,7 +12,7 @@ from torch import Tensor, distributions, nn, xlogy
 
 from torchcal.arrays import as_numpy, hold
 from torchcal.errors import InputError
-from torchcal.parameters.bijection import Extent
+from torchcal.parameters.bijection import HIGH, LOW, Extent
 
 # Log densities up to a constant, in z = (θ − loc) / scale and SciPy's shape parameters.
 _KERNELS: dict[str, Callable[..., Tensor]] = {
@@ -80,8 +80,22 @@ class Family:
     arguments: tuple[np.ndarray | float, ...]
 
     def __str__(self) -> str:
-        shown = (f"{a:.6g}" if np.ndim(a) == 0 else "..." for a in self.arguments)
+        """As one would write it for SciPy, but for a uniform, whose second argument would pass for its upper end."""
+        *shapes, loc, scale = self.arguments
+        if self.name == "uniform":
+            return f"uniform from {_shown(loc)} to {_shown(loc + scale)}"
+        if self.name == "norm":
+            return f"norm({_shown(loc)}, {_shown(scale)})"
+        shown = list(map(_shown, shapes))
+        if np.any(loc != 0):
+            shown.append(f"loc={_shown(loc)}")
+        if np.any(scale != 1):
+            shown.append(f"scale={_shown(scale)}")
         return f"{self.name}({', '.join(shown)})"
+
+
+def _shown(argument: np.ndarray | float) -> str:
+    return f"{argument:.6g}" if np.ndim(argument) == 0 else "..."
 
 
 def as_typed(value: ArrayLike) -> np.ndarray:
@@ -158,9 +172,9 @@ class Marginals(nn.Module):
 
     @classmethod
     def stack(cls, members: list["Marginals"]) -> "Marginals":
-        table, lower, upper = (
-            np.concatenate([getattr(m, a) for m in members], -1) for a in ("table", "lower", "upper")
-        )
+        table = np.concatenate([m.table for m in members], -1)
+        lower = np.concatenate([m.lower for m in members])
+        upper = np.concatenate([m.upper for m in members])
         return cls(Family(members[0].name, tuple(table)), lower, upper, "the stacked parameters")
 
     def forward(self, values: Tensor) -> Tensor:
@@ -180,4 +194,4 @@ class Marginals(nn.Module):
 
     def extent(self) -> Extent:
         origin = self.table[-2] if self.name in _SPAN_DECADES else np.full(len(self.mass), np.nan)
-        return Extent(self.lower, self.upper, origin, *self.quantile(np.array([[0.16], [0.5], [0.84]])))
+        return Extent(self.lower, self.upper, origin, *self.quantile(np.array([[LOW], [0.5], [HIGH]])))

@@ -14,14 +14,14 @@ from torchcal.arrays import as_numpy, as_tensor, call_on_data
 from torchcal.copies import on_copies
 from torchcal.errors import InputError
 from torchcal.modes import default_dtype, unvalidated
-from torchcal.parameters.bijection import Extent
+from torchcal.parameters.bijection import DRAWS_FOR_EXTENT, HIGH, LOW, Extent
 from torchcal.parameters.families import Marginals, as_family, as_typed, is_frozen
 from torchcal.parameters.guarding import guarded
 from torchcal.parameters.supports import CIRCULAR, converted, edges, innermost, is_interval, plain_support
 from torchcal.rows import loop_advice, over_rows, overwrites_its_past, require_whole_gradient
 from torchcal.seeds import seeded
 
-_LEAST_MASS = 1e-3
+_LEAST_MASS = 1e-3  # within the bounds, since draws outside them are thrown away
 _TURN = 2 * np.pi
 
 
@@ -102,7 +102,8 @@ class Joint(nn.Module):
         extent = Extent.from_bounds(self.lower, self.upper)
         if not self.can_draw:
             return extent
-        low, median, high = np.quantile(self.draw(200, np.random.default_rng(0)), [0.16, 0.5, 0.84], axis=0)
+        draws = self.draw(DRAWS_FOR_EXTENT, np.random.default_rng(0))
+        low, median, high = np.quantile(draws, [LOW, 0.5, HIGH], axis=0)
         return extent._replace(low=low, median=median, high=high)
 
 

@@ -63,8 +63,10 @@ class Parameter(nn.Module):
         if not isinstance(name, str) or not name:
             raise InputError(f"A Parameter's first argument is its name, a string, not {name!r}.")
         self.name = name
-        refer(self, prior=prior, shape=torch.Size([shape] if isinstance(shape, int) else shape))
+        refer(self, prior=prior, shape=torch.Size(np.atleast_1d(shape).tolist()))
         refuse_held_values(prior, repr(name))
+        if type(prior) in (tuple, list):  # as `tc.fit` takes them
+            raise InputError(f"The prior of {name!r} is {prior!r}. For a uniform prior, write bounds={prior!r}.")
         refuse_held_values(bounds, repr(name))
         refer(self, bounds=self._checked(bounds), given=tuple(as_parameters(given)))
         refer(self, block=(block := self._block()))
@@ -210,6 +212,11 @@ class Parametric(nn.Module):
 
     def __init__(self, params: Parameter | Iterable[Parameter] = ()) -> None:
         super().__init__()
+        if isinstance(params, Mapping | set | frozenset):
+            raise InputError(
+                f"Give the parameters as a list, in the order of the function's arguments, and not as a "
+                f"{type(params).__name__}."
+            )
         self.held = Held(as_parameters(params))
         # Parameters read as logarithms without the user having said so. A Problem checks that they can be negative.
         self.assumed_log: list[Parameter] = []

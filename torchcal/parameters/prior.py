@@ -14,7 +14,7 @@ from torchcal.arrays import Modules, as_numpy
 from torchcal.errors import InputError
 from torchcal.linalg import Select
 from torchcal.modes import default_dtype
-from torchcal.parameters.bijection import Bijection, Extent
+from torchcal.parameters.bijection import DRAWS_FOR_EXTENT, HIGH, LOW, Bijection, Extent
 from torchcal.parameters.families import Marginals
 from torchcal.parameters.hierarchy import Hierarchy, Level
 from torchcal.parameters.joint import CustomPrior, Joint, PriorLike, prior_block
@@ -23,7 +23,7 @@ from torchcal.parameters.parameter import Parameter, ancestors_first
 from torchcal.parameters.screening import refuse_coarse_arguments, refuse_held_values
 from torchcal.parameters.structured import Structured
 
-_EDGE = 2.0**-53
+_EDGE = 2.0**-53  # keeps a point off the faces of the unit cube, where quantiles are infinite
 
 JointPriors = Sequence[tuple[Parameter | Iterable[Parameter], PriorLike]]
 
@@ -55,7 +55,7 @@ class Prior(nn.Module):
         self.levels = [Level(cast(Structured, p.block), layout.columns(p), layout.columns(p.given)) for p in structured]
         self.own = nn.ModuleList(Select(level.columns, self.ndim) for level in self.levels)
         self.given = nn.ModuleList(Select(level.given, self.ndim) for level in self.levels)
-        extent = self._assembled([np.stack(block.extent()) for block in self.blocks], 6)
+        extent = self._assembled([np.stack(block.extent()) for block in self.blocks], len(Extent._fields))
         for p, level in zip(structured, self.levels, strict=True):
             extent[:, level.columns] = np.stack(p.extent)
         self.extent = Extent(*extent)
@@ -75,8 +75,8 @@ class Prior(nn.Module):
         median = as_numpy(hierarchy(torch.zeros(hierarchy.ndim, dtype=torch.float64))[0])
         if self.can_draw:
             columns = np.concatenate([level.columns for level in self.levels])
-            draws = self.draw(200, np.random.default_rng(0))[:, columns]
-            low[columns], high[columns] = np.nanquantile(draws, [0.16, 0.84], axis=0)
+            draws = self.draw(DRAWS_FOR_EXTENT, np.random.default_rng(0))[:, columns]
+            low[columns], high[columns] = np.nanquantile(draws, [LOW, HIGH], axis=0)
         return self.extent._replace(low=low, median=median, high=high)
 
     def _assembled(self, parts: list[np.ndarray], rows: int) -> np.ndarray:
@@ -122,14 +122,15 @@ class Prior(nn.Module):
         u = rng.permuted(np.tile(levels[:, None], self.ndim), axis=0)
         median = self.extent.median
         width = self.extent.high - self.extent.low
-        parts = [
-            b.quantile(u[:, c])
-            if b.has_quantile
-            else b.draw(n, rng)
-            if b.can_draw
-            else median[c] + (u[:, c] - 0.5) * width[c]
-            for b, c in zip(self.blocks, self.columns, strict=True)
-        ]
+
+        def spread_over(block: Marginals | Joint, columns: np.ndarray) -> np.ndarray:
+            if block.has_quantile:
+                return block.quantile(u[:, columns])
+            if block.can_draw:
+                return block.draw(n, rng)
+            return median[columns] + (u[:, columns] - 0.5) * width[columns]
+
+        parts = list(map(spread_over, self.blocks, self.columns))
         return np.vstack([median, self._with_levels_drawn(self._assembled(parts, n), rng)])
 
 

@@ -13,7 +13,7 @@ from torchcal.arrays import as_numpy, as_tensor, hold
 from torchcal.copies import on_copies
 from torchcal.errors import InputError, brief
 from torchcal.modes import default_dtype, unvalidated
-from torchcal.parameters.bijection import Extent
+from torchcal.parameters.bijection import DRAWS_FOR_EXTENT, HIGH, LOW, Extent
 from torchcal.parameters.centring import Centring
 from torchcal.parameters.guarding import guarded
 from torchcal.parameters.joint import as_like
@@ -23,7 +23,6 @@ from torchcal.parameters.supports import converted, edges, innermost, is_interva
 from torchcal.rows import loop_advice, over_rows, randomly
 from torchcal.seeds import seeded
 
-_DRAWS_FOR_EXTENT = 200
 _ROWS_AT_ONCE = 4096
 
 
@@ -71,13 +70,12 @@ class Structured(nn.Module):
                     "values of given=, in that order."
                 ) from error
             self.placement = Placement(distribution, 0, f"The parameter {owner}")
-        self.family = type(
-            innermost(distribution.base if isinstance(distribution, _Truncated) else distribution)
-        ).__name__
-        self.support = plain_support(distribution)
-        self.is_interval = is_interval(self.support)
-        self.has_moving_edges = any(tensor.requires_grad for tensor in tensors_in(self.support))
-        self.support = constraints.real if self.is_interval else self.support
+        uncut = distribution.base if isinstance(distribution, _Truncated) else distribution
+        self.family = type(innermost(uncut)).__name__
+        support = plain_support(distribution)
+        self.is_interval = is_interval(support)
+        self.has_moving_edges = any(tensor.requires_grad for tensor in tensors_in(support))
+        self.support = constraints.real if self.is_interval else support  # an interval is checked by its bounds
         self.lower = np.maximum(self.placement.lower, bounds[0].ravel())
         self.upper = np.minimum(self.placement.upper, bounds[1].ravel())
         self.is_looped = False
@@ -184,8 +182,8 @@ class Structured(nn.Module):
 
     def extent(self) -> Extent:
         """At the typical values of the given parameters."""
-        draws = self.draw(as_numpy(self.typical).repeat(_DRAWS_FOR_EXTENT, 0), np.random.default_rng(0))
-        low, high = np.quantile(draws, [0.16, 0.84], axis=0)
+        draws = self.draw(as_numpy(self.typical).repeat(DRAWS_FOR_EXTENT, 0), np.random.default_rng(0))
+        low, high = np.quantile(draws, [LOW, HIGH], axis=0)
         middle = np.clip(as_numpy(self.middle[0]), self.lower, self.upper)
         return Extent(self.lower, self.upper, np.full(len(low), np.nan), low, middle, high)
 

@@ -20,6 +20,10 @@ from torchcal.problem.group import Group, grouped
 from torchcal.problem.learned import LearnedGroup
 from torchcal.problem.predictions import Placed, Predictions
 
+# On a CPU, dense blocks are built and factored twice as fast in chunks that stay in the cache. So their entries count
+# this many times more.
+_BLOCK_SURCHARGE = 7
+
 
 class Density(Movable):
     """The models and the groups of terms. An `Evaluation` runs them."""
@@ -50,9 +54,8 @@ class Density(Movable):
         return [module for module in self.modules() if isinstance(module, Compiled)]
 
     def moved(self) -> None:
-        # On a CPU, dense blocks are built and factored twice as fast in chunks that stay in the cache.
         device = self.predictions.stand_in.device
-        entries = self.entries + 7 * (device.type == "cpu") * self.factored
+        entries = self.entries + (_BLOCK_SURCHARGE * self.factored if device.type == "cpu" else 0)
         self.chunk_rows = max(1, int(entries_per_chunk(device) // entries))
 
 

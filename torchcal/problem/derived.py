@@ -20,12 +20,15 @@ _ROWS_AT_ONCE = 1024
 class Derived:
     """A function of some parameters. In `Problem(..., derived=[...])` it becomes a column of the posterior.
 
-        half_life = tc.Derived("half_life", lambda tau: tau * math.log(2), [tau])
-
     Args:
         name: Its name in results.
         fn: Of one value of each parameter, in torch or NumPy. It gives a number or an array.
         params: The parameters whose values it takes, in that order.
+
+    Example:
+        ```python
+        half_life = tc.Derived("half_life", lambda tau: tau * math.log(2), [tau])
+        ```
     """
 
     def __init__(self, name: str, fn: Callable[..., ArrayLike], params: Parameter | Iterable[Parameter]) -> None:

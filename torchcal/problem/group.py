@@ -116,7 +116,8 @@ class View(Movable):
         comparisons = [(c, p.constraint.statistical) for p in placed for c in p.comparisons]
         hold(self, y=np.concatenate([as_numpy(c.y) for c, _ in comparisons])[kept].astype(float))
         errors = np.concatenate([as_numpy(c.read("y_err")) * statistical for c, statistical in comparisons])
-        hold(self, reported=errors[kept][None] ** 2 + (not placed[0].constraint.likelihood.uses_errors))
+        stand_in = 0 if placed[0].constraint.likelihood.uses_errors else 1  # or an unused Σ would be singular
+        hold(self, reported=errors[kept][None] ** 2 + stand_in)
 
         diagonals, modes, matrices = ([place[s] for s in piece.supports] for piece in pieces)
         self.into_variance = Scatter(joined(diagonals), len(points)) if diagonals else None
@@ -133,9 +134,8 @@ class View(Movable):
             singular = self.singular_points(*probed)
         # A term that varies may yet make the covariance regular at other values.
         varying = joined([piece.supports[i] for piece in pieces for i in piece.varying])
-        refuse_singular(
-            points[singular], varying, joined([s for piece in list(pieces)[1:] for s in piece.supports]), placed
-        )
+        correlated = joined([*pieces[1].supports, *pieces[2].supports])
+        refuse_singular(points[singular], varying, correlated, placed)
         diagonal_varies, modes_vary, matrices_vary = (bool(piece.varying) for piece in pieces)
         self.base_varies = diagonal_varies or matrices_vary or (modes_vary and self.structure.folds_modes)
         self.varies = self.base_varies or modes_vary
@@ -160,12 +160,16 @@ class View(Movable):
         whole = self.structure.with_modes(base, modes)
         # Tensors made under inference mode or inside a torch.func transform cannot be used outside it.
         if not torch.is_inference_mode_enabled() and not is_transforming():
-            self.cached = {"whole": whole} if not self.varies else {} if self.base_varies else {"base": base}
+            if not self.varies:
+                self.cached = {"whole": whole}
+            elif not self.base_varies:
+                self.cached = {"base": base}
         return whole
 
     def moved(self) -> None:
         self.cached = {}
 
     def describe(self) -> str:
-        once = "" if self.base_varies else ", all but the modes factored once" if self.varies else ", factored once"
-        return self.structure.describe() + once
+        if self.base_varies:
+            return self.structure.describe()
+        return self.structure.describe() + (", all but the modes factored once" if self.varies else ", factored once")

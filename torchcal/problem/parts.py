@@ -18,13 +18,15 @@ def independent_parts(constraint: Constraint, number: int) -> Iterator[tuple[Con
     active = constraint.active
     placed = Placed(constraint, number, 0)
     if type(constraint.likelihood) not in (Gaussian, Chi2):
-        yield from [(constraint, np.arange(active.sum()))] if active.any() else []
+        if active.any():
+            yield constraint, np.arange(active.sum())
         return
     supports = {term: placed.support(term) for term in constraint.terms}
     joined = DisjointSet(placed.comparisons)
     for term, support in supports.items():
-        for comparison in support if term.kind != "diag" else []:
-            joined.merge(support[0], comparison)
+        if term.kind != "diag":
+            for comparison in support:
+                joined.merge(support[0], comparison)
     conditioned = constraint.conditioned
     place = np.cumsum(active) - 1
     for members in joined.subsets():
@@ -37,7 +39,7 @@ def independent_parts(constraint: Constraint, number: int) -> Iterator[tuple[Con
         )
         points = np.concatenate([placed.points_of[c][mask] for c, mask in zip(comparisons, masks, strict=True)])
         if len(points):
-            yield replace(constraint, comparisons=comparisons, terms=terms, masks=masks, given=given), place[points]  # type: ignore[arg-type]
+            yield replace(constraint, comparisons=comparisons, terms=terms, masks=masks, given=given), place[points]
 
 
 def _follows_its_constraint(term: Term) -> bool:

@@ -28,8 +28,9 @@ from torchcal.models.predictor import Stacked
 from torchcal.modes import default_dtype
 from torchcal.parameters import Layout, Parameter, Parametric, Prior, as_parameters, unique
 from torchcal.parameters.joint import PriorLike
-from torchcal.parameters.parameter import Held, ancestors_first, describe
+from torchcal.parameters.parameter import Held, ancestors_first
 from torchcal.parameters.prior import JointPriors
+from torchcal.problem import summary
 from torchcal.problem.density import Density, networks_on_the_cpu
 from torchcal.problem.derived import Derived
 from torchcal.problem.evaluation import Evaluation, Scoring
@@ -46,14 +47,21 @@ _FIRST_PROCESS = os.getpid()
 class Problem(Movable):
     """The posterior density of independent constraints, checked and compiled.
 
-    Methods take θ of shape (..., ndim), in `names`
-    order: a tensor gives a differentiable tensor, and NumPy gives NumPy or a float. An invalid row gives −inf.
+    Methods take θ of shape (..., ndim), in the order of `names`. A tensor gives a differentiable tensor, and NumPy
+    gives NumPy or a float. An invalid row gives −inf.
 
     Args:
         constraints: The `Constraint`s, whose parameters are the problem's. A bare `Comparison` stands for a constraint
-            with its reported errors alone.
+            with just the errors that its data set reports: `y_err`, `norm_err` and `offset_err`.
         priors: Joint priors, as a list of (parameters, distribution), for parameters that have none of their own.
         derived: `tc.Derived` quantities, which a posterior reports after the parameters.
+
+    Example:
+        ```python
+        problem = tc.Problem([first, tc.Constraint(second, [tc.terms.offset(magnitude=2.0)])])
+        print(problem)  # the priors, and the errors that count
+        posterior = tc.sample(problem, seed=0)
+        ```
     """
 
     constraints: tuple[Constraint, ...]
@@ -103,17 +111,20 @@ class Problem(Movable):
         defaults = []
         for number, constraint in enumerate(self.constraints):
             bare = [t for t in constraint.terms if any(p.prior is None and p not in covered for p in t.params)]
-            placed = Placed(constraint, number, 0) if bare else None
-            for term in bare if placed else []:
+            if not bare:
+                continue
+            placed = Placed(constraint, number, 0)
+            for term in bare:
                 with failure(f"the term {term}"):
-                    offered = term.default_priors(placed.context(term))  # type: ignore[union-attr]
+                    offered = term.default_priors(placed.context(term))
                 defaults += [([p], prior) for p, prior in offered if p not in covered]
                 covered |= {p for p, _ in offered}
         return defaults
 
     def _check_assumed_logs(self) -> None:
-        for module in nn.ModuleList(self.constraints).modules():
-            for p in module.assumed_log if isinstance(module, Parametric) else []:
+        parts = [module for module in nn.ModuleList(self.constraints).modules() if isinstance(module, Parametric)]
+        for module in parts:
+            for p in module.assumed_log:
                 if (self.prior.extent.lower[self.columns(p)] >= 0).all():
                     raise InputError(
                         f"{module} uses exp({p.name}), but {p.name!r} cannot be negative, so that is never below 1. "
@@ -290,7 +301,7 @@ class Problem(Movable):
 
         Each constraint's part is times its weight, unless `weighted` is false.
         """
-        return float(sum(k.weight**weighted * k.log_slopes().sum() for k in self.constraints))
+        return float(sum((c.weight if weighted else 1) * c.log_slopes().sum() for c in self.constraints))
 
     @overload
     def predict(self, theta: Tensor, physical: bool = False) -> Sequence[Tensor]: ...
@@ -383,28 +394,10 @@ class Problem(Movable):
             return in_kind_of(batched(evaluate)(tensor), theta)
 
     def __repr__(self) -> str:
-        priors = {p: f"{describe(prior)}, from the data's scale" for (p,), prior in self.default_priors}
-        priors |= {
-            p: f"priors[{i}], {describe(prior)}" for i, (params, prior) in enumerate(self.priors) for p in params
-        }
-        width = max(map(len, self.layout.labels.values()), default=0)
-        lines = [f"Problem with {self.ndim} unknowns"]
-        lines += [
-            f"  {name:<{width}} ~ {priors.get(p) or p.describe_prior()}" for p, name in self.layout.labels.items()
-        ]
-        lines += [f"  {q.name:<{width}} = a function of {', '.join(p.name for p in q.params)}" for q in self.derived]
-        for i, constraint in enumerate(self.constraints):
-            lines.append(f"constraint {i}: {constraint}, weight {constraint.weight:g}")
-            lines += [f"  {part}" for part in (*constraint.comparisons, *constraint.terms)]
-        for group in self.density.groups:
-            lines.append(f"covariance of constraint(s) {group.numbers}: {group.views[0].describe()}")
-        compiled = self.density.compiled()
-        lines += dict.fromkeys(reason for part in compiled for reason in part.fallbacks)
-        lines += self.loop_advice
-        if self.differentiable and not self.is_looped:
-            lines.append("Rows run together under vmap. A long run records that, and a longer compiles it.")
-        calls = sum(part.call_count for part in compiled)
-        return "\n".join([*lines, f"{calls} Python call(s) of models, spaces and terms for each batch"])
+        lines = summary.of_unknowns(self.layout, self.priors, self.default_priors, self.derived)
+        for number, constraint in enumerate(self.constraints):
+            lines += summary.of_constraint(constraint, number)
+        return "\n".join([*lines, *summary.of_computation(self.density, self.loop_advice)])
 
 
 # Models are mostly lambdas, which plain pickling cannot send to another process, such as one of Pyro's chains.

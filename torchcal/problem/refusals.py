@@ -11,7 +11,7 @@ from torchcal.problem.predictions import Placed
 
 def refuse_unused_errors(placed: Placed) -> None:
     constraint = placed.constraint
-    likelihood = placed.constraint.likelihood
+    likelihood = constraint.likelihood
     for term in constraint.terms:
         if (likelihood.is_pointwise and term.kind != "diag") or not likelihood.uses_errors:
             reason = "scores each point alone" if term.kind != "diag" else "sets its own spread"
@@ -20,7 +20,9 @@ def refuse_unused_errors(placed: Placed) -> None:
                 "error instead: model | tf.scale(p) for a normalisation, model + Model(...) for a shift or a shape, "
                 "or a Parameter with shape= for one value at each point."
             )
-    for c in placed.comparisons if constraint.statistical and not likelihood.uses_errors else []:
+    if likelihood.uses_errors or not constraint.statistical:
+        return
+    for c in placed.comparisons:
         if as_numpy(c.data.y_err).any():
             raise InputError(
                 f"{likelihood} sets its own spread, but {placed.labels[c]} has y_err. Pass statistical=False."
@@ -30,7 +32,9 @@ def refuse_unused_errors(placed: Placed) -> None:
 def refuse_singular(
     singular: np.ndarray, varying: np.ndarray, correlated: np.ndarray, placed: Sequence[Placed]
 ) -> None:
-    for p in placed if singular.size else []:
+    if not singular.size:
+        return
+    for p in placed:
         for c, points in p.points_of.items():
             bad = np.intersect1d(points, singular)
             if not (bad := np.setdiff1d(bad, varying)).size:

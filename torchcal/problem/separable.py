@@ -13,6 +13,8 @@ from torchcal.execution import Call, Calls, Setup
 from torchcal.linalg.indexing import joined
 from torchcal.problem.predictions import Placed
 
+_ROUNDING = 4e-16  # by which equal errors may differ after the delta method
+
 
 class Grid(NamedTuple):
     cells: np.ndarray  # the point in each cell, row by row
@@ -25,11 +27,13 @@ def separable_grid(placed: Sequence[Placed], active: np.ndarray) -> Grid | None:
         return None
     (p,) = placed
     (term,) = matrices
-    constraint = placed[0].constraint
+    constraint = p.constraint
     diagonals = [t for t in constraint.terms if t.kind == "diag"]
     errors = np.concatenate([as_numpy(c.y_err) for c in p.comparisons])[constraint.active] * constraint.statistical
-    is_equal = np.ptp(errors) <= 4e-16 * errors[0] and all(t.is_uniform for t in diagonals) and (errors[0] or diagonals)
-    if not is_equal or any(len(p.support(t)) < len(p.comparisons) for t in (term, *diagonals)):
+    has_noise = bool(errors[0] or diagonals)
+    is_equal = np.ptp(errors) <= _ROUNDING * errors[0] and all(t.is_uniform for t in diagonals)
+    spans_all = all(len(p.support(t)) == len(p.comparisons) for t in (term, *diagonals))
+    if not (has_noise and is_equal and spans_all):
         return None
     points = joined([p.points_of[c] for c in p.support(term)])
     kept = np.isin(points, active)

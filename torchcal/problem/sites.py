@@ -103,7 +103,8 @@ class Sites:
         if self.block.can_draw:
             return as_tensor(self.block.draw(n, rng), self.none)
         # Pyro's samplers and guides need a draw to start from, but such a point must not pass for a prediction.
-        low, high = (np.concatenate([getattr(b.extent, end) for b in self.boxes.values()]) for end in ("low", "high"))
+        low = np.concatenate([box.extent.low for box in self.boxes.values()])
+        high = np.concatenate([box.extent.high for box in self.boxes.values()])
         return as_tensor(rng.uniform(low, high, (n, len(low))) * (np.nan if predicting else 1), self.none)
 
 

@@ -7,10 +7,12 @@ and reach that space by the delta method.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchcal.arrays import as_numpy
 from torchcal.errors import InputError
 from torchcal.execution import Context, broadcasts
 from torchcal.parameters import Parameter, as_parameters
@@ -90,7 +92,11 @@ class _Scaled(Term):
         self.basis = basis if basis is None or callable(basis) else Fixed(basis, f"the basis of {name}")
         self.is_uniform = parameter is not None and basis is None
         self.own = len(own)
+        self.known_size = None if magnitude is None or np.ndim(magnitude) else float(as_numpy(magnitude))
         self.assumed_log = own if log is None else []
+
+    def _arguments(self) -> list[str]:
+        return super()._arguments() if self.known_size is None else [f"magnitude={self.known_size:g}"]
 
     def factors(self) -> list[Factor]:
         amplitude = Factor(self.fn, self.params[: self.own])
@@ -116,6 +122,12 @@ def noise(
         basis_params: The parameters whose values `basis` takes.
         on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
         coords: A function of x, or of x and meta, whose result the term sees in the place of x.
+
+    Example:
+        ```python
+        tc.terms.noise(tc.Parameter("log_noise", stats.norm(-3, 1)))
+        tc.terms.noise(tc.Parameter("noise", stats.halfnorm(0, 0.1)), log=False)
+        ```
     """
     return _Scaled("noise", "diag", parameter, log, on, basis, basis_params, coords)
 

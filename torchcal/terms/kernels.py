@@ -68,12 +68,12 @@ class KernelTerm(Term):
             raise InputError("amplitude_params needs amplitude=, a function such as T.constant_amplitude.")
         super().__init__(gram, own + amplitude_params, "matrix", on, coords, name=f"kernel[{type(kernel).__name__}]")
         self.own = len(own)
-        self.derived = params is None
+        self.made_its_params = params is None
         if log is None and params is not None:
             self.assumed_log = [p for p, h in zip(own, gram.hyperparameters, strict=True) if h.in_log]
-        self.outer = (
-            None if amplitude is None else Outer(amplitude if callable(amplitude) else Fixed(amplitude, "an amplitude"))
-        )
+        self.outer: Outer | None = None
+        if amplitude is not None:
+            self.outer = Outer(amplitude if callable(amplitude) else Fixed(amplitude, "an amplitude"))
 
     def factors(self) -> list[Factor]:
         gram = Factor(self.fn, self.params[: self.own])
@@ -82,9 +82,8 @@ class KernelTerm(Term):
     def separated(self) -> list[tuple[list[int], list[Factor]]] | None:
         parts = self.fn.product()
         amplitude = self.outer.amplitude if self.outer else constant_amplitude
-        if not parts or not (
-            amplitude is constant_amplitude or (isinstance(amplitude, Fixed) and not amplitude.values.ndim)
-        ):
+        is_constant = amplitude is constant_amplitude or (isinstance(amplitude, Fixed) and not amplitude.values.ndim)
+        if not parts or not is_constant:
             return None
         gram, *outer = self.factors()
         return [
@@ -94,7 +93,7 @@ class KernelTerm(Term):
 
     def default_priors(self, context: Context) -> list[tuple[Parameter, PriorLike]]:
         """Unit normals in log space, about values that scale with the coordinates or with y."""
-        if not self.derived:
+        if not self.made_its_params:
             return []
         x = as_numpy(context.x).reshape(len(context), -1).astype(float)
         variance = float(as_numpy(context.y).var()) or float(as_numpy(context.y)[0] ** 2) or 1.0
@@ -106,7 +105,8 @@ class KernelTerm(Term):
                 centre = np.linalg.norm(np.ptp(inputs, axis=0)) / 4 or 1.0
             elif h.kind in SCALES:
                 centre = variance if h.sets_scale and self.outer is None else 1.0
-                centre /= (h.kind == "variance" and np.square(inputs).sum(1).mean()) or 1.0
+                if h.kind == "variance":  # of a linear kernel, which multiplies x·x′
+                    centre /= np.square(inputs).sum(1).mean() or 1.0
             if h.prior is None:
                 centre = np.clip(centre, *h.bounds)
                 positive = stats.norm(np.log(centre), 1) if h.in_log else stats.lognorm(1, scale=abs(centre) or 1)

@@ -30,11 +30,17 @@ def kernel(
         kernel: K, from gpytorch.
         on: The comparison, its data set, or a list of them, that the term covers. By default its whole constraint.
         coords: A function of x, or of x and meta, whose result the term sees in the place of x.
-        amplitude: a: an array, or amplitude(context, *amplitude_values). By default 1.
+        amplitude: a: an array, or amplitude(context, *amplitude_values). By default 1, so without it K needs
+            a `ScaleKernel` for the discrepancy's size to be inferred.
         amplitude_params: The parameters whose values it takes.
         params: Parameters to use for the hyperparameters, in their order, so that terms can share them.
         log: False if the parameters are the hyperparameters themselves. Otherwise they are their logarithms.
         prefix: The parameters are named `{prefix}_{name}`.
+
+    Example:
+        ```python
+        discrepancy = tc.terms.kernel(ScaleKernel(MaternKernel(2.5)))
+        ```
     """
     from torchcal.terms.kernels import KernelTerm
 

@@ -72,6 +72,12 @@ class Term(Parametric):
         coords: A function of x, or of x and meta, whose result the term sees in the place of x.
         constant: Insists that v is of the data alone.
         name: For messages.
+
+    Example:
+        ```python
+        published = tc.Term(covariance_matrix)
+        drift = tc.Term(lambda c, size: size**2 * torch.exp(-abs(c.x[:, None] - c.x) / 20), [size])
+        ```
     """
 
     on: On
@@ -158,9 +164,12 @@ class Term(Parametric):
         result = reduce(torch.mul, factors)
         return result.expand(len(context)) if result.ndim == 0 else result
 
+    def _arguments(self) -> list[str]:
+        return [p.name for p in self.params]
+
     def __repr__(self) -> str:
         on = " on " + ", ".join(target.label or "a data set" for target in self.targets) if self.targets else ""
-        return f"{self.name}({', '.join(p.name for p in self.params)}){on}"
+        return f"{self.name}({', '.join(self._arguments())}){on}"
 
 
 def _wide(value: object) -> Tensor:
