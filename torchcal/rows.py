@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.func import vmap
 
@@ -17,7 +16,7 @@ _MOST_DIRECTIONS = 24
 _SLOPE_TOLERANCE = 0.01
 
 
-def mapped(fn: Callable[..., ArrayLike], arguments: Sequence[Tensor], randomness: str = "error") -> Tensor:
+def mapped(fn: Callable[..., Tensor], arguments: Sequence[Tensor], randomness: str = "error") -> Tensor:
     """`fn` at all rows of the arguments together."""
     with quiet_vmap():
         return vmap(fn, randomness=randomness)(*arguments)

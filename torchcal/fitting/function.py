@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -126,8 +126,8 @@ def model(fn: Function, given: Arguments, points: Measured, prefers_torch: bool)
 def _is_torch(curve: _Curve, x: np.ndarray, rows: list[np.ndarray], prefers_torch: bool) -> bool:
     """Some functions run under both and differ, as x.std() does. They mean what they do on the data's kind of array."""
 
-    def on_tensors(*values: Tensor) -> ArrayLike:
-        return on_copies(curve, as_tensor(x), *values)
+    def on_tensors(*values: Tensor) -> Tensor:
+        return cast(Tensor, on_copies(curve, as_tensor(x), *values))
 
     in_torch = _attempt(lambda: mapped(on_tensors, [as_tensor(row) for row in rows]))
     in_numpy = _attempt(lambda: np.stack([_on_numpy(curve, x, values) for values in zip(*rows, strict=True)]))

@@ -89,7 +89,7 @@ class Family:
         shown = list(map(_shown, shapes))
         if np.any(loc != 0):
             shown.append(f"loc={_shown(loc)}")
-        if np.any(scale != 1):
+        if np.any(scale != 1) or not shapes:
             shown.append(f"scale={_shown(scale)}")
         return f"{self.name}({', '.join(shown)})"
 

@@ -17,7 +17,7 @@ Covering = Sequence[tuple[list[Parameter], PriorLike]]
 def of_unknowns(layout: Layout, joint: Covering, defaults: Covering, derived: Sequence[Derived]) -> list[str]:
     priors = {p: f"{describe(prior)}, from the data's scale" for (p,), prior in defaults}
     priors |= {p: f"priors[{i}], {describe(prior)}" for i, (params, prior) in enumerate(joint) for p in params}
-    names = {p: f"{label}{list(p.shape) or ''}" for p, label in layout.labels.items()}
+    names = {p: f"{label} ({p.shape.numel()} values)" if p.shape else label for p, label in layout.labels.items()}
     width = max(map(len, names.values()), default=0)
     return [
         f"Problem with {_counted(len(layout.names), 'unknown')}",
