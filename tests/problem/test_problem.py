@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 
 import dill
@@ -33,7 +34,25 @@ def test_kinds_and_shapes_in_are_kinds_and_shapes_out():
     torch.testing.assert_close(torch.func.vmap(p.log_posterior)(theta), p.log_posterior(theta))
 
 
-def test_reported_systematics_count_only_when_asked():
+def test_a_problem_says_what_was_declared():
+    params = [tc.Parameter("m", stats.uniform(1, 5)), tc.Parameter("b", stats.lognorm(1, scale=2))]
+    model = tc.Model(lambda x, m, b: m * x + b, params)
+    first, second = comparison(model=model, space=tf.log, label="run 1"), comparison(model=model, norm_err=0.1)
+    constraint = tc.Constraint([first, second], T.offset(magnitude=0.2, on=first), weight=0.5)
+    assert str(tc.Problem(constraint.masked_where(lambda x: x > 1))).splitlines()[:9] == [
+        "Problem with 2 unknowns",
+        "  m ~ uniform from 1 to 6",
+        "  b ~ lognorm(1, scale=2)",
+        "Constraint 0: 6 of 8 points, likelihood Gaussian(), weight 0.5",
+        "  compares 'run 1' with <lambda>(m, b), in the space log",
+        "  compares 4 points with <lambda>(m, b)",
+        "  error    y_err",
+        "  error    offset(magnitude=0.2) on run 1",
+        "  leaves out the norm_err or offset_err of 4 points, which comparison.reported_terms() would add",
+    ]
+
+
+def test_reported_systematics_count_in_a_bare_comparison_and_in_a_constraint_when_asked():
     comp = comparison(norm_err=0.05, offset_err=0.02)
     ym = 0.2 + 1.9 * X
     sigma = np.diag(Y_ERR**2) + 0.02**2 + 0.05**2 * np.outer(ym, ym)
@@ -41,6 +60,7 @@ def test_reported_systematics_count_only_when_asked():
     assert problem(comp, *comp.reported_terms()).log_likelihood([1.9, 0.2]) == pytest.approx(
         stats.multivariate_normal(ym, sigma).logpdf(Y)
     )
+    np.testing.assert_allclose(tc.Problem(comp).covariance([1.9, 0.2]), sigma)
     np.testing.assert_allclose(problem(comp).covariance([1.9, 0.2]), np.diag(Y_ERR**2))
 
 
@@ -227,3 +247,22 @@ def test_a_copied_network_is_not_taken_for_its_original():
     np.testing.assert_allclose(
         tc.Problem([tc.Constraint([first, second])]).predict([1.0])[0], np.r_[X**0.5, 2 * X**0.5]
     )
+
+
+def test_an_operator_that_vmap_cannot_batch_brings_no_warning():
+    with pytest.warns(UserWarning, match="performance drop"):
+        torch.vmap(torch.special.log_ndtr)(torch.ones(2))
+    model = tc.Model(lambda x, a: torch.special.log_ndtr(a * x), [normal("a")]) | torch.special.log_ndtr
+    expected = stats.norm.logcdf(stats.norm.logcdf(np.outer([1, 2], X)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        filters = list(warnings.filters)
+        np.testing.assert_allclose(problem(comparison(model=model)).predict([[1.0], [2.0]])[0], expected)
+        np.testing.assert_allclose(model(X, np.array([1.0, 2.0])), expected)
+        assert warnings.filters == filters
+    assert not caught
+
+
+def test_a_transform_with_an_if_can_be_called_on_its_own():
+    gain = tf.Transform(lambda y, g: g * y if g > 0 else 0 * y, [normal("g")])
+    np.testing.assert_array_equal((line() | gain)([1.0, 2.0], 1.0, 0.0, np.array([3.0, -1.0])), [[3, 6], [0, 0]])
