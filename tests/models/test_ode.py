@@ -234,6 +234,43 @@ def test_a_loose_tolerance_or_a_tight_budget_joins_the_verdict():
     assert "Raise max_steps" in spring(max_steps=60).verify([300.0])[0]
 
 
+@pytest.mark.parametrize(("atol", "complains"), [(None, False), (1e-3, True)])
+def test_a_solve_inside_another_function_joins_the_verdict(atol, complains):
+    k = normal("k")
+    spring = tc.ODEModel(lambda t, y, k: (y[1], -k * y[0]), [1e-6, 0.0], [k], atol=atol, output=0)
+    complaints = fit(tc.Model(lambda t, k: 2 * spring(t, k), [k])).verify([1000.0])
+    assert ["Lower rtol and atol" in complaint for complaint in complaints] == [True] * complains
+
+
+def test_the_posterior_of_a_rate_and_an_initial_state_is_that_by_quadrature():
+    t = np.linspace(0.5, 6, 12)
+    y = np.random.default_rng(0).normal(5 * np.exp(-0.5 * t), 0.1)
+    rate = tc.Parameter("rate", bounds=(0.3, 0.7))
+    decay = tc.ODEModel(lambda t, y, rate: -rate * y, [tc.Parameter("start", bounds=(4, 6))], [rate])
+    posterior = tc.sample(tc.Problem([tc.Comparison(tc.Dataset(t, y, 0.1), decay)]), seed=0, ess=400)
+
+    grid = np.stack(np.meshgrid(np.linspace(0.3, 0.7, 200), np.linspace(4, 6, 200)), -1).reshape(-1, 2)
+    likelihood = stats.norm.pdf(y, grid[:, 1:] * np.exp(-grid[:, :1] * t), 0.1).prod(1)
+    means = np.average(grid, 0, likelihood)
+    assert (abs(posterior.statistics["mean"] - means) < 4 * posterior.statistics["mcse"]).all()
+    grid_error = 2 / 200  # its end points count in full
+    assert abs(posterior.log_z - np.log(likelihood.mean())) < 4 * posterior.log_z_err + grid_error
+
+
+def test_a_matrix_state_is_the_exponential_of_its_generator():
+    generator = torch.tensor([[-1.0, 2.0], [0.5, -3.0]], dtype=torch.float64)
+    model = tc.ODEModel(lambda t, y, k: k * generator @ y, np.eye(2), [normal("k")], output=lambda y, k: y[0, 1])
+    odes.assert_matches(model, [0.5, 2], lambda t, k: (k * t[:, None, None] * generator).matrix_exp()[:, 0, 1], [0.7])
+
+
+def test_what_is_missing_from_meta_is_named():
+    model = tc.ODEModel(lambda t, y, meta: -meta["rate"] * y, "start")
+    with pytest.raises(tc.InputError, match=r"'rate' is not in the data set's meta, which has \['start'\].$"):
+        model([1.0], meta={"start": 1.0})
+    with pytest.raises(tc.InputError, match="initial state must be finite"):
+        model([1.0], meta={"start": np.nan, "rate": 1.0})
+
+
 @pytest.mark.parametrize(
     ("rhs", "options", "message"),
     [

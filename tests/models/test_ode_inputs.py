@@ -217,6 +217,17 @@ def test_a_reading_at_the_time_of_a_dose_is_taken_after_it(solver, t0, unit):
     assert_matches(model, times, lambda t, k: unit * sum(decayed(t, at, k) for at in dose.time), [0.1])
 
 
+def test_a_function_may_give_the_doses():
+    def doses(k, share, meta):
+        return [tc.Dose(hour, 0, share * 10, meta["drip"]) for hour in meta["hours"]]
+
+    def closed_form(t, k, share):
+        return share * 10 / 2 * (infused(t, 1, 2, k) + infused(t, 13, 2, k))
+
+    model = tc.ODEModel(lambda t, y, k, share: -k * y, 0.0, unknowns(2), doses=doses)
+    assert_matches(model, HOURS, closed_form, [0.1, 0.8], meta={"hours": [1, 13], "drip": 2})
+
+
 def test_many_daily_doses_in_a_stiff_system():
     model = tc.ODEModel(
         lambda t, y, k: (-1e4 * y[0], 1e4 * y[0] - k * y[1]),
@@ -305,6 +316,7 @@ def test_subjects_with_their_own_doses_inputs_parameters_and_times_are_one_call(
         (tc.Dose([1, 2], 0, [1, 2, 3]), "equal lengths"),
         (tc.Dose(1, 0, "mg"), "'mg' in the data set's meta"),
         (tc.Dose(1, 0, np.nan), "must be finite"),
+        (tc.Dose([1, 2], 0, np.ma.masked_less([5, -999], 0)), "must be finite"),
         (tc.Dose(1, 0, 1, -1), "cannot be negative"),
         ((1, 0, 1), "is a tc.Dose"),
     ],

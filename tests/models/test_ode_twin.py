@@ -100,9 +100,9 @@ def test_a_network_is_trained_with_its_problem(width):
 def test_the_verdict_sees_a_pulse_in_a_state_that_the_steps_pass_over():
     def rhs(t, y, a):
         clock, _ = y
-        return unlowerable(1 + 0 * clock), a * torch.exp(-(((clock - 13.4) / 0.01) ** 2)) / 0.01
+        return 1.0, a * torch.exp(-(((clock - 13.4) / 0.01) ** 2)) / 0.01
 
-    model = tc.ODEModel(rhs, [0.0, 1.0], unknowns(1), output=1)
+    model = tc.ODEModel(rhs, [0.0, 1.0], unknowns(1), output=1, solver="torchdiffeq")
     assert model([48.0], 2.0) == pytest.approx(1), "the plain solve was to miss it"
     (complaint,) = fit(model, [48.0]).verify(torch.tensor([[2.0]], dtype=torch.float64))
     assert "is off by" in complaint

@@ -31,4 +31,4 @@ def test_bounds_hold_every_value_in_their_range(f, start, length):
     low, high = (x.value for x in bounds([f], {T: Bounds(as_expr(start), as_expr(start + length))}).get(f, (f, f)))
     values = np.array([substitute([f], {T: as_expr(t)})[0].value for t in np.linspace(start, start + length, 15)])
     slack = 1e-12 * (1 + np.abs(values))
-    assert not ((values + slack < low) | (values - slack > high)).any()
+    assert ((low <= values + slack) & (values - slack <= high)).all()

@@ -106,13 +106,21 @@ def test_carries_that_swap_and_a_scan_with_no_inputs():
 def test_integer_inputs_pick_parameters_and_types_are_kept():
     rates = torch.tensor([1.0, 10.0, 100.0], requires_grad=True)
     total, (which, is_large) = tc.scan(lambda s, i: (s + rates[i], (i, s > 50)), 0.0, [1, 2, 2, 0])
-    assert (total.dtype, which.dtype) == (torch.float32, torch.int64) and is_large.tolist() == [
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert (total.dtype, which.dtype) == (torch.float32, torch.int64)
+    assert is_large.tolist() == [False, False, True, True]
     assert torch.autograd.grad(total, rates)[0].tolist() == [1, 1, 2]
+
+
+def test_what_lies_under_a_mask_is_never_read():
+    readings = np.ma.masked_less([1, -999, 3], 0)
+    np.testing.assert_array_equal(tc.scan(lambda s, x: (s, x), 0.0, readings)[1], [1, np.nan, 3])
+    for times, values in [([0, 1, 2], readings), (np.ma.masked_equal([0, 1, 2], 1), [1, 2, 3])]:
+        with pytest.raises(tc.InputError, match="of an interpolation"):
+            tc.interpolate(1.0, times, values)
+
+
+def test_a_list_of_numpy_numbers_is_one_array():
+    assert tc.scan(lambda s, x: (s + x, None), 0.0, list(np.arange(4)))[0] == 6
 
 
 def test_inside_a_model_and_a_term():
@@ -171,6 +179,7 @@ def test_the_slow_loop_has_gradients_and_leaves_the_inputs_alone():
         (lambda s, x: (s + x, None), torch.tensor(0), RETURNS, "carry of torch.int64"),
         (lambda s, x: (s, None), 0.0, (RETURNS, RETURNS[1:]), "one length"),
         (lambda s, x: (s, None), 0.0, None, "one length"),
+        (lambda s, x: (s + x, None), 0.0, np.array(["2020-01-01"], "datetime64[D]"), "real numbers"),
         (lambda s, x, count=COUNT: (s + next(count), None), 0.0, RETURNS, "something else each time"),
         (lambda s, x, past=PAST: (past.append(x) or s + past[-2], None), 0.0, RETURNS, "something else each time"),
         (lambda s, x: (s + PAST[0].add_(x), None), 0.0, RETURNS, "something else each time"),

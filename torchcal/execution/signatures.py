@@ -18,8 +18,13 @@ def _signature(fn: object, follow_wrapped: bool = True) -> inspect.Signature | N
         return None
 
 
+def argument_names(fn: object) -> list[str]:
+    """Empty if they cannot be seen."""
+    return [] if (signature := _signature(fn)) is None else list(signature.parameters)
+
+
 def takes(fn: object, argument: str) -> bool:
-    return (signature := _signature(fn)) is not None and argument in signature.parameters
+    return argument in argument_names(fn)
 
 
 def require_arguments(fn: object, leading: Sequence[str], params: Sequence[Parameter], owner: str) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchcal.arrays import ArrayLike, as_tensor
 from torchcal.errors import InputError
+from torchcal.sequential.data import with_gaps
 
 
 def interpolate(
@@ -22,6 +23,9 @@ def interpolate(
         times: (n,), in increasing order. A time that is given twice makes a jump.
         values: (n,), or (n, ...) for several quantities. They and the times may be parameters.
         kind: "linear" joins the values by straight lines, and "previous" holds each until the next time.
+
+    Returns:
+        A tensor in the shape of `t`, followed by that of one value.
 
     Example:
         ```python
@@ -38,10 +42,10 @@ def interpolate(
             f"Expected one value for each time, but got shapes {tuple(knots.shape), tuple(heights.shape)}."
         )
     gaps = knots.diff()
-    if not isinstance(times, Tensor) and not _is_increasing(np.asarray(times, dtype=float)):
+    if not isinstance(times, Tensor) and not _is_increasing(with_gaps(times).astype(float)):
         raise InputError("The times of an interpolation must be finite and in increasing order. Sort them.")
-    if not isinstance(values, Tensor) and np.isnan(np.asarray(values, dtype=float)).any():
-        raise InputError("The values of an interpolation have a NaN. Leave out the times that have no value.")
+    if not isinstance(values, Tensor) and np.isnan(with_gaps(values).astype(float)).any():
+        raise InputError("The values of an interpolation have a NaN or a mask. Leave those times out.")
 
     # Tables with an entry for each number of knots that can lie at or before t.
     spread = (-1, *[1] * (heights.ndim - 1))

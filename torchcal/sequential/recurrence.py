@@ -14,6 +14,7 @@ from torchcal.arrays import as_tensor
 from torchcal.errors import InputError, SpeedWarning
 from torchcal.internals import tree_flatten, tree_flatten_with_path
 from torchcal.ops import machine
+from torchcal.sequential.data import with_gaps
 from torchcal.sequential.expressions import ONE, Expr, as_expr, hoist, read, variable, variables
 from torchcal.sequential.lowering import lower
 from torchcal.sequential.program import Block, Program, Stream, Write, loop
@@ -26,21 +27,24 @@ Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 Kept = TypeVar("Kept")
 
+_NUMBER = int | float | np.number | np.bool_
 _MOST_REMEMBERED = 64
 
 
 def scan(step: Step, carry: Tree, inputs: Tree = None, length: int | None = None) -> tuple[Tree, Tree]:
     """Runs `carry, output = step(carry, input)` for each input in turn, natively and with a native gradient.
 
-    Returns the last carry, and the outputs stacked along a new first dimension. It works inside any model, term or
-    Pyro program, and under `torch.vmap`.
+    It works inside any model, term or Pyro program, and under `torch.vmap`.
 
     Args:
         step: Written in torch. It may use parameters and other tensors from around it, and must return a carry of
             the shape that it was given. Its output may be None.
         carry: The first one: a tensor or a number, or tuples, lists and dicts of them.
-        inputs: The same, with a first dimension that runs along the sequence.
-        length: The number of steps, if there are no inputs.
+        inputs: The same, with a first dimension that runs along the sequence. Masked entries arrive as NaN.
+        length: The number of steps, if there are no inputs. The step's second argument is then None.
+
+    Returns:
+        The last carry, and the outputs stacked along a new first dimension.
 
     Example:
         ```python
@@ -89,14 +93,16 @@ class _Leaves:
 
 
 def _is_array(tree: Tree) -> bool:
-    return isinstance(tree, list) and bool(tree) and all(isinstance(x, int | float) or _is_array(x) for x in tree)
+    return isinstance(tree, list) and bool(tree) and all(isinstance(x, _NUMBER) or _is_array(x) for x in tree)
 
 
 def _as_array(leaf: object) -> Tensor:
     """Arrays of integers or of conditions keep their type, for use as indices and masks."""
     if isinstance(leaf, Tensor):
         return leaf
-    array = np.array(leaf)
+    array = with_gaps(leaf)
+    if array.dtype.kind in "mMSUc":
+        raise InputError(f"A scan takes real numbers, not {array.dtype}. Count dates in days, say, and number labels.")
     if array.ndim and array.dtype.kind in "iu":
         return torch.from_numpy(array.astype(np.int64))
     return torch.from_numpy(array) if array.dtype.kind == "b" else as_tensor(array)

@@ -1,19 +1,20 @@
 """What a user declares about an ODE, and its functions as one data set calls them."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchcal.arrays import ArrayLike, UserData
 from torchcal.copies import copied, on_copies
 from torchcal.errors import InputError
 from torchcal.execution import require_arguments, takes
+from torchcal.execution.signatures import argument_names
 from torchcal.parameters import Parameter, unique
+from torchcal.sequential.data import with_gaps
 
 Function = Callable[..., Any]
 # Numbers, a parameter, a key of the data set's meta, a function of the values, or a list of any of these.
@@ -71,7 +72,7 @@ class SteadyState:
         ```
     """
 
-    start: ArrayLike | Function
+    start: Quantity
 
 
 class Tolerances(NamedTuple):
@@ -124,10 +125,7 @@ class Equations:
 
 
 def _require_time_first(rhs: Function) -> None:
-    try:
-        names = list(inspect.signature(rhs.forward if isinstance(rhs, nn.Module) else rhs).parameters)
-    except (TypeError, ValueError):  # a built-in function with no signature
-        return
+    names = argument_names(rhs)
     is_time = [name.strip("_") in ("t", "time") for name in names[:2]]
     if is_time == [False, True]:
         raise InputError(f"rhs takes ({', '.join(names)}), but is called with the time first: rhs(t, y, *values).")
@@ -160,12 +158,17 @@ def _without_parameters(quantities: Sequence[object]) -> list[object]:
     ]
 
 
+class _Meta(dict[str, UserData]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise KeyError(f"{key!r} is not in the data set's meta, which has {list(self)}")
+
+
 class Experiment:
     """The equations under one data set's conditions. Each method returns a list, as tracing needs."""
 
     def __init__(self, equations: Equations, meta: Mapping[str, UserData]) -> None:
         self.equations = equations
-        self.meta = copied(dict(meta))
+        self.meta = copied(_Meta(meta))
         # Equal for experiments that are surely the same, where no recording can say so.
         self.identity = equations, *((key, x if isinstance(x, int | float | str) else id(x)) for key, x in meta.items())
         self.given_meta = meta  # which keeps those ids from being used again
@@ -206,7 +209,9 @@ class Experiment:
             return [self.value(entry, values) for entry in quantity]
         if callable(quantity):
             return self.call(quantity, *values[: self.equations.taken])
-        return quantity if isinstance(quantity, Tensor | float | int) else np.asarray(quantity, dtype=np.float64)
+        if isinstance(quantity, Tensor | float | int):
+            return quantity
+        return with_gaps(quantity).astype(np.float64)
 
     def shared(self) -> list[object]:
         """The numbers and arrays of the meta are its own, but a function or an object there is still the user's."""

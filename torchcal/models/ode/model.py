@@ -14,6 +14,7 @@ from torchcal.arrays import UserData, as_numpy, as_tensor, numeric_or_opaque
 from torchcal.errors import InputError, brief
 from torchcal.execution import Setup, require_arguments
 from torchcal.internals import shallow_copy
+from torchcal.models import inner_solvers
 from torchcal.models.model import Model
 from torchcal.models.ode.inputs import (
     Dose,
@@ -33,6 +34,12 @@ from torchcal.parameters import Parameter
 from torchcal.parameters.parameter import as_parameters
 
 _FLOOR = 1e-6  # of rtol × a state's scale, in place of an atol
+_ON_WRITING = (
+    "Its functions cannot use NumPy, `math`, float() or int() on t, y or a parameter. Write torch.exp for np.exp or "
+    "math.exp, a list for np.array, torch.zeros for np.zeros, tc.interpolate for np.interp, and table[t.long()] for "
+    "table[int(t)]. The numbers in `meta` are not tensors, so use `math` on those. Check too that `initial` has one "
+    "entry for each state."
+)
 
 
 class ODEModel(Model):
@@ -43,7 +50,9 @@ class ODEModel(Model):
     Where the solver gives up it is NaN, which the verdict of a fit reports.
 
     Args:
-        initial: y(t0): numbers, initial(*values), or a `SteadyState`.
+        rhs: Gives dy/dt, as a tensor in the shape of y or as a tuple of its entries.
+        initial: y(t0): numbers, parameters, keys of `meta` or a list of these; initial(*values); or a `SteadyState`.
+            A parameter that is not in `params` joins the model's after those, and no function takes it.
         params: The parameters whose values those functions take.
         rtol, atol: Each step keeps the error of every state within atol + rtol |y|. By default atol is 10⁻⁶ rtol of the
             largest size that the state has had.
@@ -57,7 +66,8 @@ class ODEModel(Model):
 
     Example:
         ```python
-        decay = tc.ODEModel(lambda t, y, k: -k * y, [0.0], [k], doses=[tc.Dose([0, 12, 24], 0, 100.0)])
+        decay = tc.ODEModel(lambda t, y, k: -k * y, 0.0, [k], doses=[tc.Dose([0, 12, 24], 0, 100.0)])
+        decay([6.0, 30.0], 0.1)  # y at two times, for k = 0.1
         ```
     """
 
@@ -112,9 +122,13 @@ class ODEModel(Model):
             raise InputError(f"The time {times.min():g} is before the initial state, at t0={t0:g}. Set t0=.")
         return ODEPredictor(self, as_numpy(times) - t0, meta or {})
 
+    def _label(self) -> str:
+        """That of the solve, which all its outputs share."""
+        return super().__repr__()
+
     def __repr__(self) -> str:
         chosen = "" if self.chosen is None else f".output({getattr(self.chosen, '__name__', self.chosen)})"
-        return super().__repr__() + chosen
+        return self._label() + chosen
 
 
 @contextmanager
@@ -124,12 +138,8 @@ def _explained(label: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"{label} failed with {brief(error)}\n"
-            "Its functions cannot use NumPy, `math`, float() or int() on t, y or a parameter. Write torch.exp for "
-            "np.exp or math.exp, a list for np.array, torch.zeros for np.zeros, tc.interpolate for np.interp, and "
-            "table[t.long()] for table[int(t)]. Check too that `initial` has one entry for each state."
-        ) from error
+        advice = "" if isinstance(error, KeyError) else f"\n{_ON_WRITING}"
+        raise InputError(f"{label} failed with {brief(error)}{advice}") from error
 
 
 class ODEPredictor(Predictor):
@@ -155,13 +165,17 @@ class ODEPredictor(Predictor):
         theta = torch.cat([value.reshape(len(value), -1) for value in values], 1) if values else like.new_zeros(1, 0)
         with _explained("The ODE model"):
             if not self.alone:
-                self.alone.append(Solve([self.readings(np.arange(theta.shape[1]))], theta.shape[1], repr(self.model)))
-            return self.alone[0](theta)  # type: ignore[no-any-return]
+                width = theta.shape[1]
+                self.alone.append(Solve([self.readings(np.arange(width))], width, self.model._label()))
+            (solve,) = self.alone
+            if (complaints := inner_solvers.complaints_wanted()) is not None:
+                complaints += solve.verify(theta.detach())
+            return solve(theta)  # type: ignore[no-any-return]
 
     @classmethod
     def stack(cls, members: Sequence[Member], setup: Setup) -> nn.Module:
         readings = [m.predictor.readings(np.asarray(setup.layout.columns(m.predictor.params))) for m in members]
         with _explained(f"The ODE model of {members[0].label}"):
-            solve = Solve(readings, setup.probes.shape[1], repr(members[0].predictor.model))
+            solve = Solve(readings, setup.probes.shape[1], members[0].predictor.model._label())
             solve(setup.probes[:1])
         return solve

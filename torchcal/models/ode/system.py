@@ -137,6 +137,8 @@ class Recorder:
             initial, breakpoints, *dosing = expressions(experiment.start, *values)
             if not initial.size:
                 raise InputError("The ODE's initial state is empty.")
+            if any(map(_is_missing, initial.flat)):
+                raise InputError(f"The ODE's initial state must be finite, not {initial.tolist()}.")
             state = np.array(states(initial.size)).reshape(initial.shape)
             (slope,) = expressions(experiment.slope, np.array(TIME + t0), state, *values)
             require_shape(slope.shape, state.shape)
@@ -177,6 +179,10 @@ def _require_no_instants(slope: Sequence[Expr], t0: float) -> None:
         raise InputError("rhs tests `t ==`, but a slope at one instant changes nothing. For a bolus, use tc.Dose.")
 
 
+def _is_missing(x: Expr) -> bool:
+    return x.op == "constant" and not math.isfinite(x.value)
+
+
 def _columns(numbers: np.ndarray) -> np.ndarray:
     return np.array([column(int(number)) for number in numbers.flat], dtype=object).reshape(numbers.shape)
 
@@ -191,7 +197,7 @@ def _doses(state: int, t0: float, *quantities: np.ndarray) -> list[Given]:
         ) from None
     doses = [Given(state, *entries) for entries in zip(*(array.flat for array in arrays), strict=True)]
     for dose in doses:
-        if any(x.op == "constant" and not math.isfinite(x.value) for x in dose[1:]):
+        if any(map(_is_missing, dose[1:])):
             raise InputError(f"A dose's time, amount and duration must be finite, not {dose[1:4]}.")
         if dose.time.op == "constant" and dose.time.value < t0:
             raise InputError(f"A dose at {dose.time.value:g} is before the initial state, at t0={t0:g}. Set t0=.")
