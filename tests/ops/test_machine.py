@@ -7,6 +7,7 @@ import torch
 from odes import of_vector, unknowns
 
 import torchcal as tc
+from torchcal.devices import Pace, going_at
 from torchcal.ops import backend, machine
 from torchcal.sequential.assembly import Tables, assemble
 from torchcal.sequential.expressions import as_expr, read
@@ -49,12 +50,24 @@ def test_narrower_vectors_agree(size):
 
 
 def test_the_cuda_source_on_host_threads(tmp_path, monkeypatch):
-    """The scratch is small, so that threads take several rows each and the first tapes are too short."""
+    """The scratch is small, so that threads take several rows each and the first tapes are too short.
+
+    A host that may not wait has two tries. Tapes too short for both cost the gradient, and never the value.
+    """
     expected = solved(THETA)
     host_threads.use(host_threads.build("machine/cuda.cu", tmp_path), monkeypatch)
     monkeypatch.setattr(machine, "needs_scratch", lambda device: True)
     monkeypatch.setattr(machine, "_SCRATCH_NUMBERS", 200_000)
-    monkeypatch.setattr(machine, "_FIRST_TAPE_LENGTH", 64)
+    monkeypatch.setattr(machine, "_SECOND_SCRATCH_NUMBERS", 200_000)
+    monkeypatch.setattr(machine, "_FIRST_TAPE_LENGTH", 1)
+    with going_at(Pace.AHEAD):
+        values, gradients = solved(THETA[:9]).split([3, 2], 1)
+    torch.testing.assert_close(values, expected[:9, :3], rtol=1e-3, atol=1e-4)
+    assert gradients.isnan().all()
+
+    monkeypatch.setattr(machine, "_FIRST_TAPE_LENGTH", 256)
+    with going_at(Pace.AHEAD):
+        torch.testing.assert_close(solved(THETA[:9]), expected[:9], rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(solved(THETA), expected, rtol=1e-3, atol=1e-4)
 
 

@@ -39,17 +39,24 @@ OPERATIONS = (
     *("expm1", "pow", "sin", "cos", "tanh", "erf", "erfc", "atan2", "lookup", "search", "read", "write", "accumulate"),
     *("push", "pop", "jump_if_any", "jump_if_none", "halt", "linear", "load", "store", "lgamma", "digamma"),
 )
+OPCODES = {name: number for number, name in enumerate(OPERATIONS)}
+LONGEST_PRODUCT = 8  # the highest power that is quicker multiplied out than by `pow`
 Number = TypeVar("Number", bound=int)
 
 _STREAM_COUNT = 9
 _SCRATCH_NUMBERS = 2**26
 _FIRST_TAPE_LENGTH = 4096
 _TAPE_GROWTH = 4
+_UNSEEN_TAPE_GROWTH = 64  # for the second try of a host that may not wait, which has no third
+_SECOND_SCRATCH_NUMBERS = 2**24  # few rows need that try, and a graph keeps its memory for good
 
 
 @dataclass
 class Code:
-    """An assembled program. Native code trusts its registers, jumps and use of the tape."""
+    """An assembled program. Native code trusts its registers, jumps and use of the tape.
+
+    A row that outgrows its tape starts again, so no `accumulate` may come before the last `push`.
+    """
 
     instructions: Tensor  # (count, 5), int32
     constants: Tensor  # the values of the first registers. The rest start at zero
@@ -92,10 +99,8 @@ def run(
     which then serves several in succession.
     """
     rows, device = next((len(target), target.device) for target in targets.values())
-    if chosen is not None and needs_scratch(device):  # to count them, the host would have to wait
-        chosen = torch.arange(rows, device=device).where(chosen, -1)
-    elif chosen is not None:
-        chosen = chosen.nonzero()[:, 0].contiguous()
+    if chosen is not None:
+        chosen = _numbered(chosen) if needs_scratch(device) else chosen.nonzero()[:, 0].contiguous()
     if not rows:
         return
     instructions, constants, tables = code.on(device)
@@ -134,30 +139,43 @@ def _with_adjacent_entries(source: Tensor) -> Tensor:
 
 
 def _run_with_scratch(code: Code, job: _Job, targets: list[Tensor]) -> None:
-    """Runs again with a longer tape until every row's fits.
+    """Runs the rows that outgrow their tape again with a longer one, until all fit.
 
-    A host that may not wait cannot know. It allows more than has been needed so far, and a row that outgrows it is NaN.
+    A host that may not wait cannot know when they do. It always tries twice, and a row that still does not fit is NaN.
+    Only derivatives have a tape, so the value of that row stands.
     """
+    like = targets[0]
     if not code.has_tape:
-        _launch(code, job, 0, targets[0])
+        _launch(code, job, 0, _SCRATCH_NUMBERS, like)
         return
+
+    def again(overflowed: Tensor, tape_length: int, room: int) -> Tensor:
+        chosen = _numbered(overflowed)
+        job.chosen = chosen.data_ptr()
+        return _launch(code, job, tape_length, room, like)
+
     code.tape_length = max(code.tape_length, _FIRST_TAPE_LENGTH)
-    if pace() is not Pace.WAITING:
-        overflowed = _launch(code, job, _TAPE_GROWTH * code.tape_length, targets[0])
-        for target in targets:
-            target.masked_fill_(overflowed[:, None], torch.nan)
+    if pace() is Pace.WAITING:
+        overflowed = _launch(code, job, code.tape_length, _SCRATCH_NUMBERS, like)
+        while overflowed.any():
+            code.tape_length *= _TAPE_GROWTH
+            overflowed = again(overflowed, code.tape_length, _SCRATCH_NUMBERS)
         return
-    originals = [target.clone() for target in targets]
-    while _launch(code, job, code.tape_length, targets[0]).any():
-        code.tape_length *= _TAPE_GROWTH
-        for target, original in zip(targets, originals, strict=True):
-            target.copy_(original)
+    overflowed = _launch(code, job, _TAPE_GROWTH * code.tape_length, _SCRATCH_NUMBERS, like)
+    overflowed = again(overflowed, _UNSEEN_TAPE_GROWTH * code.tape_length, _SECOND_SCRATCH_NUMBERS)
+    for target in targets:
+        target.masked_fill_(overflowed[:, None], torch.nan)
 
 
-def _launch(code: Code, job: _Job, tape_length: int, like: Tensor) -> Tensor:
-    """Which rows overflowed their tape."""
+def _numbered(chosen: Tensor) -> Tensor:
+    """Each chosen row's number, and −1 for the others. To count them, the host would have to wait."""
+    return torch.arange(len(chosen), device=chosen.device).where(chosen, -1)
+
+
+def _launch(code: Code, job: _Job, tape_length: int, room: int, like: Tensor) -> Tensor:
+    """Which rows overflowed their tape. As many run at once as `room` numbers of scratch allow."""
     each = code.register_count + tape_length
-    job.threads = max(1, min(job.rows, _SCRATCH_NUMBERS // each))
+    job.threads = max(1, min(job.rows, room // each))
     job.tape_length = tape_length
     scratch = like.new_empty(job.threads * each)
     overflowed = like.new_zeros(job.rows, dtype=torch.bool)
@@ -194,7 +212,7 @@ def _exercise(normal: Normal) -> list[Tensor]:
     for place, name in enumerate(_FORMULAS):
         listing += [(name, value, a, b, a), ("push", 0, value, 0, 0), ("pop", taped, 0, 0, 0)]
         listing += [("write", target, place, taped, 1)]
-    instructions = [(OPERATIONS.index(name), *registers) for name, *registers in [*listing, ("halt", 0, 0, 0, 0)]]
+    instructions = [(OPCODES[name], *registers) for name, *registers in [*listing, ("halt", 0, 0, 0, 0)]]
     code = Code(torch.tensor(instructions, dtype=torch.int32), constants, constants, taped + 1, has_tape=True)
     results = operands.new_zeros(len(operands), len(_FORMULAS))
     run(code, {source: operands}, {target: results})
