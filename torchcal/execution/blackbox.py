@@ -28,6 +28,7 @@ Arguments = dict[int | str, UserData]  # by position or by keyword
 Leaves = dict[tuple[Any, ...], UserData]
 
 _SLOW_CALL = 1e-3  # seconds
+_ROUNDING = 1e-10  # of a row's largest value: that of vector instructions, which a difference of large terms magnifies
 _ENTRIES = ("x", "y", "y_err", "ym", "slope", "y_scale", "ym_scale")
 _called: ContextVar[list["BlackBox"] | None] = ContextVar("called", default=None)
 
@@ -55,10 +56,18 @@ class Pool(Protocol):
 
 
 class BlackBox:
-    """Wraps `fn`, a function of NumPy arrays and floats, for a model or term; or a joint prior, or just its logpdf.
+    """Lets NumPy code or another program be a model's or a term's function, or a joint prior.
 
-    It is called once for each parameter point, on `pool` (an Executor or a multiprocessing Pool) if one is given.
-    NaN marks a point where it fails. A problem that holds one has no gradient.
+    It is called once for each parameter point. A problem that holds one has no gradient.
+
+    Args:
+        fn: A function of NumPy arrays and floats, which gives NaN where it fails. Or a joint prior, or just its logpdf.
+        pool: An Executor or a multiprocessing Pool, on which the points are then computed.
+
+    Example:
+        ```python
+        model = tc.Model(tc.BlackBox(lambda x, k: scipy.special.j0(k * x)), [k])
+        ```
     """
 
     is_slow = True  # so that a fit foretells its wait
@@ -85,10 +94,12 @@ class BlackBox:
                 return [result.values for result in results]
             self.pool = None
             name = getattr(self.fn, "__name__", "A black box")
-            message = (
-                f"{name} fills one array at every call, so threads would mix its results. It now runs without them."
+            warnings.warn(
+                f"{name} fills one array at every call, so threads would mix its results. It now runs without them. "
+                "Return a new array, or use a pool of processes.",
+                TorchcalWarning,
+                stacklevel=2,
             )
-            warnings.warn(f"{message} Return a new array, or use a pool of processes.", TorchcalWarning, stacklevel=2)
         return [call(point).values for point in points]
 
     def _rows(self, fixed: Leaves, varying: Leaves, count: int) -> np.ndarray:
@@ -135,12 +146,11 @@ class Broadcasting(BlackBox):
         with np.errstate(all="ignore"):  # a sampler strays far, and an overflow there is only a poor fit
             if self.takes_columns and count > len(checked) and all(rows.ndim == 1 for rows in varying.values()):
                 alone = super()._rows(fixed, {key: rows[checked] for key, rows in varying.items()}, len(checked))
+                columns = {key: rows[:, None] for key, rows in varying.items()}
                 with suppress(Exception):
-                    together = _call(
-                        self.fn, os.getpid(), fixed | {key: rows[:, None] for key, rows in varying.items()}
-                    )
-                    if together.values.shape == (count, *alone.shape[1:]) and _is_same(together.values[checked], alone):
-                        return together.values
+                    together = _call(self.fn, os.getpid(), fixed | columns).values
+                    if together.shape == (count, *alone.shape[1:]) and _is_same(together[checked], alone):
+                        return together
                 self.takes_columns = False
             start = time.perf_counter()
             values = super()._rows(fixed, varying, count)
@@ -149,8 +159,7 @@ class Broadcasting(BlackBox):
 
 
 def _is_same(found: np.ndarray, expected: np.ndarray) -> bool:
-    """But for the rounding of vector instructions, which a difference of large terms can magnify."""
-    rounding = 1e-10 * np.nan_to_num(abs(expected), posinf=0).max(-1, keepdims=True)
+    rounding = _ROUNDING * np.nan_to_num(abs(expected), posinf=0).max(-1, keepdims=True)
     return bool(np.isclose(found, expected, rtol=0, atol=rounding, equal_nan=True).all())
 
 

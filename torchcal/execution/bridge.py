@@ -15,6 +15,20 @@ def batched(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     Under vmap, `fn` is called once with the mapped dimension in front of every tensor argument. It sees
     ordinary tensors, so it may branch on their values, and `torch.autograd` differentiates it as usual.
+
+    Args:
+        fn: Of tensors with any leading dimensions, which its result must keep.
+
+    Returns:
+        A function with the same arguments.
+
+    Example:
+        ```python
+        def smallest(matrices):
+            return torch.linalg.eigvalsh(matrices)[..., 0]
+
+        model = tc.Model(lambda x, a: x * tc.batched(smallest)(a * coupling + levels), [a])
+        ```
     """
 
     def call(*arguments: object) -> Tensor:

@@ -115,7 +115,8 @@ class Calls(Concatenation):
                     except Exception as error:
                         unmapped[i] = error
                         result, reads[i] = _probe_loop(call, setup, rows, black_boxes)
-                opaque |= {i} if black_boxes else set()
+                if black_boxes:
+                    opaque.add(i)
                 members = alike[i if i in unmapped else _likeness(call, reads[i])]
                 members.append(i)
                 # A black box may be a simulation with noise of its own.
@@ -305,10 +306,8 @@ class _Group(nn.Module):
         self.others = {name: v for name, v in reads[0].items() if name not in self.tensors + self.dynamic}
         for i, name in enumerate(self.tensors):
             parts = [entries[name] for entries in reads]
-            hold(
-                self,
-                **{f"data{i}": parts[0] if len(parts) == 1 else (torch.stack if self.stacked else torch.cat)(parts)},
-            )
+            join = torch.stack if self.stacked else torch.cat
+            hold(self, **{f"data{i}": parts[0] if len(parts) == 1 else join(parts)})
         hold(self, owner=np.repeat(np.arange(len(calls)), [len(call.points) for call in calls]))
 
     def _call(self, entries: Varying, values: Sequence[Tensor]) -> object:

@@ -22,6 +22,7 @@ from torch import Tensor, fx
 from torchcal.execution.in_place import reusing_memory
 from torchcal.internals import is_operator, times_written
 from torchcal.modes import exclusive
+from torchcal.sequential.operators import memory_of
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -152,7 +153,7 @@ def _simplify(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[int, in
     values = interpreter.env
     if any(times_written(tensor) != written_before[node] for node, tensor in constants.items()):
         raise UnrecordableError("it writes into a tensor that outlives the call")
-    outer = {_memory(tensor) for tensor in (*inputs, *constants.values())}
+    outer = {memory_of(tensor) for tensor in (*inputs, *constants.values())}
 
     def is_stable(node: fx.Node) -> bool:
         """Whether its value stays as it was made."""
@@ -166,6 +167,7 @@ def _simplify(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[int, in
         _require_repeatable(node, [values[source] for source in sources if source not in fixed])
         if not is_stable(node) or not all(map(is_stable, sources)):
             continue
+        unpadded = _before_padding(node)
         if node.target in _OF_SHAPE_ALONE or all(source in fixed for source in sources):
             module.register_buffer(name := f"folded_{node.name}", values[node])
             with graph.inserting_before(node):
@@ -175,9 +177,7 @@ def _simplify(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[int, in
             fixed.add(twin)
         elif _is_idle(node, values[node], values[sources[0]]):
             twin = sources[0]
-        elif (
-            (unpadded := _before_padding(node)) and is_stable(unpadded) and values[unpadded].shape == values[node].shape
-        ):
+        elif unpadded and is_stable(unpadded) and values[unpadded].shape == values[node].shape:
             twin = unpadded
         elif (twin := seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)) is node:
             continue
@@ -186,12 +186,8 @@ def _simplify(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[int, in
     graph.eliminate_dead_code()
     module.recompile()
     results = [values[node] for node in graph.nodes if node.op == "call_function"]
-    sizes = {_memory(value): value.untyped_storage().nbytes() // 8 for value in results if isinstance(value, Tensor)}
+    sizes = {memory_of(value): value.untyped_storage().nbytes() // 8 for value in results if isinstance(value, Tensor)}
     return len(results), sum(size for memory, size in sizes.items() if memory not in outer)
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _is_idle(node: fx.Node, result: Tensor, source: Tensor) -> bool:
@@ -204,10 +200,11 @@ def _is_idle(node: fx.Node, result: Tensor, source: Tensor) -> bool:
 
 def _before_padding(node: fx.Node) -> fx.Node | None:
     """For a sum of something that was only padded with zeros, as in the gradient of a slice of a broadcast."""
-    padded = node.args[0]
-    is_match = node.target is aten.sum.dim_IntList and isinstance(padded, fx.Node)
-    if is_match and padded.target is aten.slice_backward.default and list(node.args[1]) == [padded.args[2]]:  # type: ignore[union-attr, arg-type]
-        return padded.all_input_nodes[0]  # type: ignore[union-attr]
+    if node.target is not aten.sum.dim_IntList:
+        return None
+    padded = node.all_input_nodes[0]
+    if padded.target is aten.slice_backward.default and list(node.args[1]) == [padded.args[2]]:  # type: ignore[arg-type]
+        return padded.all_input_nodes[0]
     return None
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from torchcal.modes import making_constants
-from torchcal.ops.machine import OPERATIONS, Code
+from torchcal.ops.machine import OPCODES, Code
 from torchcal.sequential.expressions import Expr, as_expr, ordered, rebuilt
 from torchcal.sequential.program import Block, Branch, Program, Tape, blocks, needed_for, statements, with_blocks
 
+_FEWEST_REGISTERS = 16  # an instruction's unused operands are register 0, and a read has a stream's number for one
 _SCALING = {"mul": "scale", "mul_add": "scale_add"}
-_NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 # The sum or difference, the product in it, and the product's place, for what one instruction can do.
 _FUSED = {
     ("add", "mul", 1): "mul_add",
@@ -84,13 +84,12 @@ class _Assembler:
         parts = ordered(x for block in blocks(program) for x in block.roots())
         self.constants = [x for x in parts if x.op == "constant"]
         self.registers = {x: number for number, x in enumerate(self.constants)}
-        # An instruction's unused operands are register 0, and a read has a stream's number for one.
-        self.register_count = max(len(self.constants), 16)
+        self.register_count = max(len(self.constants), _FEWEST_REGISTERS)
         self.spare: list[int] = []
         self.instructions: list[list[int]] = []
 
     def emit(self, operation: str, *operands: int) -> None:
-        self.instructions.append([_NUMBERS[operation], *operands, *[0] * (4 - len(operands))])
+        self.instructions.append([OPCODES[operation], *operands, *[0] * (4 - len(operands))])
 
     def new_register(self) -> int:
         self.register_count += 1

@@ -20,13 +20,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from torchcal.ops.machine import LONGEST_PRODUCT
+
 Operand: TypeAlias = Union["Expr", float]
 
 _EXISTING: WeakValueDictionary[Hashable, "Expr"] = WeakValueDictionary()
 _CREATING = threading.Lock()
 _SERIALS = itertools.count()
 _MOST_TERMS = 100
-_LONGEST_PRODUCT = 8  # higher powers are not multiplied out
 
 
 class Expr:
@@ -256,7 +257,7 @@ def _power(base: Expr, exponent: Expr) -> Expr | None:
     n = exponent.value
     if n == 0.5:
         return sqrt(base)
-    if not n.is_integer() or abs(n) > _LONGEST_PRODUCT:
+    if not n.is_integer() or abs(n) > LONGEST_PRODUCT:
         return None
     if n <= 0:
         return 1 / base**-n if n else ONE

@@ -26,27 +26,26 @@ from torchcal.internals import (
 from torchcal.modes import default_dtype
 from torchcal.sequential import rules
 from torchcal.sequential.expressions import NAN, ZERO, Expr, as_expr, detach, node, where
+from torchcal.sequential.operators import (
+    MOVING,
+    OF_SHAPE_ALONE,
+    makes_view,
+    memory_length,
+    memory_of,
+    name_of,
+    tensors_in,
+)
 from torchcal.sequential.rules import each
-from torchcal.sequential.tracing import Outline, Path, Trace, Unlowerable, decoded, memory_of, outlined, tensors_in
+from torchcal.sequential.tracing import Outline, Path, Trace, Unlowerable, decoded, outlined
 
 _LARGEST = 100_000  # numbers computed by one function. Beyond this, torch's own kernels are the better way
-# Their results do not depend on their arguments' values.
-_SHAPE_ONLY = {
-    *("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"),
-    *("new_empty_strided", "linalg_check_errors"),
-}
-# These only move numbers about, to places that their other arguments give.
-_MOVING = {
-    *("cat", "stack", "clone", "index", "index_select", "gather", "take", "flip", "roll", "repeat", "diag_embed"),
-    *("tril", "triu", "block_diag", "constant_pad_nd", "reflection_pad1d", "replication_pad1d", "masked_select"),
-    *("index_put", "index_copy", "index_fill", "scatter", "slice_scatter", "select_scatter", "diagonal_scatter"),
-    *("diagonal_copy", "index_add", "scatter_add"),
-}
+_MOVING = MOVING | {"block_diag", "reflection_pad1d", "replication_pad1d", "diagonal_scatter", "diagonal_copy"}
+_MOVING |= {"index_put", "index_add", "scatter_add"}  # which may also add where they arrive
 _PLACES = {"index", "indices", "mask"}
 _SOURCES = {"values", "source", "src"}
 
 
-class Lowered(NamedTuple):
+class LoweredTrace(NamedTuple):
     results: list[np.ndarray]  # of expressions
     dtypes: list[torch.dtype]  # that torch gives them, with float64 for every float
     obstacle: str | None  # if there is one, they show the function's structure but cannot stand for it
@@ -58,7 +57,7 @@ class _Outcome(NamedTuple):
     dtypes: list[torch.dtype]
 
 
-def lower(trace: Trace, inputs: Sequence[np.ndarray]) -> Lowered:
+def lower(trace: Trace, inputs: Sequence[np.ndarray]) -> LoweredTrace:
     """`inputs` has an array of expressions for each argument, and then for each captured tensor."""
     shadows = _Shadows()
     with outside_modes(), outside_transforms(), torch.inference_mode(False), default_dtype(torch.float64):
@@ -71,7 +70,7 @@ def lower(trace: Trace, inputs: Sequence[np.ndarray]) -> Lowered:
     dtypes = [
         reduce(torch.promote_types, kinds) for kinds in zip(*(o.dtypes for o in outcomes if o.dtypes), strict=True)
     ]
-    return Lowered(results, dtypes, trace.obstacle or shadows.obstacle)
+    return LoweredTrace(results, dtypes, trace.obstacle or shadows.obstacle)
 
 
 def _opaque(arrays: Sequence[np.ndarray]) -> Expr:
@@ -146,7 +145,7 @@ class _Shadows(OperatorMode):
         if tensor.is_complex():
             raise Unlowerable("it uses complex numbers")
         if not self.varies(tensor):
-            length = tensor.untyped_storage().nbytes() // tensor.element_size()
+            length = memory_length(tensor)
             is_whole = length == tensor.numel()
             shadow = np.full(length, ZERO) if is_whole else self.of(tensor.as_strided((length,), (1,), 0))
             self.shadows[memory_of(tensor)] = shadow, tensor
@@ -168,27 +167,22 @@ class _Shadows(OperatorMode):
             return function(*args, **kwargs)
 
     def handle(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        full_name = operator.overloadpacket.__name__
-        name = full_name.strip("_")
+        name = name_of(operator)
         if torch.Tag.nondeterministic_seeded in operator.tags:
             raise InputError("The function draws random numbers. Draw them outside it, or make them parameters.")
         operands = tensors_in([args, *kwargs.values()])
         if name == "linalg_check_errors":
             return None
-        if not self.varies(operands) or name in _SHAPE_ONLY:
-            return operator(*args, **kwargs)
-        written = args[0] if full_name.endswith("_") and not full_name.endswith("__") else kwargs.get("out")
-        if torch.Tag.inplace_view in operator.tags or name == "unsafe_view" or operator.is_view:
+        if not self.varies(operands) or name in OF_SHAPE_ALONE or makes_view(operator):
             return operator(*args, **kwargs)
 
         named = dict(zip(argument_names(operator), args, strict=False)) | kwargs
         found = self.by_rule(operator, name, named)
-        if (
-            found is None
-            and name not in rules.RULES
-            and (result := self.decomposed(operator, args, kwargs)) is not None
-        ):
+        lacks_rule = found is None and name not in rules.RULES
+        if lacks_rule and (result := self.decomposed(operator, args, kwargs)) is not None:
             return result
+        full_name = operator.overloadpacket.__name__
+        written = args[0] if full_name.endswith("_") and not full_name.endswith("__") else kwargs.get("out")
         result = outlined(operator, args, kwargs) if written is None else written
         if not tensors_in(result):
             raise Unlowerable("it uses a value as a Python number")
@@ -263,6 +257,5 @@ class _Shadows(OperatorMode):
 
 def _places(tensor: Tensor) -> np.ndarray:
     """Where in its memory each of its numbers lies."""
-    length = tensor.untyped_storage().nbytes() // tensor.element_size()
-    everywhere = np.arange(length)[tensor.storage_offset() :]
+    everywhere = np.arange(memory_length(tensor))[tensor.storage_offset() :]
     return as_strided(everywhere, tensor.shape, [stride * everywhere.itemsize for stride in tensor.stride()])

@@ -119,19 +119,17 @@ def _generic_direction(x: Expr) -> Expr:
     return weight * detach(where(equal(x, 0), 1, x))
 
 
-# The launch is an operator of torch's, since a graph that is recorded around a bare call would keep its first result.
-_LIBRARY = torch.library.Library("torchcal", "FRAGMENT")
-_LIBRARY.define("routine(int number, int order, bool in_series, Tensor[] given) -> Tensor[]")
-_LIBRARY.impl("routine", lambda number, *rest: _ROUTINES[number].run(*rest), "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("torchcal::routine", lib=_LIBRARY)
 def _outline(number: int, order: int, in_series: bool, given: Sequence[Tensor]) -> list[Tensor]:
     return [given[0].new_empty(shape) for shape in _ROUTINES[number].shapes(order, in_series, *given[:2]).values()]
 
 
+@backend.recordable(_outline)
+def run_routine(number: int, order: int, in_series: bool, given: Sequence[Tensor]) -> list[Tensor]:
+    return _ROUTINES[number].run(order, in_series, given)
+
+
 def _launch(routine: Routine, order: int, in_series: bool, *given: Tensor) -> tuple[Tensor, ...]:
-    return tuple(torch.ops.torchcal.routine.default(routine.number, order, in_series, given))
+    return tuple(run_routine(routine.number, order, in_series, given))
 
 
 class _Context(Saved, Protocol):

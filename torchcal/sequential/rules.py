@@ -184,7 +184,7 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _reduction(fn: Callable[[list[Expr]], Expr]) -> Rule:
+def _reduction(fn: Callable[[list[Expr]], Expr]) -> Callable[..., np.ndarray]:
     def rule(array: np.ndarray, dim: Dimensions = None) -> np.ndarray:
         axes = [dim] if isinstance(dim, int) else list(dim or range(array.ndim))
         array = np.moveaxis(array, axes, range(-len(axes), 0)) if array.ndim else array[None]
@@ -206,11 +206,11 @@ def _extreme(pick: Callable[..., Expr]) -> Rule:
 
 def _norm(array: np.ndarray, ord: float = 2, dim: Dimensions = None) -> np.ndarray | None:
     if ord == math.inf:
-        return _reduction(lambda values: maximum(*map(abs, values)))(array, dim)  # type: ignore[no-any-return]
+        return _reduction(lambda values: maximum(*map(abs, values)))(array, dim)
+    if ord <= 0:
+        return None
     size = (lambda x: x) if ord == 2 else abs
-    return (
-        _reduction(lambda values: total(size(x) ** ord for x in values) ** (1 / ord))(array, dim) if ord > 0 else None
-    )
+    return _reduction(lambda values: total(size(x) ** ord for x in values) ** (1 / ord))(array, dim)
 
 
 def _variance(array: np.ndarray, dim: Dimensions = None, correction: float | None = None) -> np.ndarray:
@@ -218,7 +218,7 @@ def _variance(array: np.ndarray, dim: Dimensions = None, correction: float | Non
         mean = total(values) / len(values)
         return total((x - mean) ** 2 for x in values) / (len(values) - (1 if correction is None else correction))
 
-    return _reduction(of)(array, dim)  # type: ignore[no-any-return]
+    return _reduction(of)(array, dim)
 
 
 def _log_softmax(array: np.ndarray, dim: int) -> np.ndarray:
@@ -367,7 +367,7 @@ _OPTIONS |= {"is_mask", "correction"}
 
 def by_name(name: str, arguments: Mapping[str, Any]) -> object:
     """The rule of that name, on arguments that are named as in the operator's schema."""
-    if "sorter" in arguments and arguments["sorter"] is not None:
+    if arguments.get("sorter") is not None:
         return None
     kept = {key: value for key, value in arguments.items() if key not in _IGNORED}
     if name in _ON_ARRAYS:

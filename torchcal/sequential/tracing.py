@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torchcal.errors import InputError
 from torchcal.internals import is_mapped, is_transforming, outside_modes, outside_transforms, plain_values, tree_map
 from torchcal.modes import default_dtype, unvalidated
+from torchcal.sequential.operators import memory_of, tensors_in
 
 _MOST_PATHS = 256
 _FEW_PATHS = 8
@@ -138,12 +139,6 @@ def is_input(captured: Tensor, keeps_constants: bool) -> bool:
     return captured.requires_grad or is_mapped(captured) or (captured.is_floating_point() and not keeps_constants)
 
 
-def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for part in value for tensor in tensors_in(part)] if isinstance(value, list | tuple) else []
-
-
 def decoded(encoded: Encoded, tensors: Sequence[Tensor]) -> Any:  # noqa: ANN401
     kind, *parts = encoded
     if kind is Tensor:
@@ -169,11 +164,6 @@ def outlined(function: Callable[..., Any], args: Sequence[object], kwargs: dict[
     return tree_map(lambda x: torch.zeros_like(x, device="cpu") if isinstance(x, Tensor) else x, result)
 
 
-def memory_of(tensor: Tensor) -> int:
-    """Equal for a tensor and its views."""
-    return tensor.untyped_storage().data_ptr()
-
-
 class _Tracer(TorchFunctionMode):
     def __init__(
         self, fn: Callable[..., Sequence[object]], arguments: Sequence[Outline], keeps_constants: bool
@@ -188,6 +178,7 @@ class _Tracer(TorchFunctionMode):
         self.refusal: Exception | None = None
         self.earlier: dict[int, Tensor] = {}  # what varied on earlier paths, by id
         self.has_remembered = False
+        self.begin([])
 
     def every_path(self) -> list[tuple[list[bool], Path]]:
         """With the decisions that lead along each."""
@@ -205,7 +196,8 @@ class _Tracer(TorchFunctionMode):
         return found
 
     def follow(self, plan: list[bool]) -> Path:
-        stand_ins = self.begin(plan)
+        self.begin(plan)
+        stand_ins = [self.input(place, outline) for place, outline in enumerate(self.arguments)]
         try:
             with self:
                 returned = self.fn(*stand_ins)
@@ -218,7 +210,7 @@ class _Tracer(TorchFunctionMode):
         self.earlier |= {id(x): x for x in self.tensors if x.numel() and memory_of(x) in self.varying}
         return Path(tuple(self.calls), results)
 
-    def begin(self, plan: list[bool]) -> list[Tensor]:
+    def begin(self, plan: list[bool]) -> None:
         """Starts a path that makes the decisions of `plan`, and then says yes to all."""
         self.plan = plan
         self.decisions: list[bool] = []
@@ -228,7 +220,6 @@ class _Tracer(TorchFunctionMode):
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self.varying: set[int] = set()
         self.was_read: dict[int, bool] = {}  # for the memory of each captured tensor, until it is overwritten
-        return [self.input(place, outline) for place, outline in enumerate(self.arguments)]
 
     def note(self, call: Call, made: Sequence[Tensor]) -> None:
         if len(self.calls) == _MOST_CALLS:

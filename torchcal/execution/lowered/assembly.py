@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 from torchcal.execution.lowered.graph import LONGEST_SUM, Graph
-from torchcal.ops.machine import OPERATIONS, Code
+from torchcal.ops.machine import OPCODES, Code
 
-_NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 _GATHERING = 8  # terms of a sum that is computed in its own turn, to set them free
 _NEVER = np.iinfo(np.int64).max
 
@@ -18,7 +17,7 @@ def assemble(graph: Graph, loaded: Mapping[int, np.ndarray], stored: Mapping[int
     for nodes in stored.values():
         graph.outputs(nodes)
     batches = graph.batches
-    operations = np.concatenate([[0], *(np.full(len(b.counts), _NUMBERS[b.operation]) for b in batches)])
+    operations = np.concatenate([[0], *(np.full(len(b.counts), OPCODES[b.operation]) for b in batches)])
     counts = np.concatenate([[0], *(batch.counts for batch in batches)])
     terms = np.concatenate([batch.terms for batch in batches])
     starts = counts.cumsum() - counts
@@ -27,7 +26,7 @@ def assemble(graph: Graph, loaded: Mapping[int, np.ndarray], stored: Mapping[int
     own_starts = counts[order].cumsum() - counts[order]
     used = terms[np.arange(counts[order].sum()) + (starts[order] - own_starts).repeat(counts[order])]
     operands = used.imag.astype(int)
-    is_store = operations == _NUMBERS["store"]
+    is_store = operations == OPCODES["store"]
     registers = _registers(order, counts[order], operands, graph.size)
     used.imag = registers[operands]
 
@@ -37,7 +36,7 @@ def assemble(graph: Graph, loaded: Mapping[int, np.ndarray], stored: Mapping[int
     for i in range(3):
         has_operand = counts[order] > i
         instructions[order[has_operand], 2 + i] = used.imag[own_starts[has_operand] + i]
-    is_linear = operations[order] == _NUMBERS["linear"]
+    is_linear = operations[order] == OPCODES["linear"]
     lengths = counts[order[is_linear]]
     instructions[order[is_linear], 2:] = np.column_stack([2 * (lengths.cumsum() - lengths), lengths, 0 * lengths])
     for stream, nodes in loaded.items():
@@ -45,7 +44,7 @@ def assemble(graph: Graph, loaded: Mapping[int, np.ndarray], stored: Mapping[int
         instructions[nodes, 3] = stream
     instructions[is_store, 1] = np.concatenate([np.full(len(nodes), stream) for stream, nodes in stored.items()])
     instructions[is_store, 3] = np.concatenate([np.arange(len(nodes)) for nodes in stored.values()])
-    instructions[0] = [_NUMBERS["halt"], 0, 0, 0, 0]
+    instructions[0] = [OPCODES["halt"], 0, 0, 0, 0]
     return Code(
         instructions=torch.from_numpy(instructions[np.append(order, 0)]),
         constants=torch.ones(1, dtype=torch.float64),

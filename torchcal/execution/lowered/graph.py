@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeAlias, Union
 import numpy as np
 
 from torchcal.execution.recording import UnrecordableError
+from torchcal.ops.machine import LONGEST_PRODUCT
 
 Operand: TypeAlias = Union["Values", float]
 
 LONGEST_SUM = 128  # terms; a longer one is a sum of parts, each of which needs little of the cache
 _MOST_TERMS = 3_000_000  # past which setting up takes many seconds, and torch's own kernels do as well
-_LONGEST_PRODUCT = 8  # higher powers are not multiplied out
 
 
 class Nodes(NamedTuple):
@@ -173,7 +173,7 @@ class Values:
     def __pow__(self, exponent: Operand) -> "Values":
         base, power = broadcast(self, exponent)
         n, *others = np.unique(power.factor)
-        if others or not power.is_constant.all() or not (abs(n) == 0.5 or (n % 1 == 0 and abs(n) <= _LONGEST_PRODUCT)):
+        if others or not power.is_constant.all() or not (abs(n) == 0.5 or (n % 1 == 0 and abs(n) <= LONGEST_PRODUCT)):
             return apply("pow", base, power)
         if n < 0:
             return 1 / base**-n

@@ -165,9 +165,8 @@ def _mean(x: Values, dim: Dimensions = None, keepdim: bool = False) -> Values:
 
 def _variance(x: Values, dim: Dimensions = None, correction: float | None = None, keepdim: bool = False) -> Values:
     runs = _runs(x, dim)
-    return ((runs - _mean(runs, -1)[..., None]) ** 2).sum() / (
-        runs.shape[-1] - (1 if correction is None else correction)
-    )
+    squares = (runs - _mean(runs, -1)[..., None]) ** 2
+    return squares.sum() / (runs.shape[-1] - (1 if correction is None else correction))
 
 
 def _logsumexp(x: Values, dim: Dimensions, keepdim: bool = False) -> Values:

@@ -15,14 +15,17 @@ from torchcal.execution.lowered.graph import Graph, Values, where
 from torchcal.execution.lowered.rules import AT_VARYING_PLACES, RULES
 from torchcal.execution.recording import UnrecordableError
 from torchcal.internals import OperatorMode, OpOverload, argument_names, decomposition, tree_map
-from torchcal.sequential.tracing import memory_of, tensors_in
+from torchcal.sequential.operators import (
+    MOVING,
+    OF_SHAPE_ALONE,
+    makes_view,
+    memory_length,
+    memory_of,
+    name_of,
+    tensors_in,
+)
 
-_OF_SHAPE_ALONE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty"}
-_OF_SHAPE_ALONE |= {"new_full", "new_empty_strided", "is_same_size"}
-_MOVING = {"cat", "stack", "clone", "index", "index_select", "gather", "take", "flip", "roll", "repeat", "tril", "triu"}
-_MOVING |= {"diag_embed", "constant_pad_nd", "index_copy", "index_fill", "slice_scatter", "select_scatter"}
-_MOVING |= {"slice_backward", "select_backward", "diagonal_backward", "masked_select", "masked_scatter", "scatter"}
-_VIEWS = {"unsafe_view", "unsafe_split"}  # though their schemas do not say so
+_MOVING = MOVING | {"slice_backward", "select_backward", "diagonal_backward", "masked_scatter"}
 _PLACES = {"index", "indices"}
 # These say how a result is stored, and not what it is.
 _STORAGE = {"dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format"}
@@ -67,16 +70,15 @@ class Shadows(OperatorMode):
             return
         self.made[memory_of(tensor)] = tensor
         if not self.varies(tensor):
-            length = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self.shadows[memory_of(tensor)] = self.shadow(tensor.as_strided((length,), (1,), 0))
+            self.shadows[memory_of(tensor)] = self.shadow(tensor.as_strided((memory_length(tensor),), (1,), 0))
         self.shadow(tensor).numpy()[...] = pairs.reshape(tensor.shape)
 
     def handle(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if self.obstacle:
             return operator(*args, **kwargs)
-        name = operator.overloadpacket.__name__.strip("_")
-        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags or name in _VIEWS
-        is_computed = self.varies([args, *kwargs.values()]) and not is_view and name not in _OF_SHAPE_ALONE
+        name = name_of(operator)
+        is_view = makes_view(operator)
+        is_computed = self.varies([args, *kwargs.values()]) and not is_view and name not in OF_SHAPE_ALONE
         has_rule = name in RULES or name in _MOVING
         if is_computed and not has_rule and (result := self._decomposed(operator, args, kwargs)) is not NotImplemented:
             return result

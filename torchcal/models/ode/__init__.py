@@ -8,7 +8,7 @@ The files, from the user inwards:
     cohort               subjects that share one program
     stepping             the program of a whole solve
     switches, events     where its steps must stop, and what happens there
-    sliding              motion along a switch
+    guards, sliding      whether a step passed a switch, and motion along one
     methods, accuracy    the formulas of one step, and whether it was good enough
     twin, survey         torchdiffeq, for functions that cannot be lowered, and where it must stop
 """

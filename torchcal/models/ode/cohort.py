@@ -73,9 +73,8 @@ def _padded(systems: Sequence[System], forms: _Forms) -> list[System]:
     def by_kind(system: System) -> dict[Hashable, list[Given]]:
         doses: dict[Hashable, list[Given]] = defaultdict(list)
         for dose in system.doses:
-            doses[dose.state, dose.duration is ZERO, forms.of_roots([dose.time, dose.amount, dose.duration])].append(
-                dose
-            )
+            form = forms.of_roots([dose.time, dose.amount, dose.duration])
+            doses[dose.state, dose.duration is ZERO, form].append(dose)
         return doses
 
     listed = [by_kind(system) for system in systems]
@@ -193,9 +192,9 @@ class Cohort:
             result, status = self.routine(torch.cat([fixed, path[:, -1]], 1), series)
             result = result.where(settled <= NO_SOLUTION, torch.nan)
             status = status.where(settled == DONE, settled)
-        return (
-            result.reshape(subjects, rows, self.width).transpose(0, 1).flatten(1) if subjects > 1 else result
-        ), status
+        if subjects > 1:
+            result = result.reshape(subjects, rows, self.width).transpose(0, 1).flatten(1)
+        return result, status
 
 
 def settling_times(times: np.ndarray) -> np.ndarray:
@@ -205,7 +204,6 @@ def settling_times(times: np.ndarray) -> np.ndarray:
 def is_at_rest(path: Tensor, tolerances: Tolerances) -> Tensor:
     """From the states at the `settling_times`, (rows, 3, states)."""
     _, middle, end = path.detach().unbind(1)
-    allowed = (
-        tolerances.rtol * end.abs() + tolerances.floor * path.detach().abs().amax((1, 2))[:, None] + tolerances.atol
-    )
+    largest = path.detach().abs().amax((1, 2))[:, None]
+    allowed = tolerances.rtol * end.abs() + tolerances.floor * largest + tolerances.atol
     return ((end - middle).abs() <= _AT_REST * allowed).all(1)

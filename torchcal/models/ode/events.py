@@ -6,7 +6,7 @@ does just that, with a δ that is zero but has the derivative of the switch's ti
 
 from collections.abc import Mapping, Sequence
 
-from torchcal.models.ode.accuracy import Guard
+from torchcal.models.ode.guards import Guard
 from torchcal.models.ode.methods import Field, Vector
 from torchcal.models.ode.sliding import allow_sliding
 from torchcal.models.ode.switches import Switch, Switches, resolution

@@ -15,6 +15,10 @@ from torchcal.modes import default_dtype
 from torchcal.ops import machine
 
 _DRIFT = 1000  # times rtol: how far the errors of single steps may add up
+_MOST_DRIFT = 0.01  # however loose rtol is
+_TIGHTER = 100  # the checking solve's rtol, than the one in use
+_CHECKED_FLOOR = 1e-9  # of that rtol, so that it also shows an atol that is too large
+_MORE_STEPS = 8  # that it may take. At order 4 it needs about 3 times as many
 _WORK_OF_A_SOLVE = 1500  # numbers that torch would go through in the time of a typical native gradient
 _CHECKED_BLIND_CUTS = 2048
 _CAUSES = {
@@ -95,15 +99,14 @@ class Solve(Compiled):
         stale = self.plan(theta.device)
         plan = self.plan(theta.device, checks_all=True)
         complaints = [] if plan is stale else [f"What {self.label} reads from outside has changed. Fit it again."]
-        rtol, _, _, max_steps = self.tolerances
-        max_steps = max_steps or (twin.MAX_STEPS if plan.twins else cohort.MAX_STEPS)
-        tighter = max(rtol / 100, 100 * torch.finfo(theta.dtype if plan.twins else torch.float64).eps)
+        rtol = self.tolerances.rtol
+        max_steps = self.tolerances.max_steps or (twin.MAX_STEPS if plan.twins else cohort.MAX_STEPS)
+        tighter = max(rtol / _TIGHTER, 100 * torch.finfo(theta.dtype if plan.twins else torch.float64).eps)
+        tight = Tolerances(tighter, 0, _CHECKED_FLOOR * tighter, _MORE_STEPS * max_steps)
         with default_dtype(theta.dtype):
             used, _ = self.solve(plan, theta, self.tolerances)
             hurried, _ = self.solve(plan, theta, self.tolerances._replace(max_steps=max_steps * 2 // 3))
-            exact, _ = self.solve(
-                plan, theta, Tolerances(tighter, 0, 1e-9 * tighter, 8 * max_steps), _CHECKED_BLIND_CUTS
-            )
+            exact, _ = self.solve(plan, theta, tight, _CHECKED_BLIND_CUTS)
         if (hurried.isnan() & used.isfinite()).any():
             complaints.append(
                 f"Solving {self.label} takes most of its max_steps={max_steps}, so failed solves may have cut off "
@@ -111,14 +114,15 @@ class Solve(Compiled):
             )
         if cause := used.isnan().any() and self.why_failed(theta):
             complaints.append(cause)
-        sizes = [len(r.elapsed) for r in self.readings]
-        errors, scales = (
-            torch.stack([part.amax(1) for part in x.abs().split(sizes, 1)]) for x in (used - exact, exact)
-        )
-        drift = float((errors / scales).nan_to_num(0).max())
-        if drift > max(min(_DRIFT * rtol, 0.01), 10 * torch.finfo(theta.dtype).eps):
+        drift = float((self.largest(used - exact) / self.largest(exact)).nan_to_num(0).max())
+        if drift > max(min(_DRIFT * rtol, _MOST_DRIFT), 10 * torch.finfo(theta.dtype).eps):
             remedy = "Lower rtol and atol"
             if any(part.is_blind for part in plan.twins):
                 remedy += ", or give the times of its pulses as breakpoints"
             complaints.append(f"The solution of {self.label} is off by {drift:.1g} of its size. {remedy}.")
         return complaints
+
+    def largest(self, values: Tensor) -> Tensor:
+        """(data sets, rows): the largest size among each data set's readings."""
+        sizes = [len(r.elapsed) for r in self.readings]
+        return torch.stack([part.amax(1) for part in values.abs().split(sizes, 1)])

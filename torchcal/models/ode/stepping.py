@@ -16,8 +16,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from torchcal.models.ode.accuracy import Accuracy, first_crossing
+from torchcal.models.ode.accuracy import Accuracy
 from torchcal.models.ode.events import Events
+from torchcal.models.ode.guards import first_crossing
 from torchcal.models.ode.methods import EIGHTH_ORDER, FIFTH_ORDER, STIFF, Method
 from torchcal.models.ode.system import TIME, System
 from torchcal.sequential.expressions import (
@@ -69,16 +70,20 @@ class Failure(IntEnum):
 _FEWEST_STEPS = 16
 _FEW_READINGS = 100
 _FEW_STATES = 20  # with more, a long step takes long to write out
+_FIRST_CHANGE = 0.05  # of the state, in the first step
+_FIRST_STEP_AT_REST = 1e-4  # of the span, where the state or its slope is zero
 _SAFETY = 0.9
 _MOST_SHRINKING = 0.2
 _MOST_GROWTH = 8.0
 _SHORTEST_STEP = 2.0**-70  # of the time. A transient may be followed by steps that are too short to move the clock
 _NARROWEST_PULSE = 2.0**-40  # of the span
 _ERROR_OF_A_SKIP = 40.0  # which about halves the step
-_OVERFLOWING = 1e150
+_OVERFLOWING = 1e150  # a state whose square is about to be infinite
+_RUNNING_OFF = 1e10  # d log y / d log t, which only a pole reaches
 _LOCATION = 0.01  # of rtol × the step: how closely a watched switch is found
 _MOST_SWITCHES_IN_A_ROW = 50
 _STIFF_STEPS = 15  # at the limit of stability, before a row counts as stiff
+_FORGIVEN = 0.2  # of such a step, for each that is not
 _WORTH_CHANGING = 400  # explicit steps still to go. Fewer cost less than starting again
 
 
@@ -171,7 +176,7 @@ class Stepper:
             ),
             self.ending(is_outside | ~is_finite(maximum(*map(abs, quantities))), NO_SOLUTION),
             *self.events.starting(),
-            Block({self.ideal: where(size / speed > 0, 0.05 * size / speed, 1e-4 * self.span)}),
+            Block({self.ideal: where(size / speed > 0, _FIRST_CHANGE * size / speed, _FIRST_STEP_AT_REST * self.span)}),
         ]
 
     def crossing(self) -> Program:
@@ -241,7 +246,7 @@ class Stepper:
         landing = events.landing(self.reading_time)
         lands = h >= landing - t
         advance = dict(zip(self.y, trial.end, strict=True)) | {t: detach(where(lands, landing, t + h))}
-        advance[self.stiff_steps] = maximum(self.stiff_steps + where(trial.is_stiff, 1, -0.2), 0)
+        advance[self.stiff_steps] = maximum(self.stiff_steps + where(trial.is_stiff, 1, -_FORGIVEN), 0)
 
         factor = clamp(_SAFETY * exp(-log(trial.error) / self.method.error_order), _MOST_SHRINKING, _MOST_GROWTH)
         factor = where(trial.error < INFINITY, where(self.was_rejected, minimum(factor, 1), factor), _MOST_SHRINKING)
@@ -278,7 +283,7 @@ class Stepper:
         # One that comes to the edge of a root's domain may well go on, so that is a failure.
         slope = self.field(self.t, self.y)
         runs_off = any_of(
-            (abs(y) >= scale) & (y * rate * self.t > 1e10 * y * y)
+            (abs(y) >= scale) & (y * rate * self.t > _RUNNING_OFF * y * y)
             for y, rate, scale in zip(self.y, slope, self.accuracy.scales, strict=True)
         )
         is_undefined = ~is_finite(maximum(*map(abs, slope)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchcal.errors import InputError
 from torchcal.models.ode.inputs import Function, Readings, require_shape, state_number
 from torchcal.sequential.expressions import ONE, ZERO, Expr, depending, node, ordered
-from torchcal.sequential.lowering import Lowered, lower
+from torchcal.sequential.lowering import LoweredTrace, lower
 from torchcal.sequential.tracing import Outline, Trace, Unlowerable, require_no_memory, trace
 
 TIME = node("variable", (), "time")  # since t0
@@ -106,7 +106,7 @@ class Recorder:
         self.captured: list[Tensor] = []
         self.places: dict[int, np.ndarray] = {}
         self.checked: set[object] = set()
-        self.lowered: dict[object, Lowered] = {}
+        self.lowered: dict[object, LoweredTrace] = {}
 
     def record(self, readings: Readings) -> Recording:
         experiment = readings.experiment

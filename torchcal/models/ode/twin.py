@@ -24,7 +24,7 @@ from torchcal.sequential.routine import DONE, NO_SOLUTION
 MAX_STEPS = 2000
 BLIND_CUTS = 64  # where a pulse cannot be seen. The verdict checks with many more
 _BLIND_CUTS_A_STEP = 4  # in the longest step, whose own stages sample it about as finely
-_NUDGE = 0.1
+_NUDGE = 0.1  # what stands for each zero in the row that stirs a state at rest
 _SETTLING_HORIZONS = (1, 4, 16, 64, 256)  # times the span. An explicit method cannot afford the native solver's
 
 
