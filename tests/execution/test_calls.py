@@ -36,3 +36,14 @@ def test_a_model_with_a_method_called_verify_is_no_solver():
 def test_a_function_that_fails_on_tensors_and_on_arrays_shows_both_errors():
     with pytest.raises(tc.InputError, match=r"astype.*given tensors.*clamp.*given NumPy"):
         simple.problem(None, tc.Term(lambda c: c.x.astype(np.float32) + c.x.clamp(0), kind="diag"))
+
+
+def test_a_wrong_order_is_refused_where_two_names_show_it():
+    room, tau, tea = (tc.Parameter(name, bounds=(0, 1)) for name in ("room", "tau", "tea"))
+
+    def cooling(t, room, excess, tau):
+        return room + excess * torch.exp(-t / tau)
+
+    assert tc.Model(cooling, [room, tea, tau]).params == [room, tea, tau]
+    with pytest.raises(tc.InputError, match="passed by position"):
+        tc.Model(cooling, [room, tau, tea])

@@ -7,6 +7,7 @@ from torch import nn
 
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
+from torchcal.parameters.screening import is_misordered
 
 
 def _signature(fn: object, follow_wrapped: bool = True) -> inspect.Signature | None:
@@ -39,5 +40,5 @@ def require_arguments(fn: object, leading: Sequence[str], params: Sequence[Param
     except TypeError:
         raise InputError(f"{call}. Give it one argument for each of these.") from None
     arguments = list(named.parameters)[len(leading) :][: len(names)]
-    if arguments != names and sorted(arguments) == sorted(names):
+    if is_misordered(arguments, names):
         raise InputError(f"{call}. Values are passed by position: reorder one list, or rename the arguments.")
