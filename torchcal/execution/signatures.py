@@ -7,6 +7,7 @@ from torch import nn
 
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
+from torchcal.parameters.screening import is_misordered
 
 
 def _signature(fn: object, follow_wrapped: bool = True) -> inspect.Signature | None:
@@ -18,8 +19,13 @@ def _signature(fn: object, follow_wrapped: bool = True) -> inspect.Signature | N
         return None
 
 
+def argument_names(fn: object) -> list[str]:
+    """Empty if they cannot be seen."""
+    return [] if (signature := _signature(fn)) is None else list(signature.parameters)
+
+
 def takes(fn: object, argument: str) -> bool:
-    return (signature := _signature(fn)) is not None and argument in signature.parameters
+    return argument in argument_names(fn)
 
 
 def require_arguments(fn: object, leading: Sequence[str], params: Sequence[Parameter], owner: str) -> None:
@@ -34,5 +40,5 @@ def require_arguments(fn: object, leading: Sequence[str], params: Sequence[Param
     except TypeError:
         raise InputError(f"{call}. Give it one argument for each of these.") from None
     arguments = list(named.parameters)[len(leading) :][: len(names)]
-    if arguments != names and sorted(arguments) == sorted(names):
+    if is_misordered(arguments, names):
         raise InputError(f"{call}. Values are passed by position: reorder one list, or rename the arguments.")
