@@ -83,6 +83,35 @@ def test_the_likelihood_has_the_correlated_variance(emulator, space):
     )
 
 
+def test_data_sets_share_the_outputs_and_the_emulators_error(emulator):
+    y, theta = simulator(2, 3), np.array([[2.0, 3.0], [2.02, 2.98]])
+    first, second = tc.Dataset(X[:5], y[:5], 0.01), tc.Dataset(X[5:], y[5:], 0.01)
+    split = tc.Problem(emulator.constraint(PARAMS, [first, second], tc.terms.offset(magnitude=0.1, on=first)))
+    offset = 0.1 * (np.arange(12) < 5)
+    cov = emulator.covariance(theta) + 1e-4 * np.eye(12) + np.outer(offset, offset)
+    exact = [stats.multivariate_normal(m, c).logpdf(y) for m, c in zip(emulator.mean(theta), cov, strict=True)]
+    np.testing.assert_allclose(split.log_likelihood(theta), exact, rtol=1e-6)
+    np.testing.assert_allclose(split.constraints[0].comparisons[1].predictor(2.0, 3.0), emulator.mean(theta)[0, 5:])
+
+
+def test_another_grid_of_the_same_length_is_refused(emulator):
+    scaled = emulator.model(PARAMS) * tc.Model(lambda x: 2 + 0 * x)
+    fitted = tc.Problem(tc.Comparison(tc.Dataset(X, simulator(2, 3), 0.01), scaled))
+    np.testing.assert_allclose(tc.predictive.grid_draws(fitted, [2.0, 3.0], X)[0], 2 * emulator.mean([2.0, 3.0]))
+    with pytest.raises(tc.InputError, match="only on the grid of its runs"):
+        tc.predictive.grid_draws(fitted, [2.0, 3.0], 2 * X)
+
+
+def test_sampled_hyperparameters_do_not_lift_the_check_of_the_design(emulator):
+    sampled = emulator.sampled([normal("a", 2, 1), PARAMS[1]])
+    fitted = tc.Problem(tc.Comparison(tc.Dataset(X, simulator(2, 3), 0.01), sampled.model))
+    theta = fitted.sample_prior(4, 0)
+    theta[:, :2] = [2, 3]
+    assert not fitted.verify(theta)
+    theta[:, 0] = 4
+    assert "outside the emulator's design, mostly in a" in fitted.verify(theta)[0]
+
+
 def test_a_float32_problem_keeps_the_emulators_digits(emulator):
     theta = tc.design(PARAMS, 8)
     single, double = problem(emulator).float(), problem(emulator)
@@ -91,7 +120,7 @@ def test_a_float32_problem_keeps_the_emulators_digits(emulator):
 
 
 def test_it_warns_outside_its_design(emulator):
-    with pytest.warns(tc.AccuracyWarning, match="outside the emulator's design, mostly in column 1"):
+    with pytest.warns(tc.AccuracyWarning, match="outside the emulator's design, mostly in k"):
         emulator.mean([2.0, 7.0])
     with pytest.warns(tc.AccuracyWarning, match="mostly in a"):
         emulator.model(PARAMS)(X, 4.0, 3.0)
@@ -144,6 +173,8 @@ def test_mistakes_are_named(emulator):
         (lambda: tc.Emulator().fit(design, 1j * design), "real numbers"),
         (lambda: tc.Emulator().fit(design, np.ma.masked_greater(design, 5)), "not finite"),
         (lambda: tc.Emulator().fit(*[np.r_[design[:4], design]] * 2), "4 run.*repeat.*index 4"),
+        (lambda: emulator.model(PARAMS[::-1]), "in that order"),
+        (lambda: emulator.constraint(PARAMS, [tc.Dataset(X, X), tc.Dataset(X, X)]), r"12 outputs.*12 \+ 12 points"),
         (lambda: emulator.term(PARAMS[0]), "has 2 columns"),
         (lambda: emulator.model(PARAMS).bind(X[:5]), "12 outputs"),
     ]:

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from scipy.stats import qmc
@@ -31,6 +32,16 @@ def test_a_design_follows_a_joint_prior():
     params, cov = [tc.Parameter("a"), tc.Parameter("b")], [[1, 0.9], [0.9, 1]]
     design = tc.design(params, 1024, priors=[(params, stats.multivariate_normal(cov=cov))])
     np.testing.assert_allclose(np.cov(design.T), cov, atol=0.03)
+
+
+def test_a_column_never_goes_to_the_wrong_argument():
+    design = tc.design([normal("width"), normal("height")], 4)
+    for named in (design, design[design[:, 0] < 99], pd.DataFrame(DESIGN, columns=["width", "height"])):
+        for simulator in (lambda height, width: 0, lambda width, centre=0, height=1: 0):
+            with pytest.raises(tc.InputError, match=r"the design has \(width, height\)"):
+                tc.simulate(simulator, named)
+    np.testing.assert_array_equal(tc.simulate(lambda height, width: [width, height], design[:, ::-1]), design)
+    assert type(2 * design) is np.ndarray and type(design.mean()) is np.float64
 
 
 def test_an_interruption_loses_no_finished_run(tmp_path):

@@ -54,10 +54,8 @@ def _users_file(module: ModuleType) -> Path | None:
     file = Path(vars(module).get("__file__") or "")
     if file.suffix != ".py" or module.__name__.partition(".")[0] in ("torchcal", "__main__"):
         return None
-    is_installed = file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & {
-        *file.parts
-    }
-    return None if is_installed else file
+    is_in_a_package = "site-packages" in file.parts or "dist-packages" in file.parts
+    return None if is_in_a_package or file.is_relative_to(sysconfig.get_path("stdlib")) else file
 
 
 def _parts(value: object, module: str | None, seen: dict[int, object]) -> Iterator[bytes]:

@@ -12,12 +12,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchcal.arrays import Numbers, as_numpy, freeze
+from torchcal.declarations import Comparison, Constraint, Dataset
+from torchcal.declarations.constraint import listed
+from torchcal.emulator.designs import names_of
 from torchcal.emulator.joint import SampledEmulator
 from torchcal.emulator.response import Response
 from torchcal.errors import InputError
 from torchcal.execution import Context, batched
 from torchcal.io.fitted import Fitted
-from torchcal.io.frames import column_names, in_kind_as, in_order, real_tensor, require_aligned
+from torchcal.io.frames import in_kind_as, in_order, real_tensor, require_aligned
 from torchcal.io.savable import Record
 from torchcal.linalg import require_memory
 from torchcal.models import Model
@@ -25,6 +28,7 @@ from torchcal.models.surrogate import SurrogateModel
 from torchcal.parameters import Parameter
 from torchcal.terms import Term
 from torchcal.terms.term import On
+from torchcal.transforms import Transform
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +73,7 @@ class Emulator(Fitted):
     Example:
         ```python
         emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))
-        comparison = tc.Comparison(data, emulator.model(params))
+        posterior = tc.sample(tc.Problem(emulator.constraint(params, data)))
         ```
     """
 
@@ -88,34 +92,16 @@ class Emulator(Fitted):
         self.components = components
 
     def fit(self, design: ArrayLike, outputs: ArrayLike) -> Self:
-        """`design` is (runs, ndim) and `outputs` is (runs, points). A data frame's column names are remembered."""
+        """`design` is (runs, ndim) and `outputs` is (runs, points). The names of the design's columns are kept."""
         require_aligned(design=design, outputs=outputs)
         given = real_tensor(design, "The design"), real_tensor(outputs, "The outputs")
         device = self._follow(design, outputs)
         inputs, results = ((a[:, None] if a.ndim == 1 else a).detach().cpu() for a in given)
-        if inputs.ndim != 2 or results.ndim != 2 or len(inputs) != len(results):
-            raise InputError(
-                "Expected a design (runs, parameters) and outputs (runs, points), "
-                f"not {tuple(inputs.shape)} and {tuple(results.shape)}."
-            )
-        if len(bad := np.flatnonzero(~as_numpy(torch.cat([inputs, results], 1).isfinite().all(1)))):
-            raise InputError(f"{len(bad)} runs are not finite, the first at index {bad[0]}. Repeat or drop them.")
-        if len(inputs) < inputs.shape[1] + 3:
-            raise InputError(f"{len(inputs)} runs are too few for {inputs.shape[1]} parameters. Take 10 or more each.")
-        if len(fixed := (inputs == inputs[0]).all(0).nonzero()):
-            raise InputError(f"Column {int(fixed[0])} of the design never varies. Leave it out.")
-        if (results == results[0]).all():
-            raise InputError("Every run gave the same outputs, so there is nothing to emulate.")
-        firsts = np.unique(as_numpy(torch.cat([inputs, results], 1)), axis=0, return_index=True)[1]
-        if len(repeats := np.setdiff1d(np.arange(len(inputs)), firsts)):
-            raise InputError(
-                f"{len(repeats)} run(s) repeat an earlier one exactly, the first at index {repeats[0]}. Drop them: "
-                "each would predict its twin, and so hide the emulator's errors."
-            )
+        _require_usable(inputs, results)
         require_memory(len(inputs))
         with self._refitting():
             self.principal = Response.fitted(inputs, results, self.components, device)
-            self.columns = column_names(design)
+            self.columns = names_of(design)
         return self
 
     @property
@@ -145,7 +131,7 @@ class Emulator(Fitted):
             raise InputError(f"Expected {ndim} values along the last axis; got shape {tuple(tensor.shape)}.")
 
         rows = tensor.reshape(-1, ndim)
-        self.response.warn_outside(rows, [f"column {i}" for i in range(ndim)])
+        self.response.warn_outside(rows, self.columns or [f"column {i}" for i in range(ndim)])
         result = fn(rows).to(self.placement)
         return in_kind_as(result.reshape(tensor.shape[:-1] + result.shape[1:]), theta)
 
@@ -156,6 +142,37 @@ class Emulator(Fitted):
         basis = response.basis.to(errors)
         sd = (variances @ basis.square() + response.truncated.square().sum(0)).sqrt()
         return LeaveOneOut(*map(as_numpy, (errors @ basis + response.residuals, sd, response.spread)))
+
+    def constraint(
+        self,
+        params: Parameter | Iterable[Parameter],
+        data: Dataset | Iterable[Dataset],
+        terms: Term | Iterable[Term] = (),
+        space: Transform | None = None,
+    ) -> Constraint:
+        """The emulated simulator set against data, with the emulator's own error among theirs.
+
+        Args:
+            params: The simulator's parameters, in the order of the design's columns.
+            data: The measurements of the outputs. Several data sets, as from several sensors, take them in turn.
+            terms: Other sources of error.
+            space: In which each data set is compared.
+        """
+        params = self._checked(params)
+        datasets = listed(data, Dataset, "The data")
+        sizes = [len(dataset) for dataset in datasets]
+        if sum(sizes) != self.response.size:
+            raise InputError(
+                f"The emulator has {self.response.size} outputs, but the data have {' + '.join(map(str, sizes))} "
+                "points. Fit it to the outputs that were measured, as outputs[:, measured]."
+            )
+        comparisons = []
+        start = 0
+        for dataset in datasets:
+            outputs = slice(start, start + len(dataset))
+            comparisons.append(Comparison(dataset, SurrogateModel(self.response, params, outputs), space))
+            start = outputs.stop
+        return Constraint(comparisons, [self.term(params, on=comparisons), *listed(terms, Term, "The terms")])
 
     def model(self, params: Parameter | Iterable[Parameter]) -> Model:
         """The emulated mean, at the points of the runs whatever x is. `params` are the design's columns, in order."""
@@ -196,6 +213,31 @@ class Emulator(Fitted):
         runs, ndim = self.response.design.shape
         components, outputs = self.response.basis.shape
         return f"Emulator({runs} runs, {ndim} parameter(s), {outputs} output(s) in {components} component(s))"
+
+
+def _require_usable(inputs: Tensor, results: Tensor) -> None:
+    if inputs.ndim != 2 or results.ndim != 2 or len(inputs) != len(results):
+        raise InputError(
+            "Expected a design (runs, parameters) and outputs (runs, points), "
+            f"not {tuple(inputs.shape)} and {tuple(results.shape)}."
+        )
+    if len(bad := np.flatnonzero(~as_numpy(torch.cat([inputs, results], 1).isfinite().all(1)))):
+        raise InputError(
+            f"{len(bad)} run(s) are not finite, the first at index {bad[0]}. Repeat them, or fit design[ok] and "
+            "outputs[ok], where ok = np.isfinite(outputs).all(1)."
+        )
+    if len(inputs) < inputs.shape[1] + 3:  # more runs than a process has hyperparameters
+        raise InputError(f"{len(inputs)} runs are too few for {inputs.shape[1]} parameters. Take 10 or more each.")
+    if len(fixed := (inputs == inputs[0]).all(0).nonzero()):
+        raise InputError(f"Column {int(fixed[0])} of the design never varies. Leave it out.")
+    if (results == results[0]).all():
+        raise InputError("Every run gave the same outputs, so there is nothing to emulate.")
+    firsts = np.unique(as_numpy(torch.cat([inputs, results], 1)), axis=0, return_index=True)[1]
+    if len(repeats := np.setdiff1d(np.arange(len(inputs)), firsts)):
+        raise InputError(
+            f"{len(repeats)} run(s) repeat an earlier one exactly, the first at index {repeats[0]}. Drop them: "
+            "each would predict its twin, and so hide the emulator's errors."
+        )
 
 
 class _Covariance(nn.Module):

@@ -5,15 +5,30 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from torchcal.arrays import UserData, as_numpy
+from torchcal.arrays import UserData, as_numpy, hold
 from torchcal.declarations import Comparison, Constraint, Dataset
 from torchcal.emulator.response import Response
 from torchcal.execution import Context
 from torchcal.linalg.dense import cholesky
 from torchcal.models import Model
+from torchcal.models.surrogate import Surrogate, SurrogateModel
 from torchcal.parameters import Parameter
 from torchcal.terms import Term
 from torchcal.terms.term import On
+
+
+class _Average(Surrogate):
+    """The outputs' average over the runs. As a part of a model, it has the fit checked against the design's range."""
+
+    average: Tensor
+    work_per_row = 0
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(response.design, response.size)
+        hold(self, average=response.average)
+
+    def mean(self, theta: Tensor) -> Tensor:
+        return self.average.to(theta).expand(len(theta), -1)
 
 
 class SampledEmulator:
@@ -32,18 +47,16 @@ class SampledEmulator:
             for name, fitted in (("length", surface.lengths[:, 0]), ("variance", surface.variance[:, 0]))
         ]
         self.scores = surface.scores.mT[..., None]
-        self.model = Model(self._mean, [*params, *self.hyperparameters])
+        departure = Model(self._departure, [*params, *self.hyperparameters])
+        self.model = SurrogateModel(_Average(response), params) + departure
         nothing = Model(lambda x: 0 * x)
         index = np.arange(len(surface.inputs))
-        components = [
-            Comparison(
-                Dataset(index, as_numpy(s[:, 0]), label=f"{prefix} component {k}", meta={"component": k}), nothing
-            )
-            for k, s in enumerate(self.scores)
-        ]
-        self.runs = Constraint(
-            components, [Term(self._own_gram, self.hyperparameters, on=c, name=prefix) for c in components]
-        )
+        components = []
+        for k, scores in enumerate(surface.scores.mT):
+            data = Dataset(index, as_numpy(scores), label=f"{prefix} component {k}", meta={"component": k})
+            components.append(Comparison(data, nothing))
+        grams = [Term(self._own_gram, self.hyperparameters, on=component, name=prefix) for component in components]
+        self.runs = Constraint(components, grams)
 
     def term(self, on: On = None) -> Term:
         """The emulator's covariance, at the sampled parameters and hyperparameters."""
@@ -74,10 +87,10 @@ class SampledEmulator:
             for v in (self._kernel(point[None], log_length, log_variance).mT, self.scores.to(noise))
         )
         variances = (log_variance.exp() - cross.square().sum(1)).clamp(min=0) + noise[:, 0]
-        return (cross * scores).sum(1) + 0 * logdet, variances
+        return (cross * scores).sum(1) + 0 * logdet, variances  # logdet is NaN where the factor failed
 
-    def _mean(self, x: UserData, *values: Tensor) -> Tensor:
-        return self.response.average.to(values[0]) + self._conditioned(*values)[0] @ self.response.basis.to(values[0])
+    def _departure(self, x: UserData, *values: Tensor) -> Tensor:
+        return self._conditioned(*values)[0] @ self.response.basis.to(values[0])
 
     def _covariance(self, c: Context, *values: Tensor) -> Tensor:
         self.response.require_size(len(c))

@@ -11,7 +11,8 @@ from torchcal.emulator.surface import Surface, fit_hyperparameters, optimism_of
 from torchcal.io.savable import Record
 from torchcal.models.surrogate import Surrogate
 
-_UNEXPLAINED = 1e-5
+_UNEXPLAINED = 1e-5  # the share of the variance that the components leave out by default
+_ROUNDING = 1e-24  # a component with a smaller share is no more than rounding
 _MOST_COMPONENTS = 20
 _ARRAYS = ("design", "average", "spread", "basis", "residuals", "truncated")
 
@@ -30,7 +31,8 @@ class Response(Surrogate):
     truncated: Tensor  # a root of the covariance of the residuals
 
     def __init__(self, scores: Tensor, optimism: Tensor, hyperparameters: Tensor, **arrays: Tensor) -> None:
-        super().__init__(design := arrays["design"], len(arrays["average"]))
+        design = arrays["design"]
+        super().__init__(design, len(arrays["average"]))
         hold(self, centre=design.mean(0), width=design.std(0), design=design)
         hold(self, spread=arrays["spread"], residuals=arrays["residuals"], truncated=arrays["truncated"])
         self.average = nn.Parameter(arrays["average"].clone())
@@ -44,9 +46,11 @@ class Response(Surrogate):
         average = outputs.mean(0)
         spread = outputs.std(0) * (outputs != outputs[0]).any(0)
         root_n = len(design) ** 0.5
-        left, sizes, right = torch.linalg.svd(torch.where(spread > 0, (outputs - average) / spread, 0), False)
+        standardised = torch.where(spread > 0, (outputs - average) / spread, 0)
+        left, sizes, right = torch.linalg.svd(standardised, full_matrices=False)
         remaining = sizes.square().flip(0).cumsum(0).flip(0) / sizes.square().sum()
-        count = min(components or _MOST_COMPONENTS, int((remaining > (1e-24 if components else _UNEXPLAINED)).sum()))
+        negligible = _ROUNDING if components else _UNEXPLAINED
+        count = min(components or _MOST_COMPONENTS, int((remaining > negligible).sum()))
         scores = left * root_n
         basis = sizes[:, None] * right * spread / root_n
         left_out = {"truncated": basis[count:], "residuals": scores[:, count:] @ basis[count:]}

@@ -1,10 +1,10 @@
-"""Where to run a simulator, and runs that survive a crash."""
+"""Runs of a simulator, which survive a crash."""
 
 import io
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from hashlib import sha256
 from itertools import islice
 from numbers import Integral
@@ -14,18 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from joblib import Parallel, delayed
 from numpy.typing import ArrayLike
-from scipy.stats import qmc
 
 from torchcal.arrays import as_numpy
+from torchcal.emulator.designs import require_order
 from torchcal.emulator.digest import digest, digest_of_helpers
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import Format, PathLike, atomic_path, user_path
 from torchcal.io.frames import real_tensor
 from torchcal.modes import start_method_left_open
-from torchcal.parameters import Layout, Parameter, Prior, as_parameters, unique
-from torchcal.parameters.prior import JointPriors
 from torchcal.progress import progress_bar
-from torchcal.seeds import Seed
 
 FORMAT = Format("simulation run", 1, "Delete it, and that run is repeated.")
 _RUNS_FOR_EACH_CHECK = 10
@@ -47,27 +44,6 @@ class _Run(NamedTuple):
     output: np.ndarray
 
 
-def design(params: Parameter | Iterable[Parameter], n: int, seed: Seed = 0, *, priors: JointPriors = ()) -> np.ndarray:
-    """Points that fill the prior evenly: a scrambled Sobol sequence, so a larger n extends a smaller.
-
-    Args:
-        params: The simulator's parameters, in the order of its arguments.
-        n: The number of points.
-        seed: Makes the result repeatable: an integer, or a NumPy generator.
-        priors: Joint priors, as for a Problem.
-
-    Returns:
-        (n, ndim)
-    """
-    if not isinstance(n, Integral) or n < 1:
-        raise InputError(f"A design needs a whole number of points, 1 or more, not {n!r}.")
-    if not (params := unique(as_parameters(params))):
-        raise InputError("A design needs one or more parameters.")
-    joint = [(as_parameters(members), prior) for members, prior in priors]
-    prior = Prior(Layout(params), joint)
-    return prior.quantile(qmc.Sobol(prior.ndim, rng=seed).random_base2(math.ceil(math.log2(n)))[:n])
-
-
 @start_method_left_open()
 def simulate(
     simulator: Callable[..., ArrayLike],
@@ -83,22 +59,28 @@ def simulate(
     A run that raises gives NaN and a warning, and is tried again the next time.
 
     Args:
-        simulator: Called as simulator(*row), for a vector of outputs.
+        simulator: Called as simulator(*row). Its outputs are flattened into one vector.
         design: (n, ndim)
         cache: A folder, to which each run is written as it ends.
-        workers: The number of processes.
+        workers: The number of processes, or -1 for all cores.
         version: Cached runs of another version are refused. By default it is a digest of the simulator's code and
             constants, and up to three stored runs are repeated as a check. Give one if runs are random or costly.
         progress: Whether to show a progress bar.
 
     Returns:
         (n, outputs)
+
+    Example:
+        ```python
+        outputs = tc.simulate(simulator, tc.design(params, 30), cache="simulations", workers=8)
+        ```
     """
     rows = as_numpy(real_tensor(design, "The design")).astype("<f8")
     if rows.ndim != 2 or not rows.size or not np.isfinite(rows).all():
         raise InputError(f"A design is finite numbers of shape (runs, parameters); this one has shape {rows.shape}.")
     if not isinstance(workers, Integral) or not workers:
         raise InputError(f"workers is a number of processes, or -1 for all cores, not {workers!r}.")
+    require_order(simulator, design)
     is_checked = version is None and cache is not None
     current = _Version(digest(simulator), digest_of_helpers(simulator)) if is_checked else _Version(str(version), "")
     folder = None if cache is None else user_path(cache).absolute()  # a simulator may change directory
@@ -123,17 +105,21 @@ def simulate(
         warnings.warn(
             f"{len(unsaved)} run(s) are returned, but not stored. {unsaved[0]}", TorchcalWarning, stacklevel=3
         )
+    return _stacked(rows, results)
 
+
+def _stacked(rows: np.ndarray, results: list[np.ndarray | str | None]) -> np.ndarray:
+    """The outputs, with NaN for each run that has the reason of its failure in their place."""
     failed = [i for i, result in enumerate(results) if isinstance(result, str)]
-    sizes = sorted({result.size for result in results if not isinstance(result, str)})
+    sizes = sorted({result.size for result in results if isinstance(result, np.ndarray)})
     if len(sizes) > 1:
         raise InputError(f"The simulator must give the same number of outputs from every run, but gave {sizes}.")
     if failed:
         message = f"{len(failed)} of {len(rows)} runs failed, the first at {rows[failed[0]]} with {results[failed[0]]}"
         if not sizes:
             raise InputError(message)
-        warnings.warn(f"{message}. Their outputs are NaN.", TorchcalWarning, stacklevel=3)
-    return np.stack([np.full(sizes, np.nan) if isinstance(result, str) else result for result in results])
+        warnings.warn(f"{message}. Their outputs are NaN.", TorchcalWarning, stacklevel=4)
+    return np.stack([result if isinstance(result, np.ndarray) else np.full(sizes, np.nan) for result in results])
 
 
 def _run(
@@ -142,7 +128,8 @@ def _run(
     """`i`, the output or why there is none, and why it could not be stored."""
     output = _output(simulator, row)
     if path is not None and not isinstance(output, str):
-        np.savez(content := io.BytesIO(), **version._asdict(), theta=row, output=output, **FORMAT.header())
+        content = io.BytesIO()
+        np.savez(content, **version._asdict(), theta=row, output=output, **FORMAT.header())
         try:
             with atomic_path(path) as temporary:
                 temporary.write_bytes(content.getbuffer())
@@ -166,9 +153,8 @@ def _read(path: Path) -> tuple[_Run, _Version]:
         FORMAT.check(path, stored)
         if path.name != _file_name(stored["theta"]):
             raise ValueError("it is the run at another point")
-        return _Run(stored["theta"], stored["output"]), _Version(
-            str(stored["simulator"]), str(stored.get("helpers", ""))
-        )
+        version = _Version(str(stored["simulator"]), str(stored.get("helpers", "")))
+        return _Run(stored["theta"], stored["output"]), version
 
 
 def _file_name(row: np.ndarray) -> str:
@@ -198,9 +184,8 @@ def _require_same_behaviour(
 ) -> None:
     """No digest sees every module, file and program that a simulator depends on."""
     chosen = _far_apart([run for run in stored if np.nan_to_num(run.output).any()] or stored)
-    for run, output in zip(
-        chosen, Parallel(workers)(delayed(_output)(simulator, r.theta) for r in chosen), strict=True
-    ):
+    repeated = Parallel(workers)(delayed(_output)(simulator, run.theta) for run in chosen)
+    for run, output in zip(chosen, repeated, strict=True):
         if isinstance(output, str):
             finding = f"now fails with {output}"
         elif output.shape != run.output.shape or not np.allclose(output, run.output, _ROUNDING, 0, equal_nan=True):

@@ -58,10 +58,7 @@ class Surrogate(Float64Buffers):
 
     def require_size(self, size: int) -> None:
         if size != self.size:
-            raise InputError(
-                f"The emulator has {self.size} outputs, but is used on {size} points. "
-                "It predicts only on the grid of its runs, and its term needs on= that comparison."
-            )
+            raise _wrong_size(self.size, size)
 
     def checked(self, params: Parameter | Iterable[Parameter], columns: list[str] | None) -> list[Parameter]:
         """`columns` are the design's names, if it had any."""
@@ -74,29 +71,32 @@ class Surrogate(Float64Buffers):
 
 
 class SurrogateModel(Model):
-    """It has its own copy of the response, which a later fit does not change."""
+    """Some `outputs` of a response, by default all. It has its own copy, which a later fit does not change."""
 
-    def __init__(self, response: Surrogate, params: list[Parameter]) -> None:
+    def __init__(self, response: Surrogate, params: list[Parameter], outputs: slice = slice(None)) -> None:
         super().__init__(None, params)
         self.response = freeze(copy.deepcopy(response))
+        self.outputs = outputs
 
     def bind(self, x: UserData, meta: Mapping[str, UserData] | None = None) -> Predictor:
-        self.response.require_size(len(x))
-        return _Predictor(self.response, self.params)
+        if (size := len(range(self.response.size)[self.outputs])) != len(x):
+            raise _wrong_size(size, len(x))
+        return _Predictor(self.response, self.params, self.outputs)
 
     def __repr__(self) -> str:
         return f"emulator({', '.join(p.name for p in self.params)})"
 
 
 class _Predictor(Predictor):
-    def __init__(self, response: Surrogate, params: list[Parameter]) -> None:
+    def __init__(self, response: Surrogate, params: list[Parameter], outputs: slice) -> None:
         super().__init__(params)
         self.response = response
+        self.outputs = outputs
 
     def rows(self, values: Sequence[Tensor], mapped: bool) -> Tensor:
         theta = _joined(values).to(self.response.lower)
         self.response.warn_outside(theta, _names(self.params))
-        return self.response.mean(theta).to(values[0])
+        return self.response.mean(theta)[:, self.outputs].to(values[0])
 
     def kind(self) -> object:
         return self.response
@@ -112,6 +112,7 @@ class _Compiled(Compiled):
     def __init__(self, predictor: _Predictor, copies: int, setup: Setup) -> None:
         super().__init__()
         self.response = copy.deepcopy(predictor.response)
+        self.outputs = predictor.outputs
         self.copies = copies
         self.names = _names(predictor.params)
         self.gather = Gather(setup.layout, [predictor.params])
@@ -119,10 +120,19 @@ class _Compiled(Compiled):
         self.work_per_row = self.response.work_per_row
 
     def forward(self, theta: Tensor) -> Tensor:
-        return self.response.mean(_joined(self.gather(theta)).to(self.response.lower)).to(theta).repeat(1, self.copies)
+        mean = self.response.mean(_joined(self.gather(theta)).to(self.response.lower))
+        return mean[:, self.outputs].to(theta).repeat(1, self.copies)
 
     def verify(self, theta: Tensor) -> list[str]:
         return self.response.outside(_joined(self.gather(theta)), self.names, _SHARE_OUTSIDE)
+
+
+def _wrong_size(outputs: int, points: int) -> InputError:
+    return InputError(
+        f"The emulator has {outputs} outputs, but is used on {points} points. It predicts only on the grid of its "
+        "runs, so its term needs on= that comparison, and cannot be among the terms= of grid_draws. "
+        "To share the outputs among data sets, use Emulator.constraint."
+    )
 
 
 def _joined(values: Sequence[Tensor]) -> Tensor:

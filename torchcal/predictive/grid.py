@@ -8,14 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcal.arrays import (
-    Array,
-    UserData,
-    array_in_kind_of,
-    as_numpy,
-    as_tensor,
-    numeric_or_opaque,
-)
+from torchcal.arrays import Array, UserData, array_in_kind_of, as_numpy, as_tensor, numeric_or_opaque
 from torchcal.declarations import Comparison
 from torchcal.declarations.constraint import listed
 from torchcal.errors import InputError
@@ -24,6 +17,7 @@ from torchcal.execution.calls import Varying
 from torchcal.execution.context import Reader
 from torchcal.linalg.indexing import joined
 from torchcal.models import Predictor
+from torchcal.models.surrogate import SurrogateModel
 from torchcal.modes import default_dtype
 from torchcal.parameters import Gather
 from torchcal.parameters.results import Samples
@@ -74,6 +68,11 @@ def grid_draws(
 
     Returns:
         (n, points): a draw for each row of `samples`.
+
+    Example:
+        ```python
+        curves = tc.predictive.grid_draws(problem, posterior, np.linspace(0, 10, 200), terms=[])
+        ```
     """
     samples = draws_of(problem, samples)
     theta = as_tensor(samples, problem.probes).reshape(-1, problem.ndim)
@@ -90,7 +89,7 @@ def grid_draws(
         raise InputError(
             f"{placed.constraint.likelihood} is defined at the data's points only. Pass terms=[] for the model."
         )
-    grid = _Grid(problem, placed, comparison, x, predictor or comparison.model.bind(x, comparison.data.meta), wanted)
+    grid = _Grid(problem, placed, comparison, x, predictor or _bound(comparison, x), wanted)
     with seeded(seed), default_dtype(theta.dtype):
         draws = torch.cat([grid.draw(chunk) for chunk in theta.split(grid.chunk_rows)])
     return array_in_kind_of(as_tensor(comparison.space.inverse(draws), draws) if physical else draws, samples)
@@ -109,11 +108,31 @@ def total_predictive_band(
 
     Args:
         problem: A `tc.Problem`.
+        term: The discrepancy, or a list of terms.
+        predictor: The model on the new grid, as `model.bind(x)`.
+        x: The new grid.
         samples: A posterior, or draws of θ of shape (n, ndim).
         levels: In per cent.
         options: Those of `grid_draws`.
     """
     return predictive_band(grid_draws(problem, samples, x, terms=term, predictor=predictor, **options), levels)
+
+
+def _bound(comparison: Comparison, x: UserData) -> Predictor:
+    is_emulated = any(isinstance(part, SurrogateModel) for part in comparison.model.modules())
+    if is_emulated and not _is_same_grid(x, comparison.data.x):
+        raise InputError(
+            "An emulator predicts only on the grid of its runs, which is that of the data. For other x, run the "
+            "simulator at some of the draws, as by tc.simulate(simulator, posterior.samples[::100])."
+        )
+    return comparison.model.bind(x, comparison.data.meta)
+
+
+def _is_same_grid(first: UserData, second: UserData) -> bool:
+    first, second = numeric_or_opaque(first), numeric_or_opaque(second)
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and np.allclose(as_numpy(first), as_numpy(second), rtol=1e-12, atol=0)
+    return np.array_equal(as_numpy(first), as_numpy(second))
 
 
 def _is_tabulated(term: Term) -> bool:
