@@ -46,13 +46,19 @@ def config(tmp_path, monkeypatch):
     return write
 
 
-def test_a_fit_can_be_repeated_from_its_results_and_overwrites_nothing(config, tmp_path, capsys):
+def leave_figures_blank(monkeypatch):
+    for name in ("fit", "corner"):
+        monkeypatch.setattr(tc.plot, name, lambda *_: Figure((1, 1)))
+
+
+def test_a_fit_can_be_repeated_from_its_results_and_overwrites_nothing(config, tmp_path, capsys, monkeypatch):
     path, first = config("arguments: {error: 2e-1}"), tmp_path / "runs/line"
     assert main(["fit", path]) == 0
     assert (first / "summary.txt").read_text().startswith("Converged")
     assert all(imread(first / name).std() > 0 for name in ("fit.png", "corner.png"))
     before = (first / "posterior.nc").read_bytes()
 
+    leave_figures_blank(monkeypatch)
     assert main(["fit", path, "--out", str(first)]) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert main(["fit", path]) == 0
@@ -154,8 +160,7 @@ def quick(config, monkeypatch):
     """A config whose model opens a file at every call."""
     source = SOURCE.replace("m**power * x", "m * x * len(np.loadtxt(table))")
     Path("project/line.py").write_text(source)
-    for name in ("fit", "corner"):
-        monkeypatch.setattr(tc.plot, name, lambda *_: Figure((1, 1)))
+    leave_figures_blank(monkeypatch)
     return config(start="problem: line.py:build\nmethod: laplace\ness: 300\nseed: 0\n")
 
 
@@ -212,6 +217,7 @@ def test_doctor(capsys):
 
 
 def test_the_demo_converges_and_predicts_the_back_angles(tmp_path, monkeypatch):
+    monkeypatch.setattr(tc.plot, "corner", lambda *_: Figure((1, 1)))  # 28 panels, which other tests cover
     monkeypatch.chdir(tmp_path)
     assert main(["demo"]) == 0
     held = alpha_calcium.build().constraints[0].complement()
@@ -224,12 +230,10 @@ def test_the_demo_converges_and_predicts_the_back_angles(tmp_path, monkeypatch):
 
 
 def test_the_demo_has_exfors_angles():
-    table = np.genfromtxt(reference.path("reactions/measurements/a_Ca44_29MeV_dXS_dRuth_F0567003.csv"), delimiter=",")[
-        1:
-    ]
-    np.testing.assert_allclose(
-        np.sort(np.rad2deg(alpha_calcium.measurement(44).x)), table[:, 0], atol=0.02
-    )  # the table used exact masses
+    path = reference.path("reactions/measurements/a_Ca44_29MeV_dXS_dRuth_F0567003.csv")
+    table = np.genfromtxt(path, delimiter=",", skip_header=1)
+    angles = np.sort(np.rad2deg(alpha_calcium.measurement(44).x))
+    np.testing.assert_allclose(angles, table[:, 0], atol=0.02)  # the table used exact masses
 
 
 def test_the_parser_needs_no_torch_and_every_name_loads_on_first_use():

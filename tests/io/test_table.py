@@ -79,6 +79,7 @@ def test_files_as_people_save_them(tmp_path, name):
         ("angle,ratio,err\n2024-02-28,2,3\n2024-02-30,5,6\n", "line 3.*not a date"),
         ("angle,ratio,err\n23:50:00,2,3\n00:10:00,5,6\n", "line 3.*next day"),
         ("angle,ratio,err\n2024-01-01 10:00Z,2,3\n2024-01-01 11:00,5,6\n", "line 3.*no time zone"),
+        ("angle,ratio,err\n2024-01-01 10:00Z,2,3\n?,1,1\n2024-01-01 11:00,5,6\n", "line 4.*no time zone"),
         (CLEAN + "#REF!,1,1\n", "line 4, column 'angle'"),
         (CLEAN.replace("ratio", "rate"), "'ratio'.*Line 1 has 'angle', 'rate', 'err'"),
         ("angle,ratio,err,ratio\n1,2,3,4\n", "more than one column named 'ratio'"),

@@ -36,7 +36,8 @@ def posterior_of(shapes, columns, messages=()):
 def test_a_name_stands_for_all_of_a_parameters_columns():
     posterior = posterior_of({"tau": (), "a": (2,), "ab": ()}, 4)
     assert [ax.get_ylabel() for ax in tc.plot.trace(posterior, "tau").axes] == ["tau"]
-    figure = tc.plot.corner(posterior, ["a"])
+    figure = tc.plot.corner(posterior, ["a"], truths={"a[1]": 9.0})
+    assert figure.axes[1].lines[-1].get_ydata() == [9, 9] and figure.axes[1].get_ylim()[1] > 9
     assert [ax.get_xlabel() for ax in figure.axes[1:]] == ["a[0]", "a[1]"]
 
 
@@ -48,6 +49,13 @@ def test_a_fit_is_drawn_at_a_mode_or_at_one_point():
         # The median of 2000 normal draws has a standard error of 1.25 sd/√2000.
         tolerance = 5 * 1.25 * np.sqrt(fitted.covariance(mode.theta).diagonal() / 2000)
         assert (abs(median - fitted.predict(mode.theta)[0]) < tolerance).all()
+
+
+def test_two_curves_in_one_data_set_are_not_joined():
+    x = np.tile(X, 2)
+    both = tc.Model(lambda x, m: m * x + x.new_tensor([0, 0, 0, 0, 5, 5, 5, 5]), [normal("m")])
+    lower, upper = tc.plot.fit(problem(tc.Comparison(tc.Dataset(x, x, 0.01), both)), np.ones(1)).axes[0].lines[:2]
+    np.testing.assert_allclose([lower.get_ydata(), upper.get_ydata()], [X, X + 5], atol=0.01)
 
 
 def test_a_fit_that_did_not_converge_is_marked():
@@ -62,6 +70,8 @@ def test_a_fit_that_did_not_converge_is_marked():
         (lambda posterior: tc.plot.fit(problem(), np.ones((6, 4))), "unknowns are"),
         (lambda posterior: tc.plot.band([1, 2, 3], np.ones((5, 4))), "each draw has shape"),
         (lambda posterior: tc.plot.corner(posterior.samples), "Expected the Posterior"),
+        (lambda posterior: tc.plot.corner(posterior, truths=[1, 2]), "truths is a dict"),
+        (lambda posterior: tc.predictive.predictive_draws(posterior, problem()), "not a Posterior first"),
         (lambda posterior: tc.plot.trace(posterior, ["M"]), "'M' is not one of"),
     ],
 )

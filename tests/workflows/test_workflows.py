@@ -53,6 +53,12 @@ def test_simulated_data_keep_their_errors_in_log_space():
     np.testing.assert_allclose(new.data.y, 3 * X + 1, rtol=5 * (Y_ERR / Y).max())
 
 
+@pytest.mark.filterwarnings("ignore::torchcal.ConvergenceWarning")
+def test_an_evidence_that_the_budget_cut_short_is_marked():
+    table = workflows.evidence_table({"a": problem()}, seed=0, max_seconds=1e-9)
+    assert not table.converged and repr(table).endswith("NOT CONVERGED")
+
+
 REFUSED = {
     "do not score the same data": lambda: workflows.evidence_table(
         {"a": problem(), "b": problem(comparison(1000 * Y))}
@@ -61,6 +67,7 @@ REFUSED = {
         {"a": problem(), "b": problem(weight=0.5)}
     ),
     "Chi2 is not a normalised": lambda: workflows.evidence_table({"a": problem(likelihood=tc.Chi2())}),
+    "not a Problem": lambda: workflows.evidence_table({"a": lambda: None}),
     "at least two comparisons": lambda: workflows.leave_one_experiment_out(problem()),
     "share some Parameter": lambda: workflows.cut_posterior(problem(), problem()),
     "depends on the measured y": lambda: workflows.simulation_based_calibration(

@@ -41,9 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("--superseded", action="store_true", help="include superseded data")
     listing.set_defaults(run=lambda a: _run("exfor", a.path, a.verbose, a.superseded))
     cryoem.add_commands(commands)
-    commands.add_parser("doctor", help="show versions and the kernels in use").set_defaults(
-        run=lambda a: _run("doctor")
-    )
+    doctor = commands.add_parser("doctor", help="show versions and the kernels in use")
+    doctor.set_defaults(run=lambda a: _run("doctor"))
     for command in commands.choices.values():
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser

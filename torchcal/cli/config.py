@@ -107,6 +107,5 @@ def _explained(error: ErrorDetails) -> str:
     if error["type"] != "extra_forbidden":
         return f"{key!r} is {error['input']!r}. {error['msg']}."
     close = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
-    return f"Unknown key {key!r}. " + (
-        f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(Config.model_fields)}."
-    )
+    hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(Config.model_fields)}."
+    return f"Unknown key {key!r}. {hint}"

@@ -22,7 +22,9 @@ from torchcal.problem.evaluation import Scored
 from torchcal.problem.group import Group
 from torchcal.seeds import Seed, seeded
 
-_SIMULATED = 4000
+_SIMULATED = 4000  # data sets, which give an information to about 3%
+_MOST_SHOWN = 4  # parameters, in the description of a direction
+_LEAST_SHOWN = 0.1  # a smaller entry of a unit vector holds under 1% of it
 
 
 def sensitivities(problem: Problem, theta: ArrayLike) -> Numbers:
@@ -54,15 +56,11 @@ class Information(SavedFields):
         return self.directions[self.gains < 1]
 
     def __repr__(self) -> str:
-        lines = [
-            f"The data constrain {int((self.gains >= 1).sum())} of {len(self.gains)} directions better than the prior."
-        ]
+        constrained = len(self.gains) - len(self.unconstrained)
+        lines = [f"The data constrain {constrained} of {len(self.gains)} directions better than the prior."]
         for gain, direction in zip(self.gains, self.unconstrained, strict=False):
-            parts = (
-                f"{direction[i]:+.2f} {self.names[i]}"
-                for i in np.argsort(-np.abs(direction))[:4]
-                if abs(direction[i]) > 0.1
-            )
+            largest = np.argsort(-np.abs(direction))[:_MOST_SHOWN]
+            parts = (f"{direction[i]:+.2f} {self.names[i]}" for i in largest if abs(direction[i]) > _LEAST_SHOWN)
             lines.append(f"  not {' '.join(parts)} (gain {gain:.2g})")
         return "\n".join(lines)
 

@@ -75,11 +75,10 @@ def to_arviz(problem: Problem, posterior: Posterior) -> ArvizData:
         raise InputError(f"The posterior is of {posterior.names}, but the problem's unknowns are {problem.names}.")
     jacobians = np.concatenate([constraint.log_slopes() for constraint in problem.constraints])
     observed = np.concatenate([as_numpy(c.data.y) for k in problem.constraints for c in k.comparisons])
+    active = np.concatenate([constraint.active for constraint in problem.constraints])
     data = posterior.to_arviz()
     values = problem.pointwise_log_likelihood(posterior.chains) + jacobians
     coords = {name: data["posterior"][name].to_numpy() for name in ("chain", "draw")}
     data["log_likelihood"] = xr.Dataset({"y": (["chain", "draw", "point"], values)}, coords)
-    data["observed_data"] = xr.Dataset(
-        {"y": ("point", observed[np.concatenate([k.active for k in problem.constraints])])}
-    )
+    data["observed_data"] = xr.Dataset({"y": ("point", observed[active])})
     return data

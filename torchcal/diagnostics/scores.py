@@ -49,22 +49,35 @@ def log_posterior_predictive(log_densities: ArrayLike, logw: ArrayLike | None = 
 def coverage_curve(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> Numbers:
     """For each level, the share of the points that lie inside that central interval of their draws.
 
+    A point that equals some of its draws, as a count does, is inside by the share of those draws that are. So a
+    correct model of counts follows the diagonal too: Czado, Gneiting and Held, Biometrics 65, 1254 (2009).
+
     Args:
-        draws: (n, points), from the predictive distribution.
+        draws: (n, points) or (chain, draw, points), from the predictive distribution.
         y: (points,): the data.
         levels: Probabilities, between 0 and 1.
     """
     values = as_numpy(draws)
     observed = as_numpy(y)
     levels = as_numpy(levels)
-    if values.ndim != 2 or values.shape[1:] != observed.shape:
+    if values.ndim not in (2, 3) or values.shape[-1:] != observed.shape:
         raise InputError(f"Draws of shape {values.shape} do not match y of shape {observed.shape}. Use y[active].")
+    if np.isnan(observed).any():
+        raise InputError(f"y is NaN at {np.isnan(observed).sum()} point(s). Leave them out, with their draws.")
+    values = values.reshape(-1, len(observed))
     if (invalid := np.isnan(values).any(1)).any():
         raise InputError(
             f"{invalid.sum()} of the {len(values)} draws are NaN, where the model is undefined. Drop them."
         )
-    low, high = np.quantile(values, [(1 - levels) / 2, (1 + levels) / 2], axis=0)
-    return in_kind_of(as_tensor(((low <= observed) & (observed <= high)).mean(-1)), draws)
+    ends = np.array([(1 - levels) / 2, (1 + levels) / 2])
+    low, high = np.quantile(values, ends, axis=0)
+    inside = ((low <= observed) & (observed <= high)).astype(float)
+
+    below = (values < observed).mean(0)
+    tied = (values == observed).mean(0)
+    start, stop = np.clip(ends[..., None], below, below + tied)
+    np.divide(stop - start, tied, out=inside, where=tied > 0)
+    return in_kind_of(as_tensor(inside.mean(-1)), draws)
 
 
 def coverage_error(draws: ArrayLike, y: ArrayLike, levels: ArrayLike = LEVELS) -> float:
@@ -92,7 +105,7 @@ def logz_summary(log_z: ArrayLike, error: ArrayLike) -> LogZ:
 
 
 def compare_logz(a: Sequence[float], b: Sequence[float], sigma: float = 2.0) -> str:
-    """ "a" or "b" if that evidence leads by `sigma` combined errors, and otherwise "tie".
+    """Which evidence leads by `sigma` combined errors: "a", "b", or else "tie".
 
     `a` and `b` are (log Z, error) pairs.
     """

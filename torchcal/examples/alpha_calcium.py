@@ -28,6 +28,7 @@ def measurement(target: int) -> Dataset:
 
 
 def arguments(workspace: Workspace, V: Tensor, r: Tensor, a: Tensor, W: Tensor, rw: Tensor, aw: Tensor) -> tuple:
+    """Those of the central potential, with each radius scaled by the target's size."""
     size = workspace.reaction.target.A ** (1 / 3)
     return ((V, r * size, a, W, rw * size, aw),)
 

@@ -29,7 +29,8 @@ _MOST_ENTRIES = 4 * 10**7  # draws times points
 _ENTRIES_AT_ONCE = 10**6
 _MOST_POINTS = 2000  # in a panel
 _MOST_PANELS = 12
-_LEVELS = 100 * ndtr(np.arange(-2, 3))
+_MOST_SERIES = 12  # more points than this at one x are a group, and not one from each of several curves
+_LEVELS = 100 * ndtr(np.arange(-2, 3))  # the percentiles of -2 to 2 standard deviations
 
 
 class _Panel(NamedTuple):
@@ -81,7 +82,7 @@ def band(
 
     Args:
         x: (points,)
-        draws: (n, points)
+        draws: (n, points) or (chain, draw, points)
         ax: The axes to draw on. By default there is a new figure.
         color, label: As in matplotlib.
     """
@@ -94,19 +95,32 @@ def band(
         )
     ax = ax or Figure(layout="constrained").subplots()
     shown = np.argsort(x)[spaced(len(x), _MOST_POINTS)]
-    bands = predictive_band([row[..., shown] for row in rows], _LEVELS.tolist())
+    bands = predictive_band([row[..., shown].reshape(-1, len(shown)) for row in rows], _LEVELS.tolist())
     _shade(ax, x[shown], as_numpy(bands), color, label)
     if len(shown) < len(x):
         remark(ax, f"{len(shown):,} of {len(x):,} points")
     return figure_of(ax)
 
 
-def _shade(ax: Axes, x: np.ndarray, bands: np.ndarray, color: str, label: str) -> None:
+def _shade(ax: Axes, x: np.ndarray, bands: np.ndarray, color: str, label: str | None) -> None:
     order = np.argsort(x)
     for width, share in ((2, "95%"), (1, "68%")):
         low, high = bands[[2 - width, 2 + width]][:, order]
-        ax.fill_between(x[order], low, high, color=color, alpha=0.4 / width, linewidth=0, label=f"{share} {label}")
+        entry = None if label is None else f"{share} {label}"
+        ax.fill_between(x[order], low, high, color=color, alpha=0.4 / width, linewidth=0, label=entry)
     ax.plot(x[order], bands[2, order], color=color, linewidth=1.2)
+
+
+def _series(x: np.ndarray, bands: np.ndarray) -> list[np.ndarray]:
+    """The points of each curve. Where one x has different predictions, its k-th occurrence is on the k-th curve."""
+    order = np.argsort(x, kind="stable")
+    is_repeat = np.diff(x[order]) == 0
+    half_width = (bands[3] - bands[1]) / 2
+    differs = np.abs(np.diff(bands[2, order])) > half_width[order[1:]]
+    occurrence = np.arange(len(x)) - np.searchsorted(x[order], x[order])
+    if not (is_repeat & differs).any() or occurrence.max() >= _MOST_SERIES:
+        return [order]
+    return [order[occurrence == k] for k in range(occurrence.max() + 1)]
 
 
 def _panels(problem: Problem, draws: np.ndarray) -> list[_Panel]:
@@ -143,9 +157,8 @@ def _bands(problem: Problem, samples: np.ndarray, number: int, wanted: np.ndarra
     for source in sources:
         active = np.flatnonzero(source.constraints[number].active)
         if (is_wanted := np.isin(active, wanted)).any():
-            draws = np.vstack(
-                [as_numpy(predictive_draws(source, part, number, seed=rng))[:, is_wanted] for part in parts]
-            )
+            drawn = (as_numpy(predictive_draws(source, part, number, seed=rng)) for part in parts)
+            draws = np.vstack([rows[:, is_wanted] for rows in drawn])
             percentile = np.nanpercentile if np.isnan(draws).any() else np.percentile  # which is much faster
             bands[:, active[is_wanted]] = percentile(draws, _LEVELS, axis=0)
     return bands
@@ -172,22 +185,14 @@ def _draw(top: Axes, bottom: Axes, panel: _Panel) -> None:
         if (axes.log_y and (y > 0).all()) or space is transforms.log:
             top.set_yscale("log")
 
-    _shade(top, x, bands, "C0", "predictive")
+    for number, series in enumerate(_series(x, bands)):
+        _shade(top, x[series], bands[:, series], "C0", None if number else "predictive")
     for width in (2, 1):
         bottom.axhspan(-width, width, color="C0", alpha=0.4 / width, linewidth=0)
     for points, colour, name in ((active, "black", "fitted"), (~active, "C3", "not fitted")):
         if points.any():
             errors = np.nan_to_num(y_err[points]) if y_err[points].any() else None
-            top.errorbar(
-                x[points],
-                y[points],
-                errors,
-                fmt="o",
-                markersize=2.5,
-                elinewidth=0.8,
-                color=colour,
-                label=name,
-            )
+            top.errorbar(x[points], y[points], errors, fmt="o", ms=2.5, elinewidth=0.8, color=colour, label=name)
             bottom.plot(x[points], residual[points], "o", markersize=2.5, color=colour)
     if len(shown) < len(data):
         remark(top, f"{len(shown):,} of {len(data):,} points")

@@ -24,7 +24,7 @@ def coverage(draws: ArrayLike, y: ArrayLike, ax: Axes | None = None, label: str 
     """The share of points inside each central interval. Below the diagonal is overconfident.
 
     Args:
-        draws: (n, points), from the predictive distribution.
+        draws: (n, points) or (chain, draw, points), from the predictive distribution.
         y: (points,): the data.
         ax: The axes to draw on. By default there is a new figure.
         label: For the legend.
@@ -91,9 +91,8 @@ def covariance(
     if correlation:
         matrix = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
     end = len(active) - 0.5
-    image = ax.imshow(
-        matrix, cmap="RdBu_r", extent=(-0.5, end, end, -0.5), vmin=-np.abs(matrix).max(), vmax=np.abs(matrix).max()
-    )
+    largest = np.abs(matrix).max()
+    image = ax.imshow(matrix, cmap="RdBu_r", extent=(-0.5, end, end, -0.5), vmin=-largest, vmax=largest)
     ax.figure.colorbar(image, ax=ax, label="correlation" if correlation else "covariance")
     ax.set(xlabel="point", ylabel="point")
     return figure_of(ax)

@@ -1,6 +1,6 @@
 """Figures of the draws themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,15 +17,25 @@ _MOST_CHAINS = 8
 _MOST_POINTS = 5000
 
 
-def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Figure | None = None) -> Figure:
+def corner(
+    posterior: Posterior,
+    names: Sequence[str] | None = None,
+    figure: Figure | None = None,
+    *,
+    truths: Mapping[str, float] | None = None,
+) -> Figure:
     """Histograms and pairwise scatter. Divergences are red.
 
     Args:
         posterior: What `tc.sample` returned.
         names: The columns to show, by default the first 12, and at most 20.
         figure: The figure to draw on, by default a new one.
+        truths: Values to mark with lines, by the name of their column.
     """
     asked = _asked(posterior, names)
+    truths = {} if truths is None else truths
+    if not isinstance(truths, Mapping) or not set(truths) <= set(posterior.names):
+        raise InputError(f"truths is a dict of values by the name of their column, such as {posterior.names[0]!r}.")
     shown = asked[: _MOST_PARAMETERS if names else _USUAL_PARAMETERS]
     columns = [posterior[name] for name in shown]
     n = len(shown)
@@ -38,7 +48,7 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
     grid = figure.add_gridspec(
         n, n, left=margin, bottom=margin, right=1 - margin / 3, top=1 - margin / 2, wspace=0.08, hspace=0.08
     )
-    limits = [(c.min() - 0.03 * np.ptp(c), c.max() + 0.03 * np.ptp(c)) if np.ptp(c) else (None, None) for c in columns]
+    limits = [_limits(values, truths.get(name)) for name, values in zip(shown, columns, strict=True)]
     for row, column in np.argwhere(np.tri(n)).tolist():
         axes = figure.add_subplot(grid[row, column])
         x = columns[column]
@@ -51,6 +61,10 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
             axes.plot(x[diverging], y[diverging], ".", markersize=2, color="C3")
             axes.set_ylim(*limits[row])
             axes.yaxis.set_major_locator(MaxNLocator(3))
+            if shown[row] in truths:
+                axes.axhline(truths[shown[row]], color="black", linewidth=0.8)
+        if shown[column] in truths:
+            axes.axvline(truths[shown[column]], color="black", linewidth=0.8)
         axes.set_xlim(*limits[column])
         axes.xaxis.set_major_locator(MaxNLocator(3, prune="upper"))
         axes.tick_params(labelsize=8, labelbottom=row == n - 1, labelleft=column == 0)
@@ -66,6 +80,12 @@ def corner(posterior: Posterior, names: Sequence[str] | None = None, figure: Fig
         remark(figure.axes[0], f"dots: {len(thinned):,} of {len(columns[0]):,} draws")
     figure.suptitle(". ".join(notes))
     return figure
+
+
+def _limits(draws: np.ndarray, truth: float | None) -> tuple[float, float] | tuple[None, None]:
+    values = draws if truth is None else np.append(draws, truth)
+    margin = 0.03 * np.ptp(values)
+    return (values.min() - margin, values.max() + margin) if margin else (None, None)
 
 
 def trace(posterior: Posterior, names: Sequence[str] | None = None, axes: Sequence[Axes] | None = None) -> Figure:

@@ -16,6 +16,11 @@ from torchcal.seeds import Seed, seeded
 
 def draws_of(problem: Problem, samples: Samples) -> Tensor | np.ndarray:
     """(..., ndim) in the problem's order. A posterior or a data frame is matched by name, and may have more."""
+    if not isinstance(problem, Problem):
+        raise InputError(
+            f"Expected a Problem and then its posterior, not a {type(problem).__name__} first. "
+            "The new data of a Pyro model are in posterior.predictive."
+        )
     try:
         if not isinstance(samples, Draws):
             values = problem.by_name(samples)
@@ -53,11 +58,17 @@ def predictive_draws(
         samples: A posterior, or draws of θ of shape (n, ndim).
         constraint: Its number in the problem.
         n_rep: How many draws for each row of `samples`.
-        model_only: Gives the prediction, without errors.
+        model_only: Gives the prediction, without errors, once for each row of `samples`.
         seed: Makes the result repeatable: an integer, or a NumPy generator.
 
     Returns:
         (n × n_rep, points)
+
+    Example:
+        ```python
+        replicas = tc.predictive.predictive_draws(problem, posterior, seed=0)
+        low, median, high = tc.predictive.predictive_band(replicas)
+        ```
     """
     samples = draws_of(problem, samples)
     theta = as_tensor(samples, problem.probes).reshape(-1, problem.ndim)

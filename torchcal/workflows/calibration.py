@@ -26,6 +26,8 @@ from torchcal.terms.term import Points
 from torchcal.verdict import Judged, Verdict, combined
 
 _LEVEL = 1e-3  # the chance that a correct sampler fails
+_MOST_REDRAWS = 100
+_ESS_PER_DRAW = 4  # so that the draws that are ranked are nearly independent
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,13 +104,13 @@ def simulation_based_calibration(
         raise InputError("Censored data cannot be simulated, since which points are limits depends on the data.")
     rng = np.random.default_rng(seed)
     truths = problem.sample_prior(simulations, rng)
-    for _ in range(100):  # where the model is undefined the prior is in effect zero
+    for _ in range(_MOST_REDRAWS):  # where the model is undefined the prior is in effect zero
         if not (invalid := ~np.isfinite(problem.log_likelihood(truths))).any():
             break
         truths[invalid] = problem.sample_prior(int(invalid.sum()), rng)
     problems = [simulated(problem, truth, rng) for truth in truths]
     if sampler is None:
-        results: list[Samples] = [*sample_together(problems, rng, ess=4 * draws)]
+        results: list[Samples] = [*sample_together(problems, rng, ess=_ESS_PER_DRAW * draws)]
     else:
         results = []
         with progress_bar("simulations", simulations) as bar:
@@ -122,7 +124,9 @@ def simulation_based_calibration(
             raise InputError(f"The sampler gave {len(samples)} draws, fewer than draws={draws}.")
         points = np.vstack([truth, samples[np.linspace(0, len(samples) - 1, draws, dtype=int)]])
         values = np.column_stack([points, case.log_likelihood(points)])
-        ranks.append((values[1:] < values[0]).sum(0) + rng.integers((values[1:] == values[0]).sum(0) + 1))
+        below = (values[1:] < values[0]).sum(0)
+        tied = (values[1:] == values[0]).sum(0)
+        ranks.append(below + rng.integers(tied + 1))
     verdict = combined((f"Simulation {i}", result) for i, result in enumerate(results) if isinstance(result, Judged))
     return Calibration(np.array(ranks)[:, :-1], np.array(ranks)[:, -1], problem.names, draws, verdict)
 

@@ -16,6 +16,9 @@ from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 
+_FIRST_ESS = 4000  # as in any fit
+_DRAWS_EACH = 100  # from each second stage: few, since it is the number of imputations that limits the accuracy
+
 
 @dataclass(frozen=True, repr=False)
 class CutPosterior(Reported, Draws, Judged, SavedFields):
@@ -67,6 +70,8 @@ def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, se
     """Parameters that the two problems share are learned from `trusted` alone, and `primary` is fitted given them.
 
     Args:
+        trusted: The problem whose model is believed.
+        primary: The one whose model may be wrong, and so must not pull on what they share.
         imputations: The number of draws of the shared parameters at which `primary` is fitted. Monte Carlo errors in
             what depends on them fall as 1/√imputations.
         seed: Makes the result repeatable: an integer, or a NumPy generator.
@@ -77,14 +82,13 @@ def cut_posterior(trusted: Problem, primary: Problem, imputations: int = 200, se
             "A cut needs the primary problem to share some Parameter objects with the trusted one, but not all."
         )
     rng = np.random.default_rng(seed)
-    first = sample(trusted, seed=rng, ess=max(4000, imputations))
+    first = sample(trusted, seed=rng, ess=max(_FIRST_ESS, imputations))
     chosen = rng.choice(len(first.samples), imputations, replace=False)
-    seconds = sample_together([primary] * imputations, rng, 100, fixed={p: first[p][chosen] for p in shared})
-    kept = 100
-    samples = np.empty((imputations, kept, primary.ndim))
+    seconds = sample_together([primary] * imputations, rng, _DRAWS_EACH, fixed={p: first[p][chosen] for p in shared})
+    samples = np.empty((imputations, _DRAWS_EACH, primary.ndim))
     samples[..., primary.columns(shared)] = first.samples[chosen][:, None, trusted.columns(shared)]
     own = primary.columns(p for p in primary.params if p not in shared)
-    samples[..., own] = [rng.choice(second.samples, kept, replace=False) for second in seconds]
+    samples[..., own] = [rng.choice(second.samples, _DRAWS_EACH, replace=False) for second in seconds]
     labels = primary.layout.labels
     shapes = {label: tuple(p.shape) for p, label in labels.items()}
     return CutPosterior(samples.reshape(-1, primary.ndim), primary, first, seconds, shapes, labels)

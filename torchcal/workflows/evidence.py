@@ -42,7 +42,8 @@ class EvidenceTable(Judged, SavedFields):
         width = max(len(str(name)) for name in self.log_z)
         lines = [f"{'':<{width}}  {'log Z':>10}  {'error':>6}  {'behind':>8}  probability"]
         for name, entry in self.log_z.items():
-            note = "  tie" if entry is not best and compare_logz(best, entry) == "tie" else ""
+            is_tie = entry is not best and np.isfinite(entry.value) and compare_logz(best, entry) == "tie"
+            note = "  tie" if is_tie else ""
             note += "" if self.posteriors[name].converged else "  NOT CONVERGED"
             numbers = f"{entry.value:10.2f}  {entry.error:6.2f}  {best.value - entry.value:8.2f}"
             lines.append(f"{name!s:<{width}}  {numbers}  {self.probabilities[name]:11.3f}{note}")
@@ -59,6 +60,12 @@ def require_same_data(problems: Mapping[str, Problem], weighted: bool) -> None:
 
     if not isinstance(problems, Mapping) or not problems:
         raise InputError('Give the models as a dict of problems, such as {"noise": first, "noise and GP": second}.')
+    for name, problem in problems.items():
+        if not isinstance(problem, Problem):
+            raise InputError(
+                f"{name!r} is a {type(problem).__name__}, not a Problem. For a result of tc.fit, give its .problem. "
+                "For Pyro models, compare the log_z of their posteriors."
+            )
     (first, expected), *others = ((name, scored(problem)) for name, problem in problems.items())
     for name, found in others:
         if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-9, atol=0):
@@ -77,6 +84,12 @@ def evidence_table(
         problems: By name.
         seed: Makes the result repeatable: an integer, or a NumPy generator.
         options: Those of `tc.sample`.
+
+    Example:
+        ```python
+        table = tc.workflows.evidence_table({"line": line, "parabola": parabola}, seed=0)
+        table.probabilities["line"], table.posteriors["line"]
+        ```
     """
     require_same_data(problems, weighted=True)
     rng = np.random.default_rng(seed)
@@ -85,7 +98,11 @@ def evidence_table(
     for problem in problems.values():
         require_density(problem, "evidence")
     for name, problem in problems.items():
-        posteriors[name] = posterior = sample(problem, "tempered", rng, **options)
-        assert posterior.log_z is not None and posterior.log_z_err is not None
-        log_z[name] = LogZ(posterior.log_z + problem.log_jacobian(), posterior.log_z_err)
-    return EvidenceTable(dict(sorted(log_z.items(), key=lambda entry: -entry[1].value)), posteriors)
+        posterior = sample(problem, "tempered", rng, **options)
+        posteriors[name] = posterior
+        if posterior.log_z is None or posterior.log_z_err is None:  # its budget ran out first
+            log_z[name] = LogZ(np.nan, np.nan)
+        else:
+            log_z[name] = LogZ(posterior.log_z + problem.log_jacobian(), posterior.log_z_err)
+    best_first = sorted(log_z, key=lambda name: np.nan_to_num(-log_z[name].value, nan=np.inf))
+    return EvidenceTable({name: log_z[name] for name in best_first}, posteriors)

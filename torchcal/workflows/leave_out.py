@@ -1,13 +1,13 @@
 """How well each experiment is predicted from the others, and the mixture of models that predicts best."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import softmax
 
 from torchcal.arrays import as_numpy
-from torchcal.declarations import Comparison
+from torchcal.declarations import Comparison, Constraint
 from torchcal.diagnostics import coverage_curve, heldout_log_predictive, log_posterior_predictive, require_density
 from torchcal.display import Report, Reported
 from torchcal.errors import InputError
@@ -18,6 +18,9 @@ from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
 from torchcal.workflows.evidence import require_same_data
+
+_MOST_STEPS = 100_000
+_TOLERANCE = 1e-9  # in the mean log score
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,10 +83,8 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
             if active.any():
                 rest = constraint.masked([np.full(len(c), c is not comparison) for c in constraint.comparisons])
                 left_out = constraint.given_others(~rest.active)
-                fitted.append(
-                    problem.with_constraints([*problem.constraints[:number], rest, *problem.constraints[number + 1 :]])
-                )
-                held.append(problem.with_constraints([*nothing[:number], left_out, *nothing[number + 1 :]]))
+                fitted.append(problem.with_constraints(_with_one(problem.constraints, number, rest)))
+                held.append(problem.with_constraints(_with_one(nothing, number, left_out)))
                 cases.append((number, comparison, as_numpy(comparison.y)[active]))
     if len(cases) < 2:
         raise InputError("Leaving an experiment out needs at least two comparisons with active points.")
@@ -95,6 +96,10 @@ def leave_one_experiment_out(problem: Problem, seed: Seed = None, ess: float = 2
         draws = as_numpy(predictive_draws(test, posterior.samples, number, seed=rng))
         results.append(LeftOut(comparison, posterior, y, draws, score + test.log_jacobian(weighted=False), error))
     return results
+
+
+def _with_one(constraints: Sequence[Constraint], number: int, new: Constraint) -> list[Constraint]:
+    return [*constraints[:number], new, *constraints[number + 1 :]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +121,7 @@ class Stacking(Reported, Judged, SavedFields):
     @property
     def scores(self) -> np.ndarray:
         """(models, experiments)"""
-        return np.array([[case.log_score for case in cases] for cases in self.left_out.values()])
+        return _scores(self.left_out)
 
     def _report(self) -> Report:
         rows = zip(self.weights.items(), self.scores.sum(1), strict=True)
@@ -140,13 +145,22 @@ def stacking(problems: Mapping[str, Problem], seed: Seed = None, ess: float = 20
     if len(experiments) > 1:
         raise InputError("Stacking needs every problem to list the same data sets, in the same order.")
     rng = np.random.default_rng(seed)
-    result = Stacking({}, {name: leave_one_experiment_out(problem, rng, ess) for name, problem in problems.items()})
-    densities = softmax(result.scores, axis=0)
-    weights = np.full(len(problems), 1 / len(problems))
-    for _ in range(100_000):  # expectation-maximisation; the largest slope bounds the distance from the optimum
+    left_out = {name: leave_one_experiment_out(problem, rng, ess) for name, problem in problems.items()}
+    weights = _best_weights(_scores(left_out))
+    return Stacking(dict(zip(problems, weights.tolist(), strict=True)), left_out)
+
+
+def _scores(left_out: Mapping[str, Sequence[LeftOut]]) -> np.ndarray:
+    return np.array([[case.log_score for case in cases] for cases in left_out.values()])
+
+
+def _best_weights(scores: np.ndarray) -> np.ndarray:
+    """By expectation-maximisation. The largest slope bounds the distance from the optimum."""
+    densities = softmax(scores, axis=0)
+    weights = np.full(len(scores), 1 / len(scores))
+    for _ in range(_MOST_STEPS):
         slopes = (densities / (weights @ densities)).mean(1)
         weights = weights * slopes
-        if slopes.max() < 1 + 1e-9:
+        if slopes.max() < 1 + _TOLERANCE:
             break
-    result.weights.update(zip(problems, weights.tolist(), strict=True))
-    return result
+    return weights

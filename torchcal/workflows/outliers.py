@@ -14,6 +14,9 @@ from torchcal.io import SavedFields
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
+from torchcal.workflows.masks import restricted
+
+_NEAR_THE_WORST = 0.7  # a smaller residual waits a round, since it may be due to the worst point's pull on the fit
 
 
 class Rejected(NamedTuple):
@@ -43,7 +46,7 @@ class Rejection(Judged, SavedFields):
 
     def __repr__(self) -> str:
         lines = (f"  {r.comparison}, point {r.point}: {r.residual:+.1f} sd in round {r.round}" for r in self.rejected)
-        return "\n".join([f"Rejected {len(self.rejected)} point(s)", *lines])
+        return "\n".join([*self.verdict.headed(f"{len(self.rejected)} point(s) rejected"), *lines])
 
 
 def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25, seed: Seed = None) -> Rejection:
@@ -54,19 +57,20 @@ def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25
 
     Args:
         problem: A `tc.Problem`.
+        threshold: In standard deviations of a point's prediction from the others.
         most: The share of the points beyond which it stops with an error, since the model or the errors must be wrong.
         seed: Makes the result repeatable: an integer, or a NumPy generator.
     """
     rng = np.random.default_rng(seed)
-    rejected = list[Rejected]()
+    rejected: list[Rejected] = []
     owners = [(c, i) for k in problem.constraints for c in k.comparisons for i in range(len(c))]
     active = np.concatenate([k.active for k in problem.constraints])
     allowed = most * active.sum()
     mode = find_map(problem, seed=rng)
     rounds = 0
     while np.abs(z := as_numpy(left_out_residuals(problem, mode.theta))).max() > threshold:
-        bad = np.abs(z) > max(threshold, 0.7 * np.abs(z).max())
-        rounds = rounds + 1
+        bad = np.abs(z) > max(threshold, _NEAR_THE_WORST * np.abs(z).max())
+        rounds += 1
         points = np.flatnonzero(active)[bad]
         rejected += [
             Rejected(owners[point][0], owners[point][1], float(value), rounds)
@@ -78,8 +82,7 @@ def reject_outliers(problem: Problem, threshold: float = 3.0, most: float = 0.25
                 "errors are wrong, not a few points. Add a noise term, or use tc.Mixture."
             )
         active[points] = False
-        parts = zip(problem.constraints, problem.split(active), strict=True)
-        problem = problem.with_constraints([constraint.masked(constraint.split(own)) for constraint, own in parts])
+        problem = restricted(problem, active)
         mode = find_map(problem, mode.theta)
     posterior = sample(problem, seed=rng)
     return Rejection(problem, posterior, rejected, combined([("The last mode", mode), ("The posterior", posterior)]))

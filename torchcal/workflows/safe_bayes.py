@@ -13,6 +13,7 @@ from torchcal.io import SavedFields
 from torchcal.problem import Problem
 from torchcal.seeds import Seed
 from torchcal.verdict import Judged, Verdict, combined
+from torchcal.workflows.masks import restricted
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,8 +73,7 @@ def safe_bayes(
     def prefix(points: Sequence[int] | np.ndarray) -> Problem:
         seen = np.zeros(len(active), dtype=bool)
         seen[np.flatnonzero(active)[np.array(points, dtype=int)]] = True
-        parts = zip(problem.constraints, problem.split(seen), strict=True)
-        return problem.with_constraints([constraint.masked(constraint.split(own)) for constraint, own in parts])
+        return restricted(problem, seen)
 
     losses = np.zeros(len(etas))
     failed = []
@@ -88,9 +88,5 @@ def safe_bayes(
                 failed.append((f"Step {i} at η = {etas[j]:g}", posterior))
     eta = float(etas[int(losses.argmin())])
     final = sample(problem.with_constraints([replace(k, weight=eta * k.weight) for k in problem.constraints]), seed=rng)
-    return SafeBayes(
-        eta,
-        dict(zip(map(float, etas), losses.tolist(), strict=True)),
-        final,
-        combined([*failed, ("The final fit", final)]),
-    )
+    verdict = combined([*failed, ("The final fit", final)])
+    return SafeBayes(eta, dict(zip(map(float, etas), losses.tolist(), strict=True)), final, verdict)

@@ -143,9 +143,8 @@ def _agrees(texts: np.ndarray, stated: np.ndarray, above: np.ndarray, label: str
             decimals = re.search(r"[.,]([0-9]+)$", texts[i])
             rounding = 10.0 ** -len(decimals[1]) if decimals else 0.5 * texts[i].isdecimal()
             with np.errstate(all="ignore"):
-                agrees[i] = np.isclose(
-                    np.array([f(column) for f in statistics]), stated[i], rtol=1e-4, atol=rounding
-                ).any()
+                expected = np.array([statistic(column) for statistic in statistics])
+                agrees[i] = np.isclose(expected, stated[i], rtol=1e-4, atol=rounding).any()
     return agrees
 
 

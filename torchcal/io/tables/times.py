@@ -49,9 +49,10 @@ def parsed(cells: np.ndarray, date_format: str | None) -> np.ndarray:
         return moments if has_date else moments - moments.astype("datetime64[D]")
     if _TIME_OF_DAY.fullmatch(next(filter(is_time, cells), "")):
         return _times_of_day(cells)
-    has_zone = np.array([_IN_A_ZONE.search(cell) is not None for cell in cells if is_time(cell)])
-    if has_zone.any() and not has_zone.all():
-        raise UnclearError(int(has_zone.argmin()), "has no time zone, and others do. Give all of them one, or none")
+    dated = [place for place, cell in enumerate(cells) if is_time(cell)]
+    without_zone = [place for place in dated if not _IN_A_ZONE.search(cells[place])]
+    if 0 < len(without_zone) < len(dated):
+        raise UnclearError(without_zone[0], "has no time zone, and others do. Give all of them one, or none")
     day_first, month_first = (_dates(cells, is_day_first) for is_day_first in (True, False))
     if np.isnat(day_first).sum() != np.isnat(month_first).sum():
         return min(day_first, month_first, key=lambda dates: np.isnat(dates).sum())
