@@ -15,14 +15,14 @@ def simulator(amplitude, skin):
 
 params = [tc.Parameter("amplitude", bounds=(5, 15)), tc.Parameter("skin", bounds=(0.4, 1.6))]
 design = tc.design(params, 14)
-emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))  # cache="runs" would keep them on disk
+emulator = tc.Emulator().fit(design, tc.simulate(simulator, design))  # cache="simulations" would keep them on disk
 print(emulator.leave_one_out())
 
 truth = np.array([9.0, 0.7])
 error = 0.01
 y = simulator(*truth) + np.random.default_rng(0).normal(0, error, len(depth))
 comparison = tc.Comparison(tc.Dataset(depth, y, error), emulator.model(params))
-problem = tc.Problem([tc.Constraint([comparison], [emulator.term(params, on=comparison)])])
+problem = tc.Problem(tc.Constraint(comparison, emulator.term(params)))  # emulator.constraint(params, data) for short
 checked = emulator.covariance(truth)
 posterior = tc.sample(problem, "svi", seed=0, ess=1000)
 print(posterior)

@@ -39,6 +39,7 @@ def test_a_name_stands_for_all_of_a_parameters_columns():
     figure = tc.plot.corner(posterior, ["a"], truths={"a[1]": 9.0})
     assert figure.axes[1].lines[-1].get_ydata() == [9, 9] and figure.axes[1].get_ylim()[1] > 9
     assert [ax.get_xlabel() for ax in figure.axes[1:]] == ["a[0]", "a[1]"]
+    figure.savefig(io.BytesIO(), dpi=20)
 
 
 def test_a_fit_is_drawn_at_a_mode_or_at_one_point():
