@@ -103,7 +103,7 @@ def test_a_kernels_length_is_chosen_whatever_the_units():
     assert_allclose(named.derivative("gp(x, kernel='rbf')", {"x": [0.5]})[0], 6 * np.cos(3), rtol=0.2)
 
 
-@pytest.mark.filterwarnings("ignore:.*Along gp.x, kernel=k")  # the longest of the fixed lengths miss the data
+@pytest.mark.filterwarnings("ignore:.*each residual has")  # the longest of the fixed lengths miss the data
 def test_a_process_has_the_uncertainty_of_its_length():
     """Against fits at fixed lengths, averaged by their marginal likelihoods."""
     frame = {"x": X, "y": np.tanh(12 * (X - 0.5)) + 0.2 * np.random.default_rng(0).normal(size=40)}

@@ -13,6 +13,7 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.formula.basis import Basis
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
+from torchcal.smoothing.drift import drift
 from torchcal.smoothing.estimation import Estimate
 from torchcal.smoothing.families.base import Observations, Response
 from torchcal.smoothing.families.parametric import unwrapped
@@ -26,6 +27,8 @@ _ROWS_PER_WAVE = 3
 _BINS_PER_WAVE = 4
 _MOST_ENTRIES = 2**21  # of the waves on the bins of all levels that are checked
 _ROWS_FOR_EDGES = 20_000
+_MOST_DRAWS = 8
+_NUDGE = 0.01  # of a draw of the coefficients, within which the residuals are linear in it
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,26 @@ def assess(found: Estimate, data: Observations) -> Assessment:
         alarm = _SUSPECT_ALARM if edfs.sum() > _NEARLY_ALL * basis.size else _FALSE_ALARM
         if p_values[-1] < alarm and is_material:
             misfits.append(_diagnosis(basis, predictors.parts[owner], p_values[-1]))
-        elif not misfits and (correlation := rows.drift()):
-            misfits.append(
-                f"Along {basis.label}, each residual has a correlation of {correlation:.2f} with the next, so the "
-                "intervals are too narrow. Either the smooth is too stiff, or the errors drift in time: see ar1=."
-            )
+    misfits = misfits or _drifts(found, data, [slope for slope, _ in scores])
     return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
+
+
+def _drifts(found: Estimate, data: Observations, slopes: Sequence[Tensor]) -> list[str]:
+    """The message for the first predictor whose residuals follow their neighbours', if there is one."""
+    response, predictors, fit = found
+    noise = as_tensor(fit.scale, data.weights)
+    counted = np.flatnonzero(as_numpy(data.weights))
+    # The larger the share of the errors that the fit has taken, the more draws it takes to tell how much.
+    draws = min(_MOST_DRAWS, round(100 * float(fit.edf.sum()) / len(counted)))
+    residuals = [[slope] for slope in slopes]
+    for shift in fit.covariance().draw(draws, np.random.default_rng(0)) if draws else ():
+        moved = predictors.at(as_numpy(fit.coef) + _NUDGE * shift)
+        for own, (slope, _) in zip(residuals, response.scores(moved, data, noise), strict=True):
+            own.append((slope - own[0]) / (_NUDGE * draws**0.5))
+    for matrix, own in zip(predictors.parts, residuals, strict=True):
+        if message := drift(matrix, predictors.table, as_numpy(data.response), counted, as_numpy(torch.stack(own))):
+            return [message]
+    return []
 
 
 def _diagnosis(basis: Basis, matrix: ModelMatrix, p_value: float) -> str:
@@ -155,23 +172,6 @@ class _Rows:
         for margin in basis.margins:
             if margin.basis.cyclic:
                 self.columns[margin.column] = (self.columns[margin.column] - margin.low) % margin.span
-
-    def drift(self) -> float:
-        """The correlation of neighbouring rows' residuals, if it is surely and materially above 0; or else 0.
-
-        Only rows that rise in one of the smooth's columns count, since a table sorted by its response has it too.
-        """
-        slope = self.summands[0]
-        for x in self.columns.values():
-            rises = x.diff() > 0
-            if rises.sum() < _NEARLY_ALL * len(rises):
-                continue
-            products = (slope[:-1] * slope[1:])[rises]
-            correlation = float(products.mean() / slope.square().mean())
-            is_sure = stats.norm.sf(float(products.sum() / products.norm())) < _FALSE_ALARM
-            if is_sure and 1 + correlation > _MATERIAL_DISPERSION * (1 - correlation):
-                return correlation
-        return 0.0
 
     def pattern(self, columns: list[str], wanted: int, edfs: np.ndarray) -> tuple[float, bool]:
         """The score test for adding about this many waves to each level, of which the fit has taken out `edfs`.
