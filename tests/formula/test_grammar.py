@@ -117,8 +117,9 @@ def test_mgcvs_spellings():
 
 
 def test_successes_and_failures():
-    trials = RNG.integers(0, 9, 120)
-    frame = D.assign(hits=RNG.binomial(trials, 0.3), n=trials)
+    rng = np.random.default_rng(1)
+    trials = rng.integers(0, 9, 120)
+    frame = D.assign(hits=rng.binomial(trials, 0.3), n=trials)
     pooled = frame.groupby("h").hits.transform("sum") / frame.groupby("h").n.transform("sum")
     gam = GAM("cbind(hits, n - hits) ~ h", "binomial").fit(frame)
     assert_allclose(gam.predict(D), pooled)
@@ -140,6 +141,8 @@ def test_a_file_is_a_frame(tmp_path):
         ("y ~ log(z - 0.5)", r"log\(z - 0.5\) is not a finite number in row \d+, where z is"),
         ("y ~ .", "Name them"),
         ("y ~ s(x) * g", "by=f"),
+        ("y ~ s(x, by=g, id=1)", "bs='fs'"),
+        ("y ~ te(x, z, d=c(1, 1))", "margin of its own"),
         ("y ~ log(g)", "must hold numbers"),
         ("y ~ log(x, 2)", "one argument"),
         ("y ~ I(__import__('os').getcwd())", "Cannot read"),

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import interpolate, optimize, special
+from scipy import integrate, interpolate, optimize, special
 
 import torchcal as tc
 from torchcal.formula.table import Table
@@ -43,6 +43,30 @@ def test_a_p_spline_penalises_second_differences_on_even_knots():
     differences = np.diff(np.eye(10), 2, axis=0)
     exact = reml(B, CURVE["y"], [Penalty(differences.T @ differences)])
     assert_allclose(GAM("y ~ s(x, bs='ps')").fit(CURVE).predict(CURVE), exact.fitted, atol=1e-5)
+
+
+def test_an_adaptive_smooth_follows_a_narrow_peak_better_than_one_penalty_can():
+    truth = np.exp(-(((D.x - 0.5) / 0.04) ** 2))
+    frame = D.assign(y=truth + 0.1 * np.random.default_rng(0).normal(size=400))
+    fits = (GAM(f"y ~ s(x, bs='{name}', k=50)").fit(frame) for name in ("ad", "ps"))
+    adaptive, plain = (np.std(fit.predict(frame) - truth) for fit in fits)
+    # Errors go as the root of the degrees of freedom, and a third of the range needs any.
+    assert adaptive < 0.85 * plain
+
+
+def test_random_curves_share_a_penalty_on_their_bends_and_one_each_on_their_heights_and_slopes():
+    level = np.arange(200) % 5
+    x = np.linspace(0, 1, 40)[np.arange(200) // 5]
+    y = level % 3 + np.sin((2 + level) * x) + 0.1 * np.random.default_rng(0).normal(size=200)
+    B = interpolate.BSpline(np.pad(np.linspace(0, 1, 4), 3, "edge"), np.eye(6), 3)
+    bends = integrate.quad_vec(lambda u: np.outer(B(u, 2), B(u, 2)), 0, 1, points=[1 / 3, 2 / 3])[0]
+    height = B(x).mean(0)
+    slope = (x - 0.5) @ B(x) / 200
+    columns = (np.eye(5)[level][:, :, None] * B(x)[:, None]).reshape(200, -1)
+    penalties = [Penalty(np.kron(np.eye(5), S), 1) for S in (bends, np.outer(height, height), np.outer(slope, slope))]
+    exact = reml(np.c_[np.ones(200), columns], y, penalties)
+    frame = {"x": x, "g": level.astype(str), "y": y}
+    assert_allclose(GAM("y ~ s(x, C(g), bs='fs', k=6)").fit(frame).predict(frame), exact.fitted, atol=1e-4)
 
 
 def test_an_isotropic_smooth_is_the_same_after_a_rotation():

@@ -44,7 +44,9 @@ def test_a_binomial_likelihood_takes_counts_of_its_trials():
 
 def test_nuts_gives_the_t_distribution_of_least_squares():
     gam = GAM("y ~ x").fit(LINE)
-    mcmc = pyro.infer.MCMC(pyro.infer.NUTS(gam.pyro_model), 400, 100, disable_progbar=True)
+    # The sites come scaled to their standard errors, so short paths under a unit mass are enough.
+    kernel = pyro.infer.NUTS(gam.pyro_model, adapt_mass_matrix=False, max_tree_depth=2)
+    mcmc = pyro.infer.MCMC(kernel, 400, 30, disable_progbar=True)
     with seeded(0):
         mcmc.run(LINE)
         new = pyro.infer.Predictive(gam.pyro_model, mcmc.get_samples(), parallel=True)({"x": [X.mean()]})["y"]

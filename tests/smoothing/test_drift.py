@@ -61,11 +61,11 @@ def test_ar1_mends_it_only_if_the_rows_are_in_order():
         GAM("y ~ s(x)").fit(shuffled(panel(0.35)), ar1=True)
 
 
-def test_counts_that_drift_in_a_long_table(monkeypatch):
+def test_outcomes_that_drift_in_a_long_table(monkeypatch):
     monkeypatch.setattr(drift, "_MOST_ROWS", 1000)
-    frame = shuffled(panel(0.5, length=3000)).eval("y = y > 0")
-    with pytest.warns(tc.ConvergenceWarning, match="Along x, each residual"):
-        GAM("y ~ s(x)", "binomial").fit(frame)
+    frame = shuffled(panel(0.7, 200, 10)).eval("y = y > 0")
+    with pytest.warns(tc.ConvergenceWarning, match="Along x within each level of g"):
+        GAM("y ~ s(x) + re(g)", "binomial").fit(frame)
 
 
 @pytest.mark.parametrize("keys", [["y"], ["x", "y"], ["y", "x"], ["g", "y", "x"], ["x", "g", "y"]])
@@ -75,6 +75,10 @@ def test_a_table_that_is_sorted_by_its_response_passes(keys, family):
     if family == "binomial":
         frame["y"] = frame.y > 0
     assert GAM("y ~ s(x)", family).fit(frame.sort_values(keys)).converged
+
+
+def test_counts_that_vary_far_less_than_their_family_allows_pass():
+    assert GAM("y ~ s(x)", "poisson").fit(panel(0.8).eval("y = floor(100 + errors)")).converged
 
 
 @pytest.mark.slow

@@ -133,6 +133,24 @@ def test_a_named_family_does_all_that_a_gam_does(name, tmp_path):
     assert pyro.infer.Predictive(gam.pyro_model, num_samples=2, parallel=True)(D[:4])["y"].shape == (2, 4)
 
 
+@pytest.mark.parametrize("name", ["zero_inflated_poisson", "zero_inflated_negative_binomial"])
+def test_zero_inflated_counts_are_near_the_maximum_of_scipys_likelihood(name):
+    y = RESPONSES[name]
+
+    def loss(b):
+        rate, gate, theta = np.exp(b[0] + b[1] * ETA), special.expit(b[2]), np.exp(b[3])
+        counts = stats.poisson(rate) if "poisson" in name else stats.nbinom(theta, theta / (theta + rate))
+        return -np.log(gate * (y == 0) + (1 - gate) * counts.pmf(y)).sum()
+
+    best = optimize.minimize(loss, [1, 1, -1, 1.5]).x
+    gam = GAM("y ~ eta", name).fit({"y": y, "eta": ETA})
+    estimates, errors = np.transpose(list(gam.coefficients().values()))
+    assert_allclose((estimates - best[:2]) / errors, 0, atol=0.1)
+    # They minimise the Laplace score, which moves them by a share of about coefficients/rows.
+    numbers = list(gam.family_parameters().values())
+    assert_allclose(numbers, [special.expit(best[2]), np.exp(best[3])][: len(numbers)], rtol=0.03)
+
+
 def test_fixed_parameters_and_weights_that_count_rows(tmp_path):
     frame = D.assign(y=RESPONSES["negative_binomial"])
     fixed = GAM("y ~ x", tc.NegativeBinomial(3)).fit(frame, "n")
@@ -140,7 +158,7 @@ def test_fixed_parameters_and_weights_that_count_rows(tmp_path):
     fixed.save(path := tmp_path / "gam.nc")
     assert_allclose(GAM.load(path).interval(D), repeated.interval(D), rtol=1e-3)
 
-    frame["y"] = np.random.default_rng(1).binomial(D.n, special.expit(ETA))
+    frame["y"] = np.random.default_rng(2).binomial(D.n, special.expit(ETA))
     of_column = GAM({"logits": "y ~ s(x)", "total_count": "n"}, dist.Binomial).fit(frame)
     assert_allclose(of_column.predict(D), D.n * GAM("cbind(y, n - y) ~ s(x)", "binomial").fit(frame)(D), rtol=1e-3)
     assert GAM("y ~ s(x)", partial(dist.StudentT, df=4)).fit(frame).family_parameters().keys() == {"scale"}
@@ -263,6 +281,7 @@ def test_long_data_are_not_rounded_where_that_would_show(skew, noise, monkeypatc
 @pytest.mark.parametrize(
     ("formula", "family", "y", "message"),
     [
+        ("y ~ x", "Poisson", D.n, "Use family='poisson'"),
         ("y ~ x", "gamma", np.arange(N), r"in \(0, inf\), but row 0 has 0"),
         ("y ~ x", "beta", np.linspace(0.5, 1, N), "strictly between.*row 299"),
         ("y ~ x", "negative_binomial", D.x, "whole numbers"),

@@ -152,7 +152,12 @@ def test_the_summary_and_the_plot_show_the_fit(gam):
     assert set(panels) == set(gam.terms) - {"Intercept"}
     z, drawn = panels["s(z, k=8)"].lines[0].get_data()
     np.testing.assert_allclose(drawn, gam.effect("s(z, k=8)", {"z": z})[0])
-    GAM("y ~ s(`$^$`)").fit(data().rename(columns={"z": "$^$"})).plot().savefig(io.BytesIO(), dpi=20)
+    error = gam.effect("f", {"f": ["c"]})[1]
+    ((low, _), (high, _)), _ = panels["f"].collections[0].get_segments()
+    np.testing.assert_allclose(high - low, 2 * stats.t.ppf(0.975, gam.result.freedom) * error)
+    rising = data().eval("y = y + 3 * (f == 'c')").rename(columns={"z": "$^$"})
+    (figure := GAM("y ~ f + s(`$^$`)").fit(rising).plot()).savefig(io.BytesIO(), dpi=20)
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["c", "b"]  # upwards, and not by size
 
 
 def test_terms_are_modules_and_pyro_priors(gam):
@@ -198,7 +203,7 @@ def test_separation_by_a_smooth_is_not_converged():
         ("y ~ x + s(x)", {}, r"not identifiable: the straight part of s\(x\)"),
         ("y ~ x + w", {"w": lambda d: 3 * d.x + 1}, "not identifiable: w"),
         ("y ~ x", {"x": lambda d: d.x.astype(str)}, "numbers as text"),
-        ("y ~ s(f)", {}, "must hold numbers"),
+        ("y ~ s(f)", {}, r"must hold numbers.*re\(f\)"),
         ("y ~ x", {"x": "1/2/2020"}, "dates as text"),
         ("y ~ s(x, by=g)", {"g": np.arange(80) % 4}, r"by=C\(g\)"),
         ("y ~ s(t, bs='cc')", {"t": np.arange(80) % 12 + 1}, "period=12"),

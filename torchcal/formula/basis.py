@@ -19,7 +19,7 @@ from torchcal.io.savable import Record
 from torchcal.penalised.dense import Tabulated
 from torchcal.penalised.penalties import Penalty, Pooled
 
-_MANY_ROWS = 100_000
+_MANY_ROWS = 100_000  # beyond which a curve is centred on its rounded column
 _BINS_PER_INTERVAL = 1024
 _ROUNDING = 2e-3  # of a function's spread
 
@@ -140,8 +140,7 @@ class Basis(nn.Module):
         if len(self.margins) != 1 or self.multipliers or self.groupings:
             return None
         (margin,) = self.margins
-        x = table.constant(margin.column)
-        x = margin.low + (x - margin.low) % margin.span if margin.basis.cyclic else x
+        x = margin.wrapped(table.constant(margin.column))
         knots = margin.low + margin.span * as_numpy(margin.basis.knots)
         places = np.interp(as_numpy(x), knots, _BINS_PER_INTERVAL * np.arange(len(knots)))
         index = torch.from_numpy(places.astype(np.int32))

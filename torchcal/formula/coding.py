@@ -12,7 +12,7 @@ from torchcal.errors import InputError
 from torchcal.formula.basis import Basis, Cells, Grouping
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.parsing import Declared, Variable
-from torchcal.formula.placing import placed_margin, placed_polynomial
+from torchcal.formula.placing import constant_column, placed_margin, placed_polynomial
 from torchcal.formula.surface import Kernels, Process, ThinPlate
 from torchcal.formula.table import Table
 from torchcal.memory import require_entries
@@ -36,7 +36,7 @@ class _Data:
 
     def grouping(self, column: str, baseline: bool = False) -> Grouping:
         if len(levels := self.table.levels(column)) < 2:
-            raise _constant(column)
+            raise constant_column(column)
         return Grouping(column, levels, baseline)
 
 
@@ -62,6 +62,8 @@ def model_matrix(
     for term in terms:
         if term.monotone and not monotone:
             raise InputError(f"{term.label} is monotone, which only a GAM can fit.")
+        if term.kind == "smooth" and term.form != "levels":
+            _refuse_labels(term, table)
         if term.kind == "linear":
             basis = _linear(term, data, spanned)
         elif term.kind == "random":
@@ -81,8 +83,13 @@ def model_matrix(
     return ModelMatrix(bases)
 
 
-def _constant(column: str) -> InputError:
-    return InputError(f"The column {column!r} is constant, so it has no effect to estimate. Remove its term.")
+def _refuse_labels(term: Declared, table: Table) -> None:
+    for column in (variable.column for variable in term.variables):
+        if table.is_categorical(column):
+            raise InputError(
+                f"In {term.label}, the column {column!r} must hold numbers. For labels, write re({column}), or "
+                f"by={column} for a curve for each."
+            )
 
 
 def _has_free_line(term: Declared) -> bool:
@@ -103,7 +110,7 @@ def _linear(term: Declared, data: _Data, spanned: set[Columns]) -> Basis:
     columns = numbers | set(factors)
     for variable in numeric:
         if np.ptp(as_numpy(table.constant(variable.column))) == 0 and columns - {variable.column} in spanned:
-            raise _constant(variable.column)
+            raise constant_column(variable.column)
     taken = {subset for subset in _subsets(factors) if numbers | subset in spanned}
     spanned.update(numbers | subset for subset in _subsets(factors))
 

@@ -45,6 +45,10 @@ class Margin(nn.Module):
         u = ((x - self.low) / self.span).to(self.mixing)
         return (self.basis.pieces(u) if self.polynomial else self.basis(u)) @ self.mixing
 
+    def wrapped(self, x: Tensor) -> Tensor:
+        """Within the first period, if it is cyclic."""
+        return self.low + (x - self.low) % self.span if self.basis.cyclic else x
+
     def record(self) -> Record:
         arrays = {"knots": self.basis.knots, "mixing": self.mixing, "roughness": self.roughness}
         return {

@@ -29,6 +29,7 @@ _ALIASES: dict[str, tuple[str, dict[str, object]]] = {
     "mpd": ("bs", {"monotone": "decreasing"}),
 }
 _SPLINES = ("bs", "cc", "cr", "tp", "ps")
+_DEFAULT_K = {"s": 10, "te": 5, "ti": 5, "ad": 40}  # as in mgcv
 _MOST_ISOTROPIC_COLUMNS = 4
 _MOST_DEGREE = 20
 _MOST_TERMS = 10_000
@@ -39,12 +40,15 @@ _GRAMMAR = (
     f"A formula takes column names, C(), {'(), '.join(_OPTIONS)}(), poly(), offset() and the functions "
     f"{', '.join(FUNCTIONS)}. Compute anything else as a column."
 )
+# What to write in place of a function, a basis or an option of mgcv's.
 _INSTEAD = {
     "s": "A smooth stands alone. For a curve for each level, write f + s(x, by=f).",
     "t2": "Use te().",
     "gp": "a Gaussian process is gp(x), as a term of its own.",
     "sz": "for the levels' departures from one curve, write s(x) + f + s(x, by=f).",
     "fx": "For a curve without a penalty, use poly().",
+    "id": "The curves of by= have pooled smoothness already. For one smoothness, write s(x, g, bs='fs').",
+    "d": "Each column is a margin of its own.",
     "sp": "To hold smoothing parameters, use reml(..., select=False).",
 }
 
@@ -164,8 +168,10 @@ def _most_terms(tokens: Iterator[str], depth: int = 0) -> int:
             last = min(last, _MOST_TERMS) ** int(next(tokens))
         elif token in "*:/%":
             product = min(product * (last + (token != ":")), _MOST_TERMS**2)
+        elif depth > _DEEPEST:
+            last = _MOST_TERMS
         else:
-            last = _MOST_TERMS if depth > _DEEPEST else _most_terms(tokens, depth + 1) if token == "(" else 1
+            last = _most_terms(tokens, depth + 1) if token == "(" else 1
     else:
         total += product * last
     return total
@@ -190,7 +196,7 @@ def _tree(factor: Factor) -> ast.expr:
 
 
 def _function(call: ast.Call) -> str:
-    return getattr(call.func, "id", "")
+    return call.func.id if isinstance(call.func, ast.Name) else ""
 
 
 def _variable(node: ast.expr, label: str) -> Variable:
@@ -233,10 +239,8 @@ def _options(call: ast.Call, label: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for keyword in call.keywords:
         if keyword.arg not in _OPTIONS[function]:
-            raise InputError(
-                f"{label} has an unknown option {keyword.arg}. {function}() takes {_OPTIONS[function]}. "
-                + _INSTEAD.get(str(keyword.arg), "")
-            )
+            advice = _INSTEAD.get(str(keyword.arg), f"{function}() takes {', '.join(_OPTIONS[function])}.")
+            raise InputError(f"{label} has an unknown option {keyword.arg}. {advice}")
         if keyword.arg == "by":
             options["by"] = _variable(keyword.value, label)
         elif keyword.arg == "kernel":
@@ -281,7 +285,7 @@ def _special(call: ast.Call, label: str) -> Declared:
         allow("k", "m")
         if len(variables) != 2 or options.get("m", 2) not in (1, 2):
             raise InputError(f"In {label}: bs='fs' takes a number and a factor, as in s(x, g, bs='fs'). m= is 1 or 2.")
-        k = _single_k(label, options) or (10,)
+        k = _single_k(label, options) or (_DEFAULT_K["s"],)
         return replace(term, form="levels", k=k, period=(False,), splines=("bs",), order=int(options.get("m", 2)))
     if function == "s" and len(variables) > 1:
         allow("k", "by", "shrink")
@@ -307,7 +311,7 @@ def _of_splines(term: Declared, function: str, options: dict[str, Any]) -> Decla
     known = (*_SPLINES, "ad") if function == "s" else _SPLINES
     splines = each("bs", "bs", lambda name: name in known, f"one of {', '.join([*known, *_ALIASES])}, fs or re")
     is_adaptive = splines == ("ad",)
-    k = each("k", 40 if is_adaptive else 10 if function == "s" else 5, _is_k, "a whole number of 3 or more")
+    k = each("k", _DEFAULT_K["ad" if is_adaptive else function], _is_k, "a whole number of 3 or more")
     if prod(k) > _MOST_FUNCTIONS:
         raise InputError(f"In {label}: k= gives {prod(k)} functions, above the limit of {_MOST_FUNCTIONS}.")
     cyclic = each("cyclic", False, lambda c: isinstance(c, bool), "True or False")

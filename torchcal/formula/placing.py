@@ -11,7 +11,7 @@ from torchcal.formula.margin import Margin
 from torchcal.splines import BSplineBasis
 
 MOST_FUNCTIONS = 1000
-_CLOSEST_KNOTS = 1e-9
+_CLOSEST_KNOTS = 1e-9  # of the range. Between closer ones the penalty is lost to rounding
 _OUTLYING = 0.8  # of the range, in one gap
 _THIN_PLATE_KNOTS = 60  # or three for each function
 
@@ -22,6 +22,7 @@ def placed_margin(
     """k functions, or as many as x has distinct values. With `order` 1, the penalty of "bs" is ∫ f′².
 
     | `spline` | Functions | Penalty |
+    | --- | --- | --- |
     | "bs" | Cubic B-splines, with knots at quantiles | ∫ f″² |
     | "cr" | Natural cubic splines on k such knots | ∫ f″² |
     | "tp" | The leading eigenfunctions of the thin plate spline | ∫ f″² |
@@ -37,16 +38,20 @@ def placed_margin(
     k = min(k, max(len(u) - cyclic, 3))
     is_natural = spline in ("cr", "tp")
     degree = 3 if cyclic or is_natural else min(3, k - 1)
-    count = {"cr": k, "tp": min(len(u), max(_THIN_PLATE_KNOTS, 3 * k))}.get(spline, k + 1 - (0 if cyclic else degree))
+    if spline == "cr":
+        count = k
+    elif spline == "tp":
+        count = min(len(u), max(_THIN_PLATE_KNOTS, 3 * k))
+    else:
+        count = k + 1 - (0 if cyclic else degree)
     knots = _quantiles(u, count)
     if np.diff(knots).min() < _CLOSEST_KNOTS:
         raise _crowded(column, low, span)
     basis = BSplineBasis(np.linspace(0, 1, count) if spline in ("ps", "ad") else knots, degree, cyclic)
 
     space = _natural_space(basis, k) if is_natural else torch.eye(k, dtype=torch.float64)
-    flat = torch.stack(
-        [torch.ones(basis.size, dtype=space.dtype), *([] if cyclic or order == 1 else [basis.greville()])], 1
-    )
+    line = [] if cyclic or order == 1 else [basis.greville()]
+    flat = torch.stack([space.new_ones(basis.size), *line], 1)
     straight, curved = (space @ part for part in orthonormal(_at_data(basis, u) @ space, space.mT @ flat))
     # On even knots, a second difference of the coefficients is the second derivative at a knot.
     bends = basis(basis.knots, 2) / count**0.5 if spline in ("ps", "ad") else basis.gram_root(order)
@@ -91,11 +96,12 @@ def _distinct(column: str, x: np.ndarray, period: bool | float) -> tuple[float, 
     low = float(x.min())
     span = float(np.ptp(x) if isinstance(period, bool) else period)
     if x.min() == x.max():
-        raise InputError(f"The column {column!r} is constant, so it has no effect to estimate. Remove its term.")
+        raise constant_column(column)
     if period is True and (x % 1 == 0).all():
         raise InputError(
-            f"Are {low:g} and {low + span:g} of {column!r} the same point of the cycle? Give period={span:g} "
-            f"if so, and period={span + 1:g} if one follows the other."
+            f"The column {column!r} has whole numbers from {low:g} to {low + span:g}, which do not show how long its "
+            f"cycle is. Give that length: period={span + 1:g} if {low:g} comes right after {low + span:g}, or more "
+            "if the data lack some of the cycle."
         )
     u = (x - low) / span
     u = np.sort(np.append(u - np.floor(u), 1.0))
@@ -114,6 +120,10 @@ def _quantiles(u: np.ndarray, count: int) -> np.ndarray:
         inner = np.quantile(u[: last + 1] if is_high else u[last + 1 :], np.linspace(0, 1, count - 1))
         return np.r_[inner, u[-1]] if is_high else np.r_[u[0], inner]
     return np.quantile(u, np.linspace(0, 1, count))
+
+
+def constant_column(column: str) -> InputError:
+    return InputError(f"The column {column!r} is constant, so it has no effect to estimate. Remove its term.")
 
 
 def _crowded(column: str, low: float, span: float) -> InputError:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, device_for_float64, hold, refer
 from torchcal.errors import InputError, brief
-from torchcal.formula.placing import MOST_FUNCTIONS, by_roughness, orthonormal, thin_plate_weights
+from torchcal.formula.placing import MOST_FUNCTIONS, by_roughness, constant_column, orthonormal, thin_plate_weights
 from torchcal.formula.table import Table
 from torchcal.io.savable import Record
 
@@ -24,7 +24,7 @@ Kernels: TypeAlias = "Mapping[str, Kernel]"
 _KNOTS = 400  # or two for each function
 _ROWS_PER_CHUNK = 1024
 _NEGLIGIBLE = 1e-10  # of a kernel's largest eigenvalue
-_LOG_REACH = 2.5
+_LOG_REACH = 2.5  # lengths are sought up to 12 times beyond both the given one and the data's spread
 _MATERN = {"matern": 2.5, "matern52": 2.5, "matern32": 1.5, "exponential": 0.5}
 
 
@@ -195,7 +195,7 @@ def _knots(columns: Sequence[str], x: np.ndarray, k: int) -> np.ndarray:
     if k > MOST_FUNCTIONS:
         raise InputError(f"k={k} for {', '.join(columns)} is above the limit of {MOST_FUNCTIONS}.")
     if (constant := np.flatnonzero(np.ptp(x, axis=0) == 0)).size:
-        raise InputError(f"The column {columns[constant[0]]!r} is constant, so it has no effect to estimate.")
+        raise constant_column(columns[constant[0]])
     count = max(_KNOTS, 2 * k)
     rows = np.unique(x, axis=0)
     if len(rows) <= count:

@@ -242,7 +242,9 @@ class Table:
 def _run(values: Any, rows: slice) -> ArrayLike:  # noqa: ANN401
     if isinstance(values, Tensor):
         return values if values.shape[-1:] in ((), (1,)) else values[..., rows]
-    return values if _is_single(values) else values.iloc[rows] if isinstance(values, pd.Series) else values[rows]
+    if _is_single(values):
+        return values
+    return values.iloc[rows] if isinstance(values, pd.Series) else values[rows]
 
 
 def _plain(name: object) -> str:

@@ -28,7 +28,7 @@ _MOST_STEPS = 200
 _MOST_HALVINGS = 50
 _DECREMENT = 1e-9  # one more Newton step from here is exact to rounding
 _ALIASED = 1e-11  # the share of a column's information that the others must leave to it
-_DIFFERENCE = 1e-4
+_DIFFERENCE = 1e-4  # in log λ, for a Hessian by central differences
 
 
 class NoMode(InputError):

@@ -140,6 +140,15 @@ def reml(
         max_iterations: A search that needs more has not converged.
         progress: Whether to show a progress bar.
         name: `name(column)` describes a column in messages.
+
+    Returns:
+        The coefficients with their covariance, the smoothing parameters, and a verdict.
+
+    Example:
+        ```python
+        ridge = reml(X, y, [Penalty(np.eye(X.shape[1] - 1), start=1)])  # on all columns but the first
+        ridge.coef, ridge.variance(X, unconditional=True)
+        ```
     """
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     several = isinstance(family, Family) and isinstance(X, list | tuple) and all(np.ndim(part) == 2 for part in X)

@@ -18,7 +18,7 @@ from torchcal.progress import progress_bar
 TOLERANCE = 1e-3  # on every projected gradient
 BOX = -60.0, 30.0  # about the ρ at which a penalty is as strong as the data; precise data need a very small λ
 DENSE_BELOW = 64  # fewer axes than this all take Newton steps
-_CAP = 5.0
+_CAP = 5.0  # on a step in log λ, beyond which the score is far from its expansion
 _HALVINGS = 8
 _FLAT = 1e-6  # a gradient this small has nothing more to gain from λ → ∞ or λ → 0
 _PATIENCE = 25  # iterations between checks that the likelihood has a maximum to approach

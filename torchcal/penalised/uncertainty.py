@@ -21,9 +21,9 @@ from torchcal.penalised.criterion import NoMode, Point
 
 _PRIOR_PRECISION = 0.1  # of ρ, where the score is flat: a linear expansion says nothing of larger changes
 _IN_DOUBT = 1.5  # the score's curvature in ρ, for a curve with about three degrees of freedom beyond its line
-_PRIOR_SIZE = 5.0  # its median, in standard errors
-_REACH = 14.0
-_SPACING = 0.25
+_PRIOR_SIZE = 5.0  # the prior's median of such a curve's size, in standard errors
+_REACH = 14.0  # of the grid in ρ, to each side
+_SPACING = 0.25  # of that grid
 _NULL = 1e-14
 _RESOLVED = 1e-8
 

@@ -30,8 +30,8 @@ from torchcal.penalised.penalties import Penalties, Penalty, entries_of, pools_o
 
 # Distances are squared, and in standard errors.
 _ARRIVED = 1e-5
-_NEAR = 1.0
-_STALLED = 0.01
+_NEAR = 1.0  # within this the expansion is good enough to choose λ on in full
+_STALLED = 0.01  # at a kink, where the gradient never vanishes
 _FAR_PER_ROW = 0.1  # beyond this the expansion is too poor to choose λ on
 _MOST_PASSES = 200
 _MOST_CHOICES = 60  # then λ is held, in case it cycles between near ties
@@ -41,9 +41,9 @@ _HIGHEST_WHILE_FAR = 4.0  # above the balance; a λ that ran to infinity far fro
 _MOST_RESETS = 12  # to that. Later ones would only undo what the last pass chose
 _REACHES = (math.inf, 3.0, 0.5)  # how far log λ may fall in a pass, if the information is indefinite
 _OPENING = 2  # passes
-_LEAST_SWING = 0.2
-_LEAST_SHARE = 0.25
-_DEEPEST = 12.0
+_LEAST_SWING = 0.2  # the share of the last step that a new one must undo, to be shortened
+_LEAST_SHARE = 0.25  # of a step that is so shortened
+_DEEPEST = 12.0  # an information that is definite this far down in log λ is taken to be so everywhere
 
 
 class Anchor(NamedTuple):

@@ -21,13 +21,13 @@ from torchcal.smoothing.families.parametric import unwrapped
 _FALSE_ALARM = 1e-4  # of each check
 _MATERIAL_DISPERSION = 1.2  # at which a 95% interval covers 92.6%
 _SUSPECT_ALARM = 0.02  # for a smooth that uses nearly all its freedom
-_NEARLY_ALL = 0.92
-_FINE_WAVES = 60
-_ROWS_PER_WAVE = 3
+_NEARLY_ALL = 0.92  # its degrees of freedom over its coefficients
+_FINE_WAVES = 60  # along one column, for a pattern that is far beyond the basis
+_ROWS_PER_WAVE = 3  # at least, so that the statistic is nearly χ²
 _BINS_PER_WAVE = 4
 _MOST_ENTRIES = 2**21  # of the waves on the bins of all levels that are checked
-_ROWS_FOR_EDGES = 20_000
-_MOST_DRAWS = 8
+_ROWS_FOR_EDGES = 20_000  # a sample of this size places the bins
+_MOST_DRAWS = 8  # of the coefficients, for the check for drift
 _NUDGE = 0.01  # of a draw of the coefficients, within which the residuals are linear in it
 
 
@@ -53,7 +53,8 @@ def assess(found: Estimate, data: Observations) -> Assessment:
     misfits = []
     dispersion = _dispersion(response, eta, data, fit.freedom)
     if dispersion > 1:
-        remedy = 'family="negative_binomial"' if "oisson" in response.name else "re() of a column that labels the rows"
+        is_poisson = "poisson" in response.name.lower()
+        remedy = 'family="negative_binomial"' if is_poisson else "re() of a column that labels the rows"
         misfits.append(
             f"The counts are overdispersed: their variance is {dispersion:.3g} times that of the {response.name} "
             f"family. Intervals and tests are widened to match, but smooths will be too rough. Use {remedy}."
@@ -67,33 +68,35 @@ def assess(found: Estimate, data: Observations) -> Assessment:
             continue
         slope, variance = scores[owner]
         edfs = as_numpy(fit.edf[span]).reshape(basis.levels, -1).sum(1).clip(0)
-        rows = _Rows(basis, predictors.table, slope, dispersion * variance, data.weights > 0)
+        check = _BasisCheck(basis, predictors.table, slope, dispersion * variance, data.weights > 0)
         # Waves twice as fine as the smooth, and then much finer ones along each column.
-        tests = [rows.pattern(list(basis.extents), 2 * basis.width + 2, edfs)]
-        tests += [rows.pattern([column], _FINE_WAVES, edfs ** (1 / len(basis.extents))) for column in basis.extents]
+        tests = [check.pattern(list(basis.extents), 2 * basis.width + 2, edfs)]
+        tests += [check.pattern([column], _FINE_WAVES, edfs ** (1 / len(basis.extents))) for column in basis.extents]
         p_value, is_material = min(tests)
         p_values.append(min(len(tests) * p_value, 1.0))
         alarm = _SUSPECT_ALARM if edfs.sum() > _NEARLY_ALL * basis.size else _FALSE_ALARM
         if p_values[-1] < alarm and is_material:
             misfits.append(_diagnosis(basis, predictors.parts[owner], p_values[-1]))
-    misfits = misfits or _drifts(found, data, [slope for slope, _ in scores])
+    if fit.converged and not misfits:  # any other failure leaves a pattern in the residuals too
+        misfits = _drifts(found, data, scores)
     return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
 
 
-def _drifts(found: Estimate, data: Observations, slopes: Sequence[Tensor]) -> list[str]:
+def _drifts(found: Estimate, data: Observations, scores: Sequence[tuple[Tensor, Tensor]]) -> list[str]:
     """The message for the first predictor whose residuals follow their neighbours', if there is one."""
     response, predictors, fit = found
     noise = as_tensor(fit.scale, data.weights)
     counted = np.flatnonzero(as_numpy(data.weights))
     # The larger the share of the errors that the fit has taken, the more draws it takes to tell how much.
     draws = min(_MOST_DRAWS, round(100 * float(fit.edf.sum()) / len(counted)))
-    residuals = [[slope] for slope in slopes]
+    residuals = [[slope] for slope, _ in scores]
     for shift in fit.covariance().draw(draws, np.random.default_rng(0)) if draws else ():
         moved = predictors.at(as_numpy(fit.coef) + _NUDGE * shift)
         for own, (slope, _) in zip(residuals, response.scores(moved, data, noise), strict=True):
             own.append((slope - own[0]) / (_NUDGE * draws**0.5))
-    for matrix, own in zip(predictors.parts, residuals, strict=True):
-        if message := drift(matrix, predictors.table, as_numpy(data.response), counted, as_numpy(torch.stack(own))):
+    y = as_numpy(data.response)
+    for matrix, own, (_, variance) in zip(predictors.parts, residuals, scores, strict=True):
+        if message := drift(matrix, predictors.table, y, counted, as_numpy(torch.stack(own)), as_numpy(variance)):
             return [message]
     return []
 
@@ -152,7 +155,7 @@ def _dispersion(response: Response, eta: Sequence[Tensor], data: Observations, f
     return max(dispersion, float(counts @ residual.square() / (kept * counts @ variance)))
 
 
-class _Rows:
+class _BasisCheck:
     """The likelihood's `slope` on each row in a smooth's own value, with the `variance` that the model gives it."""
 
     def __init__(self, basis: Basis, table: Table, slope: Tensor, variance: Tensor, counted: Tensor) -> None:
@@ -170,8 +173,7 @@ class _Rows:
         self.level = torch.from_numpy(level).to(slope.device)
         self.columns = {column: table.constant(column).to(slope) for column in basis.extents}
         for margin in basis.margins:
-            if margin.basis.cyclic:
-                self.columns[margin.column] = (self.columns[margin.column] - margin.low) % margin.span
+            self.columns[margin.column] = margin.wrapped(self.columns[margin.column])
 
     def pattern(self, columns: list[str], wanted: int, edfs: np.ndarray) -> tuple[float, bool]:
         """The score test for adding about this many waves to each level, of which the fit has taken out `edfs`.

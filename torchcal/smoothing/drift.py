@@ -31,7 +31,9 @@ class Pairs(NamedTuple):
     where: str
 
 
-def drift(matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndarray, residuals: np.ndarray) -> str | None:
+def drift(
+    matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndarray, residuals: np.ndarray, variance: np.ndarray
+) -> str | None:
     """The message, if neighbours' residuals are surely and materially correlated.
 
     Args:
@@ -42,6 +44,7 @@ def drift(matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndarray,
         residuals: (1 + draws, rows). First the log likelihood's slope in that predictor, and then its changes under
             draws of the coefficients, over √draws. A fit takes part of the errors out of its residuals, which makes
             neighbours' products negative. The changes' products put back as much.
+        variance: Of that slope on each row, under the model.
     """
     found = _pairings(matrix, table, y, counted)
     distinct = {pairs.first.tobytes() + pairs.second.tobytes(): pairs for pairs in found if len(pairs.first)}
@@ -51,9 +54,11 @@ def drift(matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndarray,
         second = residuals[:, pairs.second]
         total = np.vdot(first, second)
         squares = (np.vdot(first, first) + np.vdot(second, second)) / 2
+        # Counts that vary far less than their family allows have room for correlation.
+        allowed = max(squares, variance[pairs.first].sum())
         # From the rows' own products, so that neither outliers nor noise that varies look like drift.
         error = np.linalg.norm(first[0] * second[0])
-        if total > _MATERIAL * squares and total > stats.norm.isf(_FALSE_ALARM / len(distinct)) * error:
+        if total > _MATERIAL * allowed and total > stats.norm.isf(_FALSE_ALARM / len(distinct)) * error:
             alarms.append((total / squares, pairs.where))
     if not alarms:
         return None

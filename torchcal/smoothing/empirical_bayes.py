@@ -24,14 +24,22 @@ from torchcal.seeds import Seed
 from torchcal.smoothing.linearised import Linearised
 from torchcal.verdict import Judged, Verdict, warn_unless_converged
 
-_DRAWS = 32
+_DRAWS = 32  # from the prior, to start from the best
 _COLD_ROUNDS = 2  # a scale that collapsed while the model was still far off would not recover from a warm start
 _DISTANCE = 1e-3  # of the other parameters from their mode, in standard deviations
 
 
 @dataclass(frozen=True, eq=False)
 class Scales(BestFit, Judged, SavedFields):
-    """`theta` has the chosen parameters, and the others at their mode given those. `scales` has each chosen c."""
+    """What `empirical_bayes` returns. Index it by a scalar parameter, or by its name, for that one's value.
+
+    Args:
+        theta: All parameters: the chosen ones, and the others at their mode given those.
+        names: Of the entries of `theta`.
+        scales: The size c of each chosen mode, even where its parameter is log c.
+        rounds: The number of times that the model was linearised.
+        messages: Why the result is not to be trusted. Empty if it is.
+    """
 
     KIND = "Scales"
 
@@ -79,6 +87,15 @@ def empirical_bayes(
         seed: Makes the result repeatable: an integer, or a NumPy generator.
         max_rounds: A search that needs more has not converged.
         progress: Whether to show a progress bar.
+
+    Returns:
+        The chosen `scales`, all parameters as `theta`, and a verdict.
+
+    Example:
+        ```python
+        chosen = tc.empirical_bayes(problem, log_normalisations)
+        chosen.scales, chosen["slope"]
+        ```
     """
     if not isinstance(problem, Problem):
         raise InputError(f"Expected a Problem, not {type(problem).__name__}. Build it with tc.Problem([constraint]).")
@@ -101,7 +118,7 @@ def empirical_bayes(
             chosen = _choose(model, theta, params, prior, cold=rounds < _COLD_ROUNDS)
             settled = rounds >= _COLD_ROUNDS and (chosen.iterations == 0 or bool(chosen.messages))
             theta = model.with_rho(theta, chosen.point.rho[: len(params)])
-            rounds = rounds + 1
+            rounds += 1
             bar.update()
         messages += chosen.messages + problem.verify(theta)
     if not settled:
@@ -151,6 +168,7 @@ def _choose(model: Linearised, theta: Tensor, params: list[Parameter], prior: bo
 
 
 def _log_prior(model: Linearised, theta: Tensor, rho: Tensor) -> Tensor:
+    """The last term keeps it a function of ρ for autograd, where the prior is flat."""
     return model.problem.prior(model.with_rho(theta, rho[: len(model.columns)])[None])[0] + 0 * rho.sum()
 
 

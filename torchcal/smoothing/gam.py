@@ -306,10 +306,10 @@ class GAM(Predicting):
         return self.summary() if self.is_fitted else f"GAM({self.formula!r}, {self.family!r}), not fitted"
 
     def plot(self) -> "Figure":
-        """A matplotlib Figure with a panel for each term but the intercept."""
+        """A matplotlib Figure with a panel for each term but the intercept, on the link scale, with 95% intervals."""
         from torchcal.smoothing.panels import figure
 
-        return figure(self._held_fit(), self.matrix)
+        return figure(self._held_fit(), self.matrix, self._quantile(0.95))
 
     def plot_check(self, frame: Frame, weights: Column | None = None) -> "Figure":
         """A matplotlib Figure of the quantile residuals on a `frame`, with its `weights` as for `fit`.

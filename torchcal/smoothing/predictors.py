@@ -49,7 +49,9 @@ class Predictors:
         return {owner: span.start for owner, (basis, span) in pairs if basis.is_intercept}
 
     def describe(self, column: int) -> str:
-        return "the straight part of " * (self.matrix.owner(column)[0].kind == "smooth") + self.matrix.describe(column)
+        """For messages about unpenalised columns, which in a smooth are the straight ones."""
+        basis, place = self.matrix.owner(column)
+        return f"the straight part of {basis.describe(place)}" if basis.kind == "smooth" else basis.describe(place)
 
     @cached_property
     def sparse(self) -> list[sparse.csr_array]:
@@ -78,8 +80,10 @@ class Predictors:
     def _stored(self, matrix: ModelMatrix) -> Stored:
         values = torch.ones(self.table.rows, matrix.size, dtype=torch.float32 if self.is_long else torch.float64)
         for basis, span in matrix.placed():
+            if basis.is_intercept:
+                continue
             labels = [grouping.column for grouping in basis.groupings]
-            for rows, chunk in () if basis.is_intercept else self.table.chunks(basis.numeric_columns, labels):
+            for rows, chunk in self.table.chunks(basis.numeric_columns, labels):
                 values[rows, span] = basis.dense(chunk)
         return Stored(values.to(self.device))
 

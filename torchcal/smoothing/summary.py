@@ -13,10 +13,10 @@ from torchcal.verdict import Verdict
 
 _MOST_LINES = 50
 
-Coefficients = dict[str, tuple[float, float]]
+WithErrors = dict[str, tuple[float, float]]
 
 
-def linear_coefficients(fit: Fit, matrix: ModelMatrix, owners: Sequence[int], formulas: int) -> Coefficients:
+def linear_coefficients(fit: Fit, matrix: ModelMatrix, owners: Sequence[int], formulas: int) -> WithErrors:
     """Of the predictors that have `formulas`. Each intercept takes back the centres of its predictor's columns."""
     names = []
     columns: list[int] = []
@@ -53,7 +53,7 @@ def heading(fit: Fit, verdict: Verdict, numbers: Mapping[str, float], aic: float
     return [*lines, *verdict.messages, *(f"Note: {note}" for note in verdict.notes)]
 
 
-def coefficient_table(coefficients: Coefficients, freedom: float) -> list[str]:
+def coefficient_table(coefficients: WithErrors, freedom: float) -> list[str]:
     rows = []
     for name, (estimate, error) in coefficients.items():
         p_value = 2 * stats.t.sf(abs(estimate) / error, freedom)

@@ -15,7 +15,14 @@ from torchcal.errors import InputError
 class BSplineBasis(nn.Module):
     """The B-splines of one degree on increasing `knots`, of which the first and last are the ends of the range.
 
-    Beyond the ends each function continues as a straight line or, if `cyclic`, repeats.
+    Beyond the ends each function continues as a straight line or, if `cyclic`, repeats. Calling it on x gives
+    (..., size), the value of each function, differentiable in x.
+
+    Example:
+        ```python
+        basis = BSplineBasis([0, 0.3, 0.6, 1])
+        values, slopes = basis(x), basis(x, derivative=1)
+        ```
     """
 
     knots: Tensor

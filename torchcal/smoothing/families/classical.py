@@ -163,6 +163,12 @@ class Autoregressive(Classical):
         previous = previous.clamp(min=0)
         return previous, rho * (data.positive_weights[previous] / data.positive_weights).sqrt(), 1 - rho.square()
 
+    def _lagged(self, data: Observations, correlation: float) -> tuple[sparse.csr_array, np.ndarray]:
+        """The matrix that predicts each error from its predecessor's, and the share of its variance left."""
+        previous, regression, share = map(as_numpy, self._links(data, correlation))
+        rows = len(share)
+        return sparse.csr_array((regression, (np.arange(rows), previous)), shape=(rows, rows)), share
+
     def estimate(self, predictors: Predictors, data: Observations, search: Search) -> tuple[Self, Fit]:
         if not (data.known["previous"] >= 0).any():
             raise InputError(f"Each row is alone in its series. ar1={self.series!r} must label series, not times.")
@@ -172,8 +178,7 @@ class Autoregressive(Classical):
         fits: dict[float, Fit] = {}
 
         def score(z: float) -> float:
-            previous, regression, share = map(as_numpy, self._links(data, np.tanh(z)))
-            lagged = sparse.csr_array((regression, (np.arange(len(y)), previous)), shape=(len(y), len(y)))
+            lagged, share = self._lagged(data, np.tanh(z))
             fits[z] = reml(
                 X - lagged @ X,
                 y - lagged @ y,
@@ -208,11 +213,9 @@ class Autoregressive(Classical):
 
     def correlated(self, errors: Tensor, data: Observations) -> Tensor:
         """Independent errors of the right variances, (draws, rows), with the series' correlation put in."""
-        previous, regression, share = map(as_numpy, self._links(data, self.correlation))
-        rows = np.arange(len(share))
-        lagged = sparse.csr_array((regression, (rows, previous)), shape=(len(rows), len(rows)))
+        lagged, share = self._lagged(data, self.correlation)
         innovations = (as_numpy(errors) * np.sqrt(share)).T
-        found = sparse.linalg.spsolve_triangular(sparse.eye_array(len(rows), format="csr") - lagged, innovations)
+        found = sparse.linalg.spsolve_triangular(sparse.eye_array(len(share), format="csr") - lagged, innovations)
         return as_tensor(found.T, errors)
 
     def estimates(self, constants: dict[str, float]) -> dict[str, float]:

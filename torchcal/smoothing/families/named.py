@@ -29,6 +29,15 @@ def _relative_variance(y: Tensor, power: float = 2) -> Tensor:
     return y.var() / y.mean() ** power / 2  # the terms will explain some
 
 
+def _spread(y: Tensor) -> Tensor:
+    deviations = (y - y.median()).abs()
+    return deviations.median() if deviations.median() > 0 else deviations.mean()
+
+
+def _inflated(y: Tensor) -> dict[str, Tensor | float]:
+    return {"rate": y[y > 0].mean(), "gate": ((y == 0).double().mean() / 2).clamp(min=0.02), "theta": 2}
+
+
 _DEFINITIONS = [
     Definition(
         "negative_binomial", distributions.NegativeBinomial, lambda y: {"mean": y.mean(), "theta": 2}, "", "mean"
@@ -48,8 +57,8 @@ _DEFINITIONS = [
         "student_t", distributions.StudentT, lambda y: {"loc": y.median(), "scale": _spread(y), "nu": 6}, "", "loc"
     ),
     Definition("gaussian_location_scale", dist.Normal, lambda y: {"loc": y.mean(), "scale": y.std()}, "", "loc"),
-    Definition("zero_inflated_poisson", distributions.ZeroInflatedPoisson, lambda y: _inflated(y)),
-    Definition("zero_inflated_negative_binomial", distributions.ZeroInflatedNegativeBinomial, lambda y: _inflated(y)),
+    Definition("zero_inflated_poisson", distributions.ZeroInflatedPoisson, _inflated),
+    Definition("zero_inflated_negative_binomial", distributions.ZeroInflatedNegativeBinomial, _inflated),
 ]
 _PARAMETRIC = {definition.name: definition for definition in _DEFINITIONS}
 _CLASSICAL = ("gaussian", "poisson", "binomial")
@@ -60,7 +69,6 @@ _MAIN = ("mean", "loc", "logits", "rate")  # the parameter that a lone formula i
 _IN_MGCV = {
     "nb": "negative_binomial",
     "quasipoisson": "negative_binomial",
-    "gamma": "gamma",
     "tw": "tweedie",
     "betar": "beta",
     "scat": "student_t",
@@ -70,16 +78,8 @@ _IN_MGCV = {
     "gaulss": "gaussian_location_scale",
     "cox.ph": "cox",
 }
+_YOUR_OWN = "(your own)"  # ends the stored name of a class from no known library
 _PAIRS = {"cbind": "binomial", "Surv": "cox"}
-
-
-def _spread(y: Tensor) -> Tensor:
-    deviations = (y - y.median()).abs()
-    return deviations.median() if deviations.median() > 0 else deviations.mean()
-
-
-def _inflated(y: Tensor) -> dict[str, Tensor | float]:
-    return {"rate": y[y > 0].mean(), "gate": ((y == 0).double().mean() / 2).clamp(min=0.02), "theta": 2}
 
 
 def response_of(formula: Formulas, family: FamilyLike, link: str | None) -> Response:
@@ -110,13 +110,8 @@ def response_of(formula: Formulas, family: FamilyLike, link: str | None) -> Resp
     elif isinstance(family, Likelihood) or (isinstance(family, str) and family in _CLASSICAL):
         likelihood = as_linked(family)
         response = Classical(likelihood, link, _one_formula(formula, likelihood.NAME))
-    elif isinstance(family, str) and (name := _IN_MGCV.get(family.lower().removesuffix("()"))):
-        raise InputError(f"There is no family {family!r}. Use family={name!r}.")
     elif isinstance(family, str):
-        raise InputError(
-            f"family is one of {[*_CLASSICAL, *_PARAMETRIC, *_OF_ONE_FORMULA]} or a distribution's class, not "
-            f"{family!r}. To open a model that was saved with a class of your own, pass it: GAM.load(path, family=...)."
-        )
+        raise _unknown(family)
     else:
         raise InputError(
             f"family is a name, a distribution's class such as dist.Normal, or a likelihood such as tc.Poisson(), not "
@@ -129,10 +124,20 @@ def response_of(formula: Formulas, family: FamilyLike, link: str | None) -> Resp
     return response
 
 
+def _unknown(family: str) -> InputError:
+    if family.endswith(_YOUR_OWN):
+        return InputError("The model was saved with a class of your own. Pass it: GAM.load(path, family=...).")
+    names = [*_CLASSICAL, *_PARAMETRIC, *_OF_ONE_FORMULA]
+    plain = family.lower().removesuffix("()")
+    if (meant := _IN_MGCV.get(plain, plain)) in names:
+        return InputError(f"There is no family {family!r}. Use family={meant!r}.")
+    return InputError(f"family is one of {names} or a distribution's class, not {family!r}.")
+
+
 def _name_of(family: type[Distribution]) -> str:
     """That of its library, if it can be found there again."""
     homes = [path for path, library in _LIBRARIES.items() if vars(library).get(family.__name__) is family]
-    return f"{homes[0]}.{family.__name__}" if homes else f"{family.__qualname__} (your own)"
+    return f"{homes[0]}.{family.__name__}" if homes else f"{family.__qualname__} {_YOUR_OWN}"
 
 
 def _from_library(name: str) -> type[Distribution] | None:
