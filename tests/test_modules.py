@@ -337,6 +337,7 @@ def test_the_pyro_model_is_the_same_for_a_batch_of_particles_and_for_each(name):
         return pyro.poutine.trace(plate(pyro.condition(module.pyro_model, values))).get_trace(*data).log_prob_sum()
 
     expected = sum(inside(lambda model: model, values) for values in draws).item()
+    assert np.isfinite(expected)
     for dim in (-2, -1):
         stacked = {site: torch.stack([d[site] for d in draws]) for site in draws[0]}
         stacked = {site: values[:, None] for site, values in stacked.items()} if dim == -2 else stacked

@@ -56,6 +56,15 @@ def test_nuts_gives_the_t_distribution_of_least_squares():
     assert new.std().item() == pytest.approx(gam.result.scale**0.5, rel=4 / (2 * effective) ** 0.5)
 
 
+def test_pyro_starts_a_curve_that_has_become_a_line_within_the_datas_own_errors():
+    gam = GAM("y ~ s(x)").fit(frame := LINE | {"y": LINE["y"] - np.polyval(np.polyfit(X, LINE["y"], 6), X) + X})
+    assert gam.result.edf.sum() < 2.01
+    with pyro.get_param_store().scope(), seeded(0):
+        start = AutoNormal(gam.pyro_model)(frame)["beta"].detach()
+    # Its functions are orthonormal over the data, so each coefficient has the error σ/√n.
+    assert abs(start.numpy() - gam.result.coef).max() < (gam.result.scale / 60) ** 0.5
+
+
 def test_svi_finds_the_slope():
     gam = GAM("y ~ x").fit(LINE)
     guide = AutoNormal(gam.pyro_model)

@@ -30,10 +30,12 @@ class Coefficients(nn.Module):
         penalties: The Sⱼ.
         log_lambda: The fitted smoothing parameters.
         scale: φ.
+        given_lambda: Their variance given λ, if `variance` includes the uncertainty of λ.
     """
 
     estimate: Tensor
     sd: Tensor
+    sd_given_lambda: Tensor
     unit: Tensor
     log_lambda: Tensor
     # The penalties' entries: whose each is, where it lies, and its value.
@@ -48,9 +50,11 @@ class Coefficients(nn.Module):
         penalties: Sequence[Penalty],
         log_lambda: ArrayLike,
         scale: float = 1.0,
+        given_lambda: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         hold(self, estimate=as_tensor(estimate), sd=as_tensor(variance).sqrt(), log_lambda=as_tensor(log_lambda))
+        hold(self, sd_given_lambda=self.sd if given_lambda is None else as_tensor(given_lambda).sqrt())
         entries = entries_of(penalties, len(self.estimate))
         hold(self, axis=entries.axis, column=entries.row, strength=entries.value)
         self.scale = scale
@@ -111,7 +115,7 @@ class Coefficients(nn.Module):
         That is the fitted one, unless it is in effect infinite. It is then the one at which the penalty is just as
         strong as the data on its gentlest function.
         """
-        total = self.sd**-2
+        total = self.sd_given_lambda**-2
         information = torch.maximum(total - self.precision() / self.scale, _LEAST_SHARE * total)
         balances = (self.scale * information[self.column] / self.strength).log()
         balance = torch.zeros_like(self.log_lambda).scatter_reduce(0, self.axis, balances, "amax", include_self=False)

@@ -72,7 +72,7 @@ def drift(
 
 def _pairings(matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndarray) -> Iterator[Pairs]:
     factors = {
-        grouping.column: grouping.codes(table, basis.label)
+        grouping.column: table.codes(grouping.column, grouping.levels, basis.label)
         for basis in matrix.bases
         for grouping in basis.groupings
         if basis.kind != "linear" or len(grouping.levels) >= _MANY_LEVELS
@@ -85,7 +85,9 @@ def _pairings(matrix: ModelMatrix, table: Table, y: np.ndarray, counted: np.ndar
         if column in smooth:
             yield _sorted(f"Along {column}", x, np.zeros(len(x)), counted)
             for factor, series in factors.items():
-                yield _sorted(f"Along {column} within each level of {factor}", x, series, counted)
+                # Drift between the only two rows of a level is the same thing as that level's own effect.
+                is_series = np.bincount(series[counted])[series[counted]] > 2
+                yield _sorted(f"Along {column} within each level of {factor}", x, series, counted[is_series])
 
 
 def _as_listed(column: str, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> Iterator[Pairs]:
@@ -119,7 +121,7 @@ def _as_listed(column: str, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> I
 
 def _reversals(steps: np.ndarray) -> int:
     """The number of steps against the usual direction."""
-    return min(np.count_nonzero(steps > 0), np.count_nonzero(steps < 0))
+    return int(min((steps > 0).sum(), (steps < 0).sum()))
 
 
 def _is_unsorted(changes: np.ndarray) -> bool:

@@ -139,9 +139,10 @@ class GAM(Predicting):
 
     def _adopt(self, matrix: ModelMatrix, owners: list[int], result: Fit, assessment: Assessment) -> None:
         variance = result.covariance_diagonal(unconditional=True)
+        narrow = result.covariance_diagonal()
         self.matrix = matrix
         self.owners = owners
-        self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale)
+        self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale, narrow)
         self._result = result
         self._assessment = assessment
         self._messages = result.messages + assessment.misfits
