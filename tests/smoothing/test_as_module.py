@@ -44,7 +44,9 @@ def test_a_binomial_likelihood_takes_counts_of_its_trials():
 
 def test_nuts_gives_the_t_distribution_of_least_squares():
     gam = GAM("y ~ x").fit(LINE)
-    mcmc = pyro.infer.MCMC(pyro.infer.NUTS(gam.pyro_model), 400, 100, disable_progbar=True)
+    # The sites come scaled to their standard errors, so short paths under a unit mass are enough.
+    kernel = pyro.infer.NUTS(gam.pyro_model, adapt_mass_matrix=False, max_tree_depth=2)
+    mcmc = pyro.infer.MCMC(kernel, 400, 30, disable_progbar=True)
     with seeded(0):
         mcmc.run(LINE)
         new = pyro.infer.Predictive(gam.pyro_model, mcmc.get_samples(), parallel=True)({"x": [X.mean()]})["y"]
@@ -52,6 +54,15 @@ def test_nuts_gives_the_t_distribution_of_least_squares():
     assert found.mean() == pytest.approx(EXACT.slope, abs=4 * EXACT.stderr / effective**0.5)
     assert found.std() == pytest.approx(EXACT.stderr * stats.t(58).std(), rel=4 / (2 * effective) ** 0.5)
     assert new.std().item() == pytest.approx(gam.result.scale**0.5, rel=4 / (2 * effective) ** 0.5)
+
+
+def test_pyro_starts_a_curve_that_has_become_a_line_within_the_datas_own_errors():
+    gam = GAM("y ~ s(x)").fit(frame := LINE | {"y": LINE["y"] - np.polyval(np.polyfit(X, LINE["y"], 6), X) + X})
+    assert gam.result.edf.sum() < 2.01
+    with pyro.get_param_store().scope(), seeded(0):
+        start = AutoNormal(gam.pyro_model)(frame)["beta"].detach()
+    # Its functions are orthonormal over the data, so each coefficient has the error σ/√n.
+    assert abs(start.numpy() - gam.result.coef).max() < (gam.result.scale / 60) ** 0.5
 
 
 def test_svi_finds_the_slope():

@@ -139,9 +139,10 @@ class GAM(Predicting):
 
     def _adopt(self, matrix: ModelMatrix, owners: list[int], result: Fit, assessment: Assessment) -> None:
         variance = result.covariance_diagonal(unconditional=True)
+        narrow = result.covariance_diagonal()
         self.matrix = matrix
         self.owners = owners
-        self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale)
+        self.beta = Coefficients(result.coef, variance, matrix.penalties(), result.log_lambda, result.scale, narrow)
         self._result = result
         self._assessment = assessment
         self._messages = result.messages + assessment.misfits
@@ -306,10 +307,10 @@ class GAM(Predicting):
         return self.summary() if self.is_fitted else f"GAM({self.formula!r}, {self.family!r}), not fitted"
 
     def plot(self) -> "Figure":
-        """A matplotlib Figure with a panel for each term but the intercept."""
+        """A matplotlib Figure with a panel for each term but the intercept, on the link scale, with 95% intervals."""
         from torchcal.smoothing.panels import figure
 
-        return figure(self._held_fit(), self.matrix)
+        return figure(self._held_fit(), self.matrix, self._quantile(0.95))
 
     def plot_check(self, frame: Frame, weights: Column | None = None) -> "Figure":
         """A matplotlib Figure of the quantile residuals on a `frame`, with its `weights` as for `fit`.
