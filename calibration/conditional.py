@@ -34,6 +34,14 @@ def band(rng, rows, law="normal", weights=False):
     return {"new response": truth.cdf(upper) - truth.cdf(lower - (law == "counts"))}
 
 
+def true_centiles(rng, rows, law):
+    x = rng.random(rows)
+    model = TransformationModel("y ~ s(x)").fit({"x": x, "y": LAWS[law](x).rvs(random_state=rng)})
+    new = np.linspace(x.min(), x.max(), 40)
+    p = np.array([0.025, 0.5, 0.975])
+    return {"true centile": inside(LAWS[law](new).ppf(p[:, None]), model.quantile_interval({"x": new}, p))}
+
+
 def censored(rng, rows):
     def hazard(t, x):
         return np.expm1(t) * np.exp(x) / 10
@@ -143,6 +151,10 @@ DESIGNS = [
     Design("centiles, 10 groups of 5", partial(grouped, groups=10, rows=5), 20),
     Design("centiles, 80 groups of 3", partial(grouped, groups=80, rows=3), 8),
     Design("centiles of ratings from 1 to 5", partial(ratings, rows=300), 8, discrete=("new response",)),
+    Design("limits of centiles, 60 rows", partial(true_centiles, rows=60, law="normal"), 30),
+    Design("limits of centiles, skewed and positive", partial(true_centiles, rows=200, law="skewed"), 30),
+    Design("limits of centiles, a scale effect", partial(true_centiles, rows=300, law="scale"), 30),
+    Design("limits of centiles, heavy tails that slide", partial(true_centiles, rows=300, law="heavy"), 30),
     Design("scores of held-out rows, 100 rows", partial(held_out, rows=100), 10),
     Design("covariance, 60 rows", partial(ellipse, rows=60), 60),
     Design("covariance, 300 rows", partial(ellipse, rows=300), 40, quick=10),

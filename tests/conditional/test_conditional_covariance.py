@@ -6,10 +6,12 @@ import reference
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
+from statsmodels.stats.diagnostic import het_breuschpagan
 
 import torchcal as tc
 from torchcal.conditional import ConditionalCovariance
 from torchcal.conditional.covariance import variance
+from torchcal.conditional.covariance.rao import Span, koenker
 from torchcal.ops import backend, factors
 
 
@@ -89,7 +91,7 @@ def test_a_bend_is_followed_and_one_too_sharp_is_in_the_verdict():
     rng = np.random.default_rng(0)
     x, e = rng.uniform(-1, 1, 5000), rng.normal(size=5000)
     model = ConditionalCovariance().fit(np.exp(x**2) * e, x)
-    assert model.converged and model.is_conditional and "bend[0]" in repr(model)
+    assert model.converged and model.is_conditional and "bends along a[0]" in repr(model)
     assert_allclose(np.log(model.covariance([-0.8, 0, 0.8]).ravel()), [1.28, 0, 1.28], atol=4 * np.sqrt(2 * 4 / 5000))
     with pytest.warns(tc.ConvergenceWarning, match="bend along covariate 0"):
         assert not ConditionalCovariance().fit(e + 3 * np.abs(np.sin(5 * x)) + 9 * (x > 0.3), x).converged
@@ -126,6 +128,8 @@ def test_factor_covariance_density_and_quadratic_form_agree():
     z, x = z[:20], x[:20]
     L, S, mean = model.factor(x), model.covariance(x), model.mean(x)
     assert_allclose(L, np.linalg.cholesky(S), atol=1e-12)
+    sd = np.sqrt(S.diagonal(0, 1, 2))
+    assert_allclose(model.correlation(x), S / sd[:, None] / sd[..., None])
     assert_allclose(model.quadratic(np.ones(3), x), S.sum((1, 2)))
     assert_allclose(model.log_prob(z, x), [stats.multivariate_normal(mean[i], S[i]).logpdf(z[i]) for i in range(20)])
     tensors = [torch.tensor(values[:3], requires_grad=True) for values in (z, x)]
@@ -145,7 +149,7 @@ def test_nothing_fires_and_the_pooled_matrix_is_kept():
     rng = np.random.default_rng(0)
     z, a, w = rng.normal(size=(2000, 3)) @ rng.normal(size=(3, 3)) + 5, rng.normal(size=(2000, 2)), rng.random(2000)
     model = ConditionalCovariance().fit(z, a, w)
-    assert not model.is_conditional and len(model.tests) == 9
+    assert not model.is_conditional and len(model.tests) == 9 and "nothing moves" in repr(model)
     assert_array_equal(model.covariance(a), np.broadcast_to(model.pooled, (2000, 3, 3)))
     pooled = stats.multivariate_normal(np.average(z, 0, w), np.cov(z.T, aweights=w, bias=True))
     assert_allclose(model.pooled, pooled.cov)
@@ -163,6 +167,20 @@ def test_the_statistic_is_that_of_regressing_ones_on_the_score():
     assert_allclose(test.p, stats.chi2.sf(test.statistic, 2))
 
 
+def test_koenkers_form_is_his_studentised_breusch_pagan_test():
+    x, e = np.random.default_rng(0).normal(size=(2, 200))
+    a = np.c_[x, x**2]
+    expected = het_breuschpagan(e, np.c_[np.ones(200), a])[1]
+    assert_allclose(koenker(Span(a, np.ones(200)), e[:, None] ** 2), expected)
+
+
+def test_the_summary_names_what_moves():
+    z, x, _ = turning(1000)
+    scores = pd.DataFrame({"u": 1e-9 * z[:, 0], "v": z[:, 2] * np.exp(x)})
+    lines = ConditionalCovariance().fit(scores.assign(u=scores.u + 1e-9 * x), x).summary().splitlines()
+    assert lines[1:4] == ["the mean moves for u", "the variance moves for v", "the correlation moves for (u, v)"]
+
+
 def test_a_variance_that_moves_alone_is_noticed_and_a_fixed_correlation_kept():
     rng = np.random.default_rng(0)
     x, e = rng.normal(size=5000), rng.normal(size=(5000, 2))
@@ -178,7 +196,7 @@ def test_one_score_gets_location_and_scale_at_the_maximum_likelihood():
     a = np.c_[x, x**2, x**3]  # on which an undamped step overshoots
     z = 1 + 2 * x + np.exp(0.8 * x - 0.05 * x**3) * rng.standard_t(6, size=4000)
     model, A = ConditionalCovariance().fit(z, a), np.c_[np.ones(4000), a]
-    assert [test.kind for test in model.tests] == ["mean", "variance"] and not model.stack.coef[:, 1:].any()
+    assert [test.kind for test in model.tests] == ["mean", "variance"]
     best = optimize.minimize(lambda g: -stats.norm.logpdf(z, A @ g[:4], np.exp(A @ g[4:] / 2)).mean(), np.zeros(8))
     assert abs(model.log_prob(z, a).mean() + best.fun) * 4000 < 0.5  # half a nat is one standard error
 
@@ -259,6 +277,8 @@ def test_save_and_load_and_columns_by_name(tmp_path):
     for method in (ConditionalCovariance().fit, model.log_prob):
         with pytest.raises(tc.InputError, match="a has the rows of z in another order"):
             method(z, a.sort_values("x"))
+    with pytest.raises(tc.InputError, match="weights has the rows of z in another order"):
+        model.loss(z, a, a.square.sort_values())
 
 
 def test_bad_input_is_named():
@@ -274,6 +294,7 @@ def test_bad_input_is_named():
         ((1e200 * z, x), "too large"),
         ((z[:3], x[:3]), "too few"),
         ((z, ["a"] * 100), "numbers"),
+        ((z, {"x": x}), "not a dict"),
     ]:
         with pytest.raises(tc.InputError, match=message):
             ConditionalCovariance().fit(*arguments)

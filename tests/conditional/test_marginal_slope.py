@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,6 +39,8 @@ def test_skewed_scores_are_calibrated(charted):
     assert model.converged and (abs(errors(model)) < 3.5).all()
     assert np.std(model.calibrated_scores(frame) - frame[["true1", "true2"]].to_numpy()) < 0.1
     assert_allclose(model.score_covariance(GRID)[:, 0, 1], correlation(GRID["a"]), atol=0.12)
+    r = model.slopes(GRID)
+    assert f"z2: charted, slope {r.value[0, 1]:.3f} +- {r.se[0, 1]:.3f}" in model.summary()
 
 
 def test_the_binary_fit_is_the_maximum_likelihood():
@@ -94,6 +98,20 @@ def test_times_that_are_recorded_at_the_end_of_a_period(late):
     assert (grouped.period, exact.period) == (0.5, None)
     assert (abs(q.value - index(GRID["a"][:, None], times)) < 3.5 * q.se).all()
     assert_allclose(q.se, exact.index(GRID, times).se, rtol=0.25)  # little is lost
+
+
+def test_what_lies_beyond_follow_up_is_called_a_guess(tmp_path):
+    frame = cohort(400, K=1, skewed=False)
+    frame = frame.assign(exit=frame.exit.clip(upper=2), event=frame.event & (frame.exit < 2))
+    MarginalSlope(SURVIVAL, "z1", chart=False).fit(frame).save(tmp_path / "slope.nc")
+    model = MarginalSlope.load(tmp_path / "slope.nc")
+    assert "follow-up ends at 2" in model.summary()
+    with warnings.catch_warnings(action="error"):
+        model.predict(frame)
+    for method in (model.predict, model.interval, model.index):
+        with pytest.warns(tc.errors.RangeWarning, match="end of follow-up, 2") as caught:
+            method(frame, times=[1, 10])
+        assert caught[0].filename == __file__
 
 
 def test_late_entry_does_not_bias_the_marginal_curve():
@@ -170,7 +188,7 @@ def test_groups_stay_whole_in_cross_fitting(monkeypatch):
 def test_factors_offsets_quoted_names_and_tensors():
     frame = cohort(600, skewed=False).rename(columns={"a": "my a"})
     frame = frame.assign(sex=np.tile(["f", "m"], 300), o=0.5, **{"my b": np.random.default_rng(1).random(600)})
-    model = MarginalSlope("y ~ `my a` + s(`my b`, k=4) + offset(o)", "z1", slope="sex").fit(frame)
+    model = MarginalSlope("y ~ `my a` + s(`my b`, k=4) + offset(o)", "z1", slope="~ sex").fit(frame)
     assert "sex" in model.given and model.converged
     assert_allclose(model.index(frame.assign(o=1.5)).value - model.index(frame).value, 1)
     columns = {name: torch.tensor(frame[name].to_numpy()) for name in ("my a", "my b", "o")}
@@ -216,6 +234,10 @@ def test_bad_input_is_named(charted):
             MarginalSlope(formula, "z1", chart=False).fit(frame.assign(**changed))
     with pytest.raises(tc.InputError, match="survival model"):
         charted[1].predict(frame, times=1)
+    with pytest.raises(tc.InputError, match=r"no column 'z1'.* marginal=True"):
+        charted[1].predict(GRID)
+    with pytest.raises(tc.InputError, match="given is the right side"):
+        MarginalSlope("y ~ a", "z1", given=["a"])
     with pytest.raises(tc.InputError, match="not fitted"):
         MarginalSlope("y ~ a", "z1").predict(frame)
 

@@ -74,6 +74,25 @@ def test_a_straight_chart_predicts_as_students_t(rows):
     assert_allclose(upper - lower, 0.95, atol=0.01)
 
 
+def test_the_limits_of_a_normal_centile_are_those_of_the_noncentral_t():
+    frame, new, p = FRAME[:60], np.array([0.5, 2.0]), np.array([0.025, 0.5, 0.9])
+    fit = TransformationModel("y ~ x", varying="location", knots=2, degree=0).fit(frame)
+    X, at = np.c_[np.ones(60), frame.x], np.c_[np.ones(2), new]
+    coef, (squares,), *_ = np.linalg.lstsq(X, frame.y)
+    root_leverage = np.sqrt((at @ np.linalg.inv(X.T @ X) * at).sum(1))
+    pivot = stats.nct(58, stats.norm.ppf(p)[:, None] / root_leverage, at @ coef, np.sqrt(squares / 58) * root_leverage)
+    lower, upper = fit.quantile_interval({"x": new}, p, 0.9)
+    # A normal approximation to the pivot, whose error is of the order of 1/58.
+    assert_allclose([pivot.cdf(lower), pivot.sf(upper)], 0.05, atol=0.01)
+
+
+def test_the_limits_of_a_centile_lie_at_its_scores_own_error(model):
+    for side, limit in zip((-1, 1), model.quantile_interval(NEW, 0.9), strict=True):
+        J = model.score_jacobian(at := NEW.assign(y=limit))
+        errors = (model.score(at, model.coef) - stats.norm.ppf(0.9)) / np.sqrt((J @ model.covariance * J).sum(1))
+        assert_allclose(errors, side * 1.96, rtol=0.02)
+
+
 @torch.no_grad()
 def test_every_consumer_reads_the_same_chart(model):
     score, d = model.score(NEW), model.distribution(NEW)
@@ -220,6 +239,14 @@ def test_the_centile_plot_draws_the_quantiles(model):
     assert_allclose([line.get_ydata() for line in lines], model.quantile({"x": lines[0].get_xdata()}, [0.1, 0.9]))
 
 
+def test_the_centile_plot_moves_all_functions_of_x_and_says_what_it_holds():
+    fit = TransformationModel("y ~ x + I(x^2) + g + w", varying="location", knots=2, degree=0).fit(FRAME)
+    axes = fit.plot(FRAME.assign(w=0.25, g="b"), levels=0.5).axes[0]
+    x, median = axes.lines[0].get_data()
+    assert_allclose(median, fit.quantile({"x": x, "g": "b", "w": 0.25}, 0.5))
+    assert axes.get_title() == "Centiles at g = b, w = 0.25"
+
+
 def test_tensors_and_empty_frames(model):
     y = torch.tensor([2.0], dtype=torch.float64, requires_grad=True)
     frame = {"x": [0.3], "y": y}
@@ -259,6 +286,8 @@ def test_bad_input_is_named(model):
         (lambda: TransformationModel("Surv(w, y, e) ~ x").fit(FRAME.assign(e=1)), "before its exit"),
         (lambda: model.quantile(NEW, 0.5, exclude="s(w)"), "no term"),
         (lambda: model.quantile(NEW, 95), "probability"),
+        (lambda: model.quantile_interval(NEW, 1), "strictly between"),
+        (lambda: model.quantile_interval(NEW, 0.5, 95), "level"),
         (lambda: model.cross_fit(FRAME, folds=1), "folds"),
         (lambda: model.cross_fit(FRAME, folds=np.arange(400) % 2, groups="g"), "more than one fold"),
         (lambda: model.leave_one_out(FRAME[1:]), "same rows"),
@@ -285,5 +314,5 @@ def test_other_terms_and_a_computed_response(terms):
 
 def test_rows_of_zero_weight_are_absent():
     padded = pd.concat([FRAME.assign(n=1), FRAME.assign(n=0, x=FRAME.x - 99, y=1e3)])
-    fits = TransformationModel("y ~ s(x)").fit(FRAME), TransformationModel("y ~ s(x)").fit(padded, "n")
+    fits = TransformationModel("y ~ s(x, k=5)").fit(FRAME), TransformationModel("y ~ s(x, k=5)").fit(padded, "n")
     assert_allclose(*(fit.score(NEW) for fit in fits), atol=1e-3)

@@ -119,6 +119,11 @@ def test_counts_get_the_probabilities_of_their_cells(counts):
     assert_array_equal(model.quantile({"x": 0.6}, model.cdf(at)[:8])[:, 0], y[:8])
     assert_allclose(model.mean({"x": 0.6}), mass @ y, rtol=1e-5)
     assert_allclose(mass @ model.score(at), 0, atol=1e-9)
+    edges = stats.norm.ppf(np.r_[0, model.cdf(at)[:6]])
+    assert_allclose(model.score(at)[:6], stats.truncnorm(edges[:-1], edges[1:]).mean())
+    lower, upper = model.quantile_interval(GRID, [0.01, 0.9], 0.999)
+    truth = stats.poisson(np.exp(2 * GRID["x"] - 0.5)).ppf([[0.01], [0.9]])
+    assert (np.isin([lower, upper], y) & (lower <= truth) & (truth <= upper)).all()
 
 
 def test_folds_and_files_share_the_support_and_the_lattice(counts, tmp_path):
@@ -267,6 +272,9 @@ def test_a_new_group_gets_the_populations_centiles(children):
     assert_allclose(model.quantile(new | {"child": 3}, [0.025, 0.975], exclude="re(child)"), band)
     assert (np.diff(model.quantile(new | {"child": 3}, [0.025, 0.975]), axis=0) < np.diff(band, axis=0) / 2).all()
     assert model.cross_fit(frame, groups="child").score.std() == pytest.approx(1, abs=0.1)
+    assert np.less(*model.quantile_interval(new | {"child": 3}, 0.5)).all()
+    with pytest.raises(tc.InputError, match="new group have no limits"):
+        model.quantile_interval(new, 0.5)
     with pytest.raises(tc.InputError, match="'F'"):
         model.quantile(new | {"sex": "F"}, 0.5)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 
+Terms = str | Collection[str]  # the labels that `exclude` takes
+
 
 def between_groups(matrix: ModelMatrix, table: Table, mean_squares: Tensor, exclude: Collection[str]) -> Tensor:
     """(..., rows): that of X coef. To exclude a random term is to ask about the population, as for a new group.

@@ -9,9 +9,9 @@ from torchcal.arrays import as_numpy
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.formula.table import Table
 
-_LEVEL = 1e-4
-_BINS_A_FUNCTION = 4
-_ROWS_A_BIN = 5
+_LEVEL = 1e-4  # strict, since a test that fires fails the verdict
+_BINS_A_FUNCTION = 4  # so that they see what the basis cannot
+_ROWS_A_BIN = 5  # the least, on average, for the statistic to be χ²
 
 
 def small_bases(

@@ -1,5 +1,7 @@
 """Checks the scores, the covariates and the weights that a conditional covariance is given."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -11,6 +13,8 @@ from torchcal.io.frames import in_order, real_tensor, require_aligned
 
 
 def _finite(values: ArrayLike, name: str) -> Tensor:
+    if isinstance(values, Mapping):
+        raise InputError(f"{name} is an array, a tensor or a data frame, not a dict. Give pd.DataFrame({name}).")
     tensor = real_tensor(values, name, ", with factors as indicator columns")
     if is_constant(tensor) and not (finite := tensor.isfinite()).all():
         row = int((~finite).flatten().nonzero()[0]) // max(1, tensor.shape[1:].numel())

@@ -10,11 +10,11 @@ from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold
-from torchcal.conditional.covariance.rao import Span, rao, sizes
+from torchcal.conditional.covariance.rao import Span, koenker, rao, sizes
 
 _MOST_ROWS = 50_000  # a bend that these do not show is under 3% of a variance
 _MOST_ROWS_FOR_WAVES = 10_000
-_WAVE_LEVEL = 1e-4
+_WAVE_LEVEL = 1e-4  # strict, since a needless broken line costs many coefficients
 _HIGHEST_POWER = 7
 _RAMPS = 32  # the pieces of a broken line. One that is three times as fine is tested, but not fitted
 _ROWS_A_RAMP = 20
@@ -127,8 +127,13 @@ class Residuals:
             # Sizes also follow a shape that moves, which no power can mend. So they only find a first bend.
             is_first = all(power.column != candidate[0].column for power in self.powers)
             moments = self.moments[:rows, 0 if is_first else self.scores :]
-            tested = rao(Span(added[:, is_new], span.weights), moments, group)
-            if (fired := tested.fires(level / (moments.shape[1] * len(candidates)))).any():
+            new = Span(added[:, is_new], span.weights)
+            own_level = level / (moments.shape[1] * len(candidates))
+            # Both forms of the test must fire, and the quick one rules out nearly all.
+            if not (is_suspect := koenker(new, moments) < own_level).any():
+                continue
+            tested = rao(new, moments[:, is_suspect], group)
+            if (fired := tested.fires(own_level)).any():
                 found.append(Bend(candidate, (tested.statistic - 2 * tested.df)[fired].max() / span.rows))
         return sorted(found, key=lambda bend: -bend.share)
 

@@ -15,6 +15,7 @@ from torchcal.errors import InputError
 _LEVEL = 1e-3
 _ENOUGH_ROWS = 300  # for tests at that level to miss no change that matters
 _LOOSEST_LEVEL = 0.25
+_LOOSENING = 6  # the power of the rows, at which the level is loosest from about 120 down
 _BEND_LEVEL = 0.05  # once something moves. A needless power then costs little, and a missed one spoils an end
 _HARMLESS_SHARE = 2e-3  # a bend that explains less is under 6% of a variance, or 0.045 of a correlation
 
@@ -103,7 +104,7 @@ def fit_moments(
 
 def _level(rows: float) -> float:
     """With few rows a strict test misses a large change, which harms far more than a slope fitted to noise."""
-    return float(np.clip(_LEVEL * (_ENOUGH_ROWS / rows) ** 6, _LEVEL, _LOOSEST_LEVEL))
+    return float(np.clip(_LEVEL * (_ENOUGH_ROWS / rows) ** _LOOSENING, _LEVEL, _LOOSEST_LEVEL))
 
 
 class _Fit(NamedTuple):

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.arrays import Numbers, as_tensor, freeze, hold, in_kind_of
+from torchcal.arrays import Numbers, as_numpy, as_tensor, freeze, hold, in_kind_of
 from torchcal.conditional.covariance.arguments import checked_points, checked_weights, training_rows
 from torchcal.conditional.covariance.bends import Power, Powers
 from torchcal.conditional.covariance.fit import Moments, RaoTest, fit_moments
 from torchcal.conditional.covariance.predictors import Clamped
 from torchcal.conditional.covariance.rao import as_counts
 from torchcal.conditional.covariance.stack import CorrelationStack, Stack, lower_triangular
+from torchcal.conditional.covariance.summary import findings
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
 from torchcal.formula.sites import row_site, shared_site
@@ -30,7 +31,9 @@ _TRAINED = "The coefficients have been trained since the fit, whose tests no lon
 
 
 class ConditionalCovariance(Fitted, RowFactors):
-    """z | a has mean m(a) and covariance S R S: S(a) has the standard deviations, and R(a) is the correlation.
+    """The mean and the covariance of several scores z, as functions of covariates a.
+
+    z | a has mean m(a) and covariance S R S: S(a) has the standard deviations, and R(a) is the correlation.
 
     R comes from a stack of modified Cholesky factors, in an order that the data set. m, log S² and the stack's
     couplings are each constant where no test says otherwise, then linear in a, and then polynomial. They are held to
@@ -201,6 +204,14 @@ class ConditionalCovariance(Fitted, RowFactors):
 
     forward = covariance
 
+    def correlation(self, a: ArrayLike) -> Numbers:
+        """(..., K, K): R, the scores' correlation matrix at `a`."""
+        with _gradients_for(a):
+            shape, rows, _ = self._rows(a)
+            root = self._root(rows, self.log_variance.coef, self.stack.coef)
+            unit = root / torch.linalg.vector_norm(root, dim=-1, keepdim=True)
+            return in_kind_of((unit @ unit.mT).reshape(*shape, *self.pooled.shape), a)
+
     def quadratic(self, r: ArrayLike, a: ArrayLike) -> Numbers:
         """rᵀΣ(a)r, the variance of rᵀz, for `r` of shape (..., K) and covariates `a`. Σ is not formed."""
         with _gradients_for(r, a):
@@ -218,6 +229,7 @@ class ConditionalCovariance(Fitted, RowFactors):
 
         `z`, `a` and `weights` are as for `fit`. Training frees every coefficient, whether or not its test fired.
         """
+        require_aligned(z=z, a=a, weights=weights)
         log_probs = self._log_prob(z, a)
         return -log_probs.sum(-1) if weights is None else -log_probs @ self._counts(weights, log_probs.shape[-1])
 
@@ -254,13 +266,21 @@ class ConditionalCovariance(Fitted, RowFactors):
         distribution = dist.MultivariateNormal(mean, scale_tril=L, validate_args=False)
         return values | {"z": row_site("z", distribution, scores, counts)}
 
+    @torch.no_grad()
+    def summary(self) -> str:
+        """The verdict, which moments move, and along which covariates they bend."""
+        self._require_fitted()
+        scores = self.score_columns or [f"z[{j}]" for j in range(len(self.pooled))]
+        bent = [self.columns[j] if self.columns else f"a[{j}]" for j in dict.fromkeys(self.powers.columns)]
+        steps = self.location.reach.diag()
+        rows = torch.cat([steps, -steps, torch.zeros_like(self.centre)[None]])
+        means = as_numpy(self._mean(rows, self.location.coef))
+        roots = as_numpy(self._root(rows, self.log_variance.coef, self.stack.coef))
+        return "\n".join([f"{len(scores)} score(s), {self.verdict}", *findings(means, roots, scores, bent)])
+
     def __repr__(self) -> str:
-        if not self.is_fitted:
-            return "ConditionalCovariance(not fitted)"
-        fired = [f"{test.kind}{list(test.scores)}" for test in self.tests if test.fired]
-        fired += [f"bend[{column}]" for column in dict.fromkeys(self.powers.columns)]
-        finding = f"{len(fired)} test(s) fired: {' '.join(fired[:12])}" if fired else "pooled"
-        return f"ConditionalCovariance({len(self.pooled)} score(s), {finding}, {self.verdict})"
+        state = "; ".join(self.summary().splitlines()) if self.is_fitted else "not fitted"
+        return f"ConditionalCovariance({state})"
 
     def record(self) -> Record:
         self._require_fitted()

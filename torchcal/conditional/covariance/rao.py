@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcal.arrays import CPU, ArrayLike, as_tensor
 
-_RANK = 1e-10
+_RANK = 1e-10  # the share of the largest eigenvalue below which one is rounding
 _ENOUGH_GROUPS = 30  # a statistic cannot exceed their number
 _ENTRIES_PER_CHUNK = 2**22
 
@@ -61,14 +61,22 @@ class Tested(NamedTuple):
         return np.maximum(self.p, self.p_koenker) < level
 
 
+def koenker(span: Span, residuals: np.ndarray) -> np.ndarray:
+    """The p-values of Koenker's (1981) form of `rao`, which takes every uᵢ² in Ω as their mean. One Ω serves all."""
+    u = residuals - span.weights @ residuals
+    a = span.basis[:, 1:] * span.weights[:, None]
+    spread = span.weights @ (u * u)
+    statistic = _form(u.T @ a, (a.T @ a)[None])[0] / np.where(_moves(span, residuals, spread), spread, np.inf)
+    return chdtrc(max(a.shape[1], 1), statistic)
+
+
 def rao(span: Span, residuals: np.ndarray, group: np.ndarray | None = None) -> Tested:
     """For each column u, centred: sᵀΩ⁺s, with bᵢ = wᵢ uᵢ aᵢ, s = Σ bᵢ and Ω = Σ bᵢ bᵢᵀ.
 
-    Koenker's (1981) form takes every uᵢ² in Ω as their mean. If there are enough groups, the bᵢ of rows that have the
-    same number in `group` are summed first.
+    If there are enough groups, the bᵢ of rows that have the same number in `group` are summed first.
     """
     w = span.weights
-    u = residuals - span.weights @ residuals
+    u = residuals - w @ residuals
     a = span.basis[:, 1:] * w[:, None]
     n, p = a.shape
     count = u.shape[1]
@@ -84,12 +92,13 @@ def rao(span: Span, residuals: np.ndarray, group: np.ndarray | None = None) -> T
         step = max(1, _ENTRIES_PER_CHUNK // max(1, p * p))
         for rows in (slice(start, start + step) for start in range(0, n, step)):
             omega += np.tensordot(squares[rows].T, a[rows, :, None] * a[rows, None], 1)
-    s = u.T @ a
-    spread = w @ squares
-    moves = spread > 1e-24 * (w @ residuals) ** 2  # beyond rounding
-    statistic, df = _form(s, omega * moves[:, None, None])
-    koenker = _form(s, (a.T @ a)[None])[0] / np.where(moves, spread, np.inf)
-    return Tested(statistic, df, chdtrc(np.maximum(df, 1), statistic), chdtrc(max(p, 1), koenker))
+    statistic, df = _form(u.T @ a, omega * _moves(span, residuals, w @ squares)[:, None, None])
+    return Tested(statistic, df, chdtrc(np.maximum(df, 1), statistic), koenker(span, residuals))
+
+
+def _moves(span: Span, residuals: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Whether each column varies by more than rounding."""
+    return variances > 1e-24 * (span.weights @ residuals) ** 2
 
 
 def sizes(residuals: np.ndarray) -> np.ndarray:

@@ -21,8 +21,8 @@ from torchcal.formula.table import Table
 _CHECKED = (0.05, 0.5, 0.95)  # quantiles of q
 _HARMLESS_ERROR = 0.03  # relative to the risk, or to its complement if that is less
 _SELECTED_ERROR = 0.15  # survival to a late entry skews even normal scores
-_STANDARD_ERRORS = 4.0
-_LEVEL = 1e-3
+_STANDARD_ERRORS = 4.0  # within which an error is put down to chance
+_LEVEL = 1e-3  # of the test that the mixture holds at all covariates
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 
 

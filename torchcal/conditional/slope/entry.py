@@ -17,8 +17,8 @@ from torchcal.conditional.slope.fit import Survival
 from torchcal.io.savable import Record
 from torchcal.likelihoods.densities import normal_hazard
 
-_LEAST_VARIANCE = 0.01
-
+_LEAST_VARIANCE = 0.01  # of the entrants' scores, which a linear fit could take below zero
+_LAST_BEND = 3.0  # the score beyond which the Cornish-Fisher term is straight
 _MOST_SKEWNESS = 0.9  # beyond 1 the Cornish-Fisher map would not increase
 
 
@@ -67,7 +67,7 @@ class Selection(nn.Module):
         mean, sd, change = self.moments(a)
         covariance = (correlation * sd[..., None, :] * sd[..., None] - change).clamp(-1, 1)
         # A chart has also removed the skewness: this is the Cornish-Fisher term, continued so that it increases.
-        bend = torch.where(u.abs() < 3, u * u, 6 * u.abs() - 9) - 1
+        bend = torch.where(u.abs() < _LAST_BEND, u * u, 2 * _LAST_BEND * u.abs() - _LAST_BEND**2) - 1
         return Scores(mean + sd * (u + self.skewness.clamp(-_MOST_SKEWNESS, _MOST_SKEWNESS) / 6 * bend), covariance)
 
     def record(self) -> Record:

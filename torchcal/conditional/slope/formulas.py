@@ -15,12 +15,17 @@ class Formulas(NamedTuple):
     slope: Formula
     given: str
 
+    @property
+    def is_survival(self) -> bool:
+        return len(self.outcome) > 1
+
 
 def read_formulas(formula: str, scores: Sequence[str], slope: str, given: str | None) -> Formulas:
     outcome, index = read_outcome(formula)
-    slopes = parse(f"y ~ {slope}")
+    slopes = parse(f"y ~ {_terms(slope, 'slope')}")
     if given is None:
         given = " + ".join(_union(index.terms, slopes.terms)) or "1"
+    given = _terms(given, "given")
     conditioning = parse(f"y ~ {given}")
     if slopes.offsets or conditioning.offsets:
         raise InputError("An offset belongs in the formula, not in slope= or given=.")
@@ -32,6 +37,13 @@ def read_formulas(formula: str, scores: Sequence[str], slope: str, given: str | 
     return Formulas(outcome, index, slopes, given)
 
 
+def _terms(text: str, name: str) -> str:
+    """The right side of a formula, which may be written with its ~."""
+    if not isinstance(text, str):
+        raise InputError(f'{name} is the right side of a formula, such as "s(age) + sex", not {text!r}.')
+    return text.strip().removeprefix("~").strip()
+
+
 def _union(index: Sequence[Declared], slope: Sequence[Declared]) -> Iterator[str]:
     """The index's terms, and what the slope's add to them."""
     yield from (_text(term) for term in index if term.variables)
@@ -41,13 +53,8 @@ def _union(index: Sequence[Declared], slope: Sequence[Declared]) -> Iterator[str
             is_new = columns and not any(columns <= _columns([other]) for other in index)
         else:
             is_new = not any(other.kind == term.kind and columns == _columns([other]) for other in index)
-        if (
-            is_new
-            and term.kind == "smooth"
-            and term.form not in ("levels", "process")
-            and term.shrink is None
-            and columns & _columns(index)
-        ):
+        has_free_line = term.kind == "smooth" and term.form not in ("levels", "process") and term.shrink is None
+        if is_new and has_free_line and columns & _columns(index):
             yield _text(term).removesuffix(")") + ", shrink=True)"  # or its straight part would repeat the index's
         elif is_new:
             yield _text(term)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchcal.arrays import as_numpy, as_tensor, hold, joined_columns
 from torchcal.conditional.slope.design import Risk
-from torchcal.conditional.slope.sandwich import at_least, between_groups
+from torchcal.conditional.slope.sandwich import at_least, covariance_of_sum
 from torchcal.conditional.transformation.links import NORMAL, normal_quantile
 from torchcal.formula.matrix import ModelMatrix
 from torchcal.io.savable import Record
@@ -82,7 +82,7 @@ class ScoreMixture(nn.Module):
         covariance = found.last.covariance()
         if group is not None:
             information = as_numpy(found.last.information)
-            related = at_least(as_numpy(between_groups(likelihood.gradients(found.coef), group)), information)
+            related = at_least(as_numpy(covariance_of_sum(likelihood.gradients(found.coef), group)), information)
             given = found.last.covariance(unconditional=False)
             covariance = covariance + given @ as_tensor(related - information, given) @ given
         return cls(means, rest.mT * weights @ rest / weights.sum(), tied, found.coef, covariance), found.messages

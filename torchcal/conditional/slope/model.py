@@ -1,7 +1,7 @@
 """Probit models in which scores shift a row's risk and leave the average risk at its covariates alone."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,20 +15,20 @@ from torch import Tensor
 from torchcal.arrays import Numbers, as_numpy, as_tensor, hold, is_constant
 from torchcal.conditional.covariance.rao import as_counts
 from torchcal.conditional.folds import deal
+from torchcal.conditional.follow_up import warn_if_unseen
+from torchcal.conditional.groups import Terms
 from torchcal.conditional.misfit import small_bases
 from torchcal.conditional.slope.averaging import averaged
-from torchcal.conditional.slope.design import Baseline, IndexRows, Risk, Scores, SlopeDesign, dense
-from torchcal.conditional.slope.fit import Binary, GroupedSurvival, Survival, maximise
+from torchcal.conditional.slope.design import Risk, Scores, SlopeDesign, dense
+from torchcal.conditional.slope.fit import Survival, maximise
 from torchcal.conditional.slope.formulas import read_formulas
 from torchcal.conditional.slope.mixture import ScoreMixture
+from torchcal.conditional.slope.outcomes import Outcomes
 from torchcal.conditional.slope.prediction import Prediction, Predictor
 from torchcal.conditional.slope.sandwich import sandwich
 from torchcal.conditional.slope.scores import FirstStage
-from torchcal.conditional.transformation.recording import found_lattice
-from torchcal.conditional.transformation.response import SLACK
 from torchcal.distributions import is_predicting
 from torchcal.errors import InputError
-from torchcal.formula.coding import model_matrix
 from torchcal.formula.coefficients import Coefficients
 from torchcal.formula.matrix import known_labels
 from torchcal.formula.regression import Regression, require_level
@@ -45,16 +45,17 @@ _HARMLESS_MISFIT = 0.005  # of the residuals' variance, most of which is an outc
 _SETTINGS = ("formula", "scores", "slope", "given", "chart", "correct_entry")
 
 
-Terms = str | Collection[str]
-
-
 class Estimate(NamedTuple):
+    """Values, and their standard errors."""
+
     value: Numbers
     se: Numbers
 
 
 class MarginalSlope(Regression):
-    """P(y = 1 | a, z) = Φ(η) or S(t | a, z) = Φ(−η), with η = q √(1 + rᵀΣr) + rᵀz, so that z averages out to Φ(±q).
+    """Adds scores z to a model of risk, whose index q still gives the average risk at the covariates a.
+
+    P(y = 1 | a, z) = Φ(η) or S(t | a, z) = Φ(−η), with η = q √(1 + rᵀΣr) + rᵀz, so that z averages out to Φ(±q).
 
     A first stage calibrates the scores to z | a ~ N(0, Σ(a)). Scores that it cannot make normal, such as binary
     ones, are averaged over their own distribution. Each prediction takes `exclude`, the labels of terms to leave out.
@@ -112,7 +113,7 @@ class MarginalSlope(Regression):
         self.correct_entry = correct_entry
         self._formulas = read_formulas(formula, self.scores, slope, given)
         self.given = self._formulas.given
-        self.is_survival = len(self._formulas.outcome) > 1
+        self.is_survival = self._formulas.is_survival
 
     def fit(self, frame: Frame, weights: Column | None = None, groups: Column | None = None, *, seed: Seed = 0) -> Self:
         """Fits both stages, and returns the model.
@@ -126,9 +127,10 @@ class MarginalSlope(Regression):
         table = Table(frame)
         device = self._follow(*table.tensors, weights)
         table, w, group = _training_rows(table.detached(), weights, groups)
-        design = self._placed_design(table)
-        period = self._found_period(table)
-        outcome = self._outcome(design, period, table, as_tensor(w))
+        outcomes = Outcomes(self._formulas, table)
+        design = outcomes.placed_design(self.scores)
+        period = outcomes.found_period()
+        outcome = outcomes.likelihood(design, period, as_tensor(w))
         independent = table.rows if group is None else int(group.max()) + 1
         folds = deal(table, min(_FOLDS, independent), group, seed) if self.chart else None
         first_stage, scores = FirstStage.fitted(self.scores, self.given, table, w, group, folds, device)
@@ -147,6 +149,7 @@ class MarginalSlope(Regression):
             "of_smoothing": as_numpy(optimum.last.covariance() - optimum.last.covariance(unconditional=False)),
             "log_lambda": optimum.log_lambda,
             "period": period,
+            "horizon": outcomes.horizon(optimum.at, outcome.weights),
             "freedom": None if group is None else independent - 1,
             "messages": first_stage.messages + (optimum.messages or misfits),
             "mixture": mixture and mixture.record(),
@@ -163,60 +166,9 @@ class MarginalSlope(Regression):
         hold(self, covariance=fit["covariance"] + fit.get("of_smoothing", 0.0))  # which format 1 lacks
         self.mixture = ScoreMixture(**fit["mixture"]) if fit.get("mixture") else None
         self.period = fit.get("period")  # in format 1, times are exact
+        self.horizon = fit.get("horizon")
         self._fit = fit
         self._messages = fit["messages"]
-
-    def _events(self, table: Table) -> Tensor:
-        name = self._formulas.outcome[-1]
-        y = table.constant(name)
-        _require((y == 0) | (y == 1), f"The column {name!r} must hold 0 or 1")
-        return y
-
-    def _times(self, table: Table) -> tuple[Tensor, Tensor]:
-        """Of entry and of exit."""
-        *entry, leave = (table.constant(name) for name in self._formulas.outcome[:-1])
-        start = entry[0] if entry else torch.zeros_like(leave)
-        _require((start >= 0) & (leave > start), "Times must have 0 ≤ entry < exit")
-        return start, leave
-
-    def _placed_design(self, table: Table) -> SlopeDesign:
-        y = self._events(table)
-        if not self.is_survival and y.min() == y.max():
-            name = self._formulas.outcome[-1]
-            raise InputError(f"The column {name!r} is {y[0]:g} on every row, so there is no risk to estimate.")
-        terms = model_matrix(self._formulas.marginal.terms, table)
-        slope_terms = model_matrix(self._formulas.slope.terms, table)
-        baseline = Baseline.placed(as_numpy(self._times(table)[1]), as_numpy(y == 1)) if self.is_survival else None
-        return SlopeDesign(terms, baseline, slope_terms, self.scores)
-
-    def _index_rows(
-        self, design: SlopeDesign, table: Table, times: ArrayLike = (1.0,), exclude: Collection[str] = ()
-    ) -> IndexRows:
-        X = dense(design.terms, table, exclude)
-        return IndexRows(X, table.total(self._formulas.marginal.offsets, X), design.ramps(as_tensor(times, X)))
-
-    def _found_period(self, table: Table) -> float | None:
-        """The step between the times of events, if they are tied on a lattice."""
-        if not self.is_survival:
-            return None
-        times = as_numpy(self._times(table)[1][self._events(table) == 1])
-        lattice = found_lattice(times, np.ones(len(times)))
-        return None if lattice is None else lattice.step
-
-    def _outcome(self, design: SlopeDesign, period: float | None, table: Table, weights: Tensor) -> Binary | Survival:
-        y = self._events(table).to(weights)
-        if design.baseline is None:
-            return Binary(self._index_rows(design, table), y, weights)
-        entry, leave = (times.to(weights) for times in self._times(table))
-        rows = self._index_rows(design, table, leave)
-        events, late = (mask.nonzero()[:, 0] for mask in (y == 1, entry > 0))
-        at_entry = IndexRows(rows.X[..., late, :], rows.offset[..., late], design.ramps(entry[late]))
-        exact = (rows, weights, events, design.baseline.rates(leave[events]), late, at_entry)
-        if period is None:
-            return Survival(*exact)
-        start = (leave - period).where(leave - period > SLACK * period, 0).maximum(entry)[events]
-        ramps = design.ramps(start.where(start > 0, leave[events] / 2))
-        return GroupedSurvival(*exact, IndexRows(rows.X[..., events, :], rows.offset[..., events], ramps), start == 0)
 
     def _risk(self, table: Table, coef: Tensor) -> Risk:
         return Risk(self.design, coef, dense(self.design.slope_terms, table), self.first_stage(table))
@@ -311,8 +263,9 @@ class MarginalSlope(Regression):
         """The marginal index, or else η."""
         predictor = self._predictor(table, exclude, times, with_error)
         shape, grid = self._grid(table, times)
-        rows = self._index_rows(self.design, table, exclude=predictor.exclude)
+        rows = Outcomes(self._formulas, table).index_rows(self.design, exclude=predictor.exclude)
         if not marginal:
+            self._require_scores(table)
             link = predictor.conditional(self.first_stage(table))
         elif self.mixture is None:
             link = predictor.marginal()
@@ -329,6 +282,15 @@ class MarginalSlope(Regression):
         results = [torch.stack(parts, -1) for parts in zip(*map(at, grid), strict=True)]
         return Prediction(*(values.reshape(values.shape[:-1] + shape) for values in results))
 
+    def _require_scores(self, table: Table) -> None:
+        for name in self.scores:
+            if table.has(name):
+                continue
+            try:
+                table.numbers(name)  # a file may have it in other letters
+            except InputError as error:
+                raise InputError(f"{error} To average over the scores, pass marginal=True.") from error
+
     def _grid(self, table: Table, times: ArrayLike | None) -> tuple[tuple[int, ...], Sequence[Tensor]]:
         """The shape that the times add to a result, and each time, for all rows or for each."""
         if not self.is_survival:
@@ -338,6 +300,7 @@ class MarginalSlope(Regression):
         values = as_tensor(table.numbers(self._formulas.outcome[-2]) if times is None else times, self.placement)
         if is_constant(values) and not ((values >= 0) & values.isfinite()).all():
             raise InputError("Times must be finite, and cannot be negative.")
+        warn_if_unseen("A time lies", values, self.horizon, stacklevel=4)
         if times is None:
             return (), [values]
         if not values.numel():
@@ -360,7 +323,7 @@ class MarginalSlope(Regression):
         """
         self._require_fitted()
         table = Table(frame)
-        outcome = self._outcome(self.design, self.period, table, self._counts(table, weights))
+        outcome = Outcomes(self._formulas, table).likelihood(self.design, self.period, self._counts(table, weights))
         log_likelihood = outcome.log_probs(self._risk(table, self.beta.value)) @ outcome.weights
         return self.beta.penalty() - batch_factor(table.rows, total_rows) * log_likelihood
 
@@ -382,18 +345,38 @@ class MarginalSlope(Regression):
         values = self.beta.sites()
         risk = self._risk(table, values["beta"])
         counts = None if weights is None else self._counts(table, weights)
+        outcomes = Outcomes(self._formulas, table)
         if self.is_survival:
-            rows = dist.Unit(
-                self._outcome(self.design, self.period, table, self._counts(table, None)).log_probs(risk),
-                validate_args=False,
-            )
+            likelihood = outcomes.likelihood(self.design, self.period, self._counts(table, None))
+            rows = dist.Unit(likelihood.log_probs(risk), validate_args=False)
             row_site("y", rows, rows.sample(), counts, total_rows)
             return values
-        eta = risk.eta(risk.index(self._index_rows(self.design, table)))
+        eta = risk.eta(risk.index(outcomes.index_rows(self.design)))
         is_observed = table.has(self._formulas.outcome[-1]) and not is_predicting()
         rows = dist.Bernoulli(logits=log_normal_cdf(eta) - log_normal_cdf(-eta), validate_args=False)
-        y = self._events(table).to(eta) if is_observed else None
+        y = outcomes.events().to(eta) if is_observed else None
         return values | {"y": row_site("y", rows, y, counts, total_rows)}
+
+    def summary(self) -> str:
+        """The verdict, how each score was calibrated, its slope, and what was found of the times."""
+        self._require_fitted()
+        lines = [self.formula, str(self.verdict), f"scores calibrated on {self.given}"]
+        lines += [f"{name}: {self._score_summary(j)}" for j, name in enumerate(self.scores)]
+        if self.mixture is not None:
+            lines.append("the scores are not normal, so marginal risks average over their own distribution")
+        if self.period is not None:
+            lines.append(f"events are recorded at the ends of periods of {self.period:g}")
+        if self.horizon is not None:
+            lines.append(f"follow-up ends at {self.horizon:g}")
+        return "\n".join(lines)
+
+    def _score_summary(self, score: int) -> str:
+        calibration = "charted" if self.first_stage.is_charted[score] else "standardised"
+        if any(term.variables for term in self._formulas.slope.terms):
+            return f"{calibration}, with a slope that follows {self.slope}"
+        place = self.design.first_slope + score
+        value = float(self.beta.value[place].detach())
+        return f"{calibration}, slope {value:.3f} +- {float(self.covariance[place, place]) ** 0.5:.3f}"
 
     def __repr__(self) -> str:
         state = self.verdict if self.is_fitted else "not fitted"
@@ -444,8 +427,3 @@ def _training_rows(
 def _kept(values: ArrayLike, kept: np.ndarray) -> ArrayLike:
     column = values if isinstance(values, pd.Series | pd.Categorical) else np.asarray(values)
     return column[kept] if column.shape else column
-
-
-def _require(valid: Tensor, rule: str) -> None:
-    if (bad := np.flatnonzero(~as_numpy(valid))).size:
-        raise InputError(f"{rule}, but {len(bad)} row(s) break that, the first being row {bad[0]}.")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchcal.arrays import as_numpy
 from torchcal.conditional.slope.fit import Optimum
 
-_ENOUGH_GROUPS = 30
+_ENOUGH_GROUPS = 30  # for their own scatter to be trusted
 
 
 def sandwich(
@@ -27,13 +27,13 @@ def sandwich(
             shares[piece.chosen] += piece.slope[:, None] * piece.jacobian
         meat = as_numpy(shares.mT @ shares + penalty) / scale
         if group is not None:
-            grouped = as_numpy(between_groups(shares, group) + penalty) / scale
+            grouped = as_numpy(covariance_of_sum(shares, group) + penalty) / scale
             meat = grouped if group.max() + 1 >= _ENOUGH_GROUPS else at_least(grouped, meat)
     bread = np.linalg.inv(as_numpy(curvature - feedback) / scale)
     return bread @ meat @ bread.T / scale
 
 
-def between_groups(gradients: Tensor, group: np.ndarray) -> Tensor:
+def covariance_of_sum(gradients: Tensor, group: np.ndarray) -> Tensor:
     """The covariance of the sum of the rows' `gradients`, of which only whole groups are independent."""
     count = int(group.max()) + 1
     totals = gradients.new_zeros(count, gradients.shape[1])

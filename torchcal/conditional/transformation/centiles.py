@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from torchcal.arrays import Numbers, as_numpy
 from torchcal.errors import InputError
+from torchcal.formula.expressions import columns_in
 from torchcal.formula.parsing import Formula
 from torchcal.formula.table import Frame, Table
 
@@ -18,22 +19,20 @@ _MOST_ROWS = 5000
 def figure(
     quantile: Callable[[Frame, ArrayLike], Numbers], formula: Formula, table: Table, x: str | None, levels: ArrayLike
 ) -> Figure:
-    kinds = {
-        v.column: v.categorical or table.is_categorical(v.column)
-        for term in formula.terms
-        for v in (*term.variables, term.by)
-        if v and (term.kind != "random" or v is term.by)  # with no group, the centiles are the population's
-    } | dict.fromkeys(formula.offsets, False)
-    numeric = [name for name, categorical in kinds.items() if not categorical]
+    is_factor = _columns(formula, table)
+    numeric = [name for name in is_factor if not is_factor[name]]
     x = next(iter(numeric), None) if x is None else x
     if x is None or x not in numeric:
         raise InputError(f"Centiles are drawn along a numeric covariate. This model has {numeric}, and x is {x!r}.")
     along = as_numpy(table.numbers(x))
     y = as_numpy(table.numbers(formula.response))
-    grid = {
-        name: np.repeat(table.column(name).mode().iloc[0] if categorical else table.column(name).median(), _POINTS)
-        for name, categorical in kinds.items()
-    } | {x: np.linspace(along.min(), along.max(), _POINTS)}
+    others = {
+        name: table.column(name).mode().iloc[0] if is_factor[name] else float(np.median(table.constant(name)))
+        for name in is_factor
+        if name != x
+    }
+    grid = {name: np.repeat(value, _POINTS) for name, value in others.items()}
+    grid[x] = np.linspace(along.min(), along.max(), _POINTS)
     levels = np.atleast_1d(as_numpy(levels))
     result = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = result.subplots()
@@ -45,4 +44,21 @@ def figure(
     axes.margins(x=0.06)
     axes.set_xlabel(x, parse_math=False)
     axes.set_ylabel(formula.response, parse_math=False)
+    if others:
+        held = (f"{name} = {value}" if is_factor[name] else f"{name} = {value:.4g}" for name, value in others.items())
+        axes.set_title(f"Centiles at {', '.join(held)}", parse_math=False, fontsize="medium", wrap=True)
     return result
+
+
+def _columns(formula: Formula, table: Table) -> dict[str, bool]:
+    """Those that the terms read, and whether each is a factor. age and log(age) must move together."""
+    variables = [
+        variable
+        for term in formula.terms
+        for variable in (*term.variables, term.by)
+        if variable and (term.kind != "random" or variable is term.by)  # with no group, they are the population's
+    ]
+    declared = {variable.column for variable in variables if variable.categorical}
+    names = [*(variable.column for variable in variables), *formula.offsets]
+    columns = (column for name in names for column in ([name] if name in table.names else columns_in(name)))
+    return {column: column in declared or table.is_categorical(column) for column in columns}

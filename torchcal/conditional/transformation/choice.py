@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.chart import Chart
-from torchcal.conditional.transformation.design import Action, ChartDesign, is_random
+from torchcal.conditional.transformation.design import QUANTILES, Action, ChartDesign, is_random
 from torchcal.conditional.transformation.fit import ChartLikelihood, Sample, Solution
 from torchcal.conditional.transformation.piles import with_wide_cells
 from torchcal.conditional.transformation.recording import Recorded, found_lattice, given_lattice, response_for
@@ -27,6 +27,8 @@ from torchcal.verdict import without_convergence_warnings
 FEWEST_VALUES = 8
 _FEWEST_CELLS = 3
 _MOST_KNOTS = 10
+_FEWEST_KNOTS = 3
+_VALUES_A_KNOT = 8  # distinct ones, for each knot beyond those
 _MOST_LEAK = 1e-3  # the share of the responses that an unbounded fit may put beyond 0 or 1
 _LEAST_PILE = 0.02  # of the rows, on a bound or in the cell next to it
 _FEWEST_TO_CHOOSE = 60  # rows. With fewer, a choice between actions is mostly noise
@@ -81,6 +83,7 @@ class Choice:
         self.counts = counts
         self.seen = np.flatnonzero(counts)
         self.is_event = recorded.uncensored[self.seen]  # only these place knots: censored rows say little of a slope
+        self.distinct = len(recorded.y[self.seen][self.is_event].unique())
         self.lattice = self._lattice()
         self.location = model_matrix(formula.terms, table, self.seen)
         self.offset = table.total(formula.offsets)
@@ -105,7 +108,6 @@ class Choice:
         rows = (self.counts > 0) & self.recorded.uncensored
         y = as_numpy(self.recorded.y[rows])
         resolution = self.settings.resolution
-        self.distinct = len(np.unique(y))
         lattice = None
         if self.distinct >= _FEWEST_CELLS and resolution != 0:
             lattice = given_lattice(y, resolution) if resolution else found_lattice(y, as_numpy(self.counts[rows]))
@@ -135,7 +137,6 @@ class Choice:
             candidate.response, sample.covariates, candidate.maximum.last.covariance(False)[:size, :size]
         )
         y = self.recorded.y[self.seen]
-
         step = 0.0 if self.lattice is None else self.lattice.step
 
         def leak(bound: float, side: int) -> float:
@@ -147,8 +148,9 @@ class Choice:
             beyond = torch.special.ndtr(-side * law.score(w)[0])
             return float(beyond @ sample.weights / sample.weights.sum())
 
-        support = (0.0 if leak(0, -1) > _MOST_LEAK else None, 1.0 if y.max() <= 1 and leak(1, 1) > _MOST_LEAK else None)
-        return None if support == (None, None) else support
+        lower = 0.0 if leak(0, -1) > _MOST_LEAK else None
+        upper = 1.0 if y.max() <= 1 and leak(1, 1) > _MOST_LEAK else None
+        return None if lower is None and upper is None else (lower, upper)
 
     def _first(self, support: Support) -> tuple[Rough, Candidate]:
         """The candidate that the user asked for, or else the one that acts on the score."""
@@ -253,7 +255,11 @@ class Choice:
 
     def _chart(self, points: Tensor, most_knots: int) -> Chart:
         knots = self.settings.knots
-        count = min(3 + len(points.unique()) // 8, most_knots) if knots is None else cast(int, knots)
+        count = (
+            min(_FEWEST_KNOTS + len(points.unique()) // _VALUES_A_KNOT, most_knots)
+            if knots is None
+            else cast(int, knots)
+        )
         return Chart.placed(points, count, self.settings.degree)
 
     def _fixed(self, response: Response, rough: Rough, acts_on: str) -> tuple[ChartDesign, Tensor]:
@@ -305,7 +311,8 @@ class Choice:
 
 def _normalising(design: ChartDesign, points: Tensor) -> Tensor:
     """The coefficients of the increasing h, with h(0) = 0 and no covariates, that best makes the `points` normal."""
-    levels = (np.arange(count := min(len(points), 500)) + 0.5) / count
+    count = min(len(points), QUANTILES)
+    levels = (np.arange(count) + 0.5) / count
     chart = design.chart
     basis = as_numpy(chart.bases(np.quantile(as_numpy(points), levels))[0] - chart.bases(0.0)[0])[:, 1:]
     functions = as_numpy(design.mixing)[1:, 1 : chart.size]  # the line and the curves

@@ -31,6 +31,7 @@ from torchcal.penalised.penalties import Penalty
 
 VARYING = ("location", "scale", "shape")
 ACTS_ON = ("score", "hazard", "response")
+QUANTILES = 500  # of the data, which stand for all of them in setting up a chart
 
 _CONSTANT = 0  # the places of these two among the functions of y
 _LINE = 1
@@ -322,7 +323,7 @@ def _response_functions(chart: Chart, y: Tensor, slides: bool) -> tuple[np.ndarr
     even = as_numpy(Chart(np.arange(len(chart.knots)), chart.degree).widths())
     stretch = line / ((transform > 0).T @ even)
     steps = np.diff(np.diag(1 / line), axis=0) * np.sqrt(stretch[1:] * stretch[:-1])[:, None]
-    values = as_numpy(chart.bases(np.quantile(as_numpy(y), (np.arange(500) + 0.5) / 500))[0])[:, 1:]
+    values = as_numpy(chart.bases(np.quantile(as_numpy(y), (np.arange(QUANTILES) + 0.5) / QUANTILES))[0])[:, 1:]
     mean = values.mean(0)
     # A trace of the identity keeps this regular when pinned knots reach beyond the data.
     gram = (values - mean).T @ (values - mean) / len(values) + 1e-8 * np.eye(len(line))

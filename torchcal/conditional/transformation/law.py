@@ -1,6 +1,7 @@
 """The distribution of the warped response w on some rows, in terms of its normal score."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,10 @@ from torchcal.conditional.transformation.response import Kind, Observed, Respons
 from torchcal.conditional.transformation.widening import NODES, Widening
 
 _ENTRIES_PER_CHUNK = 2**20
+_LIMIT_ROUNDS = 12  # each shrinks a limit's error by about 2/√(2 rows)
+
+# From scores, (count, ..., rows), to the variances of their estimates.
+Variance = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,33 @@ class Law:
         self, response: Response, covariates: Tensor, covariance: Tensor, more: Tensor | None = None
     ) -> "Law":
         """With the coefficients' `covariance`, and with `more` variance of h on each row besides."""
+        widths = [self._at_nodes(at, covariance) for at in self._variances(response, covariates, covariance, more)]
+        units, variances = zip(*widths, strict=True)
+        return replace(self, widening=Widening.of(torch.cat(units, -1), torch.cat(variances, -2)))
+
+    def limits(self, response: Response, covariates: Tensor, covariance: Tensor, z: Tensor, errors: float) -> Tensor:
+        """(len(z), ..., rows): the w whose estimated score is so many of its own standard `errors` above each z."""
+        centre = self._upright(z)
+        runs = []
+        for variance in self._variances(response, covariates, covariance):
+            limit = centre
+            for _ in range(_LIMIT_ROUNDS):
+                limit = centre + errors * variance(limit).sqrt()
+            runs.append(limit)
+        return self.inverse(torch.cat(runs, -1))
+
+    def _upright(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *[1] * (self.charts.alpha.ndim - 1))
+
+    def _at_nodes(self, variance: Variance, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The unit of the nodes, which is the predictive sd near the median, and the variance of the score at each."""
+        unit = (1 + variance(self._upright(like.new_zeros(1)))[0]).sqrt()
+        return unit, variance(self._upright(like.new_tensor(NODES)) * unit).movedim(0, -1)
+
+    def _variances(
+        self, response: Response, covariates: Tensor, covariance: Tensor, more: Tensor | None = None
+    ) -> Iterator[Variance]:
+        """For one run of the rows after another."""
         more = torch.zeros_like(self.group_sd) if more is None else more
         length = max(1, _ENTRIES_PER_CHUNK // (self.design.size * self.charts.rate.shape[:-1].numel()))
         chunks = zip(
@@ -39,10 +71,9 @@ class Law:
             more.split(length, -1),
             strict=True,
         )
-        units, variances = zip(*(self._variances(*chunk, covariance, response) for chunk in chunks), strict=True)
-        return replace(self, widening=Widening.of(torch.cat(units, -1), torch.cat(variances, -2)))
+        return (self._variance(*chunk, covariance, response) for chunk in chunks)
 
-    def _variances(
+    def _variance(
         self,
         charts: RowCharts,
         covariates: Tensor,
@@ -50,8 +81,7 @@ class Law:
         more: Tensor,
         covariance: Tensor,
         response: Response,
-    ) -> tuple[Tensor, Tensor]:
-        """The unit of the nodes, which is the predictive sd near the median, and the variance of the score at each."""
+    ) -> Variance:
         design = self.design
         reduced = design.reduced(covariates, covariance)
         # Where values are censored the chart is a guess, whose variance must not blur the chance of the bound itself.
@@ -65,9 +95,7 @@ class Law:
             variance = (functions @ reduced * functions).sum(-1).movedim(-1, 0) + more
             return variance * (design.link.score(h)[1] / group_sd) ** 2
 
-        upright = (-1, *[1] * (charts.alpha.ndim - 1))
-        unit = (1 + at(covariance.new_zeros(1).reshape(upright))[0]).sqrt()
-        return unit, at(covariance.new_tensor(NODES).reshape(upright) * unit).movedim(0, -1)
+        return at
 
     def normal(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """The score, and its derivative in h."""

@@ -6,6 +6,7 @@ from scipy import stats
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
+from torchcal.conditional.follow_up import is_outlived
 from torchcal.conditional.misfit import small_bases
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.fit import Sample, Solution
@@ -14,9 +15,8 @@ from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Kind, Response, even_shares
 from torchcal.formula.table import Table
 
-_LEVEL = 1e-4
+_LEVEL = 1e-4  # strict, since a test that fires fails the verdict
 _HARMLESS_SHARE = 0.02  # of the scores' variance, which is a bias of 0.14
-_HARMLESS_UNSEEN = 0.02  # of the rows, predicted beyond the end of follow-up
 _HARMLESS_GAP = 0.05  # between the scores' distribution function and the normal one
 
 
@@ -47,7 +47,7 @@ def horizon(law: Law, response: Response, recorded: Recorded, weights: Tensor) -
         return None
     last = float(recorded.y[weights > 0].max())
     z = law.score(response.edge(torch.full_like(recorded.y, last)))[0]
-    return last if float(weights @ torch.special.ndtr(-z) / weights.sum()) > _HARMLESS_UNSEEN else None
+    return last if is_outlived(torch.special.ndtr(-z), weights) else None
 
 
 def _largest_gap(kind: Tensor, z: Tensor, rise: Tensor, weights: np.ndarray) -> tuple[float, float]:

@@ -44,7 +44,9 @@ _WALL_WIDTH = 0.01  # of a coordinate's fitted value at the average covariates
 
 
 class TransformationModel(Predictions):
-    """h(y, x) increases with y, and has a known distribution. Its smoothness is chosen by marginal likelihood.
+    """The whole distribution of a response, whose location, spread and shape may move with covariates.
+
+    P(Y ≤ y | x) = F(h(y, x)), where F is known and h increases with y. Its smoothness is chosen by marginal likelihood.
 
     Predictions include the uncertainty of the coefficients and of the smoothing parameters, and that of a group that
     the fit did not see. Each takes `exclude`, the labels of terms to leave out.
@@ -294,7 +296,7 @@ class TransformationModel(Predictions):
     ) -> "Figure":
         """A matplotlib Figure of the `frame`'s points, and of the centiles at the `levels` along its column `x`.
 
-        Other covariates are at their median or mode, and random terms are averaged over.
+        Other covariates are at their median or mode in the `frame`, as the title says. Random terms are averaged over.
         """
         from torchcal.conditional.transformation.centiles import figure
 

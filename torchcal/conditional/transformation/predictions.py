@@ -1,33 +1,32 @@
 """What a fitted transformation model says of new rows."""
 
 import math
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.special import ndtri
 from torch import Tensor, nn
 
-from torchcal.arrays import Numbers, as_tensor, is_constant
-from torchcal.conditional.groups import between_groups
+from torchcal.arrays import Numbers, as_tensor
+from torchcal.conditional.follow_up import warn_if_unseen
+from torchcal.conditional.groups import Terms, between_groups
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.distribution import ChartDistribution, ChartTransform
 from torchcal.conditional.transformation.law import Law
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response
-from torchcal.errors import InputError, RangeWarning
+from torchcal.errors import InputError
 from torchcal.formula.parsing import Formula
-from torchcal.formula.regression import Regression
+from torchcal.formula.regression import Regression, require_level
 from torchcal.formula.table import Frame, Table
 from torchcal.internals import plain_values
 from torchcal.seeds import Seed, torch_generator
 
 _MOST_OF_A_MEAN = 0.98  # the quantile up to which a mean needs data
-
-Terms = str | Collection[str]
 
 
 class Predictions(Regression):
@@ -84,11 +83,6 @@ class Predictions(Regression):
         has_graph = table.has_tensors or isinstance(argument, Tensor)
         return ChartDistribution(self._transform(table, None, exclude, has_graph=has_graph), self.placement)
 
-    def _warn_if_unseen(self, subject: str, times: Tensor) -> None:
-        if self.horizon is not None and is_constant(times) and (times > self.horizon).any():
-            message = f"{subject} beyond the end of follow-up, {self.horizon:g}, where the distribution is a guess."
-            warnings.warn(message, RangeWarning, stacklevel=3)
-
     def _recorded(self, table: Table) -> Recorded:
         return Recorded.read(table, self._outcome, self.placement, is_whole=False)
 
@@ -138,7 +132,7 @@ class Predictions(Regression):
         table = Table(frame)
         distribution = self._distribution(table, exclude)
         y = table.numbers(self._parsed.response)
-        self._warn_if_unseen("A time lies", y)
+        warn_if_unseen("A time lies", y, self.horizon)
         return table.in_kind(distribution.cdf(y))
 
     def quantile(self, frame: Frame, p: ArrayLike, *, exclude: Terms = ()) -> Numbers:
@@ -152,15 +146,58 @@ class Predictions(Regression):
         if not plain_values((levels >= 0) & (levels <= 1)).all():
             raise InputError(f"p is a probability between 0 and 1, such as 0.95, not {p!s}.")
         found = distribution.icdf(levels.reshape(levels.shape + (1,) * len(distribution.batch_shape)))
-        self._warn_if_unseen("A quantile lies", found)
+        warn_if_unseen("A quantile lies", found, self.horizon)
         return table.in_kind(found, p)
+
+    def quantile_interval(
+        self, frame: Frame, p: ArrayLike, level: float = 0.95, *, exclude: Terms = ()
+    ) -> tuple[Numbers, Numbers]:
+        """The lower and the upper confidence limits of the true quantiles, each (*p.shape, rows).
+
+        They enclose the y whose estimated score is within its own error of Φ⁻¹(p).
+
+        Args:
+            frame: The covariates. With `re(g)`, each row needs a level that the fit saw.
+            p: The quantiles' probabilities, strictly between 0 and 1.
+            level: The probability that one pair of limits holds its quantile.
+            exclude: Terms to leave out.
+
+        Example:
+            ```python
+            lower, upper = model.quantile_interval({"age": [40]}, [0.025, 0.975], level=0.9)
+            ```
+        """
+        require_level(level)
+        table = Table(frame)
+        law = self._law(table, self._coef(table), exclude)
+        z = torch.special.ndtri(as_tensor(p, self.placement))
+        if not plain_values(z.isfinite()).all():
+            raise InputError(f"p is a probability strictly between 0 and 1, such as 0.975, not {p!s}.")
+        if self.uncertainty is None:
+            raise InputError("This model was stored without the uncertainty that limits need. Fit it again.")
+        if plain_values(law.group_sd > 1).any():
+            raise InputError(
+                "The quantiles of a new group have no limits, since the error of the variance between groups is not "
+                "known. Give each row a group that the fit saw."
+            )
+        covariates = self.design.covariates(table, self.design.location.labels(exclude))
+        covariance = self.uncertainty
+
+        def limit(tail: float) -> Tensor:
+            w = law.limits(self.response, covariates, covariance, z.flatten(), float(ndtri(tail)))
+            return self.response.recorded(self.response.unwarp(w)).reshape(z.shape + w.shape[1:])
+
+        lower = limit((1 - level) / 2)
+        upper = limit((1 + level) / 2)
+        warn_if_unseen("A limit lies", upper, self.horizon)
+        return table.in_kind(lower, p), table.in_kind(upper, p)
 
     def mean(self, frame: Frame, *, exclude: Terms = ()) -> Numbers:
         """E[Y | x] for each row of the `frame`, by quadrature, without the terms in `exclude`."""
         table = Table(frame)
         distribution = self._distribution(table, exclude)
         if self.horizon is not None:
-            self._warn_if_unseen("The mean rests on times", distribution.icdf(as_tensor(_MOST_OF_A_MEAN)))
+            warn_if_unseen("The mean rests on times", distribution.icdf(as_tensor(_MOST_OF_A_MEAN)), self.horizon)
         return table.in_kind(distribution.mean)
 
     def sample(self, frame: Frame, n: int = 1, seed: Seed = None, *, exclude: Terms = ()) -> Numbers:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy, as_tensor
+from torchcal.conditional.outcome import read_events, require_rows
 from torchcal.conditional.transformation.response import SLACK, Lattice, Response, Support, limits
-from torchcal.errors import InputError
 from torchcal.formula.table import Table
 
 # Ties are worth modelling if this share of the rows repeat another, and two rows are equal with this chance.
 _LEAST_REPEATS = 0.1
 _LEAST_COINCIDENCE = 1e-3
-_MOST_CELLS = 10**5
+_MOST_CELLS = 10**5  # any values would fit a lattice that is fine enough
 _ENOUGH_TO_SKIP = 10  # rows next to a bound, with none on it
 
 
@@ -32,9 +32,7 @@ class Recorded(NamedTuple):
         y = as_tensor(table.numbers(leave), like)
         found = cls(y)
         if is_whole or table.has(event):
-            events = table.constant(event)
-            _require((events == 0) | (events == 1), f"The column {event!r} must hold 0 or 1")
-            found = found._replace(censored=(events == 0).to(y.device))
+            found = found._replace(censored=(read_events(table, event) == 0).to(y.device))
         if entry and (is_whole or table.has(entry[0])):
             found = found._replace(entry=as_tensor(table.numbers(entry[0]), y))
         return found
@@ -48,13 +46,13 @@ class Recorded(NamedTuple):
 
     def require_order(self) -> None:
         if self.entry is not None:
-            _require(self.entry < self.y, "Each entry must come before its exit")
+            require_rows(self.entry < self.y, "Each entry must come before its exit")
 
 
 def response_for(recorded: Recorded, support: Support, lattice: Lattice | None) -> Response:
     lower, upper = limits(support)
     y = recorded.y
-    _require((y >= lower) & (y <= upper), f"The response must lie within support={support}")
+    require_rows((y >= lower) & (y <= upper), f"The response must lie within support={support}")
     values = as_numpy(y[recorded.uncensored | (y == upper)])
     censors, skips = zip(*(_at_bound(abs(values - bound), lattice) for bound in (lower, upper)), strict=True)
     return Response(lower, upper, censors, skips, lattice)
@@ -93,7 +91,7 @@ def found_lattice(y: np.ndarray, counts: np.ndarray) -> Lattice | None:
 
 def given_lattice(y: np.ndarray, resolution: float) -> Lattice:
     lattice = _through(y, resolution)
-    _require(~_off(lattice, y), f"With resolution={resolution:g}, the responses must differ by multiples of it")
+    require_rows(~_off(lattice, y), f"With resolution={resolution:g}, the responses must differ by multiples of it")
     return lattice
 
 
@@ -105,8 +103,3 @@ def _through(values: np.ndarray, step: float) -> Lattice:
 def _off(lattice: Lattice, values: np.ndarray) -> np.ndarray:
     places = (values - lattice.origin) / lattice.step
     return abs(places - places.round()) > SLACK
-
-
-def _require(valid: Tensor | np.ndarray, rule: str) -> None:
-    if (bad := np.flatnonzero(~as_numpy(valid))).size:
-        raise InputError(f"{rule}, but {len(bad)} row(s) break that, the first being row {bad[0]}.")

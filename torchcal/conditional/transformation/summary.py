@@ -14,7 +14,7 @@ def findings(settings: Settings, response: Response, acts_on: str, horizon: floa
         found.append(f"support ({lower}, {upper}) ({'inferred' if settings.support is None else 'given'}{censored})")
     if response.lattice is not None:
         found.append(f"resolution {response.lattice.step:g} ({'inferred' if settings.resolution is None else 'given'})")
-    found += [f"the scale seems to end at {cell.value:g}" for cell in response.wide_cells]
+    found += [f"the values seem to end at {cell.value:g}" for cell in response.wide_cells]
     if horizon is not None:
         found.append(f"follow-up ends at {horizon:g}")
     return found
