@@ -170,18 +170,15 @@ def test_weights_and_groups():
 
 
 def test_groups_stay_whole_in_cross_fitting(monkeypatch):
-    frame, seen, original = (
-        cohort(300).assign(family=np.arange(300) // 3),
-        [],
-        tc.conditional.TransformationModel.cross_fit,
-    )
+    frame = cohort(300).assign(family=np.arange(300) // 3)
+    seen, original = [], tc.conditional.TransformationModel.cross_fit
 
     def spy(self, *args, folds):
         seen.append(folds)
         return original(self, *args, folds=folds)
 
     monkeypatch.setattr(tc.conditional.TransformationModel, "cross_fit", spy)
-    MarginalSlope("y ~ a", "z1").fit(frame, groups="family")
+    MarginalSlope("y ~ a", "z1", given="1").fit(frame, groups="family")
     assert len(set(seen[0])) == 5 and not np.ptp(seen[0].reshape(100, 3), axis=1).any()
 
 

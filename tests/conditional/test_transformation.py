@@ -87,9 +87,10 @@ def test_the_limits_of_a_normal_centile_are_those_of_the_noncentral_t():
 
 
 def test_the_limits_of_a_centile_lie_at_its_scores_own_error(model):
+    covariance = model.record()["fit"]["integrated"].numpy()
     for side, limit in zip((-1, 1), model.quantile_interval(NEW, 0.9), strict=True):
         J = model.score_jacobian(at := NEW.assign(y=limit))
-        errors = (model.score(at, model.coef) - stats.norm.ppf(0.9)) / np.sqrt((J @ model.covariance * J).sum(1))
+        errors = (model.score(at, model.coef) - stats.norm.ppf(0.9)) / np.sqrt((J @ covariance * J).sum(1))
         assert_allclose(errors, side * 1.96, rtol=0.02)
 
 
@@ -197,10 +198,10 @@ def test_cross_fitting_is_refitting_on_one_support():
 
 def test_groups_stay_whole(model):
     groups = np.random.default_rng(0).integers(30, size=400)
-    fold = deal(Table(FRAME), 5, groups, 0)
+    fold = deal(Table(FRAME), 3, groups, 0)
     assert pd.Series(fold).groupby(groups).nunique().max() == 1
-    assert pd.Series(groups).groupby(fold).nunique().tolist() == [6] * 5
-    held = model.cross_fit(FRAME.assign(family=groups), groups="family")
+    assert pd.Series(groups).groupby(fold).nunique().tolist() == [10] * 3
+    held = model.cross_fit(FRAME.assign(family=groups), groups="family", folds=3)
     assert_allclose(held.score, model.cross_fit(FRAME, folds=fold).score)
     assert held.log_prob.mean() < model.log_prob(FRAME).mean()
 
@@ -217,7 +218,7 @@ def test_leave_one_out_is_close_to_refitting(model):
 
 def test_a_row_that_alone_sets_a_coefficient_cannot_be_left_out():
     frame = FRAME.assign(g=["rare", *FRAME.g[1:]])
-    fit = TransformationModel("y ~ g", varying="location", knots=3).fit(frame)
+    fit = TransformationModel("y ~ g", varying="location", knots=3, acts_on="score", support=None).fit(frame)
     for held_out in (fit.leave_one_out, fit.cross_fit):
         with pytest.raises(tc.InputError, match="rare"):
             held_out(frame)
@@ -228,6 +229,7 @@ def test_a_loaded_model_is_the_same(model, tmp_path):
     loaded = TransformationModel.load(tmp_path / "model.nc")
     assert_array_equal(loaded.log_prob(NEW), model.log_prob(NEW))
     assert_array_equal(loaded.covariance, model.covariance)
+    assert_array_equal(loaded.quantile_interval(NEW, 0.9), model.quantile_interval(NEW, 0.9))
     assert_allclose(loaded.leave_one_out(FRAME).score, model.leave_one_out(FRAME).score)
     (record := model.record())["design"]["chart"]["name"] = "squared"
     with pytest.raises(tc.InputError, match="'squared'"):

@@ -195,13 +195,17 @@ def test_what_lies_beyond_follow_up_is_called_a_guess():
             beyond()
 
 
-@pytest.mark.parametrize(("least", "greatest", "middle"), [(1, 5, 2.6), (1, 5, 3.5), (-3, 3, -0.7), (0, 10, 7.5)])
-def test_the_ends_of_a_rating_scale(least, greatest, middle, tmp_path):
+@pytest.mark.parametrize(
+    ("least", "greatest", "middle", "acts_on"),
+    [(1, 5, 2.6, "score"), (1, 5, 3.5, "auto"), (-3, 3, -0.7, "auto"), (0, 10, 7.5, "score")],
+)
+def test_the_ends_of_a_rating_scale(least, greatest, middle, acts_on, tmp_path):
     def law(x):
         return stats.norm(middle + 1.5 * x, (greatest - least) / 4)
 
     frame = drawn(law, 400)
-    model = TransformationModel("y ~ x").fit(frame := frame.assign(y=frame.y.round().clip(least, greatest)))
+    frame = frame.assign(y=frame.y.round().clip(least, greatest))
+    model = TransformationModel("y ~ x", acts_on=acts_on).fit(frame)
     assert model.converged and f"end at {greatest}" in model.summary()
     within = model.cdf(frame.assign(y=greatest)) - model.cdf(frame.assign(y=least - 1))
     assert (1 - within).sum() < (0.2 if least >= 0 else 2)  # rows. A thin tail, as at −3, leaves about one or two

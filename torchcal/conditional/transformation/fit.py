@@ -58,6 +58,8 @@ class Solution(NamedTuple):
     messages: list[str]
     # With λ's uncertainty. Format 1 has none, and predicts as if its coefficients were known.
     unconditional: Tensor | None = None
+    # With doubtful λ integrated out. A shape that was shrunk away may still be there, so confidence limits need this.
+    integrated: Tensor | None = None
 
 
 class Sample(NamedTuple):
@@ -231,5 +233,6 @@ class ChartLikelihood(Reducible):
         given = maximum.last.covariance(unconditional=False)[:size, :size]
         # Most of a chart's λ are rightly infinite. A broad prior on each would blur the density of new responses.
         unconditional = maximum.last.covariance(integrates=False)[:size, :size]
+        integrated = maximum.last.covariance()[:size, :size]
         log_lambda = as_numpy(maximum.last.fit.log_lambda)
-        return Solution(maximum.coef, given, log_lambda, self.edf(maximum), maximum.messages, unconditional)
+        return Solution(maximum.coef, given, log_lambda, self.edf(maximum), maximum.messages, unconditional, integrated)

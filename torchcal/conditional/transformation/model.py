@@ -328,7 +328,7 @@ class TransformationModel(Predictions):
 
     def _restore(self, record: Record) -> None:
         fit = record["fit"]
-        arrays = [name for name in ("coef", "covariance", "unconditional") if fit.get(name) is not None]
+        arrays = [name for name in ("coef", "covariance", "unconditional", "integrated") if fit.get(name) is not None]
         solution = Solution(**fit | {name: as_tensor(fit[name]) for name in arrays})
         # In format 1 the response is continuous and unbounded.
         response = Response.from_record(record["response"]) if "response" in record else Response()

@@ -16,6 +16,7 @@ from torchcal.conditional.groups import Terms, between_groups
 from torchcal.conditional.transformation.cone import Cone
 from torchcal.conditional.transformation.design import ChartDesign
 from torchcal.conditional.transformation.distribution import ChartDistribution, ChartTransform
+from torchcal.conditional.transformation.fit import Solution
 from torchcal.conditional.transformation.law import Law
 from torchcal.conditional.transformation.recording import Recorded
 from torchcal.conditional.transformation.response import Response
@@ -41,6 +42,7 @@ class Predictions(Regression):
     horizon: float | None  # the end of follow-up, if many outlive it
     _outcome: list[str]
     _parsed: Formula
+    _solution: Solution
 
     def _weights(self) -> Tensor:
         """What an optimiser moves, end to end."""
@@ -154,7 +156,8 @@ class Predictions(Regression):
     ) -> tuple[Numbers, Numbers]:
         """The lower and the upper confidence limits of the true quantiles, each (*p.shape, rows).
 
-        They enclose the y whose estimated score is within its own error of Φ⁻¹(p).
+        They enclose the y whose estimated score is within its own error of Φ⁻¹(p). That error allows for curves and
+        shapes that the fit shrank away, and takes the rows as independent.
 
         Args:
             frame: The covariates. With `re(g)`, each row needs a level that the fit saw.
@@ -173,7 +176,7 @@ class Predictions(Regression):
         z = torch.special.ndtri(as_tensor(p, self.placement))
         if not plain_values(z.isfinite()).all():
             raise InputError(f"p is a probability strictly between 0 and 1, such as 0.975, not {p!s}.")
-        if self.uncertainty is None:
+        if self._solution.integrated is None:
             raise InputError("This model was stored without the uncertainty that limits need. Fit it again.")
         if plain_values(law.group_sd > 1).any():
             raise InputError(
@@ -181,7 +184,7 @@ class Predictions(Regression):
                 "known. Give each row a group that the fit saw."
             )
         covariates = self.design.covariates(table, self.design.location.labels(exclude))
-        covariance = self.uncertainty
+        covariance = as_tensor(self._solution.integrated, self.placement)
 
         def limit(tail: float) -> Tensor:
             w = law.limits(self.response, covariates, covariance, z.flatten(), float(ndtri(tail)))
