@@ -119,6 +119,11 @@ def test_counts_get_the_probabilities_of_their_cells(counts):
     assert_array_equal(model.quantile({"x": 0.6}, model.cdf(at)[:8])[:, 0], y[:8])
     assert_allclose(model.mean({"x": 0.6}), mass @ y, rtol=1e-5)
     assert_allclose(mass @ model.score(at), 0, atol=1e-9)
+    edges = stats.norm.ppf(np.r_[0, model.cdf(at)[:6]])
+    assert_allclose(model.score(at)[:6], stats.truncnorm(edges[:-1], edges[1:]).mean())
+    lower, upper = model.quantile_interval(GRID, [0.01, 0.9], 0.999)
+    truth = stats.poisson(np.exp(2 * GRID["x"] - 0.5)).ppf([[0.01], [0.9]])
+    assert (np.isin([lower, upper], y) & (lower <= truth) & (truth <= upper)).all()
 
 
 def test_folds_and_files_share_the_support_and_the_lattice(counts, tmp_path):
@@ -190,13 +195,17 @@ def test_what_lies_beyond_follow_up_is_called_a_guess():
             beyond()
 
 
-@pytest.mark.parametrize(("least", "greatest", "middle"), [(1, 5, 2.6), (1, 5, 3.5), (-3, 3, -0.7), (0, 10, 7.5)])
-def test_the_ends_of_a_rating_scale(least, greatest, middle, tmp_path):
+@pytest.mark.parametrize(
+    ("least", "greatest", "middle", "acts_on"),
+    [(1, 5, 2.6, "score"), (1, 5, 3.5, "auto"), (-3, 3, -0.7, "auto"), (0, 10, 7.5, "score")],
+)
+def test_the_ends_of_a_rating_scale(least, greatest, middle, acts_on, tmp_path):
     def law(x):
         return stats.norm(middle + 1.5 * x, (greatest - least) / 4)
 
     frame = drawn(law, 400)
-    model = TransformationModel("y ~ x").fit(frame := frame.assign(y=frame.y.round().clip(least, greatest)))
+    frame = frame.assign(y=frame.y.round().clip(least, greatest))
+    model = TransformationModel("y ~ x", acts_on=acts_on).fit(frame)
     assert model.converged and f"end at {greatest}" in model.summary()
     within = model.cdf(frame.assign(y=greatest)) - model.cdf(frame.assign(y=least - 1))
     assert (1 - within).sum() < (0.2 if least >= 0 else 2)  # rows. A thin tail, as at −3, leaves about one or two
@@ -267,6 +276,9 @@ def test_a_new_group_gets_the_populations_centiles(children):
     assert_allclose(model.quantile(new | {"child": 3}, [0.025, 0.975], exclude="re(child)"), band)
     assert (np.diff(model.quantile(new | {"child": 3}, [0.025, 0.975]), axis=0) < np.diff(band, axis=0) / 2).all()
     assert model.cross_fit(frame, groups="child").score.std() == pytest.approx(1, abs=0.1)
+    assert np.less(*model.quantile_interval(new | {"child": 3}, 0.5)).all()
+    with pytest.raises(tc.InputError, match="new group have no limits"):
+        model.quantile_interval(new, 0.5)
     with pytest.raises(tc.InputError, match="'F'"):
         model.quantile(new | {"sex": "F"}, 0.5)
 

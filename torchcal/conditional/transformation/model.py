@@ -44,7 +44,9 @@ _WALL_WIDTH = 0.01  # of a coordinate's fitted value at the average covariates
 
 
 class TransformationModel(Predictions):
-    """h(y, x) increases with y, and has a known distribution. Its smoothness is chosen by marginal likelihood.
+    """The whole distribution of a response, whose location, spread and shape may move with covariates.
+
+    P(Y ≤ y | x) = F(h(y, x)), where F is known and h increases with y. Its smoothness is chosen by marginal likelihood.
 
     Predictions include the uncertainty of the coefficients and of the smoothing parameters, and that of a group that
     the fit did not see. Each takes `exclude`, the labels of terms to leave out.
@@ -294,7 +296,7 @@ class TransformationModel(Predictions):
     ) -> "Figure":
         """A matplotlib Figure of the `frame`'s points, and of the centiles at the `levels` along its column `x`.
 
-        Other covariates are at their median or mode, and random terms are averaged over.
+        Other covariates are at their median or mode in the `frame`, as the title says. Random terms are averaged over.
         """
         from torchcal.conditional.transformation.centiles import figure
 
@@ -326,7 +328,7 @@ class TransformationModel(Predictions):
 
     def _restore(self, record: Record) -> None:
         fit = record["fit"]
-        arrays = [name for name in ("coef", "covariance", "unconditional") if fit.get(name) is not None]
+        arrays = [name for name in ("coef", "covariance", "unconditional", "integrated") if fit.get(name) is not None]
         solution = Solution(**fit | {name: as_tensor(fit[name]) for name in arrays})
         # In format 1 the response is continuous and unbounded.
         response = Response.from_record(record["response"]) if "response" in record else Response()
