@@ -182,6 +182,21 @@ def test_duplicates(read, tmp_path, capsys):
     assert main(["exfor", str(tmp_path / "missing")]) == 2
 
 
+def test_the_listing_has_a_line_for_each_level_however_many_there_are(read, tmp_path, capsys):
+    levels = [round(1.001 + 0.1 * i, 3) for i in range(40)]
+    data = {"E-LVL MEV": levels, "ANG-CM ADEG": [20.0] * 40, "DATA-CM MB/SR": [1.0] * 40}
+    read(subentry(data, reaction="(82-PB-208(P,INL)82-PB-208,PAR,DA)"))
+    assert main(["exfor", str(tmp_path)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[1:-1] == [f"X0001002 p + 208Pb to {level} MeV dXS/dA 14 1" for level in levels]
+
+
+def test_a_revision_dated_without_its_century_is_the_older(tmp_path):
+    for date, energy in ((980512, 14.0), (20050101, 14.1)):
+        (tmp_path / f"{date}.x4").write_text(entry(subentry(POINTS), common={"EN MEV": energy}, date=date))
+    assert [m.Einc for m in read_exfor(tmp_path).measurements] == [14.1]
+
+
 @pytest.mark.parametrize(
     "errors",
     [

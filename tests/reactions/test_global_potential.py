@@ -134,6 +134,24 @@ def test_a_config_chooses_the_form_the_errors_and_the_compound_part(folder):
             built(folder, "optical_fit", **options | changes)
 
 
+def test_reported_errors_fail_a_fit_that_misses_them_and_no_other(folder):
+    def mode(subentry):
+        return tc.find_map(global_fit.problem(folder, subentry, free="v1_0", errors="reported"), [59.3])
+
+    assert mode("X0002004").converged
+    with pytest.warns(tc.ConvergenceWarning, match="for 12 points, so the intervals are too narrow"):
+        assert not mode("X0002003").converged
+
+
+def test_deformed_nuclei_are_fitted_only_on_request_and_with_a_warning(tmp_path):
+    targets = ["12-MG-24", "14-SI-28", "16-S-32", "60-ND-148", "62-SM-154", "74-W-184", "79-AU-197", "92-U-238"]
+    totals = [subentry({"EN MEV": [14.0], "DATA B": [5.0]}, reaction=f"({name}(N,TOT),,SIG)") for name in targets]
+    (tmp_path / "a.x4").write_text(entry(*totals))
+    assert [str(data.meta["reaction"].target) for data in global_fit.select(tmp_path)] == ["32S", "148Nd", "197Au"]
+    with pytest.warns(tc.RangeWarning, match="deformed ones such as 184W"):
+        global_fit.problem(tmp_path, targets="184W", free="v1_0")
+
+
 def test_each_low_point_of_a_nonelastic_cross_section_has_its_compound_part():
     meta = {"reaction": Reaction((56, 26), (1, 0)), "quantity": "sigma_reaction", "nonelastic": True}
     data = tc.Dataset([3.0, 5.0, 14.0, 20.0], [1.1, 1.4, 1.4, 1.3], 0.05, meta=meta, norm_err=0.02)

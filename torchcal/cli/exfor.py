@@ -8,20 +8,23 @@ from pathlib import Path
 
 from torchcal.reactions import DuplicateDataWarning, Measurement, read_exfor
 
+# An excitation function has a point or two at each of thousands of energies, and past this many it gets one line.
 _MOST_LINES = 30
+_LEAST_REACTION_WIDTH = 14
 
 
 def exfor(path: Path, verbose: bool = False, superseded: bool = False) -> int:
     with warnings.catch_warnings(action="ignore", category=DuplicateDataWarning):  # all are listed below
         library = read_exfor(path, superseded=superseded)
-    lines = [f"{'subentry':<10}{'reaction':<14}{'quantity':<16}{'Elab (MeV)':<24}{'points':>6}"]
-    for _, group in groupby(library.measurements, lambda m: (m.subentry, m.pointer)):
+    width = max((len(m.process) for m in library.measurements), default=0)
+    width = max(width + 2, _LEAST_REACTION_WIDTH)
+    lines = [f"{'subentry':<10}{'reaction':<{width}}{'quantity':<16}{'Elab (MeV)':<24}{'points':>6}"]
+    for _, group in groupby(library.measurements, lambda m: (m.subentry, m.pointer, m.process)):
         together = list(group)
-        # An excitation function has a point or two at each of thousands of energies, and gets one line.
         for row in [together] if len(together) > _MOST_LINES else [[m] for m in together]:
             points = sum(len(m.y) for m in row)
             m = row[0]
-            lines.append(f"{m.subentry:<10}{m.process:<14}{m.quantity:<16}{_energy(*row):<24}{points:>6}")
+            lines.append(f"{m.subentry:<10}{m.process:<{width}}{m.quantity:<16}{_energy(*row):<24}{points:>6}")
             lines += [f"{'':<10}{note}" for note in m.notes if verbose]
     lines += [
         f"duplicate: {a.subentry} at {_energy(a)} MeV and {b.subentry} at {_energy(b)} MeV"

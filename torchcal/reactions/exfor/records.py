@@ -98,7 +98,7 @@ class Reader:
 
     def _subentry(self) -> Subentry:
         """Ends on the record after it."""
-        subentry = Subentry(self.line[11:22].strip(), self._place(), self.line[22:33].strip())
+        subentry = Subentry(self.line[11:22].strip(), self._place(), _with_century(self.line[22:33].strip()))
         if not re.fullmatch(r"[0-9A-Z]\d{7}", subentry.number):
             raise self._error(f"{subentry.number!r} is not a subentry number")
         if self._keyword("BIB") in ("SUBENT", "NOSUBENT", "ENDENTRY") and subentry.number not in self.line:
@@ -217,6 +217,11 @@ class Reader:
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self._place()}: {problem}.")
+
+
+def _with_century(date: str) -> str:
+    """Older files give YYMMDD, which would sort after a later YYYYMMDD."""
+    return f"19{date}" if len(date) == len("YYMMDD") else date
 
 
 def _closing(text: str, depth: int) -> tuple[int, int]:

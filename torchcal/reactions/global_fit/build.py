@@ -1,24 +1,27 @@
 """From data sets to a problem."""
 
+import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from scipy import stats
 
 from torchcal import terms
-from torchcal.arrays import as_numpy
+from torchcal.arrays import UserData, as_numpy
 from torchcal.declarations import Comparison, Constraint, Dataset
-from torchcal.errors import InputError
+from torchcal.errors import InputError, RangeWarning
 from torchcal.parameters import Parameter, as_parameters
 from torchcal.problem import Problem
 from torchcal.reactions.ensembles import FORMS
-from torchcal.reactions.global_fit.discrepancy import TYPES, Miss, covariance
+from torchcal.reactions.global_fit.discrepancy import TYPES, Miss, covariance, is_deformed, mean_mass_number
 from torchcal.reactions.global_fit.likelihood import RobustSets
 from torchcal.reactions.global_fit.power import inferred_power
+from torchcal.reactions.global_fit.reported import AsReported
 from torchcal.reactions.global_fit.selection import as_texts, select
 from torchcal.reactions.global_form import GlobalPotential
 from torchcal.reactions.kinematics import NEUTRON
@@ -28,6 +31,7 @@ from torchcal.reactions.observables.compound import COMPOUND_LIMIT, Compound, ch
 from torchcal.reactions.quantities import ANGULAR
 
 _RTOL = 0.01  # of the solver, at its worst point. The errors of the correlated model are ten times that or more
+_RTOL_AS_REPORTED = 1e-3  # an experiment's own errors may be as small as 1%
 _LARGEST_BLOCK = 1000  # points that are correlated with each other, since the cost of a block grows as their square
 # The place and the width of a step in A, which has a separate mode between each pair of targets.
 _MULTIMODAL = ("d2_centre", "d2_width")
@@ -71,6 +75,7 @@ def constraint(
         raise InputError("A global fit needs at least one data set.")
     for d in data:
         _check(d, scales)
+    _warn_of_deformed(data)
     named = [(part, _experiment(d, i)) for i, d in enumerate(data) for part in _by_compound_part(d, compound)]
     data, experiments = zip(*named, strict=True)
     comparisons = _comparisons(data, params, form, compound, _RTOL)
@@ -100,6 +105,17 @@ def _check(data: Dataset, scales: Mapping[str, Parameter]) -> None:
         raise InputError(f"{name} needs an error scale for {kind!r}. global_fit.error_scales() gives them all.")
     if kind != "ay" and not (as_numpy(data.y) > 0).all():
         raise InputError(f"{name} has a cross section that is not positive. Leave that point out.")
+
+
+def _warn_of_deformed(data: Sequence[Dataset]) -> None:
+    reactions = (d.meta["reaction"] for d in data)
+    if deformed := sorted({str(reaction.target) for reaction in reactions if is_deformed(mean_mass_number(reaction))}):
+        warnings.warn(
+            f"The error model is checked on spherical nuclei, and not on deformed ones such as {', '.join(deformed)}. "
+            "Leave those out, or fit them with CoupledXS.",
+            RangeWarning,
+            stacklevel=3,
+        )
 
 
 def _experiment(data: Dataset, number: int) -> str:
@@ -134,10 +150,10 @@ def _by_compound_part(data: Dataset, compound: Compound) -> list[Dataset]:
     is_low = _energies(data) < COMPOUND_LIMIT
     parts = [*np.flatnonzero(is_low)[:, None], np.flatnonzero(~is_low)]
 
-    def at(rows: np.ndarray, values: dict[str, Any]) -> dict[str, Any]:
+    def at(rows: np.ndarray, values: dict[str, UserData]) -> dict[str, UserData]:
         return {name: value[rows] if np.shape(value) == is_low.shape else value for name, value in values.items()}
 
-    columns = {name: getattr(data, name) for name in ("x", "y", "y_err", "norm_err", "offset_err")}
+    columns = {"x": data.x, "y": data.y, "y_err": data.y_err, "norm_err": data.norm_err, "offset_err": data.offset_err}
     of_energy = {name: value for name, value in data.meta.items() if name in ("Elab", "k")}
     return [replace(data, meta=data.meta | at(rows, of_energy), **at(rows, columns)) for rows in parts if len(rows)]
 
@@ -168,7 +184,7 @@ def _comparisons(
 
 
 def problem(
-    entries: str,
+    entries: str | os.PathLike[str],
     subentries: list[str | int] | str | int | None = None,
     form: str = "koning_delaroche",
     free: list[str] | str | None = None,
@@ -185,9 +201,16 @@ def problem(
         entries, subentries, targets, fewest_points, most_energies: As for `select`.
         form: "koning_delaroche", "chapel_hill" or "whitehead_lim_holt".
         free: The names of the coefficients to fit. By default all, but for Koning and Delaroche's step in A.
-        errors: "correlated", as in `constraint`; or "reported", for the experiments' own errors and no more.
+        errors: "correlated", as in `constraint`; or "reported", for the experiments' own errors and no more. A fit
+            that misses the data by more than those has not converged.
         compound: For neutrons below 10 MeV: "fitted", False, or the target's levels as [energy, spin, parity].
         energies: The range in MeV. By default the form's own, from 10 MeV unless `compound` is given.
+
+    Example:
+        ```python
+        problem = global_fit.problem("exfor/", subentries="O0208008", free=["v1_0", "rv_0", "d1_0"])
+        posterior = tc.sample(problem, seed=0)
+        ```
     """
     if form not in FORMS or errors not in ("correlated", "reported"):
         raise InputError(
@@ -205,5 +228,5 @@ def problem(
     if errors == "correlated":
         return Problem([constraint(data, params, error_scales(), form=model, compound=given)])
     data = [part for d in data for part in _by_compound_part(d, given)]
-    comparisons = _comparisons(data, params, model, given, rtol=1e-3)
-    return Problem([Constraint(comparisons, [term for c in comparisons for term in c.reported_terms()])])
+    comparisons = _comparisons(data, params, model, given, _RTOL_AS_REPORTED)
+    return AsReported([Constraint(comparisons, [term for c in comparisons for term in c.reported_terms()])])

@@ -21,7 +21,7 @@ from torchcal.modes import default_dtype
 from torchcal.parameters import Parameter
 from torchcal.reactions import koning_delaroche, potentials
 from torchcal.reactions.global_form import PotentialArguments
-from torchcal.reactions.kinematics import Workspace, momentum_transfer
+from torchcal.reactions.kinematics import Reaction, Workspace, momentum_transfer
 from torchcal.reactions.observables.elastic import ElasticXS
 from torchcal.reactions.quantities import ANGULAR
 
@@ -72,8 +72,20 @@ _BY_TARGET = 0.11
 _BY_ANGLE = 0.33
 _PAIRS = 64  # of draws of that potential, enough to span its effects to second order
 
+# The mass numbers of rotors: neon to silicon, the rare earths and the actinides. A spherical potential misses their
+# data in ways of its own, on which this error model is not checked.
+_DEFORMED = (range(19, 29), range(150, 195), range(220, 300))
+
 _MOST_NORMALISATIONS = 8  # in the usual size, by which a sound data set's median is off
 _MOST_MISFIT = 4.0  # χ² per point of a sound data set, against the published potential
+
+
+def is_deformed(A: float) -> bool:
+    return any(round(A) in region for region in _DEFORMED)
+
+
+def mean_mass_number(reaction: Reaction) -> float:
+    return sum(share * isotope.target.A for share, isotope in reaction.isotopes)
 
 
 def blur_of(data: Dataset) -> np.ndarray:
@@ -172,7 +184,7 @@ def _coordinates(data: Dataset, number: int) -> np.ndarray:
     x = as_numpy(data.x)
     is_angular = data.meta["quantity"] in ANGULAR
     q = as_numpy(momentum_transfer(x, reaction.kinematics(data.meta["Elab"]).k)) if is_angular else 0.0
-    A = sum(share * isotope.target.A for share, isotope in reaction.isotopes)
+    A = mean_mass_number(reaction)
     system = 1000 * reaction.target.A + 2 * reaction.target.Z + reaction.projectile.Z
     return np.array(np.broadcast_arrays(np.log(data.meta["Elab"] if is_angular else x), q, A, system, number))
 

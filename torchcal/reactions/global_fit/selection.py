@@ -5,16 +5,18 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from torchcal.declarations import Dataset
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.reactions.exfor import DuplicateDataWarning, read_exfor
-from torchcal.reactions.global_fit.discrepancy import TYPES
+from torchcal.reactions.global_fit.discrepancy import TYPES, is_deformed
 from torchcal.reactions.measurement import Measurement, from_measurement
 from torchcal.reactions.quantities import ANGULAR
+
+_MASSES = range(24, 210)  # of Koning and Delaroche's potential, about which the error model is built
+_DEFAULT_TARGETS = "spherical isotopes (29 ≤ A ≤ 149 or 195 ≤ A ≤ 209)"
 
 
 def select(
@@ -30,10 +32,14 @@ def select(
     Args:
         entries: An EXFOR file, folder or archive.
         energies: The range, in MeV.
-        targets: Names such as "208Pb" or "natZr". By default, those of `subentries` or else isotopes with 24 ≤ A ≤ 209.
+        targets: Names such as "208Pb" or "natZr". By default, those of `subentries`, or else the spherical isotopes:
+            29 ≤ A ≤ 149 and 195 ≤ A ≤ 209.
         fewest_points: Shorter angular distributions are left out.
         most_energies: A cross section against energy becomes at most this many averages.
         subentries: Numbers of entries or subentries, such as "O0032" or "13685002". By default all.
+
+    Returns:
+        A data set for each distribution, or cross section against energy, labelled by its subentry.
     """
     names = [_target_name(target) for target in as_texts(targets)]
     numbers = tuple(number.upper() for number in as_texts(subentries))
@@ -43,7 +49,8 @@ def select(
     chosen = []
     for m in library.distinct:
         is_of_nucleons = m.projectile.A == 1 and m.is_elastic and m.quantity in TYPES
-        is_of_target = str(m.target) in names if names else bool(numbers) or 24 <= m.target.A <= 209
+        is_default_target = m.target.A in _MASSES and not is_deformed(m.target.A)
+        is_of_target = str(m.target) in names if names else bool(numbers) or is_default_target
         if not (is_of_nucleons and is_of_target and m.subentry.startswith(numbers or "")):
             continue
         if m.Einc is None and ((m.x >= low) & (m.x <= high)).any():
@@ -51,7 +58,7 @@ def select(
         elif m.Einc is not None and low <= m.Einc <= high and len((kept := _positive(m)).y) >= fewest_points:
             chosen.append(from_measurement(kept))
 
-    of_targets = " or ".join(names) or ("any target" if numbers else "isotopes with 24 ≤ A ≤ 209")
+    of_targets = " or ".join(names) or ("any target" if numbers else _DEFAULT_TARGETS)
     wanted = (
         f"distinct nucleon data on {of_targets} from {low:g} to {high:g} MeV, with {fewest_points} points or more "
         "in a distribution. `torchcal exfor` lists what there is."
@@ -92,6 +99,13 @@ def _target_name(given: str) -> str:
 def _positive(m: Measurement) -> Measurement:
     """A cross section that a subtraction left negative says nothing of a relative error."""
     kept = (m.y > 0) | (m.quantity == "Ay")
-    names = ("x", "y", "statistical_err", "systematic_norm_err", "systematic_offset_err")
-    columns: dict[str, Any] = {name: np.broadcast_to(getattr(m, name), m.y.shape)[kept] for name in names}
-    return m if kept.all() else replace(m, **columns)
+    if kept.all():
+        return m
+    return replace(
+        m,
+        x=m.x[kept],
+        y=m.y[kept],
+        statistical_err=np.broadcast_to(m.statistical_err, kept.shape)[kept],
+        systematic_norm_err=np.broadcast_to(m.systematic_norm_err, kept.shape)[kept],
+        systematic_offset_err=np.broadcast_to(m.systematic_offset_err, kept.shape)[kept],
+    )
