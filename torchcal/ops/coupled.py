@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torchcal.autograd import Mapped, Saved
 from torchcal.ops import backend
+from torchcal.ops.jobs import batch_first, job_fields, run_job
 
 
 class Blocks(NamedTuple):
@@ -90,30 +91,18 @@ _ARRAYS = ("forms", "slopes", "outer", "source", "couplings", "start", "sizes")
 class _Job(ctypes.Structure):
     """Mirrors Job in cuda_ext/coupled/job.h."""
 
-    _fields_ = [(name, ctypes.c_void_p) for name in (*_ARRAYS, "cotangent", "wave", "forms_grad", "slopes_grad")] + [
-        (name, ctypes.c_int64)  # type: ignore[misc]
-        for name in ("rows", "points", "terms", "blocks", "channels")
-    ]
+    _fields_ = job_fields(
+        (*_ARRAYS, "cotangent", "wave", "forms_grad", "slopes_grad"), ("rows", "points", "terms", "blocks", "channels")
+    )
 
 
 def _run(inputs: tuple[Tensor, ...], **others: Tensor) -> None:
     tensors = dict(zip(_ARRAYS, inputs, strict=True)) | others
     tensors["outer"] = (tensors["outer"] + tensors["outer"].mT) / 2
-    tensors = {name: value.resolve_conj().resolve_neg().contiguous() for name, value in tensors.items()}
-    forms = tensors["forms"]
+    rows = tensors["forms"].shape[:-2].numel()
+    points = tensors["forms"].shape[-2]
     blocks, terms, channels, _ = tensors["couplings"].shape
-    if rows := forms.shape[:-2].numel():
-        pointers = {name: value.data_ptr() for name, value in tensors.items()}
-        job = _Job(rows=rows, points=forms.shape[-2], terms=terms, blocks=blocks, channels=channels, **pointers)
-        backend.run("coupled_solve", job, forms.device)
-
-
-def _batch_first(size: int, in_dims: tuple[int | None, ...], inputs: tuple[Tensor, ...]) -> list[Tensor]:
-    constants = len(Blocks._fields)
-    if any(dim is not None for dim in in_dims[-constants:]):
-        raise NotImplementedError("coupled_wave cannot be mapped over blocks.")
-    pairs = zip(inputs[:-constants], in_dims, strict=False)
-    return [*(x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in pairs), *inputs[-constants:]]
+    run_job("coupled_solve", _Job, tensors, rows=rows, points=points, terms=terms, blocks=blocks, channels=channels)
 
 
 @backend.quick_apply
@@ -138,7 +127,7 @@ class _Wave(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-        return _Wave.apply(*_batch_first(info.batch_size, in_dims, inputs)), 0
+        return _Wave.apply(*batch_first(info.batch_size, in_dims, inputs, len(Blocks._fields))), 0
 
 
 @backend.quick_apply
@@ -177,4 +166,4 @@ class _Adjoint(torch.autograd.Function):
     def vmap(
         info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-        return _Adjoint.apply(*_batch_first(info.batch_size, in_dims, inputs)), (0, 0, 0)
+        return _Adjoint.apply(*batch_first(info.batch_size, in_dims, inputs, len(Blocks._fields))), (0, 0, 0)

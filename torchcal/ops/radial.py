@@ -19,6 +19,7 @@ from torch import Tensor
 from torchcal.autograd import Mapped, Saved
 from torchcal.internals import is_transforming
 from torchcal.ops import backend
+from torchcal.ops.jobs import batch_first, job_fields, radial_sizes, run_job
 from torchcal.ops.trial import Kernel, Normal, with_gradients
 
 # The w₀/w₁ from which the recurrence at t = 2/i² goes over into the regular solution, i².
@@ -109,27 +110,17 @@ def _ratios(weights: Tensor, start: Tensor) -> list[Tensor]:
 class _Job(ctypes.Structure):
     """Mirrors Job in cuda_ext/radial/numerov.h."""
 
-    _fields_ = [
-        (name, ctypes.c_void_p)
-        for name in ("central", "spin_orbit", "waves", "ratio", "central_grad", "spin_orbit_grad", "scratch")
-    ] + [(name, ctypes.c_int64) for name in ("rows", "points", "channels", "blocks", "is_double", "whole")]  # type: ignore[misc]
+    _fields_ = job_fields(
+        ("central", "spin_orbit", "waves", "ratio", "central_grad", "spin_orbit_grad", "scratch"),
+        ("rows", "points", "channels", "blocks", "is_double", "whole"),
+    )
 
 
 def _run(name: str, blocks: int = 0, **tensors: Tensor) -> None:
     central = tensors["central"]
-    if central.numel() == 0:
-        return
-    tensors = {key: value.resolve_conj().resolve_neg().contiguous() for key, value in tensors.items()}
-    job = _Job(
-        rows=central.numel() // central.shape[-1],
-        points=central.shape[-1],
-        channels=tensors["waves"].shape[1],
-        blocks=blocks,
-        is_double=central.dtype == torch.complex128,
-        whole=tensors["ratio"].ndim > central.ndim,
-        **{key: value.data_ptr() for key, value in tensors.items()},
-    )
-    backend.run(name, job, central.device)
+    whole = tensors["ratio"].ndim > central.ndim
+    channels = tensors["waves"].shape[1]
+    run_job(name, _Job, tensors, **radial_sizes(central), channels=channels, blocks=blocks, whole=whole)
 
 
 def _scratch(central: Tensor, channels: int) -> Tensor:
@@ -173,14 +164,6 @@ def radial_adjoint(central: Tensor, spin_orbit: Tensor, cotangent: Tensor, waves
     return central_grad, spin_orbit_grad
 
 
-def _batch_first(size: int, in_dims: tuple[int | None, ...], *inputs: Tensor) -> list[Tensor]:
-    *tensors, waves = inputs
-    if in_dims[-1] is not None:
-        raise NotImplementedError("radial_ratio cannot be mapped over waves.")
-    pairs = zip(tensors, in_dims[:-1], strict=True)
-    return [*(x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in pairs), waves]
-
-
 @backend.quick_apply
 class _Ratio(torch.autograd.Function):
     @staticmethod
@@ -198,7 +181,7 @@ class _Ratio(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-        return _Ratio.apply(*_batch_first(info.batch_size, in_dims, *inputs)), 0
+        return _Ratio.apply(*batch_first(info.batch_size, in_dims, inputs, constants=1)), 0
 
 
 @backend.quick_apply
@@ -209,7 +192,7 @@ class _Wave(_Ratio):
 
     @staticmethod
     def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-        return _Wave.apply(*_batch_first(info.batch_size, in_dims, *inputs)), 0
+        return _Wave.apply(*batch_first(info.batch_size, in_dims, inputs, constants=1)), 0
 
 
 @backend.quick_apply
@@ -238,7 +221,7 @@ class _Adjoint(torch.autograd.Function):
     def vmap(
         info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor
     ) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
-        return _Adjoint.apply(*_batch_first(info.batch_size, in_dims, *inputs)), (0, 0)
+        return _Adjoint.apply(*batch_first(info.batch_size, in_dims, inputs, constants=1)), (0, 0)
 
 
 def _exercise(normal: Normal) -> list[Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchcal.autograd import Mapped, Saved
 from torchcal.ops import backend
+from torchcal.ops.jobs import batch_first, job_fields, radial_sizes, run_job
 from torchcal.ops.trial import Kernel, Normal, with_gradients
 
 TERMS = 7
@@ -45,24 +46,11 @@ def woods_saxon_terms_twin(numbers: Tensor, points: int) -> tuple[Tensor, Tensor
 class _Job(ctypes.Structure):
     """Mirrors Job in cuda_ext/woods_saxon/terms.h."""
 
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("numbers", "central", "spin_orbit", "numbers_grad")),
-        *((name, ctypes.c_int64) for name in ("rows", "points", "is_double")),
-    )
+    _fields_ = job_fields(("numbers", "central", "spin_orbit", "numbers_grad"), ("rows", "points", "is_double"))
 
 
 def _run(name: str, **tensors: Tensor) -> None:
-    central = tensors["central"]
-    if central.numel() == 0:
-        return
-    tensors = {key: value.resolve_conj().resolve_neg().contiguous() for key, value in tensors.items()}
-    job = _Job(
-        rows=central.numel() // central.shape[-1],
-        points=central.shape[-1],
-        is_double=central.dtype == torch.complex128,
-        **{key: value.data_ptr() for key, value in tensors.items()},
-    )
-    backend.run(name, job, central.device)
+    run_job(name, _Job, tensors, **radial_sizes(tensors["central"]))
 
 
 def _empty_potentials(numbers: Tensor, points: int) -> tuple[Tensor, Tensor]:
@@ -127,9 +115,7 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Mapped, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-        pairs = zip(inputs, in_dims, strict=True)
-        mapped = [x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in pairs]
-        return _Adjoint.apply(*mapped), 0
+        return _Adjoint.apply(*batch_first(info.batch_size, in_dims, inputs)), 0
 
 
 def _exercise(normal: Normal) -> list[Tensor]:

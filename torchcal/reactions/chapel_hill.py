@@ -68,6 +68,12 @@ class ChapelHill89(GlobalPotential):
 
     `params` are matched to coefficients by name, and by default are all of them. The others have their published values
     or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+
+    Example:
+        ```python
+        published = ChapelHill89("sigma_total", [])
+        to_fit = ChapelHill89("dXS/dA", chapel_hill.parameters(["V0", "Ws0"]))
+        ```
     """
 
     form = _FORM

@@ -63,7 +63,17 @@ class Ensemble:
 
 
 def load_ensemble(path: str | os.PathLike[str]) -> Ensemble:
-    """KDUQ, CHUQ or WLH as distributed: `path` is a folder with `0/parameters.json` and so on, or one such file."""
+    """Reads the published samples of KDUQ, CHUQ or WLH, and tells which it is from their names.
+
+    Args:
+        path: A folder with `0/parameters.json` and so on, as they are distributed, or one such file.
+
+    Example:
+        ```python
+        kduq = load_ensemble("data/KDUQFederal")
+        draws = kduq.model("dXS/dA").bind(angles, meta)(*kduq.samples.T)
+        ```
+    """
     path = Path(path).expanduser()
     files = [path] if path.is_file() else sorted(path.glob("*/parameters.json"), key=lambda f: f.parent.name.zfill(9))
     if not files:

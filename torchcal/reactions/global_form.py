@@ -12,6 +12,7 @@ from torch import Tensor
 from torchcal.arrays import Scalar
 from torchcal.errors import InputError, RangeWarning
 from torchcal.parameters import Parameter, as_parameters
+from torchcal.parameters.joint import PriorLike
 from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import Workspace
 from torchcal.reactions.observables.elastic import ElasticXS
@@ -38,6 +39,10 @@ class Coefficient(NamedTuple):
     # Their widths are those of strongly correlated coefficients. Taken one by one, only this much is plausible.
     plausible_width: float
 
+    @property
+    def prior(self) -> PriorLike:
+        return stats.norm(self.value, self.width)
+
 
 @dataclass(frozen=True, eq=False)
 class Form:
@@ -61,7 +66,7 @@ class Form:
         """The coefficients with these `names`, or all in `PUBLISHED`, each with a normal prior about that value."""
         names = list(self.published if names is None else names)
         self.require_known(names)
-        return [Parameter(name, stats.norm(*self.coefficients[name][:2])) for name in names]
+        return [Parameter(name, self.coefficients[name].prior) for name in names]
 
     def require_known(self, names: Iterable[str]) -> None:
         if unknown := set(names) - self.coefficients.keys():

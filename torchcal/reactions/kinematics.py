@@ -19,6 +19,9 @@ ALPHA = 1 / 137.0359991
 BARN = 100.0  # fm²
 SPIN_HALF = {(1, 0), (1, 1), (3, 1), (3, 2)}
 SPIN_ONE = {(2, 1), (6, 3)}
+HIGHEST_Z = 118
+_MASS_TOLERANCE = 0.1  # of A atomic mass units, which catches masses in other units or in the wrong order
+_EQUAL_SPEEDS = 0.005  # within which a frame and an ejectile move alike, as for a neutron on a proton
 
 
 class Nucleus(NamedTuple):
@@ -63,10 +66,19 @@ class Kinematics(NamedTuple):
 
 
 class Reaction:
-    """A `projectile` on a `target`, each given as (A, Z). `masses` is (projectile, target) in MeV.
+    """A beam on a nucleus, as `meta["reaction"]` names it for a model. Its `notes` say if a mass had to be estimated.
 
-    A target with A = 0 is the natural element. `relativistic` keeps the Schrödinger equation, with the relativistic
-    momentum and reduced energy. `notes` says if a mass had to be estimated.
+    Args:
+        target: (A, Z). With A = 0 it is the natural element.
+        projectile: (A, Z), such as (1, 0) for a neutron.
+        relativistic: Whether the Schrödinger equation takes the relativistic momentum and reduced energy.
+        masses: (projectile, target) in MeV. By default they come from the table of masses.
+
+    Example:
+        ```python
+        reaction = Reaction(target=(208, 82), projectile=(1, 1))
+        k = reaction.kinematics(Elab=30.0).k
+        ```
     """
 
     def __init__(
@@ -88,7 +100,7 @@ class Reaction:
         if not self.target.A and masses is not None:
             raise InputError(f"Each isotope of {self.target} has its own mass. Leave out masses=.")
         expected = (self.projectile.A * AMU, self.target.A * AMU or self.target.mass)
-        if len(self.masses) != 2 or not all(0.9 < m / e < 1.1 for m, e in zip(self.masses, expected, strict=True)):
+        if len(self.masses) != 2 or not np.allclose(self.masses, expected, rtol=_MASS_TOLERANCE):
             raise InputError(
                 f"masses= is (projectile, target) in MeV, near ({expected[0]:.0f}, {expected[1]:.0f}); got {masses}."
             )
@@ -139,10 +151,14 @@ class Workspace(NamedTuple):
         return f"{self.reaction} at {self.kinematics.Elab:g} MeV"
 
 
+def workspace_at(reaction: Reaction, Elab: float) -> Workspace:
+    return Workspace(reaction, reaction.kinematics(Elab))
+
+
 def beam_with(reaction: Reaction, Ecm: float) -> Workspace:
     """The products of a reaction, as if the light one were a beam that gave them the energy `Ecm`."""
     m, M = reaction.masses
-    return Workspace(reaction, reaction.kinematics(Ecm * (m + M) / M))
+    return workspace_at(reaction, Ecm * (m + M) / M)
 
 
 def after_exciting(workspace: Workspace, energy: float) -> Kinematics:
@@ -163,7 +179,7 @@ def _nucleus(role: str, given: Sequence[int], may_be_natural: bool = False) -> N
     try:
         A, Z = given
         is_nucleus = max(Z, 1) <= A or (may_be_natural and A == 0 and Z > 0)
-        if int(A) == A and int(Z) == Z and 0 <= Z <= 118 and is_nucleus:
+        if int(A) == A and int(Z) == Z and 0 <= Z <= HIGHEST_Z and is_nucleus:
             return Nucleus(int(A), int(Z))
     except (TypeError, ValueError):
         pass
@@ -201,7 +217,7 @@ def to_centre_of_mass(
     gamma = (Elab + m + M) / math.sqrt(s)
     momentum = math.sqrt((s - (m_out + M_out) ** 2) * (s - (m_out - M_out) ** 2) / (4 * s))
     g = beta * math.hypot(momentum, m_out) / momentum  # the frame's speed over the ejectile's speed in it
-    if g > 1.005 or (g > 0.995 and np.max(angles) >= np.pi / 2):
+    if g > 1 + _EQUAL_SPEEDS or (g > 1 - _EQUAL_SPEEDS and np.max(angles) >= np.pi / 2):
         raise InputError("A laboratory angle does not fix the centre-of-mass angle, as the target is too light.")
     # tan θ_lab = sin θ / γ(cos θ + g)
     tilted = np.arctan2(gamma * np.sin(angles), np.cos(angles))
@@ -220,7 +236,7 @@ def warn_of_estimates(*nuclei: Nucleus) -> None:
 def analog_channel(reaction: Reaction, Elab: float, ExIAS: float) -> Workspace:
     """The neutron and the residual nucleus after (p,n) to a state at `ExIAS`, as if the neutron were the beam."""
     target = reaction.target
-    if reaction.projectile != (1, 1) or target.N <= target.Z:
+    if reaction.projectile != PROTON or target.N <= target.Z:
         raise InputError(f"(p,n) to the analog state needs a proton on a target with N > Z, not {reaction}.")
     if not isinstance(ExIAS, Real) or not 0 <= (excitation := float(ExIAS)) < math.inf:
         raise InputError(f"ExIAS is the analog state's excitation energy in MeV, 0 or more; got {ExIAS!r}.")

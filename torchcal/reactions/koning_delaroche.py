@@ -127,6 +127,12 @@ class KoningDelaroche(GlobalPotential):
 
     `params` are matched to coefficients by name, and by default are all of them. The others have their published values
     or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+
+    Example:
+        ```python
+        published = KoningDelaroche("sigma_total", [])
+        to_fit = KoningDelaroche("dXS/dA", koning_delaroche.parameters(["v1_0", "d1_0"]))
+        ```
     """
 
     form = _FORM

@@ -7,10 +7,11 @@ from numbers import Real
 from torchcal.errors import InputError
 
 _HIGHEST_LEVEL = 30.0  # MeV. Anything above it is in keV
+_HIGHEST_SPIN = 30
 
 
 def is_spin(value: object) -> bool:
-    return isinstance(value, Real) and 0 <= float(value) <= 30 and 2 * float(value) % 1 == 0
+    return isinstance(value, Real) and 0 <= float(value) <= _HIGHEST_SPIN and 2 * float(value) % 1 == 0
 
 
 @dataclass(frozen=True)

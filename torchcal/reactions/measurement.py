@@ -114,6 +114,7 @@ class Measurement:
             spread = np.broadcast_to(values, self.y.shape)
             return np.array([w @ spread[rows] for rows, w in zip(windows, weights, strict=True)])
 
+        notes = (f"Averaged over {len(windows)} windows of energy.",) if len(inside) > count else ()
         errors = [
             np.hypot(np.linalg.norm(w * self.statistical_err[rows]), _fluctuation(self.x[rows], self.y[rows], w))
             for rows, w in zip(windows, weights, strict=True)
@@ -125,7 +126,7 @@ class Measurement:
             statistical_err=np.array(errors),
             systematic_norm_err=means(self.systematic_norm_err),
             systematic_offset_err=means(self.systematic_offset_err),
-            notes=self.notes + (f"Averaged over {len(windows)} windows of energy.",) * (len(inside) > count),
+            notes=self.notes + notes,
         )
 
     def __repr__(self) -> str:
@@ -200,8 +201,16 @@ def from_measurement(
 ) -> Dataset:
     """A data set in centre-of-mass radians (or MeV) and barns, with the `meta` that reaction models need.
 
-    `m` comes from `read_exfor`, or has the attributes of an exfor_tools distribution and then needs `reaction`.
-    `quantity` may turn "dXS/dA" into "dXS/dRuth" or back. `ExIAS`, in MeV, marks (p,n) to the analog state.
+    Args:
+        m: From `read_exfor`, or anything with the attributes of an exfor_tools distribution.
+        reaction: Needed if `m` has none. For a natural element it may name an isotope that stands for it.
+        quantity: Turns "dXS/dA" into "dXS/dRuth" or back, or says which cross section exfor_tools' "XS" is.
+        ExIAS: Marks (p,n) to the analog state at this excitation energy, in MeV.
+
+    Example:
+        ```python
+        data = tc.from_measurement(read_exfor("O0208.x4").measurements[0], quantity="dXS/dRuth")
+        ```
     """
     label = str(_extra(m, "subentry"))
     try:

@@ -3,22 +3,21 @@
 import torch
 from torch import Tensor
 
+from torchcal.arrays import Scalar
 from torchcal.reactions.kinematics import ALPHA, HBARC
 
-Value = Tensor | float
 
-
-def woods_saxon(r: Tensor, R: Value, a: Value) -> Tensor:
+def woods_saxon(r: Tensor, R: Scalar, a: Scalar) -> Tensor:
     """f = 1 / (1 + exp((r − R)/a)) at the radius `r`, for a nucleus of radius `R` and diffuseness `a`, all in fm."""
     return torch.sigmoid((R - r) / a)
 
 
-def surface(r: Tensor, R: Value, a: Value) -> Tensor:
+def surface(r: Tensor, R: Scalar, a: Scalar) -> Tensor:
     """4 f (1 − f) = −4a df/dr, which is 1 at r = R. `r`, `R` and `a` are as for `woods_saxon`."""
     return 4 * _peak(r, R, a)
 
 
-def thomas(r: Tensor, R: Value, a: Value) -> Tensor:
+def thomas(r: Tensor, R: Scalar, a: Scalar) -> Tensor:
     """(2 fm²/r) df/dr, the shape of a spin-orbit potential that multiplies l·σ.
 
     `r`, `R` and `a` are as for `woods_saxon`.
@@ -28,16 +27,16 @@ def thomas(r: Tensor, R: Value, a: Value) -> Tensor:
 
 def central(
     r: Tensor,
-    Vv: Value,
-    Rv: Value,
-    av: Value,
-    Wv: Value,
-    Rw: Value,
-    aw: Value,
-    Wd: Value = 0.0,
-    Rd: Value = 1.0,
-    ad: Value = 1.0,
-    Vd: Value = 0.0,
+    Vv: Scalar,
+    Rv: Scalar,
+    av: Scalar,
+    Wv: Scalar,
+    Rw: Scalar,
+    aw: Scalar,
+    Wd: Scalar = 0.0,
+    Rd: Scalar = 1.0,
+    ad: Scalar = 1.0,
+    Vd: Scalar = 0.0,
 ) -> Tensor:
     """−Vv f(Rv, av) − i Wv f(Rw, aw) − (Vd + i Wd) surface(Rd, ad)
 
@@ -58,12 +57,12 @@ def central(
 
 def spin_orbit(
     r: Tensor,
-    Vso: Value,
-    Rso: Value,
-    aso: Value,
-    Wso: Value = 0.0,
-    Rwso: Value | None = None,
-    awso: Value | None = None,
+    Vso: Scalar,
+    Rso: Scalar,
+    aso: Scalar,
+    Wso: Scalar = 0.0,
+    Rwso: Scalar | None = None,
+    awso: Scalar | None = None,
 ) -> Tensor:
     """Vso thomas(Rso, aso) + i Wso thomas(Rwso, awso). The second geometry defaults to the first.
 
@@ -81,7 +80,7 @@ def spin_orbit(
     return torch.complex(Vso * shape, Wso * thomas(r, Rso if Rwso is None else Rwso, aso if awso is None else awso))
 
 
-def charged_sphere(r: Tensor, charge_product: float, Rc: Value) -> Tensor:
+def charged_sphere(r: Tensor, charge_product: float, Rc: Scalar) -> Tensor:
     """The Coulomb potential of a uniform sphere. `ElasticXS` adds it itself.
 
     Args:
@@ -91,10 +90,10 @@ def charged_sphere(r: Tensor, charge_product: float, Rc: Value) -> Tensor:
     return charge_product * ALPHA * HBARC * torch.where(r < Rc, (3 - (r / Rc) ** 2) / (2 * Rc), 1 / r)
 
 
-def _peak(r: Tensor, R: Value, a: Value) -> Tensor:
+def _peak(r: Tensor, R: Scalar, a: Scalar) -> Tensor:
     f = woods_saxon(r, R, a)
     return torch.addcmul(f, f, f, value=-1)
 
 
-def _is_zero(depth: Value) -> bool:
+def _is_zero(depth: Scalar) -> bool:
     return not isinstance(depth, Tensor) and depth == 0

@@ -124,7 +124,7 @@ def _formula(workspace: Workspace, c: SimpleNamespace) -> PotentialArguments:
     Rw = (c.rw0 + (c.rw1 + c.rw2 * A) / (c.rw3 + A + c.rw4 * E) + c.rw5 * E**2) * size
     aw = c.aw0 + c.aw1 * E / (c.aw2 + E) + (c.aw3 - c.aw4 * E) * asymmetry
     has_surface = (E < 20) * (A > 100) if is_proton else E < 40
-    # It absorbs. jitr 3.0.1 gives it the other sign, with which the tail of the potential creates flux.
+    # A positive depth absorbs, as in any optical potential. jitr 3.0.1 negates it, so that the tail creates flux.
     Ws = (c.us0 - c.us1 * E - (c.us2 - c.us3 * E) * asymmetry) * has_surface
     Rs = (c.rs0 - c.rs2 * E) * size - c.rs1
     spin_orbit = (c.uso0 - c.uso1 * A, c.rso0 * size - c.rso1, c.aso0 - c.aso1 * A)
@@ -148,6 +148,12 @@ class WhiteheadLimHolt(GlobalPotential):
 
     `params` are matched to coefficients by name, and by default are all of them. The others have their published values
     or those in `fixed`. `quantity` and the `settings` are as for `ElasticXS`.
+
+    Example:
+        ```python
+        published = WhiteheadLimHolt("sigma_total", [])
+        to_fit = WhiteheadLimHolt("dXS/dA", whitehead_lim_holt.parameters(["uv0_n", "uw0_n"]))
+        ```
     """
 
     form = _FORM

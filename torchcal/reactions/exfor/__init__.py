@@ -46,15 +46,35 @@ class Exfor:
         return f"Exfor({len(self.measurements)} measurements, {len(self.skipped)} skipped)"
 
 
-def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exfor:
-    """Scattering, (p,n) and (d,p) data from `path`: an EXFOR file, a folder, or a tar or zip archive.
+class _Revision(NamedTuple):
+    """One copy of a subentry, and what was made of it."""
 
-    Sets that cannot be interpreted are listed in `skipped`, as are superseded ones unless `superseded` is true.
-    A damaged entry is an error that names the file and the line.
+    date: str
+    place: str
+    measurements: list[Measurement]
+    skipped: list[Skipped]
+
+
+def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exfor:
+    """Reads scattering, (p,n) and (d,p) data. A damaged entry is an error that names the file and the line.
+
+    Args:
+        path: An EXFOR file, a folder of them, or a tar or zip archive.
+        superseded: Whether to read the sets that their authors have replaced or withdrawn.
+
+    Returns:
+        The `measurements`, in the centre of mass and in barns; the sets that were `skipped`, each with its reason; and
+        the `duplicates`.
+
+    Example:
+        ```python
+        on_lead = [m for m in read_exfor("entries/").distinct if m.target == (208, 82) and m.is_elastic]
+        data = tc.from_measurement(on_lead[0])
+        ```
     """
     path = Path(path).expanduser()
     others = []
-    latest: dict[str, tuple[str, str, list[Measurement], list[Skipped]]] = {}
+    latest: dict[str, _Revision] = {}
     for name, file in files_in(path):
         if not (is_exfor(file) or name == str(path) or name.lower().endswith((".x4", ".exf"))):
             others.append(Skipped(name, "not an EXFOR file"))
@@ -62,11 +82,11 @@ def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exf
         is_empty = True
         for subentry in Reader(name, file).subentries():
             is_empty = False
-            version = (subentry.date, subentry.place, *_interpreted(subentry, superseded))
-            if earlier := latest.get(subentry.number):
-                version, dropped = (version, earlier) if version[0] > earlier[0] else (earlier, version)
-                others.append(Skipped(subentry.number, f"the copy at {dropped[1]} repeats that at {version[1]}"))
-            latest[subentry.number] = version
+            kept = _Revision(subentry.date, subentry.place, *_interpreted(subentry, superseded))
+            if other := latest.get(subentry.number):
+                kept, dropped = (kept, other) if kept.date > other.date else (other, kept)
+                others.append(Skipped(subentry.number, f"the copy at {dropped.place} repeats that at {kept.place}"))
+            latest[subentry.number] = kept
         if is_empty:
             file.seek(0)
             if not is_exfor(file):
@@ -75,19 +95,24 @@ def read_exfor(path: str | os.PathLike[str], *, superseded: bool = False) -> Exf
     if not latest:
         raise InputError(f"{path} holds no EXFOR data sets. An entry's first line starts with ENTRY.")
 
-    versions = [latest[number] for number in sorted(latest)]
-    found = [m for version in versions for m in version[2]]
-    result = Exfor(found, [s for version in versions for s in version[3]] + others, list(duplicated(found)))
-    if result.duplicates:
-        names = list(dict.fromkeys(f"{a.subentry} and {b.subentry}" for a, b in result.duplicates))
-        more = "; ..." if len(names) > _NAMED_IN_WARNING else ""
-        warnings.warn(
-            f"{len(result.duplicates)} measurement(s) repeat others: {'; '.join(names[:_NAMED_IN_WARNING])}{more}. "
-            "Do not fit both. `.duplicates` has the pairs, and `.distinct` keeps one of each.",
-            DuplicateDataWarning,
-            stacklevel=2,
-        )
-    return result
+    revisions = [latest[number] for number in sorted(latest)]
+    found = [m for revision in revisions for m in revision.measurements]
+    skipped = [reason for revision in revisions for reason in revision.skipped]
+    duplicates = list(duplicated(found))
+    if duplicates:
+        _warn_of(duplicates)
+    return Exfor(found, skipped + others, duplicates)
+
+
+def _warn_of(duplicates: list[tuple[Measurement, Measurement]]) -> None:
+    names = list(dict.fromkeys(f"{a.subentry} and {b.subentry}" for a, b in duplicates))
+    more = "; ..." if len(names) > _NAMED_IN_WARNING else ""
+    warnings.warn(
+        f"{len(duplicates)} measurement(s) repeat others: {'; '.join(names[:_NAMED_IN_WARNING])}{more}. "
+        "Do not fit both. `.duplicates` has the pairs, and `.distinct` keeps one of each.",
+        DuplicateDataWarning,
+        stacklevel=3,
+    )
 
 
 def _interpreted(subentry: Subentry, superseded: bool) -> tuple[list[Measurement], list[Skipped]]:

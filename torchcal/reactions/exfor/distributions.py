@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, cast
 
 import numpy as np
 
 from torchcal.reactions.exfor import uncertainties
 from torchcal.reactions.exfor.final_states import LEVELS, final_state
-from torchcal.reactions.exfor.reaction_code import Measured, measured
+from torchcal.reactions.exfor.reaction_code import ReactionCode, parsed
 from torchcal.reactions.exfor.records import Item, Subentry
 from torchcal.reactions.exfor.table import BARNS, DEGREES, MEV, PER_STERADIAN, PURE, Table, Unusable
 from torchcal.reactions.kinematics import to_centre_of_mass
@@ -21,13 +20,16 @@ _UNITS |= dict.fromkeys(("dXS/dRuth", "legendre_ratio", *ANALYSING_POWERS), (PUR
 _LEGENDRE_WEIGHTS = {"LEG/2L2": 0.5, "LEG/RSL": 1.0}
 # The middle stands for a range of energies that is no wider than this, in MeV or as a fraction.
 _WIDEST_AVERAGE = (1.0, 0.4)
+# An analysing power past these is in other units. They leave room for errors beyond the bounds of 1 and √3.
+_LARGEST_AY = 1.5
+_LARGEST_OF_SPIN_ONE = 2.2
 _ENERGIES = ("EN", "EN-CM", "EN-MEAN", "EN-APRX", "MOM")
 # Headings that describe the points, and do not tell one data set from another.
 _DESCRIPTIVE = re.compile(r".*(ERR|RSL|NRM).*|(DATA|MONIT|ASSUM|MISC|FLAG|POL-|EN|ANG|COS).*|MOM|MOM-TR|q|THICKNESS")
 
 
 def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterator[Measurement]:
-    what = measured(reaction.code)
+    what = parsed(reaction.code)
     table = Table(subentry, reaction.pointer)
     notes = _status(table, superseded)
     if not (y_heading := table.first_of("DATA-CM", "DATA")):
@@ -54,7 +56,7 @@ def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterat
         level = float(final.levels[rows[0]])
         error = uncertainties.sorted_out(errors, rows)
         centred = x[rows]
-        factor = cast(Any, 1.0)
+        factor: float | np.ndarray = 1.0
         if x_heading in ("ANG", "COS"):
             angles, solid_angle = to_centre_of_mass(np.deg2rad(x[rows]), Einc, masses, final.masses(level))
             centred = np.rad2deg(angles)
@@ -62,31 +64,31 @@ def measurements(subentry: Subentry, reaction: Item, superseded: bool) -> Iterat
         elif what.modifier in _LEGENDRE_WEIGHTS:
             factor = _LEGENDRE_WEIGHTS[what.modifier] * (2 * x[rows] + 1)
         yield Measurement(
-            subentry.number,
-            what.projectile,
-            what.target,
-            what.quantity,
-            Einc if is_distribution else None,
-            centred,
-            x_units,
-            y[rows] * factor,
-            y_units,
-            error.independent * factor,
-            error.norm,
-            error.offset * factor if np.any(error.offset) else 0.0,
-            Reported(x[rows], y[rows], error.independent, x_heading, y_heading),
-            level if what.process == "N" else None,
-            reaction.pointer,
-            authors,
-            reference,
-            (*notes, *error_notes, *error.notes),
+            subentry=subentry.number,
+            projectile=what.projectile,
+            target=what.target,
+            quantity=what.quantity,
+            Einc=Einc if is_distribution else None,
+            x=centred,
+            x_units=x_units,
+            y=y[rows] * factor,
+            y_units=y_units,
+            statistical_err=error.independent * factor,
+            systematic_norm_err=error.norm,
+            systematic_offset_err=error.offset * factor if np.any(error.offset) else 0.0,
+            reported=Reported(x[rows], y[rows], error.independent, x_heading, y_heading),
+            ExIAS=level if what.process == "N" else None,
+            pointer=reaction.pointer,
+            authors=authors,
+            reference=reference,
+            notes=(*notes, *error_notes, *error.notes),
             Ex=level if what.process in ("INL", "P") else None,
             ejectile=final.ejectile if what.process == "P" else None,
         )
 
 
 def _usable_rows(
-    what: Measured, y: np.ndarray, is_complete: np.ndarray, errors: list[uncertainties.Source], notes: list[str]
+    what: ReactionCode, y: np.ndarray, is_complete: np.ndarray, errors: list[uncertainties.Source], notes: list[str]
 ) -> np.ndarray:
     if (lacking := np.count_nonzero(~is_complete)) == len(y):
         raise Unusable("no row has an energy, an angle and a value")
@@ -101,12 +103,13 @@ def _usable_rows(
         notes.append(f"{is_placeholder.sum()} zero(s) stand for points that were not measured, and are left out.")
     if not (usable := np.flatnonzero(is_complete & ~is_placeholder)).size:
         raise Unusable("every value is a placeholder zero")
-    if what.quantity in ANALYSING_POWERS and np.abs(y[usable]).max() > (1.5 if what.quantity == "Ay" else 2.2):
-        raise Unusable(f"an analysing power of {np.abs(y[usable]).max():g}")
+    largest = np.abs(y[usable]).max()
+    if what.quantity in ANALYSING_POWERS and largest > (_LARGEST_AY if what.quantity == "Ay" else _LARGEST_OF_SPIN_ONE):
+        raise Unusable(f"an analysing power of {largest:g}")
     return usable
 
 
-def _abscissa(table: Table, what: Measured, y_heading: str, energy: np.ndarray) -> tuple[str, np.ndarray, str]:
+def _abscissa(table: Table, what: ReactionCode, y_heading: str, energy: np.ndarray) -> tuple[str, np.ndarray, str]:
     """The heading and the values of x, and the units that it will have."""
     if what.quantity in INTEGRAL:
         return "EN", energy, "MeV"
@@ -127,15 +130,16 @@ def _status(table: Table, superseded: bool) -> list[str]:
     for item in table.under("STATUS"):
         status, *others = item.code.split(",")
         if status == "SPSDD":
-            notes.append(f"Superseded by {others[0]}." if others and others[0] else "Superseded or withdrawn.")
+            fate = f"by {others[0]}" if others and others[0] else "or withdrawn"
             if not superseded:
-                raise Unusable(f"s{notes[-1][1:-1]}")
+                raise Unusable(f"superseded {fate}")
+            notes.append(f"Superseded {fate}.")
         elif meaning := {"PRELM": "Preliminary.", "OUTDT": "The normalisation is out of date."}.get(status):
             notes.append(meaning)
     return notes
 
 
-def _remarks(table: Table, what: Measured, x_heading: str, y_heading: str) -> list[str]:
+def _remarks(table: Table, what: ReactionCode, x_heading: str, y_heading: str) -> list[str]:
     remarks = {
         "DATA beside centre-of-mass angles is read as in the centre of mass.": (
             what.quantity == "dXS/dA" and x_heading.endswith("-CM") and y_heading == "DATA"
@@ -154,7 +158,7 @@ def _remarks(table: Table, what: Measured, x_heading: str, y_heading: str) -> li
     return [remark for remark, applies in remarks.items() if applies]
 
 
-def _check_variables(table: Table, what: Measured) -> None:
+def _check_variables(table: Table, what: ReactionCode) -> None:
     for heading, columns in table.columns.items():
         is_level = what.is_to_a_level and heading in (*LEVELS, "IAS-NUMB", "LVL-NUMB", "SPIN J", "PARITY", "MOMENTUM L")
         if _DESCRIPTIVE.fullmatch(heading) or is_level or (what.quantity in LEGENDRE and heading.startswith("NUMBER")):
@@ -163,7 +167,7 @@ def _check_variables(table: Table, what: Measured) -> None:
             raise Unusable(f"ambiguous: the data also depend on {heading}")
 
 
-def _energies(table: Table, what: Measured, masses: tuple[float, float], notes: list[str]) -> np.ndarray:
+def _energies(table: Table, what: ReactionCode, masses: tuple[float, float], notes: list[str]) -> np.ndarray:
     """In the laboratory."""
     if not (heading := table.first_of(*_ENERGIES)):
         return _middles(table, notes)
@@ -176,7 +180,8 @@ def _energies(table: Table, what: Measured, masses: tuple[float, float], notes: 
         energy = energy * (m + M + energy / 2) / M
     if (energy <= 0).any():
         raise Unusable("an energy that is not positive")
-    notes += [f"The energy is from {heading}."] * (heading != "EN")
+    if heading != "EN":
+        notes.append(f"The energy is from {heading}.")
     return energy
 
 

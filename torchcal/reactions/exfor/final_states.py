@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchcal.reactions.exfor.reaction_code import Measured
+from torchcal.reactions.exfor.reaction_code import ReactionCode
 from torchcal.reactions.exfor.table import MEV, Table, Unusable
 from torchcal.reactions.kinematics import NEUTRON, PROTON, Nucleus
 
 LEVELS = ("E-LVL", "E-EXC", "Q-VAL")
 _ANALOG = re.compile(r"\bIAS\b|analog", re.IGNORECASE)
 _Q_ERROR = 0.1  # MeV, by which an old Q value may put a ground state below zero
+_ANALOG_BELOW_ZERO = 0.05  # MeV, likewise, where the analog state is the ground state
+_DISPLACEMENT_ERROR = 0.7  # MeV, by which the formula for the Coulomb displacement energy may miss
 
 
 class FinalState(NamedTuple):
@@ -23,7 +25,7 @@ class FinalState(NamedTuple):
         return self.ejectile.mass, self.residual.mass + level
 
 
-def final_state(table: Table, what: Measured) -> FinalState:
+def final_state(table: Table, what: ReactionCode) -> FinalState:
     if not what.is_to_a_level:
         return FinalState(what.projectile, what.target, np.zeros(table.size))
     if what.process == "N":
@@ -43,11 +45,11 @@ def final_state(table: Table, what: Measured) -> FinalState:
     return FinalState(ejectile, residual, levels.clip(min=0))
 
 
-def _ground_Q(what: Measured, ejectile: Nucleus, residual: Nucleus) -> float:
+def _ground_Q(what: ReactionCode, ejectile: Nucleus, residual: Nucleus) -> float:
     return what.projectile.mass + what.target.mass - ejectile.mass - residual.mass
 
 
-def _analog_state(table: Table, what: Measured) -> FinalState:
+def _analog_state(table: Table, what: ReactionCode) -> FinalState:
     A, Z = what.target
     heading = table.first_of(*LEVELS)
     texts = (item.text for item in table.under("REACTION", "EN-SEC", "LEVEL-PROP", "TITLE"))
@@ -59,6 +61,7 @@ def _analog_state(table: Table, what: Measured) -> FinalState:
     ground_Q = _ground_Q(what, NEUTRON, residual)
     ExIAS = float(ground_Q - levels[0] if heading == "Q-VAL" else levels[0])
     # −Q is the Coulomb displacement energy, which follows the charge and the radius closely.
-    if ExIAS < -0.05 or abs(ExIAS - ground_Q - (1.444 * (Z + 0.5) / A ** (1 / 3) - 1.13)) > 0.7:
+    displacement = 1.444 * (Z + 0.5) / A ** (1 / 3) - 1.13
+    if ExIAS < -_ANALOG_BELOW_ZERO or abs(ExIAS - ground_Q - displacement) > _DISPLACEMENT_ERROR:
         raise Unusable(f"(p,n) to a level at {ExIAS:.2f} MeV, which is not the analog of the ground state")
     return FinalState(NEUTRON, residual, np.full(table.size, max(ExIAS, 0.0)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import periodictable
 
 from torchcal.reactions.exfor.table import Unusable
-from torchcal.reactions.kinematics import Nucleus
+from torchcal.reactions.kinematics import HIGHEST_Z, Nucleus
 from torchcal.reactions.quantities import ANALYSING_POWERS, LEGENDRE
 
 _CODE = re.compile(r"([^()]+)\(([^(),]+),([^(),]+)\)([^,]*),(.*)")
@@ -44,7 +44,7 @@ _OF_NEUTRAL_BEAMS = ("sigma_total", "sigma_elastic", *LEGENDRE)
 _MODIFIERS = {"REL": "relative data", "LEG": "another Legendre fit", "COS": "a cosine fit", "SPA": "a spectrum average"}
 
 
-class Measured(NamedTuple):
+class ReactionCode(NamedTuple):
     projectile: Nucleus
     target: Nucleus
     quantity: str
@@ -60,7 +60,7 @@ class Measured(NamedTuple):
         return self.quantity == "Ay" and not self.modifier
 
 
-def measured(code: str) -> Measured:
+def parsed(code: str) -> ReactionCode:
     code = code.replace(" ", "")
     if not (match := _CODE.fullmatch(code)):
         kind = "a ratio or other combination of reactions" if code.startswith("(") else "an unreadable REACTION"
@@ -84,7 +84,7 @@ def measured(code: str) -> Measured:
     if origin not in ("", "EXP"):
         raise Unusable(f"derived, calculated or evaluated, not measured: {code}")
     beam = Nucleus(*_PARTICLES[projectile]) if projectile in _PARTICLES else _nucleus(projectile)
-    what = Measured(beam, _nucleus(target), quantity, process, modifier)
+    what = ReactionCode(beam, _nucleus(target), quantity, process, modifier)
     if process in ("EL", "INL") and product not in ("", target):
         raise Unusable(f"scattering, but with another product: {code}")
     if process in ("INL", "P") and not what.target.A:
@@ -101,6 +101,6 @@ def _nucleus(code: str) -> Nucleus:
     if match := re.fullmatch(r"([0-9]{1,3})-([A-Z]{1,2})-([0-9]{1,3})", code):
         Z = int(match[1])
         A = int(match[3])
-        if 1 <= Z <= 118 and periodictable.elements[Z].symbol.upper() == match[2] and (A == 0 or A >= Z):
+        if 1 <= Z <= HIGHEST_Z and periodictable.elements[Z].symbol.upper() == match[2] and (A == 0 or A >= Z):
             return Nucleus(A, Z)
     raise Unusable(f"{code} is not a nucleus in its ground state or a natural element")

@@ -19,6 +19,9 @@ _KINDS = re.compile(
     r"|(?P<independent>statist|relative|random|point.to.point|not includ|exclud)"
     r"|(?P<shared>normali[sz]|scale|systemat|absolute|thickness|solid angle|integration|beam current|flux|calibrat)"
 )
+# Ratios of a total error to a systematic one. Between them, what a subtraction would leave is only rounding.
+_CLEARLY_INSIDE = 1.05
+_PERHAPS_INSIDE = 0.9
 
 
 class Source(NamedTuple):
@@ -59,7 +62,8 @@ def sources(table: Table, y: np.ndarray, units: dict[str, float]) -> tuple[list[
                 found.append(Source(heading, kind, fraction * np.abs(y), fraction))
         elif sides:
             found.append(_tabulated(table, heading, kind, sides, y, units))
-            notes += [f"{heading} is the mean of its two sides."] * (sides != [heading])
+            if sides != [heading]:
+                notes.append(f"{heading} is the mean of its two sides.")
         elif kind == "shared" and (limit := _percentage(high)):
             found.append(Source(heading, kind, limit * np.abs(y), np.full(len(y), limit)))
             notes.append(f"{heading} is taken at its upper limit, {limit:.1%}.")
@@ -127,58 +131,66 @@ def _tabulated(
 def sorted_out(everywhere: Iterable[Source], rows: np.ndarray) -> Errors:
     """The errors of one distribution. A point without one gets zero."""
     given = [source for source in (source.at(rows) for source in everywhere) if not np.isnan(source.size).all()]
-    by_heading = {source.heading: source for source in given}
     measured = [source for source in given if source.kind != "digitising"]
-    shared = [
-        source
-        for source in measured
-        if source.kind == "shared" and source.heading != "ERR-T" and (source.is_constant or source.heading == "ERR-SYS")
-    ]
-    own = [source for source in measured if not any(source is other for other in shared)]
-    if "ERR-SYS" in by_heading:  # the sum of the systematic parts
-        shared = [by_heading["ERR-SYS"]]
+    shared = [source for source in measured if _moves_all_points(source)]
+    own = [source for source in measured if not _moves_all_points(source)]
+    # ERR-SYS is the sum of the systematic parts.
+    shared = [source for source in shared if source.heading == "ERR-SYS"] or shared
 
-    # An overall error already holds its parts. These serve at the points where it is blank.
-    overall = [s for s in own if s.heading in ("ERR-T", "DATA-ERR") or s.kind == "total"]
-    overall.sort(key=lambda source: source.heading != "ERR-T")
-    parts = [s for s in own if not any(s is other for other in overall)]
-    if unexplained := [s for s in parts if s.heading.startswith("DATA-ERR") and s.kind == "unknown"]:
-        overall = overall + unexplained
-        parts = [s for s in parts if s.heading not in {u.heading for u in unexplained}]
-    if overall:
-        parts = [s for s in parts if s.heading == "ERR-S"]
-    independent = np.full(len(rows), np.nan)
-    used = list[Source]()
-    for source in overall:
-        if (np.isnan(independent) & ~np.isnan(source.size)).any():
-            independent = np.where(np.isnan(independent), source.size, independent)
-            used = [*used, source]
-    is_whole = ~np.isnan(independent)
-    if not is_whole.all():
-        independent = np.where(is_whole, independent, _quadrature([s.size for s in parts]))
-        used = used + parts
-    notes = [f"The independent error is {' and '.join(s.heading for s in used)}."] if used else []
-
-    total = used[0] if is_whole.any() else None
-    if shared and total and (total.kind == "total" or (total.heading == "ERR-T" and total.kind != "independent")):
-        names = " and ".join(s.heading for s in shared)
+    independent, is_overall, used = _independent(own, len(rows))
+    notes = [f"The independent error is {_headings(used)}."] if used else []
+    if shared and is_overall.any() and _may_hold_systematics(total := used[0]):
+        names = _headings(shared)
         size = _quadrature([s.size for s in shared])
-        smallest = np.min(independent[is_whole] / np.maximum(size[is_whole], 1e-300))
-        if smallest > 1.05 and (total.kind == "total" or "ERR-SYS" in by_heading):
-            independent = np.sqrt(independent**2 - np.where(is_whole, size, 0) ** 2)
+        smallest = np.min(independent[is_overall] / np.maximum(size[is_overall], 1e-300))
+        if smallest > _CLEARLY_INSIDE and (total.kind == "total" or names == "ERR-SYS"):
+            independent = np.sqrt(independent**2 - np.where(is_overall, size, 0) ** 2)
             notes.append(f"{names}, being part of {total.heading}, is subtracted from it in quadrature.")
-        elif smallest > 0.9:  # it may be inside, or what would remain is only rounding
+        elif smallest > _PERHAPS_INSIDE:
             shared = []
             notes.append(f"{names} is left inside {total.heading}.")
         else:
             notes.append(f"{names} is larger than {total.heading}, and so is not part of it.")
     if shared:
-        notes.append(f"The systematic error is {' and '.join(s.heading for s in shared)}.")
+        notes.append(f"The systematic error is {_headings(shared)}.")
     if rest := [s.heading for s in given if s.heading not in {counted.heading for counted in used + shared}]:
         notes.append(f"Not added: {', '.join(rest)}.")
     norm = _quadrature([s.fraction for s in shared if s.fraction is not None])
     offset = _quadrature([s.size for s in shared if s.fraction is None])
     return Errors(independent, _compact(norm), _compact(offset), notes)
+
+
+def _independent(own: list[Source], count: int) -> tuple[np.ndarray, np.ndarray, list[Source]]:
+    """The error of each point alone, the points at which it is an overall one, and the sources that it is from.
+
+    An overall error already holds its parts. These serve at the points where it is blank.
+    """
+    overall = [s for s in own if s.heading in ("ERR-T", "DATA-ERR") or s.kind == "total"]
+    overall.sort(key=lambda source: source.heading != "ERR-T")
+    overall += [s for s in own if re.fullmatch(r"DATA-ERR\d+", s.heading) and s.kind == "unknown"]
+    parts = [s for s in own if s.heading == "ERR-S"] if overall else own
+    error = np.full(count, np.nan)
+    used = []
+    for source in overall:
+        if (np.isnan(error) & ~np.isnan(source.size)).any():
+            error = np.where(np.isnan(error), source.size, error)
+            used.append(source)
+    is_overall = ~np.isnan(error)
+    if is_overall.all():
+        return error, is_overall, used
+    return np.where(is_overall, error, _quadrature([s.size for s in parts])), is_overall, used + parts
+
+
+def _moves_all_points(source: Source) -> bool:
+    return source.kind == "shared" and source.heading != "ERR-T" and (source.is_constant or source.heading == "ERR-SYS")
+
+
+def _may_hold_systematics(source: Source) -> bool:
+    return source.kind == "total" or (source.heading == "ERR-T" and source.kind != "independent")
+
+
+def _headings(sources: list[Source]) -> str:
+    return " and ".join(source.heading for source in sources)
 
 
 def _quadrature(parts: list[np.ndarray]) -> np.ndarray:

@@ -17,7 +17,7 @@ from torchcal.likelihoods.base import Compared
 from torchcal.linalg import Covariance
 from torchcal.parameters import Parameter
 from torchcal.reactions.global_fit.discrepancy import blur_of
-from torchcal.reactions.solvers.radial import Tables
+from torchcal.reactions.solvers.tables import Tables
 
 # A data set's errors may be this many times what its covariance says, and each doubling is ten times as rare.
 INFLATIONS = 2.0 ** np.arange(7)

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from scipy import special, stats
+from scipy import special
 
 from torchcal.arrays import as_numpy, as_tensor
 from torchcal.declarations import Constraint
@@ -23,6 +23,7 @@ _USUAL_EXCESS = 2.0  # that of large fits, which counts as this many experiments
 _USUAL_EXPERIMENTS = 4
 _MOST_STEPS = 12
 _SETTLED = 0.3  # a step's squared length for each unknown, in posterior widths
+_SETTLED_POWER = 0.1  # its relative change in that step
 _NUDGE = 1e-5  # in prior widths, for the slopes
 _LENGTHS = 0.5 ** np.arange(5)  # of a step, of which the best is taken
 
@@ -54,7 +55,7 @@ def inferred_power(
             before = power
             power = min(1.0, 1 / _excess(at_peak, precision, power, len(coefficients)))
             is_settled = not has_moved or step @ precision @ step < _SETTLED * len(step)
-            if is_settled and abs(power / before - 1) < 0.1:
+            if is_settled and abs(power / before - 1) < _SETTLED_POWER:
                 break
     return power
 
@@ -82,7 +83,7 @@ class _QuickFit:
         self, constraint: Constraint, experiments: Sequence[str], coefficients: Sequence[Parameter], form: Form
     ) -> None:
         # The user may yet give a joint prior, such as an ensemble's.
-        stand_ins = [([p], stats.norm(*form.coefficients[p.name][:2])) for p in coefficients if p.prior is None]
+        stand_ins = [([p], form.coefficients[p.name].prior) for p in coefficients if p.prior is None]
         self.problem = problem = Problem([constraint], stand_ins)
         self.group = problem.evaluate(problem.probes[:1]).groups[0]
         self.likelihood = cast(RobustSets, self.group.likelihood)

@@ -11,7 +11,7 @@ _MATERIAL_VARIANCE = 1.3  # times the reported one, at which a 95% interval cove
 
 
 class AsReported(Problem):
-    """A problem whose fit fails if it misses the data by more than their errors, as its intervals are then too narrow."""
+    """Its fit fails if it misses the data by more than their errors, as the intervals are then too narrow."""
 
     def verify(self, theta: ArrayLike) -> list[str]:
         complaints = super().verify(theta)

@@ -36,7 +36,7 @@ def report(problem: Problem, theta: ArrayLike) -> str:
     powers = ", ".join(f"{problem.constraints[number].weight:.2g}" for number in _robust(problem))
     found = suspects(problem, theta)
     lines = [f"The likelihood has the power {powers}.", "Suspect data sets:" if found else "No data set is suspect."]
-    lines += [f"  {what}" + f", errors inflated {factor:g} times" * (factor > 1) for what, factor in found]
+    lines += [f"  {what}, errors inflated {factor:g} times" if factor > 1 else f"  {what}" for what, factor in found]
     return "\n".join(lines)
 
 

@@ -15,7 +15,8 @@ from torchcal.models import Member, Predictor, compile_predictors
 from torchcal.models.composite import own_values
 from torchcal.parameters import Parameter
 from torchcal.reactions.observables.predictor import ScatteringPredictor
-from torchcal.reactions.solvers.radial import Grid, Tables
+from torchcal.reactions.solvers.radial import Grid
+from torchcal.reactions.solvers.tables import Tables
 
 
 class Share(NamedTuple):

@@ -4,22 +4,23 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.arrays import UserData
+from torchcal.arrays import Scalar, UserData
 from torchcal.errors import InputError
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import BARN, HBARC, Kinematics, Reaction, Workspace, analog_channel
+from torchcal.reactions.kinematics import BARN, HBARC, Kinematics, Reaction, Workspace, analog_channel, workspace_at
 from torchcal.reactions.observables.model import CoulombRadius, GridOptions, OpticalModel, checked_angles, checked_grid
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.solvers.amplitudes import Angular, Observable
 from torchcal.reactions.solvers.coulomb import coulomb_phase
 from torchcal.reactions.solvers.interaction import Arguments, Interaction, Potential, no_potential
-from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.tuning import Tuner
 
 
@@ -43,6 +44,16 @@ class IsobaricAnalogPN(OpticalModel):
             `workspace.exit` is the neutron's own workspace.
         params, coulomb_radius, rtol: As for `ElasticXS`.
         settings: Its `lmax`, `matching_radius` and `step`.
+
+    Example:
+        ```python
+        def both(workspace):
+            return *koning_delaroche.arguments(workspace), *koning_delaroche.arguments(workspace.exit)
+
+
+        forms = (potentials.central, potentials.spin_orbit)
+        model = IsobaricAnalogPN(*forms, *forms, both, [])
+        ```
     """
 
     quantities = ("dXS/dA",)
@@ -72,7 +83,7 @@ class IsobaricAnalogPN(OpticalModel):
                 'IsobaricAnalogPN needs meta={"reaction": tc.reactions.Reaction(...), "Elab": MeV, "ExIAS": MeV} '
                 f"on the data set or in bind(); got {dict(meta)}."
             )
-        entrance = Workspace(reaction, reaction.kinematics(meta["Elab"]))
+        entrance = workspace_at(reaction, meta["Elab"])
         workspace = ExchangeWorkspace(*entrance, analog_channel(reaction, meta["Elab"], meta["ExIAS"]))
         if reaction.target.N - reaction.target.Z == 1:
             raise InputError(f"{reaction.target} has N − Z = 1, for which U_p − U_n says nothing of the transition.")
@@ -81,12 +92,15 @@ class IsobaricAnalogPN(OpticalModel):
         proton, neutron = (
             Interaction(
                 channel,
-                potentials[first],  # type: ignore[arg-type]
-                no_potential if has_spin and potentials[first + 1] is None else potentials[first + 1],
+                central,
+                no_potential if has_spin and spin_orbit is None else spin_orbit,
                 _Half(self.arguments, workspace, potentials, first),
                 self.radius_of_charge(channel),
             )
-            for channel, first in ((entrance, 0), (workspace.exit, 2))
+            for channel, central, spin_orbit, first in (
+                (entrance, self.p_central, self.p_spin_orbit, 0),
+                (workspace.exit, self.n_central, self.n_spin_orbit, 2),
+            )
         )
         build = partial(_Exchange, checked_angles(checked_grid(x)), proton, neutron)
         return ScatteringPredictor(self.params, [Tuner(proton, build, self.settings, stacks=False)], self.networks())
@@ -104,7 +118,7 @@ class _Half:
     potentials: Sequence[Potential | None]
     first: int
 
-    def __call__(self, _: Workspace, *values: Tensor) -> list[Any]:
+    def __call__(self, _: Workspace, *values: Tensor) -> list[Sequence[Scalar]]:
         given = self.args_from_params(self.workspace, *values)
         present = [i for i, potential in enumerate(self.potentials) if potential is not None]
         if not isinstance(given, tuple | list) or len(given) not in (4, len(present)):

@@ -20,7 +20,7 @@ from torchcal.reactions.levels import Level, level_scheme
 
 # Above this laboratory energy, in MeV, so many channels are open that a compound nucleus hardly ever decays to one.
 COMPOUND_LIMIT = 10.0
-_LEAST_GAP = 1.0  # MeV
+_LEAST_GAP = 1.0  # MeV. The next level may well be this far above the last
 
 
 class Fitted(NamedTuple):

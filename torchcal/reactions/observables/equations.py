@@ -13,7 +13,8 @@ from torchcal.ops import radial_ratio, woods_saxon_terms
 from torchcal.reactions.kinematics import ALPHA, HBARC
 from torchcal.reactions.observables.systems import Systems, UsualNumbers, Values
 from torchcal.reactions.solvers.interaction import Interaction, first_of
-from torchcal.reactions.solvers.radial import SphericalWaves, Tables
+from torchcal.reactions.solvers.radial import SphericalWaves
+from torchcal.reactions.solvers.tables import Tables
 
 Groups = Sequence[Sequence[SphericalWaves]]  # each of one size
 

@@ -11,7 +11,7 @@ from torchcal.arrays import UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.models import Predictor
 from torchcal.parameters import Parameter
-from torchcal.reactions.kinematics import NEUTRON, Reaction, Workspace, rutherford
+from torchcal.reactions.kinematics import NEUTRON, Reaction, Workspace, rutherford, workspace_at
 from torchcal.reactions.levels import Level
 from torchcal.reactions.observables.blend import Blend, Share
 from torchcal.reactions.observables.compound import (
@@ -92,9 +92,7 @@ class Measured(OpticalModel):
         """Refuses what the model cannot compute."""
 
     def interaction_at(self, reaction: Reaction, Elab: float, keeps_spin: bool = False) -> Interaction:
-        return self.interaction(
-            Workspace(reaction, reaction.kinematics(Elab)), self.central, self.spin_orbit, keeps_spin
-        )
+        return self.interaction(workspace_at(reaction, Elab), self.central, self.spin_orbit, keeps_spin)
 
     def solver(self, tuners: Sequence[Tuner], objection: str = "") -> ScatteringPredictor:
         return self.predictor(tuners, objection, self.params[: self.solver_count])
@@ -104,14 +102,14 @@ class Measured(OpticalModel):
         check_final_state(meta, self.level_energy)
         projection = None
         if self.quantity in LEGENDRE:
-            angles, projection = _projection(checked_grid(x), Workspace(reaction, reaction.kinematics(energies[0])))
+            angles, projection = _projection(checked_grid(x), workspace_at(reaction, energies[0]))
         self.check(reaction, angles)
         is_nonelastic = self.quantity == "sigma_reaction" and bool((meta or {}).get("nonelastic"))
         has_compound = reaction.projectile == NEUTRON and (self.quantity in _HAVE_A_COMPOUND_PART or is_nonelastic)
         is_low = has_compound and min(energies) < COMPOUND_LIMIT
         objection = ""
         if is_low and self.compound is None:
-            objection = refusal(Workspace(reaction, reaction.kinematics(min(energies))), self.computes_compound)
+            objection = refusal(workspace_at(reaction, min(energies)), self.computes_compound)
 
         def direct(quantity: str, isotope: Reaction) -> Predictor:
             tuners = [self.tuner(quantity, self.interaction_at(isotope, energy), angles) for energy in energies]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import ClassVar, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from torchcal.arrays import Scalar, UserData, as_numpy
 from torchcal.errors import InputError
 from torchcal.models import Model, Predictor
 from torchcal.parameters import Parameter, as_parameters, unique
-from torchcal.reactions.kinematics import Nucleus, Reaction, Workspace, coulomb_radius_of
+from torchcal.reactions.kinematics import Nucleus, Reaction, Workspace, coulomb_radius_of, workspace_at
 from torchcal.reactions.observables.functions import Function, as_function, parameters_in
 from torchcal.reactions.observables.predictor import ScatteringPredictor
 from torchcal.reactions.quantities import ANALYSING_POWERS, INTEGRAL, LEGENDRE, TENSOR_POWERS, axes_of
@@ -126,14 +126,14 @@ class OpticalModel(Model):
             )
 
     def radius_of_charge(self, workspace: Workspace) -> float | Function:
-        radius: Any = self.coulomb_radius
+        radius: object = self.coulomb_radius
         if self.varying_radius is not None and workspace.reaction.charge_product:
             return self.varying_radius
         if radius is None or not workspace.reaction.charge_product:
             radius = coulomb_radius_of(workspace.reaction.target.A)
         elif callable(radius):
             radius = radius(workspace)
-        if not isinstance(radius, Real) or not 0 < radius < (self.settings.matching_radius or LONGEST_RADIUS):  # type: ignore[operator]
+        if not isinstance(radius, Real) or not 0 < float(radius) < (self.settings.matching_radius or LONGEST_RADIUS):
             raise InputError(
                 f"coulomb_radius must be a positive number of fm inside the matching radius, not {radius!r}."
             )
@@ -177,7 +177,7 @@ class OpticalModel(Model):
 
     def workspace_in(self, meta: Meta) -> Workspace:
         reaction = self.reaction_in(meta)
-        return Workspace(reaction, reaction.kinematics(meta["Elab"]))
+        return workspace_at(reaction, meta["Elab"])
 
     def points(self, x: UserData, meta: Meta | None) -> tuple[Reaction, list[float], np.ndarray | None]:
         """The reaction, its energies and any angles, for data that must be of the model's quantity."""

@@ -13,7 +13,8 @@ from torchcal.errors import InputError
 from torchcal.reactions.solvers.amplitudes import Integral, Observable
 from torchcal.reactions.solvers.coulomb import coulomb_table
 from torchcal.reactions.solvers.interaction import Interaction, first_of
-from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, channels
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, channels
+from torchcal.reactions.solvers.tables import Tables
 
 _STENCIL = 8  # radii through which a wave is interpolated
 _NEGLIGIBLE = 1e-12  # of the largest transmission coefficient

@@ -23,7 +23,12 @@ from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.radial import Grid, SphericalWaves
 from torchcal.reactions.solvers.tuning import Tuner
 
-_NEIGHBOURHOOD = 0.03
+_NEIGHBOURHOOD = 0.03  # the fraction about a direct call's values that its grid also serves, for the calls that follow
+_PLAUSIBLE_WIDTHS = 3  # as many as the probes of a prior span
+# Now and then a point falls in a deep minimum, where a relative error means little. So a fit's grid passes if this
+# share of the points checked is within this many times `rtol`.
+_CHECKED_SHARE = 0.9
+_CHECKED_MARGIN = 3
 
 
 @lru_cache(maxsize=4)
@@ -81,7 +86,8 @@ class ScatteringPredictor(Predictor):
         """For `probes` of the priors, the first of which is their median."""
         if widths := self.tuners[0].plausible_widths:
             reach = np.abs(probes - probes[0]).max(0)
-            probes = probes[0] + (probes - probes[0]) * np.minimum(1, 3 * np.array(widths) / np.maximum(reach, 1e-300))
+            shrinkage = np.minimum(1, _PLAUSIBLE_WIDTHS * np.array(widths) / np.maximum(reach, 1e-300))
+            probes = probes[0] + (probes - probes[0]) * shrinkage
         return Tuned(self.tuners, self.params, probes, strict=False)
 
     @property
@@ -206,9 +212,8 @@ class _Solves(Compiled):
 
 
 def _complaints(tuner: Tuner, observable: Observable, values: Sequence[Tensor], label: str) -> list[str]:
-    # Now and then a point falls in a deep minimum, where a relative error means little.
-    error = float(tuner.errors(observable, values).clamp(max=1e30).quantile(0.9))
-    if error <= 3 * tuner.settings.rtol:
+    error = float(tuner.errors(observable, values).clamp(max=1e30).quantile(_CHECKED_SHARE))
+    if error <= _CHECKED_MARGIN * tuner.settings.rtol:
         return []
     return [
         f"The solver for {label} ({observable.waves.grid}) is off by {error:.2g} where the fit ended. "

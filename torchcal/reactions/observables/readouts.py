@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torchcal.reactions.solvers.amplitudes import Angular, Integral, Observable, of_amplitudes, of_balance
-from torchcal.reactions.solvers.radial import Tables, flux_balance
+from torchcal.reactions.solvers.radial import flux_balance
+from torchcal.reactions.solvers.tables import Tables
 
 _TILE_COST = 12  # of fetching an S matrix, in angles
 _DEPTH_STEP = 16  # tiles are padded to a multiple of this many waves

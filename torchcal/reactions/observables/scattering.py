@@ -27,6 +27,10 @@ from torchcal.reactions.solvers.tuning import MOST_WAVES, Tuner
 # The waves that are listed pass within this many fm of the surface, with a few more for low energies.
 _MARGIN = 9.0
 _SPARE_WAVES = 5
+# The list is complete once its last wave is below these multiples of `rtol`. Until then it grows by that factor.
+_LAST_TRANSMISSION = 1e-3  # of the largest
+_LAST_SCATTERING = 0.1
+_GROWTH = 1.3
 
 
 class Scattering(Measured):
@@ -46,8 +50,9 @@ class Scattering(Measured):
             raise InputError(f"The Coulomb amplitude of {reaction} is infinite at an angle of 0. Start above it.")
 
     def moments(self, meta: Meta, *values: ArrayLike) -> Moments:
-        """Volume integrals and radii at `meta`'s reaction and energy. The parameters' `values` may have leading
-        dimensions.
+        """The central potential's volume integrals and radii, at `meta`'s reaction and energy.
+
+        The parameters' `values` may have leading dimensions, which each field of the result then has too.
         """
         result = MomentPredictor(self.params, self.interaction_at(self.reaction_in(meta), meta["Elab"]))(*values)
         return Moments(*(result[..., i][()] for i in range(len(Moments._fields))))
@@ -73,10 +78,11 @@ class Scattering(Measured):
             # Coulomb excitation scatters every wave, however high.
             last_scattered = 0.0 if tuner.reach else np.abs(as_numpy(real + 1j * imaginary))[..., -1].max()
             rtol = self.settings.rtol
-            is_complete = (T[..., -1] <= 1e-3 * rtol * T.max(-1)).all() and last_scattered <= 0.1 * rtol
+            is_absorbed = not (T[..., -1] <= _LAST_TRANSMISSION * rtol * T.max(-1)).all()
+            is_complete = not is_absorbed and last_scattered <= _LAST_SCATTERING * rtol
             if is_complete or self.settings.lmax is not None or lmax >= MOST_WAVES:
                 break
-            lmax = min(math.ceil(1.3 * lmax), MOST_WAVES)
+            lmax = min(math.ceil(_GROWTH * lmax), MOST_WAVES)
         radial = partial(self.wave_functions, interaction, lmax, values)
         return PartialWaves(l, j, 1 + real + 1j * imaginary, transmission, radial)
 

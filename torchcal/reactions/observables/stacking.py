@@ -14,7 +14,8 @@ from torchcal.reactions.observables.readouts import Solved, consecutive, readout
 from torchcal.reactions.observables.systems import Values
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.interaction import Interaction
-from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, matched
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, matched
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.tuning import Tuner
 
 # Costs for a batch of a dozen rows, in units of one channel's step: a radius of the potentials, and a call's overhead.
@@ -42,7 +43,7 @@ def plan(tuners: Sequence[Tuner], grids: Sequence[Grid], owners: Sequence[Hashab
         reaction, kinematics = interaction.workspace
         functions = tuple(map(key_of, (interaction.central, interaction.spin_orbit, interaction.args_from_params)))
         radius = key_of(interaction.coulomb_radius)
-        is_given = any(setting is not None for setting in tuner.settings[1:])  # and so must not be padded
+        is_given = bool(tuner.settings.given)  # and so must not be padded
         family: Hashable = (
             (owner, functions, callable(interaction.coulomb_radius) and radius),
             (reaction.projectile, reaction.relativistic, is_given and grid[1:]),

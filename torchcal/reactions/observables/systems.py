@@ -14,7 +14,7 @@ from torchcal.errors import brief
 from torchcal.ops import machine
 from torchcal.reactions.kinematics import Kinematics, Nucleus, Workspace
 from torchcal.reactions.solvers.interaction import Interaction, first_of, numbers_for_rows
-from torchcal.reactions.solvers.radial import Tables
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.sequential.formula import formula_routine
 from torchcal.sequential.routine import Routine
 

@@ -23,6 +23,7 @@ from torchcal.reactions.kinematics import (
     Workspace,
     stripping_channel,
     warn_of_estimates,
+    workspace_at,
 )
 from torchcal.reactions.levels import Orbital, is_spin
 from torchcal.reactions.observables.functions import Function, Number
@@ -146,7 +147,7 @@ class TransferXS(OpticalModel):
         check_final_state(meta, self.excitation if self.binding is None else None, is_transfer=True)
         tuners = []
         for energy in energies:
-            deuteron, proton, neutron = self._channels(Workspace(reaction, reaction.kinematics(energy)))
+            deuteron, proton, neutron = self._channels(workspace_at(reaction, energy))
             waves = partial(TransferWaves, deuteron, proton, neutron, self.D0 * math.sqrt(self._spin_factor(reaction)))
             build = partial(_observable, self.quantity, angles, waves)
             coupling = (proton.central, proton.spin_orbit, self.arguments, neutron, self.D0, self.spins)
@@ -247,7 +248,7 @@ class _OfItsProton:
 def _at_half_energy(deuteron: Workspace, nucleon: Nucleus) -> Workspace:
     reaction, kinematics = deuteron
     alone = Reaction(reaction.target, nucleon, reaction.relativistic, (nucleon.mass, reaction.masses[1]))
-    return Workspace(alone, alone.kinematics(kinematics.Elab / 2))
+    return workspace_at(alone, kinematics.Elab / 2)
 
 
 class _Bound(Observable):

@@ -11,7 +11,8 @@ from torchcal.arrays import as_numpy
 from torchcal.reactions.kinematics import BARN, Kinematics, rutherford
 from torchcal.reactions.quantities import ANALYSING_POWERS
 from torchcal.reactions.solvers.coulomb import coulomb_phase
-from torchcal.reactions.solvers.radial import SphericalWaves, Tables, Waves
+from torchcal.reactions.solvers.radial import SphericalWaves, Waves
+from torchcal.reactions.solvers.tables import Tables
 
 
 class Observable:

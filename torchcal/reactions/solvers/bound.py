@@ -14,7 +14,8 @@ from torchcal.reactions.kinematics import HBARC, Kinematics
 from torchcal.reactions.levels import Orbital
 from torchcal.reactions.potentials import thomas, woods_saxon
 from torchcal.reactions.solvers.coulomb import decaying_wave
-from torchcal.reactions.solvers.radial import Grid, Tables, decay_ratio, spin_orbit_factor
+from torchcal.reactions.solvers.radial import Grid, decay_ratio, spin_orbit_factor
+from torchcal.reactions.solvers.tables import Tables
 
 _MOST_STEPS = 60
 _NEAR = 0.02  # radians of mismatch, from which one more step ends the search

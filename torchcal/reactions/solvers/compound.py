@@ -16,7 +16,8 @@ from torchcal.reactions.levels import Level
 from torchcal.reactions.solvers.amplitudes import Observable
 from torchcal.reactions.solvers.angular_momentum import clebsch_gordan, is_triangle, sign, six_j
 from torchcal.reactions.solvers.interaction import Interaction, first_of
-from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, Waves, flux_balance
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Waves, flux_balance
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.transitions import grouped
 
 # Moldauer's integral over t = exp(s − exp(−s)), by a plain sum in s. It is right to 1e-7.
@@ -38,9 +39,8 @@ class Transmissions(Waves):
         self.l = np.tile(each[0].l, len(each))
         self.j = np.tile(each[0].j, len(each))
         self.level = np.repeat(np.arange(len(each)), len(each[0].l))
-        self.work = 30 * grid.points * len(each) + 5 * len(_T) * len(each[0].l) * int(
-            sum(2 * x.spin + 1 for x in levels)
-        )
+        states = int(sum(2 * level.spin + 1 for level in levels))
+        self.work = 30 * grid.points * len(each) + 5 * len(_T) * len(each[0].l) * states
         r, free, table, *matching = (np.stack(arrays) for arrays in zip(*(w.tables.arrays for w in each), strict=True))
         self.tables = Tables(r[0], free, table[0], *matching)
 

@@ -19,8 +19,9 @@ from torchcal.reactions.solvers.long_range import (
     multipole_shape,
     multipole_strength,
 )
-from torchcal.reactions.solvers.radial import Grid, Tables, Waves, decay_ratio, outgoing_wave, spin_orbit_factor
+from torchcal.reactions.solvers.radial import Grid, Waves, decay_ratio, outgoing_wave, spin_orbit_factor
 from torchcal.reactions.solvers.rotor import Channels, Multipoles, Rotor, coupled_channels, coupling_matrices
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.transitions import Side, Transitions
 
 _FAR_ORDER = 4  # of the Coulomb coupling, in the waves that miss the nucleus

@@ -19,7 +19,8 @@ from torchcal.reactions.solvers.long_range import (
     multipole_shape,
     multipole_strength,
 )
-from torchcal.reactions.solvers.radial import Distorted, Grid, SphericalWaves, Tables, Waves, channels
+from torchcal.reactions.solvers.radial import Distorted, Grid, SphericalWaves, Waves, entrance_waves
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.transitions import Side, Transitions
 
 # A derivative of fourth order, from these offsets in steps.
@@ -29,14 +30,10 @@ _DERIVATIVE = np.array([1, -8, 8, -1]) / 12 * 16
 
 def wave_pairs(lmax: int, spin: float, spin_out: float, l_transfer: int, j_transfer: float) -> tuple[np.ndarray, ...]:
     """(l, J, l′, j′) for each pair of waves that a transfer connects, with J up to lmax + s, by rising J."""
-    l, J = channels(lmax + int(2 * spin), spin)
-    order = np.argsort(J, kind="stable")[: np.count_nonzero(lmax + spin >= J)]
-    l, J, l_out, j_out = np.broadcast_arrays(
-        l[order, None, None],
-        J[order, None, None],
-        shifted := l[order, None, None] + np.arange(-l_transfer, l_transfer + 1, 2)[:, None],
-        shifted + np.arange(-spin_out, spin_out + 0.5),
-    )
+    l, J = (column[:, None, None] for column in entrance_waves(lmax, spin))
+    l_out = l + np.arange(-l_transfer, l_transfer + 1, 2)[:, None]
+    j_out = l_out + np.arange(-spin_out, spin_out + 0.5)
+    l, J, l_out, j_out = np.broadcast_arrays(l, J, l_out, j_out)
     allowed = (
         is_triangle(l, l_transfer, l_out) & is_triangle(l_out, spin_out, j_out) & is_triangle(J, j_transfer, j_out)
     )

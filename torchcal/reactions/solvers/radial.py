@@ -9,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchcal.modes import making_constants
 from torchcal.ops import radial_ratio, radial_wave, wave_table
 from torchcal.reactions.kinematics import Kinematics
 from torchcal.reactions.solvers.angular_momentum import is_triangle, projections
 from torchcal.reactions.solvers.coulomb import coulomb_waves, decaying_wave
 from torchcal.reactions.solvers.interaction import Interaction, first_of
+from torchcal.reactions.solvers.tables import Tables
 
 
 class Grid(NamedTuple):
@@ -38,29 +38,18 @@ class Grid(NamedTuple):
         return f"step={self.step:.3g}, matching_radius={self.matching_radius:.3g}, lmax={self.lmax}{reach}"
 
 
-class Tables:
-    """Constants, made once in double precision and copied to each dtype and device that asks for them."""
-
-    def __init__(self, *arrays: ArrayLike) -> None:
-        self.arrays = [np.asarray(array) for array in arrays]
-        self.copies: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-
-    def like(self, real: Tensor) -> list[Tensor]:
-        if (key := (real.dtype, real.device)) not in self.copies:
-            with making_constants():
-                dtypes = {"c": real.dtype.to_complex(), "f": real.dtype, "i": torch.int64, "b": torch.bool}
-                self.copies[key] = [
-                    torch.tensor(np.ascontiguousarray(a), dtype=dtypes[a.dtype.kind], device=real.device)
-                    for a in self.arrays
-                ]
-        return self.copies[key]
-
-
 def channels(lmax: int, spin: float) -> tuple[np.ndarray, np.ndarray]:
     """l and j of each partial wave: j = l + s for all l, then j = l + s − 1, and so on."""
     l, j = np.broadcast_arrays(np.arange(lmax + 1), np.arange(lmax + 1) + projections(spin)[::-1, None])
     exists = is_triangle(l, spin, j)
     return l[exists], j[exists]
+
+
+def entrance_waves(lmax: int, spin: float) -> tuple[np.ndarray, np.ndarray]:
+    """l and J of the waves with J up to lmax + s, by rising J. That is how a reaction's sums are cut."""
+    l, J = channels(lmax + int(2 * spin), spin)
+    order = np.argsort(J, kind="stable")[: np.count_nonzero(lmax + spin >= J)]
+    return l[order], J[order]
 
 
 def spin_orbit_factor(l: ArrayLike, j: ArrayLike, spin: float) -> np.ndarray:

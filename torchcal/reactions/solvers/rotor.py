@@ -14,9 +14,10 @@ from torchcal.arrays import Scalar
 from torchcal.reactions.levels import Level
 from torchcal.reactions.solvers.angular_momentum import is_triangle, multipole_element, projections
 from torchcal.reactions.solvers.interaction import Interaction, first_of, for_each_row, numbers_for_rows
-from torchcal.reactions.solvers.radial import Tables, channels
+from torchcal.reactions.solvers.radial import entrance_waves
+from torchcal.reactions.solvers.tables import Tables
 
-ByMultipole = Callable[..., Mapping[int, Scalar]]
+MultipoleFunction = Callable[..., Mapping[int, Scalar]]
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Rotor:
 
     levels: tuple[Level, ...]
     max_multipole: int
-    deformation: ByMultipole
+    deformation: MultipoleFunction
     deformed: tuple[int, ...]
-    coulomb_moments: ByMultipole | None
+    coulomb_moments: MultipoleFunction | None
     charged: tuple[int, ...]
 
     @property
@@ -64,7 +65,7 @@ class Multipoles:
         lengths = self._numbers(self.rotor.deformation, self.rotor.deformed, values)
         return lengths @ self.tables.like(lengths)[0]
 
-    def _numbers(self, function: ByMultipole, orders: Sequence[int], values: Sequence[Tensor]) -> Tensor:
+    def _numbers(self, function: MultipoleFunction, orders: Sequence[int], values: Sequence[Tensor]) -> Tensor:
         def listed(*point: Tensor) -> list[Scalar]:
             given = function(self.interaction.workspace, *point)
             return [given[order] for order in orders]
@@ -108,10 +109,7 @@ class Channels(NamedTuple):
 
 def coupled_channels(lmax: int, spin: float, level_spins: Sequence[float]) -> Channels:
     """With J up to lmax + s."""
-    l_in, J = channels(lmax + int(2 * spin), spin)
-    order = np.argsort(J, kind="stable")[: np.count_nonzero(lmax + spin >= J)]
-    l_in = l_in[order, None]
-    J = J[order, None]
+    l_in, J = (column[:, None] for column in entrance_waves(lmax, spin))
     level, j_shift, l_shift = np.array(
         [(i, dj, dl) for i, I in enumerate(level_spins) for dj in projections(I) for dl in projections(spin)]
     ).T

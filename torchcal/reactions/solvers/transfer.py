@@ -15,7 +15,8 @@ from torchcal.reactions.solvers.angular_momentum import clebsch_gordan, nine_j
 from torchcal.reactions.solvers.bound import BoundSolver, BoundWave
 from torchcal.reactions.solvers.inelastic import channel_index, overlaps, wave_pairs
 from torchcal.reactions.solvers.interaction import Interaction, first_of, numbers_for_rows
-from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Tables, Waves
+from torchcal.reactions.solvers.radial import Grid, SphericalWaves, Waves
+from torchcal.reactions.solvers.tables import Tables
 from torchcal.reactions.solvers.transitions import Side, Transitions
 
 

@@ -11,7 +11,8 @@ from torchcal.reactions.quantities import ANALYSING_POWERS
 from torchcal.reactions.solvers.amplitudes import Observable, coulomb_amplitude, unit_area
 from torchcal.reactions.solvers.angular_momentum import clebsch_gordan, projections, spherical_harmonics
 from torchcal.reactions.solvers.coulomb import coulomb_phase
-from torchcal.reactions.solvers.radial import SphericalWaves, Tables, Waves
+from torchcal.reactions.solvers.radial import SphericalWaves, Waves
+from torchcal.reactions.solvers.tables import Tables
 
 
 class Side(NamedTuple):

@@ -19,10 +19,14 @@ from torchcal.reactions.solvers.radial import Grid
 LONGEST_RADIUS = 200.0  # fm
 MOST_POINTS = 20_000
 MOST_WAVES = 2_000
-_SURVEY_RADIUS = 100.0
-_SURVEY_STEP = 0.25
+_SURVEY_RADIUS = 100.0  # fm, by which a nuclear potential must have died away
+_SURVEY_STEP = 0.25  # fm
+_MOST_REFINEMENTS = 16
 _FARTHER = 1.3  # a step in the reach
 _PATIENCE = 4  # refinements without progress, after which rounding or a kink must be what is left
+_PROGRESS = 0.7  # the factor by which they must shrink the error
+_UNRESOLVED = 0.3  # an error above this says nothing of progress
+_BLAMED = 0.5  # the share of the target from which one cause of error is refined
 _OUTLIERS = 0.12  # the share of probes that may be given up, if they would more than double the cost
 
 
@@ -34,9 +38,32 @@ class Settings(NamedTuple):
     matching_radius: float | None = None
     lmax: int | None = None
 
+    @property
+    def given(self) -> dict[str, float]:
+        """The sizes of the grid that the user has fixed."""
+        return {name: value for name, value in self._asdict().items() if name != "rtol" and value is not None}
+
+
+class _Attempt(NamedTuple):
+    """An observable on one grid. Each tensor has a row for each probe."""
+
+    observable: Observable
+    solution: Tensor
+    value: Tensor
+    reference: Tensor  # the value on a finer, longer grid
+    error: Tensor
+
+
+def _has_stalled(errors: list[float]) -> bool:
+    if len(errors) <= _PATIENCE or errors[-1] >= _UNRESOLVED:
+        return False
+    return min(errors[-_PATIENCE:]) > _PROGRESS * errors[-_PATIENCE - 1]
+
 
 @dataclass(frozen=True)
 class Tuner:
+    """Finds the grid for an observable, which `build` makes on any grid."""
+
     interaction: Interaction
     build: Callable[[Grid], Observable]
     settings: Settings
@@ -53,54 +80,62 @@ class Tuner:
 
         The first probe must be met. Under `strict` all must; otherwise a few in a prior's far tail may fail.
         """
-        target = self.settings.rtol / 2  # a margin for the points between the probes
         grid, usable = self._first_guess(probes, strict)
         values = [p[usable] for p in probes]
-        fallback = None
+        fallback: _Attempt | None = None  # one that fails at a few outliers alone
         worst: list[float] = []
-        for _ in range(16):
-            observable = self.build(grid)
-            finer = self._refined(grid)
-            scattered = observable.waves(values)
-            reference = self.build(finer)(values)
-            value = observable.of(scattered)
-            if not (value[0].isfinite().all() or reference[0].isfinite().all()):
-                raise InputError(
-                    f"{observable.quantity} for {self.interaction.workspace} is NaN or infinite. Check the arguments "
-                    "of the potentials, and any deformation or bound state."
-                )
-            error = observable.error(value, reference)
-            attempt = (observable, scattered, reference, error)
-            failed = error > target
+        for _ in range(_MOST_REFINEMENTS):
+            attempt = self._attempt(grid, values)
+            failed = attempt.error > self.target
             if not failed.any():
                 fallback = None
                 break
-            worst.append(float(error.max()))
-            if len(worst) > _PATIENCE and min(worst[-_PATIENCE:]) > 0.7 * worst[-_PATIENCE - 1] and worst[-1] < 0.3:
+            worst.append(float(attempt.error.max()))
+            if _has_stalled(worst):
                 break
             if fallback is None and not strict and not failed[0] and failed.double().mean() <= _OUTLIERS:
                 fallback = attempt
-            longer = self.build(self._grid(grid.step, finer.matching_radius, finer.lmax, finer.reach, obey=False))(
-                values
-            )
-            farther = self.build(grid._replace(reach=finer.reach))(values) if grid.reach else value
-            # No radius makes up for a given lmax that is too low.
-            wider = longer
-            if self.settings.lmax is not None:
-                wider = self.build(self._grid(grid.step, finer.matching_radius, grid.lmax, finer.reach, obey=False))(
-                    values
-                )
-            pairs = ((longer, reference), (farther, wider), (value, farther))
-            better = self._improved(grid, *(float(observable.error(a, b)[failed].max()) / target for a, b in pairs))
-            if better == grid or (fallback and better.points > 2 * fallback[0].waves.grid.points):
+            better = self._improved(grid, *self._excesses(grid, attempt, values, failed))
+            if better == grid or (fallback and better.points > 2 * fallback.observable.waves.grid.points):
                 break
             grid = better
-        observable, scattered, reference, error = fallback or attempt
+        chosen = fallback or attempt
         met = usable.clone()
-        met[usable] = error <= self.settings.rtol
+        met[usable] = chosen.error <= self.settings.rtol
         if not met[0] or met.double().mean() < (1 if strict else 1 - 2 * _OUTLIERS):
-            self._warn(observable.waves.grid, met, float(error.max()))
-        return self._trimmed(observable, scattered, reference, error), met
+            self._warn(chosen.observable.waves.grid, met, float(chosen.error.max()))
+        return self._trimmed(chosen), met
+
+    @property
+    def target(self) -> float:
+        """The error allowed at the probes, which leaves a margin for the points between them."""
+        return self.settings.rtol / 2
+
+    def _attempt(self, grid: Grid, values: Sequence[Tensor]) -> _Attempt:
+        observable = self.build(grid)
+        solution = observable.waves(values)
+        reference = self.build(self._refined(grid))(values)
+        value = observable.of(solution)
+        if not (value[0].isfinite().all() or reference[0].isfinite().all()):
+            raise InputError(
+                f"{observable.quantity} for {self.interaction.workspace} is NaN or infinite. Check the arguments "
+                "of the potentials, and any deformation or bound state."
+            )
+        return _Attempt(observable, solution, value, reference, observable.error(value, reference))
+
+    def _excesses(self, grid: Grid, attempt: _Attempt, values: Sequence[Tensor], failed: Tensor) -> list[float]:
+        """The errors at the `failed` probes that are due to the step, the matching radius and the reach."""
+        finer = self._refined(grid)
+
+        def lengthened(lmax: int) -> Tensor:
+            return self.build(self._grid(grid.step, finer.matching_radius, lmax, finer.reach, obey=False))(values)
+
+        longer = lengthened(finer.lmax)
+        farther = self.build(grid._replace(reach=finer.reach))(values) if grid.reach else attempt.value
+        # No radius makes up for a given lmax that is too low.
+        wider = longer if self.settings.lmax is None else lengthened(grid.lmax)
+        pairs = ((longer, attempt.reference), (farther, wider), (attempt.value, farther))
+        return [float(attempt.observable.error(a, b)[failed].max()) / self.target for a, b in pairs]
 
     @torch.no_grad()
     def errors(self, observable: Observable, values: Sequence[Tensor]) -> Tensor:
@@ -179,39 +214,40 @@ class Tuner:
         is_cut_first = (
             cut_excess > 30 * step_excess and not self.settings.matching_radius and self.settings.lmax is None
         )
-        if step_excess > 0.5 and not is_cut_first:
-            step *= np.clip((0.5 / step_excess) ** (1 / 5), 0.5, 0.9)
-        if cut_excess > 0.5 and not self.settings.matching_radius:
+        if step_excess > _BLAMED and not is_cut_first:
+            step *= np.clip((_BLAMED / step_excess) ** (1 / 5), 0.5, 0.9)
+        if cut_excess > _BLAMED and not self.settings.matching_radius:
             # A nuclear tail falls exponentially, and what Coulomb excitation leaves out only as a power.
             rate = 0.15 if grid.reach else 0.06
             growth = np.clip(rate * radius * math.log(2 * cut_excess), 0.7, 0.5 * radius)
             radius = radius + growth
             lmax = lmax + math.ceil(self.interaction.workspace.kinematics.k * growth)
         reach = grid.reach
-        if reach_excess > 0.5:
+        if reach_excess > _BLAMED:
             reach = min(_FARTHER * reach, MOST_FAR_WAVES / self.interaction.workspace.kinematics.k)
         if radius > LONGEST_RADIUS or radius / step > MOST_POINTS or lmax > MOST_WAVES:
             return grid
         return self._grid(float(step), float(radius), lmax, reach)
 
-    def _trimmed(self, observable: Observable, scattered: Tensor, reference: Tensor, error: Tensor) -> Observable:
+    def _trimmed(self, attempt: _Attempt) -> Observable:
         """Drops the highest partial waves for as long as they do not matter."""
+        observable, solution, _, reference, error = attempt
         grid = observable.waves.grid
         l = torch.from_numpy(observable.waves.l)
         # Within a reach, a wave past lmax is not dropped but left to the Coulomb force.
         if self.settings.lmax is not None or grid.reach or self.least_lmax:
             return observable
-        allowed = (1.1 * error).clamp(min=self.settings.rtol / 2)
+        allowed = (1.1 * error).clamp(min=self.target)
         too_few = 0
         enough = grid.lmax
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            is_enough = (observable.error(observable.of(scattered * (l <= middle)), reference) <= allowed).all()
+            is_enough = (observable.error(observable.of(solution * (l <= middle)), reference) <= allowed).all()
             too_few, enough = (too_few, middle) if is_enough else (middle, enough)
         return observable if enough + 1 >= grid.lmax else self.build(grid._replace(lmax=enough + 1))
 
     def _warn(self, grid: Grid, met: Tensor, worst: float) -> None:
-        given = [f"{name}={value}" for name, value in self.settings._asdict().items() if value is not None][1:]
+        given = [f"{name}={value}" for name, value in self.settings.given.items()]
         remedy = (
             f"{' and '.join(given)} may be too coarse: leave it out to have it chosen"
             if given
