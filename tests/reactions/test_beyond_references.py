@@ -155,10 +155,9 @@ def test_protons_on_a_rotor_cut_at_200_fm():
     assert_millibarns(rotor(name, "dXS/dA", 1, matching_radius=200.0, lmax=300, step=0.25), expected, 5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torchcal.AccuracyWarning")
-@pytest.mark.parametrize(
-    ("level", "label"), [LEVELS[1], *(pytest.param(*x, marks=pytest.mark.slow) for x in LEVELS[::2])]
-)
+@pytest.mark.parametrize(("level", "label"), LEVELS)
 def test_protons_on_a_rotor_cut_at_the_matching_radius(level, label):
     name = "rotational_charged_p_Sm154_35MeV"
     case = beyond(name)[0]

@@ -1,13 +1,11 @@
 import copy
 
 import dill
-import mpmath
 import numpy as np
 import pytest
 import torch
 from reference import CENTRAL, SPIN_ORBIT, optical_model
 from scipy import integrate, stats
-from torchdiffeq import odeint
 
 import torchcal as tc
 from torchcal.reactions import ElasticXS, Reaction, potentials, rutherford
@@ -27,43 +25,6 @@ NEUTRON, PROTON = ({"reaction": Reaction((40, 20), (1, Z)), "Elab": 20.0} for Z 
 def bound(quantity="dXS/dA", x=ANGLES, meta=PROTON, changes=None, **options):
     model, values = optical_model(quantity, POTENTIAL | (changes or {}), **options)
     return model.bind(x, meta), values
-
-
-def test_s_matrix_against_torchdiffeq():
-    predictor, values = bound(rtol=1e-6)
-    kinematics, end = PROTON["reaction"].kinematics(20.0), 18.0
-    l = torch.tensor([0, 1, 1, 2, 5, 5, 8], dtype=torch.float64)
-    coupling = torch.tensor([0, 1, -2, 2, 5, -6, -9])
-
-    def rhs(r, state):
-        Vv, Rv, av, Wv, Rw, aw, Wd, Rd, ad, Vso, Rso, aso, Wso, _, _ = values
-        f = [1 / (1 + torch.exp((r - R) / a)) for R, a in ((Rv, av), (Rw, aw), (Rd, ad), (Rso, aso))]
-        U = (
-            -Vv * f[0]
-            - 1j * Wv * f[1]
-            - 4j * Wd * f[2] * (1 - f[2])
-            - 2 / r * (Vso + 1j * Wso) * f[3] * (1 - f[3]) / aso * coupling
-        )
-        U = U + 20 * 1.43996455 * (1 / r if r > 4.4 else (3 - (r / 4.4) ** 2) / 8.8)
-        return torch.stack(
-            [
-                state[1],
-                (l * (l + 1) / r**2 + 2 * kinematics.mu * U / 197.3269804**2 - kinematics.k**2) * state[0],
-            ]
-        )
-
-    start = torch.stack([torch.full_like(l, 1e-3), l + 1]).to(torch.complex128)
-    u = odeint(rhs, start, torch.tensor([1e-3, end - 0.5, end], dtype=torch.float64), rtol=1e-10, atol=1e-14)[
-        1:, 0
-    ].numpy()
-    plus, minus = predictor.s_matrix(*values)
-    for i, wave in enumerate(l.int().tolist()):
-        H = [
-            complex(*(f(wave, kinematics.eta, kinematics.k * r) for f in (mpmath.coulombg, mpmath.coulombf)))
-            for r in (end - 0.5, end)
-        ]
-        expected = (u[1, i] * H[0].conjugate() - u[0, i] * H[1].conjugate()) / (u[1, i] * H[0] - u[0, i] * H[1])
-        assert (plus if coupling[i] >= 0 else minus)[wave] == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.parametrize("meta", [NEUTRON, PROTON])

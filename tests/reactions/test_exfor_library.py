@@ -11,7 +11,7 @@ import torchcal as tc
 from torchcal.reactions import DuplicateDataWarning, KoningDelaroche, Reaction, read_exfor
 
 ARCHIVE = "reactions/exfor_nucleon_elastic.tar.xz"
-# Sets of five or more angles that are three times off Koning-Delaroche. docs/exfor.md says why.
+# Sets of five or more angles that are three times off Koning-Delaroche.
 KNOWN = {"E1677002", "O0079002", "O0365003", "O0365006", "O0553008", "O0553010"}
 KNOWN |= {"O0447009", "O0447011", "O0447013", "O0447014"}
 

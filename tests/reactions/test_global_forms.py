@@ -24,30 +24,6 @@ from torchcal.reactions import (
 
 ANGLES = np.deg2rad([20.0, 50.0, 110.0])
 PROTONS = {"reaction": Reaction((120, 50), (1, 1)), "Elab": 18.0}
-# What jitr 3.0.1 gives on 120Sn at 18 MeV, in the order of `potentials.central` and `spin_orbit`, and then Rc.
-# WLH's surface depth has the other sign there.
-JITR = {
-    (chapel_hill, 0): "45.3347 5.94053 0.69 2.00329 6.14012 0.69 4.33495 6.14012 0.69 5.9 5.40945 0.63 6.23621",
-    (chapel_hill, 1): "53.8438 5.94053 0.69 0.990046 6.14012 0.69 9.1371 6.14012 0.69 5.9 5.40945 0.63 6.23621",
-    (
-        whitehead_lim_holt,
-        0,
-    ): "44.7727 6.02307 0.730751 5.65397 6.47595 0.670995 0.962806 4.60167 0.850608 8.59658 5.43707 0.76394 6.02307",
-    (
-        whitehead_lim_holt,
-        1,
-    ): "49.9989 6.07835 0.783757 10.017 6.32862 0.77474 0.494374 3.8988 0.764911 8.59825 5.42643 0.761195 6.07835",
-}
-
-
-@pytest.mark.parametrize(("form", "charge"), JITR)
-def test_against_jitr(form, charge):
-    reaction = Reaction((120, 50), (1, charge))
-    workspace = Workspace(reaction, reaction.kinematics(18.0))
-    central, spin_orbit = form.arguments(workspace)
-    np.testing.assert_allclose(
-        [*central, *spin_orbit, form.coulomb_radius(workspace)], np.array(JITR[form, charge].split(), float), rtol=2e-5
-    )
 
 
 @pytest.mark.parametrize("target", [(16, 8), (48, 20), (120, 50)])

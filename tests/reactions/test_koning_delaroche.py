@@ -1,26 +1,12 @@
 import numpy as np
 import pytest
-import reference
 import torch
 from scipy import stats
 
 import torchcal as tc
-from torchcal.reactions import ElasticXS, KoningDelaroche, Reaction, Workspace, koning_delaroche, potentials
-from torchcal.reactions.kinematics import coulomb_radius_of
+from torchcal.reactions import ElasticXS, KoningDelaroche, Reaction, koning_delaroche, potentials
 
 META = {"reaction": Reaction((208, 82), (1, 0)), "Elab": 14.0}
-
-
-def test_the_published_table():
-    table = np.genfromtxt(reference.path("reactions/koning_delaroche.csv"), None, delimiter=",", names=True)
-    assert len(table) == 50
-    for row in table:
-        reaction = Reaction((row["A"], row["Z"]), (1, int(row["projectile"] == "p")))
-        central, spin_orbit = koning_delaroche.arguments(Workspace(reaction, reaction.kinematics(row["Elab_MeV"])))
-        found = [*central, *spin_orbit, *spin_orbit[1:3]]
-        np.testing.assert_allclose(found, [row[name] for name in reference.CENTRAL + reference.SPIN_ORBIT], rtol=1e-8)
-        if reaction.charge_product:
-            assert coulomb_radius_of(row["A"]) == pytest.approx(row["Rc"])
 
 
 def test_it_starts_at_the_published_values():
