@@ -12,6 +12,7 @@ from calibration.cryoem import multiple_correlation, oracle
 from torchcal.cryoem import Imperfections
 from torchcal.cryoem.imaging.fourier import Lattice
 from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.latent.axes import informative_axes
 from torchcal.cryoem.latent.coarse import prepare
 from torchcal.cryoem.latent.gaussian import Posterior, Scoring, inner_products
 from torchcal.cryoem.latent.lowrank import fit_latent
@@ -71,6 +72,15 @@ def test_the_shells_end_with_the_signal_or_where_they_are_told_to(arm):
     for resolution in (0, 100, np.nan):
         with pytest.raises(tc.InputError, match="resolution"):
             prepare(stream, None, resolution, fitted=False)
+
+
+def test_shells_of_noise_drown_no_motion_and_bring_no_column_of_noise(tmp_path):
+    truth = tc.cryoem.simulate(tmp_path, 500, 32, snr=0.2, motions=2, seed=0)
+    latent = np.c_[truth.latent, np.random.default_rng(0).normal(size=500)]
+    to_nyquist = prepare(stream_of(truth), None, 8.0, fitted=False)
+    axes = informative_axes(to_nyquist, torch.tensor(latent - latent.mean(0))[:, None], None).numpy()
+    assert axes.shape == (3, 2)
+    assert min(multiple_correlation(latent @ axes, true) for true in truth.latent.T) > 0.9
 
 
 def test_a_cropped_stream_is_one_that_was_read_in_that_box(clean):

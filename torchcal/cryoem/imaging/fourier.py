@@ -36,6 +36,10 @@ class Lattice:
     def counts(self) -> Tensor:
         return self.shell.flatten().bincount()[: self.shells].double()
 
+    def bands(self, count: int) -> Tensor:
+        """Which of `count` entries serves each shell: its own, or the last for the shells beyond."""
+        return torch.arange(self.shells).clamp(max=count - 1)
+
     def sums(self, values: Tensor) -> Tensor:
         """Over each shell, with leading dimensions kept."""
         planes = values.flatten(-2)  # threads share these, and short sums keep their precision
