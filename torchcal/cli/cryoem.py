@@ -112,9 +112,10 @@ def _imported() -> ModuleType:
 
 def _run(arguments: argparse.Namespace) -> int:
     cryoem = _imported()
+    command = {"reconstruct": cryoem.reconstruct, "preimage": cryoem.preimage, "trajectory": cryoem.trajectory}
 
     def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: getattr(arguments, name) for name in names}
+        return {name: vars(arguments)[name] for name in names}
 
     _earlier_results(arguments)
     particles = cryoem.read_particles(arguments.particles, **given(_READING))
@@ -123,7 +124,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with claimed(arguments.out) if rank == 0 else nullcontext():
         earlier = _earlier_results(arguments)  # another run may have finished there meanwhile
         with warnings.catch_warnings(action="ignore" if rank else None):
-            result = getattr(cryoem, arguments.command)(particles, device=device, **given(_SETTINGS[arguments.command]))
+            result = command[arguments.command](particles, device=device, **given(_SETTINGS[arguments.command]))
         if rank == 0:
             for stale in earlier:
                 if stale.name.startswith(("state_", "report")):
@@ -144,7 +145,7 @@ def _earlier_results(arguments: argparse.Namespace) -> list[Path]:
         spare_other_files(out)
     found = [path for path in sorted(out.glob("*")) if re.fullmatch(_RESULTS[arguments.command], path.name)]
     for name in ("particles", "mask", "latent", "targets", "model"):
-        if (path := getattr(arguments, name, None)) and path.resolve() in map(Path.resolve, found):
+        if (path := vars(arguments).get(name)) and path.resolve() in map(Path.resolve, found):
             raise InputError(f"The results would replace {path} itself. Choose another --out.")
     if found and not arguments.overwrite:
         raise InputError(f"{out} already holds {found[0].name}. Choose another --out, or pass --overwrite.")

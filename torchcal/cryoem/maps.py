@@ -15,13 +15,14 @@ from torch import Tensor
 from torchcal.arrays import as_numpy
 from torchcal.cryoem.files.mrc import Stack, write_map
 from torchcal.cryoem.files.particles import Particles, read_particles
-from torchcal.cryoem.imaging.fourier import Lattice, Spectra
+from torchcal.cryoem.imaging.fourier import RESOLVED, Lattice, Spectra
 from torchcal.cryoem.imaging.regression import Regression, averages, unweighted
-from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.imaging.stream import SAME_LENGTH, Stream
 from torchcal.errors import InputError, TorchcalWarning
 from torchcal.io import PathLike, atomic_path, user_path
 
 MAP_FILES = ("map.mrc", "half1.mrc", "half2.mrc", "fsc.csv")
+_DARK_SKEWNESS = -0.5  # that of a map of noise is near 0, and that of a particle is several
 
 Mask: TypeAlias = ArrayLike | PathLike | None
 
@@ -50,8 +51,8 @@ class Map:
     @property
     def resolution(self) -> float:
         """In Å: that of the last shell before the FSC falls below 0.143."""
-        last = next((shell for shell in range(2, len(self.fsc)) if self.fsc[shell] < 0.143), len(self.fsc)) - 1
-        return float(1 / self.frequency[last])
+        unresolved = (shell for shell in range(2, len(self.fsc)) if self.fsc[shell] < RESOLVED)
+        return float(1 / self.frequency[next(unresolved, len(self.fsc)) - 1])
 
     def __repr__(self) -> str:
         return f"box {len(self.volume)}, {self.pixel_size:.4g} Å a pixel, resolution {self.resolution:.2f} Å"
@@ -89,6 +90,15 @@ def reconstruct(
         pad: The oversampling of the Fourier grid.
         memory: The budget, in GB or as text such as "500MB".
         device: Where to compute, such as "cuda".
+
+    Returns:
+        The map, on RELION's grey scale, with the FSC of its half-maps and its `resolution`.
+
+    Example:
+        ```python
+        consensus = tc.cryoem.reconstruct("Refine3D/job042/run_data.star", mask="mask.mrc")
+        consensus.save("map")
+        ```
     """
     stream = Stream(as_particles(particles), box, sym, memory, device)
     lattice = padded(stream, pad)
@@ -118,7 +128,7 @@ def as_mask(mask: Mask, stream: Stream) -> Tensor | None:
     if isinstance(mask, str | os.PathLike):
         file = Stack.open(user_path(mask))
         # Programs that do not know the pixel size write 0 or 1.
-        if file.spacing not in (0, 1) and abs(file.box * file.spacing / stream.length - 1) > 0.02:
+        if file.spacing not in (0, 1) and abs(file.box * file.spacing / stream.length - 1) > SAME_LENGTH:
             raise InputError(f"{mask} spans {file.box * file.spacing:.1f} Å, and the images {stream.length:.1f} Å.")
         mask = file.volume()
     mask = as_numpy(mask).astype(np.float32)
@@ -138,5 +148,5 @@ def resampled(mask: Tensor, box: int) -> Tensor:
 def check_contrast(volume: Tensor) -> None:
     """A particle is a small dense part of its box, so the values of a map lean to the positive side."""
     deviation = volume - volume.mean()
-    if deviation.pow(3).mean() < -0.5 * deviation.std() ** 3:
+    if deviation.pow(3).mean() < _DARK_SKEWNESS * deviation.std() ** 3:
         warnings.warn("The particle is darker than its surroundings. Pass --invert.", TorchcalWarning, stacklevel=3)

@@ -154,6 +154,15 @@ def simulate(
         seed: Makes the result repeatable: an integer, or a NumPy generator.
         absent: The share of the particles that lack the foot.
         imperfections: Of real data, such as `Imperfections.ordinary(junk=0.1)`. By default there are none.
+
+    Returns:
+        The truth, and the `path` of the STAR file.
+
+    Example:
+        ```python
+        truth = tc.cryoem.simulate("simulated", count=4000, snr=0.05, absent=0.3, seed=0)
+        states = tc.cryoem.preimage(truth.path)
+        ```
     """
     star = user_path(folder) / "particles.star"
     stack = user_path(folder) / "particles.mrcs"

@@ -110,8 +110,13 @@ def voxel_solve_into(solution: Tensor, weight: Tensor, grid: Tensor, terms: int,
         backend.run("voxel_solve", job, grid.device)
 
 
+def channels_of(terms: int) -> int:
+    """Of one system: the real and the imaginary parts of b, and the lower triangle of A."""
+    return 2 * terms + terms * (terms + 1) // 2
+
+
 def _systems(grid: Tensor, terms: int, kept: int) -> int:
-    width = terms * (terms + 5) // 2
+    width = channels_of(terms)
     if not 0 <= kept <= terms or not 1 <= terms <= MOST_TERMS or grid.shape[-1] % width:
         raise ValueError(f"Cannot keep {kept} of {terms} terms (at most {MOST_TERMS}) from {grid.shape[-1]} channels.")
     return grid.shape[-1] // width
@@ -139,7 +144,7 @@ def voxel_gather_twin(grid: Tensor, reach: int, slices: Slices) -> tuple[Tensor,
 
 def voxel_solve_twin(grid: Tensor, terms: int, ridge: float, kept: int = 1) -> tuple[Tensor, Tensor]:
     """`voxel_solve` in plain torch, in double precision."""
-    systems = grid.shape[-1] // (terms * (terms + 5) // 2)
+    systems = grid.shape[-1] // channels_of(terms)
     blocks = grid.tensor_split([systems * terms, 2 * systems * terms], -1)
     re, im, packed = (block.unflatten(-1, (systems, -1)).movedim(-2, 0) for block in blocks)
     q = torch.arange(terms, device=grid.device)

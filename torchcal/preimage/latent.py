@@ -12,7 +12,9 @@ from torchcal.io.frames import real_tensor
 from torchcal.seeds import Seed, torch_generator
 
 _LANDMARKS = 512
-_CHUNK = 4096
+_CHUNK = 4096  # points whose distances are held at once
+_STARTS = 4  # of k-means, of which the best is kept
+_MOST_STEPS = 50  # of each
 
 
 def as_latent(latent: ArrayLike, name: str = "latent") -> Tensor:
@@ -83,11 +85,12 @@ def medoids(points: ArrayLike, count: int, seed: Seed = 0) -> Numbers:
     """
     z = as_latent(points).detach()
     generator = torch_generator(seed)
-    if count not in range(1, 1 + (distinct := len(z.unique(dim=0)))) or not isinstance(count, Integral):
+    distinct = len(z.unique(dim=0))
+    if not isinstance(count, Integral) or not 1 <= count <= distinct:
         raise InputError(f"Cannot choose {count} states from {distinct} distinct latent points.")
     sample = z[torch.randperm(len(z), generator=generator)[: 8 * _CHUNK]]
     sample = sample if len(sample.unique(dim=0)) >= count else z
-    centres = min((_cluster(sample, count, generator) for _ in range(4)), key=lambda result: result[0])[1]
+    centres = min((_cluster(sample, count, generator) for _ in range(_STARTS)), key=lambda result: result[0])[1]
     rows = torch.stack([(z - centre).square().sum(1).argmin() for centre in centres])
     return in_kind_of(rows[z[rows, 0].argsort()], points)
 
@@ -103,7 +106,7 @@ def _cluster(z: Tensor, count: int, generator: torch.Generator) -> tuple[float, 
     for _ in range(count):
         centres = torch.cat([centres, z[torch.multinomial(squares.cpu(), 1, generator=generator)]])
         squares = torch.minimum(squares, (z - centres[-1]).square().sum(1))
-    for _ in range(50):
+    for _ in range(_MOST_STEPS):
         previous = centres
         labels = nearest(z, centres)
         sizes = labels.bincount(minlength=count)[:, None]

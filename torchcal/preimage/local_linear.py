@@ -24,12 +24,12 @@ from torchcal.seeds import torch_generator
 from torchcal.terms import Term
 from torchcal.terms.term import On
 
-_RIDGE = 1e-8
-_HELD_OUT = 512
-_LEAST_FREEDOM = 3
-
+_RIDGE = 1e-8  # on the slopes, over the window's mean square, so that a design of low rank has a solution
+_HELD_OUT = 512  # points, which bounds the cost of the validation
+_FEWEST_ERRORS = 20  # in a variance, which they fix to about a third
+_LEAST_FREEDOM = 3  # the least whole number at which Student's t has a variance
 _GROWTH = 1.6  # from one number of neighbours that is tried to the next
-_ELEMENTS = 2**22
+_ELEMENTS = 2**22  # of the offsets from a chunk of targets to all points
 _ARRAYS = ("latent", "values", "centre", "scale", "held_out", "errors")
 
 
@@ -43,6 +43,13 @@ class LocalLinear(Fitted):
         mode: "linear" for the intercept, or "constant" for the mean.
         neighbours: The weights are Gaussian in coordinates scaled by their sd, and their width is half the rms distance
             to this many of the target's nearest points. By default, leave-one-out validation chooses the number.
+
+    Example:
+        ```python
+        times = np.linspace(0, 1, 50)
+        fit = tc.preimage.LocalLinear().fit(times, np.c_[np.sin(3 * times), times**2])
+        fit.predict(0.5), fit.var(0.5)
+        ```
     """
 
     KIND = "LocalLinear"
@@ -191,8 +198,8 @@ class LocalLinear(Fitted):
 
     def _variance(self, at: Tensor) -> Tensor:
         squares = (self.latent[self.held_out] - at[:, None]).square().sum(-1)
-        # Enough errors for a variance to about a third.
-        weight = _window(squares, min(len(self.held_out), max(20, self.count * len(self.held_out) // len(self.latent))))
+        in_window = self.count * len(self.held_out) // len(self.latent)
+        weight = _window(squares, min(len(self.held_out), max(_FEWEST_ERRORS, in_window)))
         variance = (1 + self._smoother(at, self.count).square().sum(1, keepdim=True)) * (weight @ self.errors)
         freedom = (1 / weight.square().sum(1, keepdim=True)).clamp(min=_LEAST_FREEDOM)
         return variance * freedom / (freedom - 2) if self.widens else variance

@@ -8,8 +8,9 @@ from torch import Tensor
 from torchcal.errors import InputError
 
 MODES = ("linear", "constant")
-_FEWEST = 125
-_RUNGS = 7
+_FEWEST = 125  # points in the narrowest window
+_RUNGS = 7  # each of which costs a fit
+_WIDEST = 0.75  # of the points. A window of more would differ little from that of all
 
 
 def require_mode(mode: str) -> None:
@@ -40,7 +41,7 @@ def ladder(latent: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
     A window depends on its own target and the points inside it alone.
     """
-    counts = [count for power in range(40) if (count := _FEWEST * 2**power) < 0.75 * len(latent)][1 - _RUNGS :]
+    counts = [count for power in range(40) if (count := _FEWEST * 2**power) < _WIDEST * len(latent)][1 - _RUNGS :]
     radii, spreads = latent.new_empty(2, latent.shape[1], len(targets), len(counts) + 1)
     for band, z in enumerate(latent.unbind(1)):
         for state, target in enumerate(targets):

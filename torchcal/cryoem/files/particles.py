@@ -84,10 +84,8 @@ class Particles:
         """Each particle's row in the table of optics groups."""
         if self.optics is None or (len(self.optics) == 1 and "rlnOpticsGroup" not in self.table):
             return np.zeros(len(self), int)
-        if (
-            not all("rlnOpticsGroup" in t for t in (self.table, self.optics))
-            or not self.optics.rlnOpticsGroup.is_unique
-        ):
+        is_in_both = "rlnOpticsGroup" in self.table and "rlnOpticsGroup" in self.optics
+        if not is_in_both or not self.optics["rlnOpticsGroup"].is_unique:
             raise InputError(f"{self.path} needs rlnOpticsGroup in both tables, and one row for each optics group.")
         rows = pd.Index(self.optics["rlnOpticsGroup"]).get_indexer(self.column("rlnOpticsGroup"))
         self._require(rows >= 0, "rlnOpticsGroup", "is not in the optics table")
@@ -173,6 +171,15 @@ def read_particles(
         passthrough: cryoSPARC's passthrough file. It too is looked for.
         pixel_size, amplitude_contrast: Replace the file's values. The size is in Å.
         invert: For dark particles on a light ground.
+
+    Returns:
+        The particles, which can be indexed by rows and written again.
+
+    Example:
+        ```python
+        particles = tc.cryoem.read_particles("Class3D/job051/run_it025_data.star")
+        chosen = particles[particles.column("rlnClassNumber") == 2]
+        ```
     """
     path = user_path(path)
     if not path.is_file():

@@ -9,6 +9,7 @@ import torch
 from torchcal.cryoem.imaging import ranks
 from torchcal.errors import InputError
 from torchcal.memory import installed_memory
+from torchcal.ops.voxel import channels_of
 
 _THINNEST = 8  # planes in a slab
 _PLACING = 5  # the cost of placing an image's pixels in the grid, over that of reading it
@@ -35,7 +36,7 @@ def cut(
 ) -> tuple[int, int]:
     """How many systems and how many planes of a grid one pass takes. `held` bytes are in use throughout."""
     plane = size * (size // 2 + 1)
-    moments = 2 * 8 * plane * terms * (terms + 5) // 2  # of both half-sets, for one plane of one system
+    moments = 2 * 8 * plane * channels_of(terms)  # of both half-sets, for one plane of one system
     solutions = 3 * plane * size * (8 * (1 + kept) + 4)  # of one system
     transforms = 48 * plane * size  # the moments are gone by then
 

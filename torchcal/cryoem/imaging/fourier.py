@@ -8,8 +8,11 @@ from torch import Tensor
 from torchcal.ops.voxel import fresh
 from torchcal.seeds import torch_generator
 
-_FLOOR = 1e-3
-_BLOCK = 2**18  # voxels
+RESOLVED = 0.143  # the half-set FSC at which the map of all particles correlates 0.5 with the truth
+_FLOOR = 1e-3  # of a voxel's weight, over its shell's mean
+_BLOCK = 2**18  # voxels that are transformed at once
+_RANDOMISED_BELOW = 0.8  # the unmasked FSC at which the random phases start, as in RELION
+_SPILL = 2  # shells, over which a mask smears the start of those phases
 
 
 class Lattice:
@@ -122,6 +125,10 @@ class Spectra(Lattice):
     def volume(self, spectrum: Tensor) -> Tensor:
         return torch.fft.irfftn(spectrum, [self.box] * 3)
 
+    def filtered(self, volumes: Tensor, gain: Tensor) -> Tensor:
+        """With a `gain` for each voxel of their spectra."""
+        return self.volume(self.of(volumes) * gain)
+
     def fsc(self, a: Tensor, b: Tensor) -> Tensor:
         def inner(u: Tensor, v: Tensor) -> Tensor:
             terms = dot(u, v)
@@ -136,7 +143,7 @@ class Spectra(Lattice):
         if mask is None:
             return plain
         masked = self.fsc(*(self.of(mask * self.volume(half)) for half in (a, b)))
-        start = next((shell for shell in range(1, self.shells) if plain[shell] < 0.8), self.shells)
+        start = next((shell for shell in range(1, self.shells) if plain[shell] < _RANDOMISED_BELOW), self.shells)
         generator = torch_generator(0)
         scrambled = []
         for half in (a, b):
@@ -144,7 +151,7 @@ class Spectra(Lattice):
             scrambled.append(self.of(mask * self.volume(torch.where(self.shell >= start, half * phase, half))))
         false = self.fsc(*scrambled)
         corrected = ((masked - false) / (1 - false).clamp(min=1e-6)).clamp(-1, 1)
-        return torch.where(torch.arange(self.shells) < start + 2, masked, corrected)
+        return torch.where(torch.arange(self.shells) < start + _SPILL, masked, corrected)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

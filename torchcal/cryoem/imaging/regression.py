@@ -11,7 +11,7 @@ from torch import Tensor
 from torchcal.cryoem.imaging import budget, ranks
 from torchcal.cryoem.imaging.fourier import Lattice
 from torchcal.cryoem.imaging.stream import Stream
-from torchcal.ops.voxel import Slices, fresh, new_solution, voxel_insert, voxel_solve_into
+from torchcal.ops.voxel import Slices, channels_of, fresh, new_solution, voxel_insert, voxel_solve_into
 from torchcal.progress import progress_bar
 
 # From particles and a range of systems to the data and density tables, as (particles, bands, systems, columns).
@@ -67,7 +67,7 @@ class Regression:
         lattice = self.lattice
         count = systems.stop - systems.start
         whole = [new_solution(count, self.kept, lattice.shape, torch.device("cpu")) for _ in range(2 + both)]
-        shape = self.depth, *lattice.shape[1:], count * self.terms * (self.terms + 5) // 2
+        shape = self.depth, *lattice.shape[1:], count * channels_of(self.terms)
         memory = [fresh(shape, torch.float64, self.stream.device) for _ in range(2)]
         for first in range(0, lattice.size, self.depth):
             one, other = grids = [grid[: lattice.size - first].zero_() if first else grid for grid in memory]

@@ -20,6 +20,7 @@ from torchcal.errors import InputError, TorchcalWarning
 from torchcal.ops.voxel import Slices, fresh, voxel_gather
 
 SMALLEST_BOX = 8
+SAME_LENGTH = 0.02  # by which two fields of view may differ, as they do once a pixel size has been calibrated
 
 
 class Batch(NamedTuple):
@@ -173,7 +174,7 @@ class _Sampling:
     def _fill(self, rows: np.ndarray, values: Tensor, weights: Tensor) -> None:
         stream = self.stream
         reach = self.reach
-        group = self.stream.optics.group[rows[0]]
+        group = stream.optics.group[rows[0]]
         if self.transfer is None or self.transfer.group != group:
             self.transfer = Transfer(stream.optics, group, self.k, stream.device)
             self.common = torch.polar(self.gain * self.share, -self.transfer.odd)

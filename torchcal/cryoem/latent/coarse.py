@@ -24,7 +24,7 @@ _LARGEST_BOX = 64  # to which it grows for a fit, if the signal reaches that far
 _OUTSIDE_THE_MASK = 0.4  # the weight there, in the verdict, so that a part too rare for the consensus can show
 _MOST_REALIGNMENTS = 3
 _SMALL_SECOND_ORDER = 0.1  # a sum of squares over a whitened image
-_SMALL_CHANGE_OF_WEIGHT = 0.04
+_SMALL_CHANGE_OF_WEIGHT = 0.04  # of the consensus's total weight, which is not worth a new one
 
 
 @dataclass(frozen=True)

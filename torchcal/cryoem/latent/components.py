@@ -91,7 +91,7 @@ class Search:
             combination = _for_gradient(Posterior.of(inner_products(design), estimate.prior), self.weights[images.rows])
             images.back_project(self.rigid.grid, sums, combination.to(design) @ design, self.symmetry)
         gradients = _combined(to_white, self.rigid.grid.adjoint(sums)) / (self.count * len(self.symmetry)) ** 0.5
-        whitened = self.denoiser.filtered(self.denoiser(gradients), self.denoiser.root).flatten(1).double()
+        whitened = self.denoiser.whitened(self.denoiser(gradients)).flatten(1).double()
         kept = min(rank - 1, TANGENTS)
         strongest = signed(torch.linalg.eigh(whitened @ whitened.T).eigenvectors.flip(1)[:, :kept])
         components = self.denoiser(torch.cat([_combined(strongest, gradients), self._noise(rank - kept)]))
@@ -195,7 +195,7 @@ class Search:
         axes, reliability = _most_reliable(spread, noise, rank)
         # With v = z · axes, this is Σ vᵢ · back-projectionᵢ / √n = √(n · reliability) · precision · component + noise.
         images = self.count * len(self.symmetry)
-        current = denoiser.filtered(_combined(spread @ axes, model.components), denoiser.precision)
+        current = denoiser.spectra.filtered(_combined(spread @ axes, model.components), denoiser.precision)
         back_projections = (_combined(axes, found.gradient) + images * current) / images**0.5
         changes, freedom = self._denoised(back_projections)
 
@@ -218,11 +218,11 @@ class Search:
 
     def _snr(self, components: Tensor) -> Tensor:
         """The sum of squares of each in the mean whitened image."""
-        return self.denoiser.filtered(components, self.denoiser.root).square().sum((1, 2, 3)).double().clamp(min=1e-60)
+        return self.denoiser.whitened(components).square().sum((1, 2, 3)).double().clamp(min=1e-60)
 
     def _noise(self, count: int) -> Tensor:
         white = torch.randn(count, *self.coarse.mask.shape, generator=self.generator, dtype=torch.float32)
-        return self.denoiser.filtered(white, self.denoiser.root)
+        return self.denoiser.whitened(white)
 
 
 def _for_gradient(posterior: Posterior, weights: Tensor) -> Tensor:

@@ -16,6 +16,9 @@ FEWEST_SHELLS = 4
 _SMOOTHING = 7.0  # Å: the sd of the blur before the map is thresholded
 _MARGIN = 9.0  # Å: added around the density, for parts that move out of it
 _THRESHOLD = 0.1  # of the peak. A domain that moves far, or is often absent, is faint
+_ABOVE_NOISE = 3.0  # in sd: the least threshold, for a map so noisy that the other would take in the solvent
+_SPECK = 0.02  # of the largest part's mass. Smaller parts are noise
+_NOISE_FSC = 0.3  # below which a shell's consensus is too poor to measure a change against
 _INFORMATION_KEPT = 0.95
 
 
@@ -49,7 +52,7 @@ class Consensus:
         """The best estimate of the molecule: inside `mask`, above the solvent, and filtered by its FSC."""
         spectra = Spectra(len(mask))
         fsc = spectra.fsc(*spectra.of(mask * self.halves))
-        smooth = spectra.volume(spectra.of(mask * self.whole) * spectra.spread(wiener(fsc).clamp(min=1e-3)))
+        smooth = spectra.filtered(mask * self.whole, spectra.spread(wiener(fsc).clamp(min=1e-3)))
         return smooth * (4 * mask).clamp(max=1)
 
     def mask(self, pixel_size: float) -> Tensor:
@@ -63,12 +66,12 @@ class Consensus:
         )
         density -= np.median(density[inside])
         density *= np.sign(np.mean(density[inside] ** 3))  # dark particles draw a warning elsewhere
-        threshold = max(_THRESHOLD * density[inside].max(), 3 * noise[inside].std())
+        threshold = max(_THRESHOLD * density[inside].max(), _ABOVE_NOISE * noise[inside].std())
         parts, _ = ndimage.label((density > threshold) & inside)
         mass = np.bincount(parts.ravel(), density.ravel())[1:]
         if not len(mass):
             return sphere
-        dense = np.isin(parts, 1 + np.flatnonzero(mass > 0.02 * mass.max()))  # the rest are specks of noise
+        dense = np.isin(parts, 1 + np.flatnonzero(mass > _SPECK * mass.max()))
         margin = max(_MARGIN / pixel_size, 1)
         outside = (ndimage.distance_transform_edt(~dense) / margin - 0.5).clip(0, 2)
         return sphere * torch.from_numpy((1 + np.cos(np.pi * outside / 2)) / 2).float()
@@ -82,7 +85,7 @@ class Consensus:
         first, second = spectra.of(mask * self.halves)
         difference = spectra.of(self.halves[0] - self.halves[1])
         snr = spectra.sums(dot(first, second)).relu() / spectra.sums(dot(difference, difference)).clamp(min=1e-300)
-        is_noise = spectra.fsc(first, second) < 0.3
+        is_noise = spectra.fsc(first, second) < _NOISE_FSC
         is_noise[:FEWEST_SHELLS] = False
         has_ended = (is_noise & is_noise.roll(-1)).cumsum(0) > 0  # one poor shell may be a zero of the CTF
         information = (snr * spectra.counts * torch.arange(spectra.shells) ** 2 * ~has_ended).cumsum(0)

@@ -40,11 +40,12 @@ class Denoiser:
 
     def __call__(self, back_projections: Tensor) -> Tensor:
         flow = self.flow(back_projections)
-        whitened = self.filtered(back_projections, self.inverse_root) - self.filtered(flow, self.root)
-        return flow + self.mask * self.filtered(self.rest(whitened), self.inverse_root)
+        left = self.spectra.filtered(back_projections, self.inverse_root) - self.whitened(flow)
+        return flow + self.mask * self.spectra.filtered(self.rest(left), self.inverse_root)
 
-    def filtered(self, volumes: Tensor, gain: Tensor) -> Tensor:
-        return self.spectra.volume(self.spectra.of(volumes) * gain)
+    def whitened(self, changes: Tensor) -> Tensor:
+        """In units of the noise of the mean image."""
+        return self.spectra.filtered(changes, self.root)
 
 
 class _Flow:
@@ -58,7 +59,7 @@ class _Flow:
         gaussians = _gaussian(nodes, positions(box)[:, self.inside].T, _NODE_WIDTH * spacing)
         fields = (mask * torch.cat([gradient(consensus), consensus[None]]))[:, self.inside]
         atoms = (gaussians[:, None] * fields).flatten(0, 1)
-        seen = [spectra.volume(spectra.of(self._volumes(some)) * precision)[:, self.inside] for some in atoms.split(8)]
+        seen = [spectra.filtered(self._volumes(some), precision)[:, self.inside] for some in atoms.split(8)]
         gram = (atoms @ torch.cat(seen).T).double()
         # Displacements have one unit and occupancies another, in each of which the mean atom has an SNR of 1.
         power = gram.diagonal().view(-1, 4).mean(0).clamp(min=1e-100)
@@ -111,7 +112,7 @@ class _Rest:
 
     def _filtered(self, volume: Tensor) -> Tensor:
         spectra = self.spectra
-        parts = spectra.volume(spectra.of(volume) * self.bands)
+        parts = spectra.filtered(volume, self.bands)
         excess = parts.square() - self.noise
         place = self.mask
         for step in range(_VARIANCE_STEPS + 1):
@@ -126,7 +127,7 @@ class _Rest:
         return spectra.volume((spectra.of(gain * parts) * self.bands).sum(0))
 
     def _blurred(self, volume: Tensor) -> Tensor:
-        return self.spectra.volume(self.spectra.of(volume) * self.blur).relu()
+        return self.spectra.filtered(volume, self.blur).relu()
 
 
 def _nodes(mask: Tensor, spacing: float) -> Tensor:

@@ -47,7 +47,7 @@ def motions(volume: Tensor) -> Tensor:
 def tangents(volume: Tensor) -> Tensor:
     """The derivatives by the contrast, the `motions`, and the sharpness (a B-factor)."""
     spectra = Spectra(len(volume))
-    sharper = spectra.volume(spectra.of(volume) * (spectra.shell / spectra.shells).square().float())
+    sharper = spectra.filtered(volume, (spectra.shell / spectra.shells).square().float())
     return torch.cat([volume[None], motions(volume), sharper[None]])
 
 
@@ -71,19 +71,16 @@ class RigidSpan:
             for spectrum, shell in itertools.product(spectra.of(torch.stack([consensus, point])), shells)
         )
         volumes = itertools.chain(first, *second, radial)
-        basis = torch.stack([(mask * self._filtered(volume, self.root)).flatten() for volume in volumes])
+        basis = torch.stack([(mask * spectra.filtered(volume, self.root)).flatten() for volume in volumes])
         self._basis = torch.nn.functional.normalize(basis, eps=1e-30)
         self._inverse = torch.linalg.pinv((self._basis @ self._basis.T).double(), rtol=1e-4, hermitian=True).float()
 
     def shape_of(self, changes: Tensor) -> Tensor:
         """Maps, (..., box, box, box), less their rigid part and what lies outside the mask."""
-        whitened = self.shape_of_whitened(self._filtered(changes, self.root))
-        return self.mask * self._filtered(whitened, torch.where(self.root > 0, 1 / self.root, 0))
+        whitened = self.shape_of_whitened(self.spectra.filtered(changes, self.root))
+        return self.mask * self.spectra.filtered(whitened, torch.where(self.root > 0, 1 / self.root, 0))
 
     def shape_of_whitened(self, changes: Tensor) -> Tensor:
         """The same for maps whose noise is white."""
         masked = (self.mask * changes).flatten(-3)
         return (masked - masked @ self._basis.T @ self._inverse @ self._basis).view_as(changes)
-
-    def _filtered(self, volumes: Tensor, gain: Tensor) -> Tensor:
-        return self.spectra.volume(self.spectra.of(volumes) * gain)

@@ -61,7 +61,7 @@ def find_components(images: Stream, space: Space, box: int) -> Components:
         halves = zip(*solution, strict=True)
         return torch.stack([lattice.to_map(values[-1] * lattice.observed(weight)) for values, weight in halves])
 
-    band = torch.arange(lattice.shells).clamp(max=source.shape[1] - 1)
+    band = lattice.bands(source.shape[1])
     solutions = Regression(images, lattice, directions.shape[1], terms=2, kept=2).solve(tables, band, RIDGE)
     first, second = spectra.of(torch.stack([slopes(solution) for solution in solutions], 1))
     fsc = spectra.fsc(first, second)

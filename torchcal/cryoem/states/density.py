@@ -15,14 +15,17 @@ _DOUBLINGS = 10
 # An iteration ends when doubling its length gains less than this in log likelihood.
 _SMOOTH_GAIN = {1: 1.0, 2: 12.0}  # beyond which a density would follow the noise, of which a plane has more
 _FINAL_GAIN = 0.1
-_DEEP = 0.25
-_FEWEST_APART = 10
+_DEEP = 0.25  # a gap is below this share of the density on its sides
+_FEWEST_APART = 10  # points beyond a gap. Fewer are outliers
 _NEEDED_GAIN = 1.5  # in log likelihood, for a gap
 _TAIL = 0.2  # a gap with a smaller share of the points beyond it needs more:
 _TAIL_GAIN = 1.5  # this, and 1 for each peak
 # Less noise must gain this much, since it follows chance freely, and this for each point, since it converges sooner.
 _EXCESS_GAIN = 5.0
 _EXCESS_GAIN_EACH = 4e-4
+_QUIETER = 0.85  # the factor on the noise's variance from one trial to the next
+_QUIETER_TRIALS = 20  # which end at a twenty-fifth of it
+_HALVING = 4  # trials, which about halve it. The gain of one alone is too small to tell
 
 Linear = Callable[[np.ndarray], np.ndarray]
 
@@ -131,11 +134,12 @@ def borne_out(line: Measured, weights: np.ndarray) -> float:
 
     @cache
     def log_likelihood(step: int) -> float:
-        return Deconvolution(line.quieter(0.85**step), weights).log_likelihood
+        return Deconvolution(line.quieter(_QUIETER**step), weights).log_likelihood
 
     needed = _EXCESS_GAIN + _EXCESS_GAIN_EACH * weights.sum()
-    steps = range(20 if line.noise.any() else 0)
-    return 0.85 ** next((i for i in steps if log_likelihood(i + 4) - log_likelihood(i) < needed), len(steps))
+    steps = range(_QUIETER_TRIALS if line.noise.any() else 0)
+    enough = (step for step in steps if log_likelihood(step + _HALVING) - log_likelihood(step) < needed)
+    return _QUIETER ** next(enough, len(steps))
 
 
 def _mean_gaussian(covariances: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

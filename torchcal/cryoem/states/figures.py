@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from torchcal.cryoem.imaging.fourier import RESOLVED
 from torchcal.cryoem.maps import Map
 from torchcal.cryoem.states.components import Components
 from torchcal.cryoem.states.populations import Populations
@@ -87,7 +88,7 @@ def spectrum(components: Components, step: float) -> Figure:
     left.set(title="Variance of the map", xlabel="component", ylabel="grey values²", xlim=(-1, max(len(bars), 3)))
     for i, fsc in enumerate(components.fsc):
         right.plot(step * np.arange(1, len(fsc)), fsc[1:], ".-", label=f"component {i}")
-    right.axhline(0.143, color="0.5", linestyle=":")
+    right.axhline(RESOLVED, color="0.5", linestyle=":")
     right.set(title="Half-set FSC of each component", xlabel=_FREQUENCY, ylim=(-0.5, 1))
     right.legend(loc="lower left", ncols=2)
     return figure
@@ -99,7 +100,7 @@ def fits(maps: list[Map], consensus: Map, bandwidths: np.ndarray) -> Figure:
         left.plot(state.frequency[1:], state.fsc[1:], color=colour)
         right.step(state.frequency, widths, where="mid", color=colour)
     left.plot(consensus.frequency[1:], consensus.fsc[1:], "--", color="black", label="consensus")
-    left.axhline(0.143, color="0.5", linestyle=":")
+    left.axhline(RESOLVED, color="0.5", linestyle=":")
     left.set(title="Half-set FSC of each state", xlabel=_FREQUENCY)
     left.legend(loc="upper right")
     right.set(title="Window radius, in the coordinates", xlabel=_FREQUENCY, ylim=0)

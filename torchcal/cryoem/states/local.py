@@ -49,8 +49,7 @@ class LocalFit:
         lattice = Lattice(residuals.box)
         windows = Windows(self.targets.repeat_interleave(rungs, 0), self.radius.flatten(1), self.spread.flatten(1))
         regression = Regression(residuals, lattice, states * rungs, 1 + self.targets.shape[1], 1)
-        band = torch.arange(lattice.shells).clamp(max=bands - 1)
-        solutions = self._solve(regression, windows, torch.arange(bands), band, both=False)
+        solutions = self._solve(regression, windows, torch.arange(bands), lattice.bands(bands), both=False)
         paths = [widening_path(self._risk(list(islice(solutions, rungs)), lattice)) for _ in range(states)]
         # Shell 0 is a single voxel, and the last is only partly covered.
         return torch.stack(paths)[:, (torch.arange(shells) - 1).clamp(0, lattice.shells - 3)]
@@ -84,7 +83,7 @@ class LocalFit:
 
         `rungs` is (states, shells). Shells that agree in everything share a band of the tables.
         """
-        version = torch.arange(regression.lattice.shells).clamp(max=len(self.radius) - 1)
+        version = regression.lattice.bands(len(self.radius))
         bands, band = torch.cat([version[None], rungs]).T.unique(dim=0, return_inverse=True)
         chosen = bands[:, :1], torch.arange(len(rungs)), bands[:, 1:]
         radius, spread = (pad(sizes[chosen], (1, 0), value=torch.inf) for sizes in (self.radius, self.spread))

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from torchcal.cryoem.files.particles import Particles
-from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.imaging.stream import SAME_LENGTH, Stream
 from torchcal.cryoem.states.space import Space
 from torchcal.errors import InputError
 from torchcal.io import PathLike, Record, SavedFields
@@ -77,7 +77,7 @@ def in_order_of(model: StateModel, particles: Particles) -> Particles:
 
 def check_length(model: StateModel, stream: Stream) -> None:
     """The model's bands are numbered by shell, which is a frequency only for a given length."""
-    if abs(stream.length / model.length - 1) > 0.02:
+    if abs(stream.length / model.length - 1) > SAME_LENGTH:
         raise InputError(f"The model's images span {model.length:.1f} Å, and these {stream.length:.1f} Å.")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -49,12 +48,13 @@ class Trajectory:
 
     def save(self, folder: PathLike) -> None:
         """Writes frame_000.mrc, ... and trajectory.cxc, which ChimeraX opens, in place of any series in `folder`."""
-        paths = [user_path(folder) / f"frame_{i:03d}.mrc" for i in range(len(self))]
+        folder = user_path(folder)
+        paths = [folder / f"frame_{i:03d}.mrc" for i in range(len(self))]
         for path, volume in zip(paths, self.volumes, strict=True):
             write_map(path, volume, self.pixel_size)
-        with atomic_path(Path(folder, "trajectory.cxc")) as script:
+        with atomic_path(folder / "trajectory.cxc") as script:
             script.write_text(f"# {len(self)} frames {self.path}\nopen frame_[0-9][0-9][0-9].mrc vseries true\n")
-        for stale in set(user_path(folder).glob("frame_[0-9][0-9][0-9].mrc")) - set(paths):
+        for stale in set(folder.glob("frame_[0-9][0-9][0-9].mrc")) - set(paths):
             stale.unlink()
 
 
@@ -108,7 +108,7 @@ class Route:
         frames, dim = self.fit.targets.shape
         windows = self.model.windows
         # The same windows in every frame, or the sharpness would flicker.
-        rungs = windows[torch.arange(lattice.shells).clamp(max=len(windows) - 1)].expand(frames, -1)
+        rungs = windows[lattice.bands(len(windows))].expand(frames, -1)
         plan = local.plan(stream, lattice, frames, dim, linear=True)
         _, *maps = self.fit.maps(plan, rungs, mask, self.model.space.may_sort_noise)
         volumes = np.stack([frame.volume for frame in maps])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchcal.arrays import as_tensor
 from torchcal.cryoem.latent.axes import informative_axes
-from torchcal.cryoem.latent.coarse import Coarse, Nuisances
+from torchcal.cryoem.latent.coarse import Coarse
 from torchcal.cryoem.latent.lowrank import Embedding
+from torchcal.cryoem.latent.nuisances import Nuisances
 from torchcal.cryoem.states.density import Measured
 from torchcal.preimage.latent import posterior_mean
 

@@ -144,7 +144,7 @@ def _deviations(coarse: Coarse, labels: Tensor, states: int, seed: Seed) -> Tens
         member = labels[source[:, rows].T].mT[..., None] == torch.arange(states)
         return (member.flatten(2)[:, :, systems, None].double(),) * 2
 
-    solutions = regression.solve(tables, torch.arange(lattice.shells).clamp(max=labels.shape[1] - 1))
+    solutions = regression.solve(tables, lattice.bands(labels.shape[1]))
     deviations = torch.empty(2, 1 + SHUFFLES, states, *lattice.shape, dtype=torch.complex64)
     for shuffle in range(1 + SHUFFLES):
         parts = [next(solutions) for _ in range(states)]
