@@ -97,6 +97,16 @@ def test_point_groups_are_on_relions_axes(name, tmp_path):
     assert len(ours) == len(theirs) and np.abs(ours - theirs).max(2).min(0).max() < 1e-3
 
 
+def test_the_fsc_and_the_resolution_are_those_of_the_half_maps(arm):
+    result = tc.cryoem.reconstruct(arm.path, box=27, pad=1)
+    first, second = (np.fft.fftn(half.astype(float)).ravel() for half in (result.half1, result.half2))
+    shell = np.linalg.norm(np.fft.ifftshift(np.indices((27,) * 3) - 13, (1, 2, 3)), axis=0).round().ravel()
+    pairs = [(first[shell == s], second[shell == s]) for s in range(14)]
+    fsc = np.array([np.vdot(a, b).real / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
+    np.testing.assert_allclose(result.fsc, fsc, atol=1e-4)
+    assert result.resolution == pytest.approx(128 / (np.flatnonzero(fsc < 0.143)[0] - 1))
+
+
 def test_the_corrected_fsc_loses_the_masks_correlation():
     spectra, rng = Spectra(48), np.random.default_rng(0)
     signal, *noise = spectra.of(torch.tensor(rng.normal(size=(3, 48, 48, 48)), dtype=torch.float32))
