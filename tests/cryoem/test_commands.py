@@ -84,7 +84,7 @@ def test_a_users_own_consensus_is_not_replaced(small, tmp_path, capsys):
 def test_a_low_rank_fit_that_did_not_converge_says_so_everywhere(small, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("torchcal.cryoem.latent.components.MOST_STEPS", 2)
     with warnings.catch_warnings(action="always"):
-        assert run("preimage", small.path, "--out", tmp_path, "--states", 2) == 3
+        assert run("preimage", small.path, "--out", tmp_path, "--states", 2, "--box", 10, "--pad", 1) == 3
     assert (
         "did not converge" in capsys.readouterr().err and "did not converge" in (tmp_path / "report.html").read_text()
     )
@@ -97,11 +97,11 @@ def test_two_ranks_give_the_result_of_one(small, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(port)]
     torchrun += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    command = [*torchrun, "-m", "torchcal", "preimage", small.path, "--out", tmp_path, "--states", "2"]
+    command = [*torchrun, "-m", "torchcal", "preimage", small.path, "--out", tmp_path, "--states", "2", "--pad", "1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
     output = subprocess.run(command, env=environment, check=True, timeout=300, stdout=subprocess.PIPE, text=True).stdout
     assert output.count("Wrote the maps") == 1
-    alone = tc.cryoem.preimage(small.path, states=2)
+    alone = tc.cryoem.preimage(small.path, states=2, pad=1)
     np.testing.assert_allclose(np.load(tmp_path / "latent.npy"), alone.latent, atol=1e-4)
     np.testing.assert_allclose(mrcfile.read(tmp_path / "state_001.mrc"), alone.maps[1].volume, atol=1e-3)
     (tmp_path / "state_002.mrc").write_text("of an earlier result")

@@ -6,6 +6,7 @@ import shutil
 import mrcfile
 import numpy as np
 import pytest
+from cryosparc.dataset import CSDAT_FORMAT, Dataset
 from scipy.spatial.transform import Rotation
 
 import torchcal as tc
@@ -99,12 +100,20 @@ def test_the_aberrations_and_scales_of_a_cs_file(small, tmp_path):
         assert not plain.odd.any() and np.allclose(optics.scale, alpha)
 
 
+def test_a_file_that_cryosparcs_own_tools_compressed(small, tmp_path):
+    save(tmp_path / "plain.cs", cs_of(small))
+    Dataset.load(tmp_path / "plain.cs").save(tmp_path / "compressed.cs", format=CSDAT_FORMAT)
+    plain, compressed = (tc.cryoem.read_particles(tmp_path / name) for name in ("plain.cs", "compressed.cs"))
+    assert b"CSDAT" in (tmp_path / "compressed.cs").read_bytes()[:6]
+    assert compressed.table.equals(plain.table) and (compressed.uid == plain.uid).all()
+
+
 @pytest.mark.filterwarnings("ignore::torchcal.TorchcalWarning")
 def test_a_cs_file_comes_back_by_state_and_its_latent_goes_by_uid(small, tmp_path):
     save(tmp_path / "a.cs", given := cs_of(small))
     latent = records(uid=given["uid"], components_mode_0__value=small.latent[:, 0])
     save(tmp_path / "3dva.cs", latent[::-1])
-    states = tc.cryoem.preimage(tmp_path / "a.cs", tmp_path / "3dva.cs", states=2)
+    states = tc.cryoem.preimage(tmp_path / "a.cs", tmp_path / "3dva.cs", states=2, box=12, pad=1)
     assert abs(np.corrcoef(states.latent[:, 0], small.latent[:, 0])[0, 1]) > 0.999
     states.save(tmp_path / "out")
     for i in range(2):
@@ -132,6 +141,13 @@ def test_relions_short_forms(small):
     short.table = short.table.drop(columns=["rlnDefocusV", "rlnDefocusAngle"])
     short.table["rlnImageName"] += ":mrcs"
     np.testing.assert_array_equal(tc.cryoem.reconstruct(short).volume, tc.cryoem.reconstruct(full).volume)
+
+
+def test_a_random_split_keeps_the_copies_of_an_image_together(small):
+    particles = tc.cryoem.read_particles(small.path)[np.tile(np.arange(400), 2)]
+    particles.table = particles.table.drop(columns="rlnRandomSubset")
+    once, again = particles.half.reshape(2, 400)
+    assert (once == again).all() and once.sum() == 200
 
 
 def test_a_beam_tilt_adds_to_the_coma(small):

@@ -49,6 +49,11 @@ def test_a_model_is_refused_for_other_particles_and_beside_a_latent(small, first
             tc.cryoem.preimage(small.path, model=saved, **{name: value})
 
 
+def test_a_folder_is_no_model(small, tmp_path):
+    with pytest.raises(tc.InputError, match=r"is a folder.*model\.nc"):
+        tc.cryoem.trajectory(small.path, tmp_path)
+
+
 def test_a_trajectory_passes_through_the_true_maps_in_order(small):
     model = tc.cryoem.preimage(small.path, small.latent, independent=True, targets=[-0.9, 0, 0.9]).model
     for path, angles in ({"along": 0}, [-0.96, 0, 0.96]), ({"between": (2, 0)}, [0.9, 0, -0.9]):

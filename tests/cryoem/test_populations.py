@@ -29,9 +29,9 @@ def observed(truth, sd, junk=None, stated=1):
     return Space(given, None, nuisances, torch.eye(truth.shape[1], dtype=torch.float64))
 
 
-def analysed(space, count=None):
+def analysed(space):
     populations = find_populations(space.measured(), space.weights.numpy(), space.others().numpy())
-    return populations, default_targets(space, populations, count, seed=0)
+    return populations, default_targets(space, populations, None, seed=0)
 
 
 def drawn(distribution, *shape):
@@ -98,7 +98,7 @@ def test_a_class_that_moves_gets_the_other_states():
     space = observed(truth, 0.1)
     populations, targets = analysed(space)
     assert len(populations.shares) == 2 and targets.latent[:, 0].round().tolist() == [0] + [1] * 7
-    assert [len(analysed(space, count)[1].latent) for count in (1, 11)] == [1, 11]
+    assert [len(default_targets(space, populations, count, seed=0).latent) for count in (1, 11)] == [1, 11]
 
 
 def test_junk_is_no_class_and_has_no_state():

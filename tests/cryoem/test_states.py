@@ -89,7 +89,7 @@ def test_a_noisy_latent_with_its_sd(arm):
 
 def test_a_mask_keeps_the_latent_from_the_images_and_raises_each_fsc(small):
     mask = np.minimum(1, 20 * np.max([small.volume(z) for z in TARGETS], 0)).clip(0)
-    found = tc.cryoem.preimage(small.path, mask=mask, states=2)
+    found = tc.cryoem.preimage(small.path, mask=mask, states=2, pad=1)
     assert abs(np.corrcoef(found.latent[:, 0], small.latent[:, 0])[0, 1]) >= 0.9
     plain, masked = (given(small.path, small.latent, mask=m, states=2).maps for m in (None, mask))
     for a, b in zip(plain, masked, strict=True):

@@ -118,9 +118,10 @@ class Particles:
 
     @cached_property
     def half(self) -> np.ndarray:
-        """0 or 1: the refinement's half-set, or a fixed random split if the file has no two."""
+        """0 or 1: the refinement's half-set, or a fixed random split if the file has no two. Copies stay together."""
         if len(np.unique(subset := self.column("rlnRandomSubset", 0))) == 1:
-            return np.random.default_rng(0).permutation(len(self)) % 2
+            image, names = pd.factorize(self.table["rlnImageName"], use_na_sentinel=False)
+            return np.random.default_rng(0).permutation(len(names))[image] % 2
         self._require(np.isin(subset, (1, 2)), "rlnRandomSubset", "is neither 1 nor 2")
         return subset.astype(int) - 1
 

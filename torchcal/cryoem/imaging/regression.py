@@ -16,6 +16,7 @@ from torchcal.progress import progress_bar
 
 # From particles and a range of systems to the data and density tables, as (particles, bands, systems, columns).
 Tables = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+Advance = Callable[[int], object]  # the progress bar, by a number of images
 
 
 class Solution(NamedTuple):
@@ -52,16 +53,16 @@ class Regression:
         chunks = range(0, self.systems, self.chunk)
         rank, count = ranks.place()
         images = len(chunks) * math.ceil(lattice.size / self.depth) * len(self.stream.particles) / count
-        with progress_bar("Inserting particles", images, rank == 0) as self.bar:
+        with progress_bar("Inserting particles", images, rank == 0) as bar:
             for start in chunks:
                 systems = slice(start, min(start + self.chunk, self.systems))
-                whole = self._solved(tables, systems, band_of, ridge, both)
+                whole = self._solved(tables, systems, band_of, ridge, both, bar.update)
                 for i in range(systems.stop - start):
                     yield Solution([values[i] for values, _ in whole], [weights[i] for _, weights in whole])
                 del whole
 
     def _solved(
-        self, tables: Tables, systems: slice, band_of: Tensor, ridge: float, both: bool
+        self, tables: Tables, systems: slice, band_of: Tensor, ridge: float, both: bool, advance: Advance
     ) -> list[tuple[Tensor, Tensor]]:
         """A slab at a time, all in the same memory, since new pages cost five times as much as clearing old ones."""
         lattice = self.lattice
@@ -71,14 +72,16 @@ class Regression:
         memory = [fresh(shape, torch.float64, self.stream.device) for _ in range(2)]
         for first in range(0, lattice.size, self.depth):
             one, other = grids = [grid[: lattice.size - first].zero_() if first else grid for grid in memory]
-            self._insert(grids, tables, systems, first, band_of)
+            self._insert(grids, tables, systems, first, band_of, advance)
             for solution, grid in zip(whole, grids, strict=False):
                 voxel_solve_into(*solution, ranks.total(grid), self.terms, ridge, first)
             if both:
                 voxel_solve_into(*whole[2], one.add_(other), self.terms, ridge, first)
         return whole
 
-    def _insert(self, grids: list[Tensor], tables: Tables, systems: slice, first: int, band_of: Tensor) -> None:
+    def _insert(
+        self, grids: list[Tensor], tables: Tables, systems: slice, first: int, band_of: Tensor, advance: Advance
+    ) -> None:
         stream = self.stream
         lattice = self.lattice
         channels = grids[0].shape[-1]
@@ -91,7 +94,7 @@ class Regression:
                 for turn in stream.symmetry:
                     slices = Slices(lattice.pad * batch.planes[part] @ turn, data, density, band_of, first)
                     voxel_insert(grids[half], batch.values[part], batch.weights[part], slices)
-            self.bar.update(len(batch.rows))
+            advance(len(batch.rows))
 
 
 def unweighted(rows: Tensor, systems: slice) -> tuple[Tensor, Tensor]:

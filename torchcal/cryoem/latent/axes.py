@@ -53,7 +53,7 @@ def informative_axes(coarse: Coarse, latent: Tensor, dim: int | None) -> Tensor:
 
 
 def _slopes(coarse: Coarse, latent: Tensor, whiten: Tensor) -> Tensor:
-    """(2, columns, voxels...): each half-set's change of shape along the whitened columns, of one size in all shells."""
+    """(2, columns, voxels...): each half-set's change of shape along the white columns, of one size in all shells."""
     lattice = Lattice(coarse.residuals.box)
     spectra = Spectra(lattice.box)
 

@@ -174,7 +174,9 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
     across = min(count, 3)
     down = -(-count // across)
     figure = Figure((11 if count > 1 else 7, 3.3 * down))
-    grid = figure.add_gridspec(down, across, left=0.08, right=0.98, bottom=0.16 / down, top=1 - 0.1 / down, hspace=0.3)
+    grid = figure.add_gridspec(
+        down, across, left=0.08, right=0.98, bottom=0.16 / down, top=1 - 0.1 / down, hspace=0.3, wspace=0.1 * across
+    )
     return figure, [figure.add_subplot(grid[i]) for i in range(count)]
 
 

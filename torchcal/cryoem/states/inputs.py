@@ -89,6 +89,5 @@ def check_targets(targets: Tensor | None, states: int | None, columns: int, late
     low, high = latent.aminmax(dim=0)
     is_far = (targets - (low + high) / 2).abs() > _FAR * (high - low) + 1e-6 * high.abs()
     if is_far.any():
-        raise InputError(
-            f"Target {int(is_far.nonzero()[0, 0]) + 1} is far outside the latent. Are their units the same?"
-        )
+        row = int(is_far.nonzero()[0, 0]) + 1
+        raise InputError(f"Row {row} of the targets is far outside the latent. Are their units the same?")

@@ -12,7 +12,7 @@ from torchcal.cryoem.files.particles import Particles
 from torchcal.cryoem.imaging.stream import SAME_LENGTH, Stream
 from torchcal.cryoem.states.space import Space
 from torchcal.errors import InputError
-from torchcal.io import PathLike, Record, SavedFields
+from torchcal.io import PathLike, Record, SavedFields, user_path
 
 _SAME = 1e-3  # between fingerprints: about 0.05° of pose, or 10 Å of defocus
 
@@ -51,7 +51,11 @@ class StateModel(SavedFields):
 
 
 def as_model(model: StateModel | PathLike) -> StateModel:
-    return model if isinstance(model, StateModel) else StateModel.load(model)
+    if isinstance(model, StateModel):
+        return model
+    if user_path(model).is_dir():
+        raise InputError(f"{model} is a folder. Name the model.nc that the states were saved with.")
+    return StateModel.load(model)
 
 
 def fingerprints(particles: Particles) -> Tensor:

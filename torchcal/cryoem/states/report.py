@@ -27,6 +27,7 @@ img { display: block; max-width: 100%; margin: 1em 0 } td, th { padding: 0.1em 1
 _IN_A_ROW = 8
 _NO_CLASSES = """<p>Two peaks here are no evidence of two states. A component measures the change of the map, not an
 angle or a distance, and that change levels off at the ends of a large motion. So a uniform swing piles up there.</p>"""
+_BLENDS = "The particles fall into classes, so the frames between those are blends of them, not intermediates."
 
 
 class Reported(Protocol):
@@ -82,7 +83,8 @@ def _populations(states: Reported) -> str:
     meaning = (
         "The latent was given without its noise, so the density is that of the particles, smoothed."
         if space.reported_sd is None
-        else "The density is deconvolved: it is what would be seen if each particle's latent had no noise."
+        else "The density is deconvolved: it is what would be seen if each particle's latent had no noise. "
+        "The histogram is of each particle's best estimate, which noise scatters and draws towards the middle."
     )
     picture = figures.densities(
         populations, space.coordinates[:, LAST].numpy(), space.places(states.model.targets).numpy()
@@ -107,7 +109,7 @@ weaker, or they only follow the bend of a path that the components already trace
 {_image(figures.spectrum(components, states.consensus.frequency[1]), "The components' variance and FSC")}
 <h2>Trajectory</h2>
 <p>{states.trajectory}. ChimeraX opens <code>trajectory.cxc</code> as a series. <code>torchcal trajectory</code> makes
-others, in the full box, from <code>model.nc</code>.</p>
+others, in the full box, from <code>model.nc</code>. {_BLENDS if len(states.populations.shares) > 1 else ""}</p>
 {_series(frames, "frame", (z, y, x))}
 """
 
@@ -130,7 +132,8 @@ def _states(states: Reported) -> str:
     return f"""<h2>States</h2>
 {_table(columns)}
 <p>Where its window is wide, a state shares its detail with the others. The FSC of the differences, above, shows to
-what resolution the states differ. {vouched if space.may_sort_noise else ""}</p>
+what resolution the states differ. Differences are shrunk where they are noisy, so measure an occupancy on a plain
+reconstruction of the state's STAR file. {vouched if space.may_sort_noise else ""}</p>
 {_series([state.volume for state in states.maps], "state", _most_varied(states))}
 {_image(figures.fits(states.maps, states.consensus, states.bandwidths), "Each state's FSC and bandwidth")}
 """
