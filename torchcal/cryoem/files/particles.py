@@ -84,10 +84,8 @@ class Particles:
         """Each particle's row in the table of optics groups."""
         if self.optics is None or (len(self.optics) == 1 and "rlnOpticsGroup" not in self.table):
             return np.zeros(len(self), int)
-        if (
-            not all("rlnOpticsGroup" in t for t in (self.table, self.optics))
-            or not self.optics.rlnOpticsGroup.is_unique
-        ):
+        is_in_both = "rlnOpticsGroup" in self.table and "rlnOpticsGroup" in self.optics
+        if not is_in_both or not self.optics["rlnOpticsGroup"].is_unique:
             raise InputError(f"{self.path} needs rlnOpticsGroup in both tables, and one row for each optics group.")
         rows = pd.Index(self.optics["rlnOpticsGroup"]).get_indexer(self.column("rlnOpticsGroup"))
         self._require(rows >= 0, "rlnOpticsGroup", "is not in the optics table")
@@ -120,9 +118,10 @@ class Particles:
 
     @cached_property
     def half(self) -> np.ndarray:
-        """0 or 1: the refinement's half-set, or a fixed random split if the file has no two."""
+        """0 or 1: the refinement's half-set, or a fixed random split if the file has no two. Copies stay together."""
         if len(np.unique(subset := self.column("rlnRandomSubset", 0))) == 1:
-            return np.random.default_rng(0).permutation(len(self)) % 2
+            image, names = pd.factorize(self.table["rlnImageName"], use_na_sentinel=False)
+            return np.random.default_rng(0).permutation(len(names))[image] % 2
         self._require(np.isin(subset, (1, 2)), "rlnRandomSubset", "is neither 1 nor 2")
         return subset.astype(int) - 1
 
@@ -173,6 +172,15 @@ def read_particles(
         passthrough: cryoSPARC's passthrough file. It too is looked for.
         pixel_size, amplitude_contrast: Replace the file's values. The size is in Å.
         invert: For dark particles on a light ground.
+
+    Returns:
+        The particles, which can be indexed by rows and written again.
+
+    Example:
+        ```python
+        particles = tc.cryoem.read_particles("Class3D/job051/run_it025_data.star")
+        chosen = particles[particles.column("rlnClassNumber") == 2]
+        ```
     """
     path = user_path(path)
     if not path.is_file():

@@ -9,10 +9,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from torchcal.cryoem.files.particles import Particles
-from torchcal.cryoem.imaging.stream import Stream
+from torchcal.cryoem.imaging.stream import SAME_LENGTH, Stream
 from torchcal.cryoem.states.space import Space
 from torchcal.errors import InputError
-from torchcal.io import PathLike, Record, SavedFields
+from torchcal.io import PathLike, Record, SavedFields, user_path
 
 _SAME = 1e-3  # between fingerprints: about 0.05° of pose, or 10 Å of defocus
 
@@ -51,7 +51,11 @@ class StateModel(SavedFields):
 
 
 def as_model(model: StateModel | PathLike) -> StateModel:
-    return model if isinstance(model, StateModel) else StateModel.load(model)
+    if isinstance(model, StateModel):
+        return model
+    if user_path(model).is_dir():
+        raise InputError(f"{model} is a folder. Name the model.nc that the states were saved with.")
+    return StateModel.load(model)
 
 
 def fingerprints(particles: Particles) -> Tensor:
@@ -77,7 +81,7 @@ def in_order_of(model: StateModel, particles: Particles) -> Particles:
 
 def check_length(model: StateModel, stream: Stream) -> None:
     """The model's bands are numbered by shell, which is a frequency only for a given length."""
-    if abs(stream.length / model.length - 1) > 0.02:
+    if abs(stream.length / model.length - 1) > SAME_LENGTH:
         raise InputError(f"The model's images span {model.length:.1f} Å, and these {stream.length:.1f} Å.")
 
 
