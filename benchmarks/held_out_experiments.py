@@ -2,7 +2,7 @@
 
 python benchmarks/held_out_experiments.py ENTRIES
 
-It does so for the nine targets from which the error model has its sizes, and then for the other spherical ones.
+It does so for the eight targets from which the error model has its sizes, and then for the other spherical ones.
 """
 
 import sys
@@ -14,15 +14,14 @@ import numpy as np
 import torchcal as tc
 from torchcal.reactions import global_fit, koning_delaroche
 
-TARGETS = ["27Al", "40Ca", "54Fe", "58Ni", "89Y", "90Zr", "120Sn", "208Pb", "209Bi"]
-DEFORMED = [*range(24, 29), *range(150, 195)]  # mass numbers
+TARGETS = ["40Ca", "54Fe", "58Ni", "89Y", "90Zr", "120Sn", "208Pb", "209Bi"]
 GRADIENTS = 8000  # enough for means and intervals, though not for an R-hat of 1.01 in every coefficient
 
 
 def groups(entries):
-    data = [d for d in global_fit.select(entries) if d.meta["reaction"].target.A not in DEFORMED]
-    nine = [d for d in data if str(d.meta["reaction"].target) in TARGETS]
-    return {"nine targets": nine, "other targets": [d for d in data if d not in nine]}
+    data = global_fit.select(entries)
+    eight = [d for d in data if str(d.meta["reaction"].target) in TARGETS]
+    return {"eight targets": eight, "other targets": [d for d in data if d not in eight]}
 
 
 def covered(draws, y, level=95):

@@ -9,6 +9,8 @@ from scipy import special, stats
 from simple import comparison, normal, problem
 
 import torchcal as tc
+from torchcal.inference.hamiltonian.adaptation import Ensemble
+from torchcal.inference.hamiltonian.lengthening import Drawn
 from torchcal.inference.hamiltonian.metric import low_rank
 from torchcal.parameters.centring import Centring, Frames
 
@@ -99,8 +101,6 @@ def test_separate_modes_in_many_dimensions_go_to_tempering():
 
 
 def test_the_step_is_shortened_until_divergences_pass(monkeypatch):
-    from torchcal.inference.hamiltonian.adaptation import Ensemble
-
     warm_up = Ensemble.warm_up
 
     def overconfident(self, *arguments):
@@ -110,3 +110,57 @@ def test_the_step_is_shortened_until_divergences_pass(monkeypatch):
     monkeypatch.setattr(Ensemble, "warm_up", overconfident)
     posterior = tc.sample(problem(), "hmc", seed=0, ess=100, chains=8)
     assert posterior.converged and posterior.diverging.mean() <= 0.002
+
+
+def drawn_with(diverging):
+    return Drawn(None, None, 0, diverging=(diverging,))
+
+
+def test_one_stuck_chain_does_not_shorten_the_step_early_but_counts_at_the_end():
+    stuck = np.zeros((32, 20), dtype=bool)
+    stuck[0, :18] = True
+    assert not drawn_with(stuck).diverges(is_complete=False)
+    assert drawn_with(stuck).diverges(is_complete=True)
+    assert drawn_with(stuck.reshape(20, 32).T).diverges(is_complete=False)  # as many, in different chains
+
+
+def test_a_path_that_crawls_is_stretched_and_its_draws_are_dropped(monkeypatch):
+    warm_up = Ensemble.warm_up
+
+    def timid(self, *arguments):
+        yield from warm_up(self, *arguments)
+        self.step = self.path = 0.35
+
+    monkeypatch.setattr(Ensemble, "warm_up", timid)
+    posterior = tc.sample(problem(), "hmc", seed=0, ess=400, chains=8)
+    # In a unit normal a path of t leaves a correlation of about cos t, which would be 0.94 without the stretch.
+    first = posterior.chains[:, :100, 0] - posterior.chains[..., 0].mean()
+    assert posterior.converged and (first[:, 1:] * first[:, :-1]).mean() / first.var() < 0.8
+
+
+def five_laboratories():
+    """Each has measured a shared level plus its own bias, far better than the biases scatter."""
+    y = np.array([0.37, -0.29, 0.03, -0.06, -0.06])
+    spread = tc.Parameter("spread", stats.halfnorm(0, 0.3))
+    bias = tc.Parameter("bias", lambda spread: dist.Normal(0.0, spread), given=[spread], shape=5)
+    model = tc.Model(lambda x, level, bias: level + bias, [normal("level", sd=5), bias])
+    grid = np.linspace(0, 2, 1001)[1:]
+    log_density = [stats.multivariate_normal(cov=25 + (0.01**2 + s**2) * np.eye(5)).logpdf(y) for s in grid]
+    weights = special.softmax(log_density + stats.halfnorm.logpdf(grid, 0, 0.3))
+    return problem(tc.Comparison(tc.Dataset(np.arange(5), y, 0.01), model)), grid, weights
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+def test_tempering_reaches_the_upper_tail_of_a_spread_that_strong_data_fix(seed):
+    hierarchy, grid, weights = five_laboratories()
+    posterior = tc.sample(hierarchy, seed=seed)
+    assert posterior.method == "tempered"
+    for level in (0.5, 0.9, 0.975):
+        share = np.mean(posterior["spread"] < np.interp(level, weights.cumsum(), grid + 0.001))
+        assert abs(share - level) < 4.5 * (level * (1 - level) / 2000) ** 0.5
+
+
+def test_a_tempered_hierarchy_resumes_in_its_learnt_coordinates(tmp_path):
+    hierarchy, *_ = five_laboratories()
+    first, again = (tc.sample(hierarchy, seed=0, ess=200, checkpoint=tmp_path / "run.pt") for _ in range(2))
+    np.testing.assert_array_equal(first.samples, again.samples)

@@ -79,6 +79,26 @@ def test_new_data_scatter_about_their_own_draws_and_are_saved(fitted, tmp_path):
     assert Predictive(regression, few)(X[:2])["y"].shape == (5, 2)
 
 
+def test_each_points_log_likelihood_goes_to_arviz(fitted):
+    data = tc.diagnostics.to_arviz(regression, fitted, args=(X,), kwargs={"y": Y})
+    found = data["log_likelihood"]["y"].to_numpy().reshape(-1, 4)
+    np.testing.assert_allclose(found, stats.norm.logpdf(Y.numpy(), fitted["beta"] @ X.double().numpy().T, 0.5))
+    with pytest.raises(tc.InputError, match="other sites or data"):
+        tc.diagnostics.to_arviz(regression, fitted, args=(X,), kwargs={"y": 2 * Y})
+
+
+def test_the_habits_of_numpyro_get_their_remedies():
+    def counts(x, y=None):
+        pyro.sample("y", dist.Poisson((x * pyro.sample("slope", dist.Normal(0.0, 1.0))).exp()), obs=y)
+
+    with pytest.raises(tc.InputError, match=r"go in args="):
+        tc.sample(counts, Y, Y)
+    with pytest.raises(tc.InputError, match=r"torch\.tensor"):
+        tc.sample(counts, args=(Y.numpy(), Y))
+    with pytest.raises(tc.InputError, match="obs= was None"):
+        tc.sample(counts, args=(Y,))
+
+
 def test_masks_scales_and_factors_count_as_in_pyro():
     seen = torch.tensor([True, False, True])
 

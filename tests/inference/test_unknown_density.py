@@ -104,6 +104,14 @@ def test_a_solver_that_gives_up_on_much_of_the_prior_fails_the_verdict():
         tc.sample(slope_problem(Solver()), seed=0, ess=300)
 
 
+def test_so_does_one_that_a_users_function_calls():
+    # The spring makes ever more turns as a grows, and past about 10 needs too many steps.
+    spring = tc.ODEModel(lambda t, y, a: (a * y[1], -a * y[0]), [1.0, 0.0], [normal("a")], output=0, max_steps=60)
+    problem = slope_problem(lambda x, a: a * x + 0 * spring(x, a))
+    with pytest.warns(tc.ConvergenceWarning, match=r"gives up on \d+% of the prior.*max_steps"):
+        tc.sample(problem, seed=0, ess=100)
+
+
 def test_a_covariance_that_is_singular_everywhere_is_refused():
     def matrix(c, log_size):
         return log_size.exp() * torch.exp(-(c.x[:, None] - c.x).abs())

@@ -1,6 +1,5 @@
 """The points at which a simulator is run."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
@@ -10,10 +9,12 @@ import numpy as np
 from scipy.stats import qmc
 
 from torchcal.errors import InputError
+from torchcal.execution.signatures import argument_names
 from torchcal.io.frames import column_names
 from torchcal.parameters import Layout, Parameter, Prior, as_parameters, unique
 from torchcal.parameters.layout import element_names
 from torchcal.parameters.prior import JointPriors
+from torchcal.parameters.screening import is_misordered
 from torchcal.seeds import Seed
 
 
@@ -71,14 +72,10 @@ def names_of(design: object) -> list[str] | None:
 
 
 def require_order(simulator: Callable[..., object], design: object) -> None:
-    """Refuses a column that has the name of one argument, and would be passed as another."""
-    try:
-        parameters = inspect.signature(simulator).parameters.values()
-    except (TypeError, ValueError):  # a built-in function with no signature
-        return
-    arguments = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    """Refuses columns that have the names of arguments, and would be passed as others."""
+    arguments = argument_names(simulator)
     names = names_of(design) or []
-    if any(name in arguments and arguments.index(name) != column for column, name in enumerate(names)):
+    if is_misordered(arguments, names):
         raise InputError(
             f"The simulator takes ({', '.join(arguments)}), but the design has ({', '.join(names)}). "
             "Values are passed by position: reorder one list, or rename the arguments."

@@ -158,7 +158,7 @@ class Posterior(Reported, Draws, Judged, Savable):
             name: self.chains[..., own].reshape(count, length, *self.shapes[name])
             for name, own in self._columns().items()
         }
-        variables = _variables(draws, ["chain", "draw"])
+        variables = as_variables(draws, ["chain", "draw"])
         attrs = {"inference_library": "torchcal", "inference_library_version": version("torchcal")}
         stats = xr.Dataset({"diverging": (["chain", "draw"], self.diverging)}, coords)
         groups = {"posterior": xr.Dataset(variables, coords, attrs), "sample_stats": stats}
@@ -166,9 +166,9 @@ class Posterior(Reported, Draws, Judged, Savable):
             kept = next(iter(self.predictive.values())).shape[1]
             stride = ceil(length / kept)
             thinned = {"chain": coords["chain"], "draw": coords["draw"][::stride]}
-            groups["posterior_predictive"] = xr.Dataset(_variables(self.predictive, ["chain", "draw"]), thinned)
+            groups["posterior_predictive"] = xr.Dataset(as_variables(self.predictive, ["chain", "draw"]), thinned)
         if self.observed:
-            groups["observed_data"] = xr.Dataset(_variables(self.observed, []))
+            groups["observed_data"] = xr.Dataset(as_variables(self.observed, []))
         return groups
 
     def to_datatree(self) -> "xr.DataTree":
@@ -228,7 +228,7 @@ def _statistics(chains: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _variables(arrays: dict[str, np.ndarray], leading: list[str]) -> dict[str, tuple[list[str], np.ndarray]]:
+def as_variables(arrays: dict[str, np.ndarray], leading: list[str]) -> dict[str, tuple[list[str], np.ndarray]]:
     """As xarray takes them."""
     shapes = {name: array.shape[len(leading) :] for name, array in arrays.items()}
     return {
@@ -238,7 +238,7 @@ def _variables(arrays: dict[str, np.ndarray], leading: list[str]) -> dict[str, t
 
 
 def _named(names: list[str], group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A group's variables, under the names that they had before `_variables`."""
+    """A group's variables, under the names that they had before `as_variables`."""
     stored = _variable_names(dict.fromkeys(names, ()))
     return {name: np.asarray(group[variable]) for name, variable in zip(names, stored, strict=True)}
 

@@ -280,6 +280,8 @@ def _checked_seconds(max_seconds: object) -> float:
 
 
 def _check(method: str, ess: object, chains: object, max_evaluations: object, checkpoint: object) -> None:
+    if not isinstance(method, str):
+        raise InputError("The second argument is the method. A Pyro model's own arguments go in args=(x, y).")
     if method not in METHODS:
         raise InputError(f"The method {method!r} is not one of {', '.join(METHODS)}.")
     if not isinstance(ess, Real) or not 0 < float(ess) < math.inf:

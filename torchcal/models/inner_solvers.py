@@ -11,6 +11,7 @@ class Watch:
     checks: bool
     saw_a_solver: bool = False
     complaints: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # why one gave up
 
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
@@ -22,6 +23,12 @@ def complaints_wanted() -> list[str] | None:
         return None
     watch.saw_a_solver = True
     return watch.complaints if watch.checks else None
+
+
+def note_failure(cause: str | None) -> None:
+    """For a predictor that has checked itself."""
+    if (watch := _WATCH.get()) is not None and cause:
+        watch.failures.append(cause)
 
 
 @contextmanager

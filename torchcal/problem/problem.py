@@ -89,7 +89,7 @@ class Problem(Movable):
         hold(self, probes=self.prior.probes())
         with torch.no_grad(), default_dtype(torch.float64), inner_solvers.watching(checks=False) as watch:
             self.density = Density(self.constraints, Setup(self.layout, self.probes))
-        self._has_inner_solver = watch.saw_a_solver
+        self.has_inner_solver = watch.saw_a_solver
         self._probe()
         if self.differentiable:  # a black box may be a simulation with noise of its own
             self._require_repeatable()
@@ -357,7 +357,7 @@ class Problem(Movable):
         rows = as_tensor(theta, self.probes).reshape(-1, self.ndim)
         solvers = [module for module in self.density.modules() if isinstance(module, Stacked)]
         complaints = [complaint for solver in solvers for complaint in solver.verify(rows)]
-        if self._has_inner_solver:
+        if self.has_inner_solver:
             with inner_solvers.watching(checks=True) as watch:
                 self._log_likelihood(rows.detach())
             complaints += dict.fromkeys(watch.complaints)

@@ -13,6 +13,7 @@ from torchcal.execution import Compiled
 from torchcal.execution.failures import Fallible
 from torchcal.inference.targets.subject import Reported, Subject
 from torchcal.linalg.indexing import joined
+from torchcal.models import inner_solvers
 from torchcal.parameters.centring import Centring, Frames
 from torchcal.parameters.hierarchy import Hierarchy
 from torchcal.parameters.joint import Joint
@@ -44,7 +45,7 @@ class ProblemSubject(Subject):
         self.differentiable = problem.differentiable
         self.has_slow_calls = problem.has_slow_calls
         self.solvers = [module for module in problem.modules() if isinstance(module, Fallible)]
-        self.has_solvers = bool(self.solvers)
+        self.has_solvers = bool(self.solvers) or problem.has_inner_solver
         self.can_draw = prior.can_draw
         self.is_looped = problem.is_looped
         self.notes = problem.loop_advice
@@ -126,7 +127,12 @@ class ProblemSubject(Subject):
         return "There the likelihood is NaN or zero, at a finite prediction. Bound the parameters to where it is not."
 
     def why_solver_fails(self, theta: Tensor) -> str | None:
-        return next(filter(None, (solver.why_failed(theta) for solver in self.solvers)), None)
+        causes = [solver.why_failed(theta) for solver in self.solvers]
+        if self.problem.has_inner_solver:
+            with inner_solvers.watching(checks=True) as watch:
+                self.problem.predict(theta)
+            causes += watch.failures
+        return next(filter(None, causes), None)
 
     def refuse_singular(self, theta: Tensor) -> None:
         if not self.differentiable:  # its calls are counted

@@ -170,6 +170,7 @@ class ODEPredictor(Predictor):
             (solve,) = self.alone
             if (complaints := inner_solvers.complaints_wanted()) is not None:
                 complaints += solve.verify(theta.detach())
+                inner_solvers.note_failure(solve.why_failed(theta.detach()))
             return solve(theta)  # type: ignore[no-any-return]
 
     @classmethod

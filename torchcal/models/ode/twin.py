@@ -19,6 +19,7 @@ from torchcal.models.ode.inputs import SHORTEST_INFUSION, Function, Readings, To
 from torchcal.models.ode.stepping import Failure
 from torchcal.models.ode.survey import Survey
 from torchcal.models.ode.system import System
+from torchcal.modes import quiet_vmap
 from torchcal.sequential.routine import DONE, NO_SOLUTION
 
 MAX_STEPS = 2000
@@ -260,7 +261,11 @@ def _mapped(fn: Function, like: Tensor) -> Callable[..., list[Tensor]]:
     def one(_: Tensor, *arguments: Tensor) -> list[Tensor]:
         return [_stacked(result, like) for result in fn(*arguments)]
 
-    return lambda *arguments: vmap(one)(like, *arguments)
+    def of_rows(*arguments: Tensor) -> list[Tensor]:
+        with quiet_vmap():
+            return vmap(one)(like, *arguments)
+
+    return of_rows
 
 
 def _stacked(value: object, like: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchcal.arrays import Scalar
 from torchcal.copies import on_copies
 from torchcal.errors import InputError
+from torchcal.modes import quiet_vmap
 from torchcal.reactions import potentials
 from torchcal.reactions.kinematics import HBARC, Workspace
 from torchcal.reactions.potentials import charged_sphere
@@ -30,7 +31,8 @@ def for_each_row(one: Callable[..., tuple[Tensor, ...]], values: Sequence[Tensor
     """`one(*point)` for values of shape (rows, *shape). Without values there is one row."""
     if not values or len(values[0]) == 1:
         return tuple(result[None] for result in one(*(value[0] for value in values)))
-    return torch.func.vmap(one)(*values)
+    with quiet_vmap():
+        return torch.func.vmap(one)(*values)
 
 
 def numbers_for_rows(function: Callable[..., Sequence[Scalar]], values: Sequence[Tensor]) -> Tensor:

@@ -36,7 +36,7 @@ class PyroSubject(Subject):
 
     def __init__(self, model: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.runner = Runner(model, args, kwargs)
-        with _naming_the_model(), seeded(0):
+        with _naming_the_model(self.runner), seeded(0):
             self.survey = Survey(self.runner)
         self.placements = self.survey.placements
         placements = self.placements.values()
@@ -58,7 +58,7 @@ class PyroSubject(Subject):
         self.padded: set[str] = set()  # latent sites whose masked elements nothing uses
         self.summed: set[str] = set()  # sites that depend on a discrete one
         points = torch.randn(3, self.ndim, generator=torch.Generator().manual_seed(0), dtype=torch.float64) / 3
-        with _naming_the_model(), seeded(0):
+        with _naming_the_model(self.runner), seeded(0):
             self._probe(points.to(self.like))
         self.can_draw = all(self._is_plain_prior(name) for name in self.placements)
 
@@ -283,6 +283,25 @@ class PyroSubject(Subject):
                     )
         return "There the model raises a LinAlgError, or no value of its discrete sites is possible."
 
+    def pointwise_log_likelihood(self, theta: Tensor) -> dict[str, Tensor]:
+        """For each site of data, (rows, points). A point is one event of its distribution, unless a mask hides it."""
+        sites = self._replay(theta[0])
+        found = {}
+        for name in (site["name"] for site in self.survey.data()):
+            if name in self.summed:
+                raise InputError(
+                    f"The data of {name!r} depend on a discrete site, so no point has a density of its own."
+                )
+            if (torch.as_tensor(sites[name]["scale"]) != 1).any():
+                raise InputError(f"The site {name!r} is scaled, so its log probabilities are not those of its points.")
+
+            def scores(row: Tensor, name: str = name) -> Tensor:
+                return self._scores(self._replay(row))[name].flatten()
+
+            values = self._mapped(scores, theta, len(scores(theta[0])))
+            found[name] = values[:, (values != 0).any(0)]
+        return found
+
     def reported(self, theta: Tensor, seed: Seed) -> Reported:
         with seeded(seed):
             return reporting.Reporter(self.runner, self.survey, self._values, self.chunk_rows, self.is_looped)(theta)
@@ -293,13 +312,15 @@ def _changing_sites(names: list[str]) -> InputError:
 
 
 @contextmanager
-def _naming_the_model() -> Iterator[None]:
+def _naming_the_model(runner: Runner) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:
         advice = "Its arguments go in args= and kwargs=."
+        if any(isinstance(value, np.ndarray) for value in (*runner.args, *runner.kwargs.values())):
+            advice = "Some of its arguments are NumPy arrays, which torch's operators refuse. Pass torch.tensor(x)."
         if "Expected all tensors" in str(error):
             advice = "It runs on the device of its arguments. Move any tensor that it closes over there too."
         raise InputError(f"The Pyro model failed with {type(error).__name__}: {error}\n{advice}") from error

@@ -103,6 +103,7 @@ def _require_enumerable(site: Site) -> None:
             f"The latent site {site['name']!r} is discrete ({type(innermost(distribution)).__name__}), and Pyro cannot "
             "enumerate it. "
             + ("Use a plate in place of to_event." if has_event else "Give it a finite range, as a Categorical.")
+            + " If it is data, its obs= was None: pass them in args= or kwargs=."
         )
     plates = {frame.dim for frame in site["cond_indep_stack"] if frame.vectorized}
     shape = distribution.batch_shape
