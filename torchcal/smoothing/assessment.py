@@ -17,6 +17,7 @@ from torchcal.smoothing.drift import drift
 from torchcal.smoothing.estimation import Estimate
 from torchcal.smoothing.families.base import Observations, Response
 from torchcal.smoothing.families.parametric import unwrapped
+from torchcal.smoothing.skew import skew
 
 _FALSE_ALARM = 1e-4  # of each check
 _MATERIAL_DISPERSION = 1.2  # at which a 95% interval covers 92.6%
@@ -78,7 +79,7 @@ def assess(found: Estimate, data: Observations) -> Assessment:
         if p_values[-1] < alarm and is_material:
             misfits.append(_diagnosis(basis, predictors.parts[owner], p_values[-1]))
     if fit.converged and not misfits:  # any other failure leaves a pattern in the residuals too
-        misfits = _drifts(found, data, scores)
+        misfits = _drifts(found, data, scores) + skew(found, data)
     return Assessment(log_likelihood, explained, dispersion, p_values, misfits)
 
 
