@@ -66,6 +66,7 @@ def test_a_normal_distribution_gives_the_gaussian_fit(formula, unit, origin):
 
 
 @pytest.mark.parametrize(("family", "name"), [(dist.Bernoulli, "binomial"), (torch.distributions.Poisson, "poisson")])
+@pytest.mark.filterwarnings("ignore:.*too little data each")  # which is where the third derivatives matter
 def test_autograd_finds_the_laplace_optimum_of_the_written_derivatives(family, name):
     eta = ETA + 1.5 * np.cos(D.g.astype(int))
     rng = np.random.default_rng(1)

@@ -33,7 +33,7 @@ def exact_slope(frame, size):
 def test_the_verdict_fails_just_where_the_slope_is_not_that_of_the_exact_likelihood(groups, size, is_biased):
     frame = outcomes(groups, size)
     gam = GAM("y ~ x + re(g)", family="binomial").fit(frame)
-    slope, error = gam.coefficients["x"]
+    slope, error = gam.coefficients()["x"]
     assert (abs(slope - exact_slope(frame, size)) > 0.75 * error) == is_biased
     assert ["biases x" in message for message in gam.verdict.messages] == [True] * is_biased
 

@@ -134,7 +134,7 @@ class GAM(Predicting):
             self._adopt(found.predictors.matrix, list(found.predictors.owners), found.fit, assessment)
         warn_unless_converged(found.fit.verdict, "The smoothing fit")
         if assessment.misfits:
-            warnings.warn(" ".join(["The model does not fit the data.", *assessment.misfits]), ConvergenceWarning, 2)
+            warnings.warn(" ".join(["The fit is not to be trusted.", *assessment.misfits]), ConvergenceWarning, 2)
         return self
 
     def _adopt(self, matrix: ModelMatrix, owners: list[int], result: Fit, assessment: Assessment) -> None:
