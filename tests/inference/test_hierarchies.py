@@ -1,5 +1,8 @@
 """Many parameters: the choice of method, the learned centring, the low-rank metric and the step."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,9 +12,11 @@ from scipy import special, stats
 from simple import comparison, normal, problem
 
 import torchcal as tc
+from torchcal.inference.checkpoint import Checkpoint
 from torchcal.inference.hamiltonian.adaptation import Ensemble
-from torchcal.inference.hamiltonian.lengthening import Drawn
+from torchcal.inference.hamiltonian.lengthening import Batch, Drawn, begun, lengthen
 from torchcal.inference.hamiltonian.metric import low_rank
+from torchcal.inference.request import Request
 from torchcal.parameters.centring import Centring, Frames
 
 GROUPS = 30
@@ -113,15 +118,31 @@ def test_the_step_is_shortened_until_divergences_pass(monkeypatch):
 
 
 def drawn_with(diverging):
-    return Drawn(None, None, 0, diverging=(diverging,))
+    return Drawn(None, None, 0, (diverging[..., None],), (diverging,))
 
 
 def test_one_stuck_chain_does_not_shorten_the_step_early_but_counts_at_the_end():
     stuck = np.zeros((32, 20), dtype=bool)
     stuck[0, :18] = True
-    assert not drawn_with(stuck).diverges(is_complete=False)
-    assert drawn_with(stuck).diverges(is_complete=True)
-    assert drawn_with(stuck.reshape(20, 32).T).diverges(is_complete=False)  # as many, in different chains
+    assert not drawn_with(stuck).diverges(is_judged=False)
+    assert drawn_with(stuck).diverges(is_judged=True)
+    assert drawn_with(stuck.reshape(20, 32).T).diverges(is_judged=False)  # as many, in different chains
+
+
+@pytest.mark.parametrize(("share", "is_kept"), [(0.003, True), (0.01, False)])
+def test_draws_that_diverge_a_little_too_often_are_kept_until_later_ones_outweigh_them(share, is_kept):
+    rng = np.random.default_rng(0)
+    ensemble = SimpleNamespace(chains=10, step=1.0, target=SimpleNamespace(names=["a"]), tuned=list, expect=float)
+    request = Request(20_000, 10, 0, lambda: False, SimpleNamespace(), Checkpoint())
+    moves = itertools.count()
+
+    def draw(n, _):
+        numbers = np.fromiter(moves, int, 10 * n).reshape(n, 10).T
+        return Batch(rng.normal(size=(10, n, 1)), (numbers % round(1 / share) == 0) & (ensemble.step == 1))
+
+    run = lengthen(draw, ensemble, begun(ensemble, request), request)
+    assert ensemble.step == 0.7 or not is_kept  # shortened once, by the least
+    assert run.diverging.any() == is_kept and run.diverging.mean() <= 0.002
 
 
 def test_a_path_that_crawls_is_stretched_and_its_draws_are_dropped(monkeypatch):

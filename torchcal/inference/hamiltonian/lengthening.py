@@ -36,10 +36,11 @@ _BRISK = 0.3
 _MOST_STRETCH = 3.0
 _APART_RHAT = 1.5  # of chains in separate modes, which no path helps
 
-# While too many moves diverge, the draws are dropped and the step is shortened.
+# While too many moves diverge, the step is shortened.
 _DIVERGENCE_POWER = 3.5  # of the step, to which their share is roughly in proportion
 _SHORTENINGS = (0.45, 0.7)  # the strongest and the mildest
 _MOST_SHORTENINGS = 3
+_KEPT_EXCESS = 2.0  # over the share that is allowed. With more, the draws so far are dropped
 _LONGEST_STICKING = 30  # moves for which one chain may diverge in a stiff spot, and still say little of the whole run
 
 
@@ -53,6 +54,7 @@ class Drawn:
     theta: tuple[np.ndarray, ...] = ()  # each (chains, draws, ndim)
     diverging: tuple[np.ndarray, ...] = ()
     shortenings: int = 0
+    shortened_at: int = 0  # the length at which the step last changed
     is_stretched: bool = False  # whether the path has been
 
     @property
@@ -65,21 +67,35 @@ class Drawn:
 
     def dropped(self, ensemble: Ensemble, goal: int) -> "Drawn":
         """To begin again, after the ensemble was retuned."""
-        return replace(self, tuned=ensemble.tuned(), goal=goal, theta=(), diverging=())
+        return replace(self, tuned=ensemble.tuned(), goal=goal, theta=(), diverging=(), shortened_at=0)
 
-    def diverges(self, is_complete: bool) -> bool:
-        """Whether too many moves diverged or, before the chains are complete, whether clearly too many will."""
-        if not self.diverging:
+    def _recent(self) -> np.ndarray:
+        """Which moves with the present step diverged."""
+        return np.concatenate(self.diverging, 1)[:, self.shortened_at :]
+
+    def diverges(self, is_judged: bool) -> bool:
+        """Whether too many moves with the present step diverged or, between reviews, clearly too many."""
+        if self.length == self.shortened_at:
             return False
-        diverging = np.concatenate(self.diverging, 1)
-        allowed = DIVERGENT_SHARE * diverging.size
-        by_chance = 2 + 2 * allowed**0.5 + min(diverging.sum(1).max(), _LONGEST_STICKING)
-        return diverging.sum() > allowed + (0 if is_complete else by_chance)
+        recent = self._recent()
+        allowed = DIVERGENT_SHARE * recent.size
+        by_chance = 2 + 2 * allowed**0.5 + _sticking(recent)
+        return recent.sum() > allowed + (0 if is_judged else by_chance)
 
     def shortening(self) -> float:
         """The factor on the step that should leave half of the divergences that are allowed."""
-        share = np.concatenate(self.diverging, 1).mean()
+        recent = self._recent()
+        share = max(recent.sum() - _sticking(recent), 1) / recent.size
         return float(np.clip((DIVERGENT_SHARE / 2 / share) ** (1 / _DIVERGENCE_POWER), *_SHORTENINGS))
+
+    def excess(self) -> float:
+        """The share of all moves that diverged, over what is allowed."""
+        return float(np.concatenate(self.diverging, 1).mean() / DIVERGENT_SHARE)
+
+
+def _sticking(diverging: np.ndarray) -> int:
+    """How many of these divergences one spell of one chain may explain."""
+    return int(min(diverging.sum(1).max(), _LONGEST_STICKING))
 
 
 class Batch(NamedTuple):
@@ -131,14 +147,16 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
         foreseen = max(goal, first_goal)
         is_spent = request.exhausted()
         may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
-        is_complete = False
-        if length >= goal or (length >= _SHORTEST_JUDGED and is_spent):
+        is_judged = length >= goal or (length >= _SHORTEST_JUDGED and is_spent)
+        if is_judged:
             drawn = replace(drawn, theta=(np.concatenate(drawn.theta, 1),))  # the parts are set free
             factor, run = _reviewed(drawn, ensemble.target.names, request.ess)
+            if not drawn.diverges(is_judged):  # more moves with this step will bring the share down
+                factor = max(factor, drawn.excess())
             # Chains in separate modes never agree.
             is_hopeless = length >= longest / 5 and length * factor > 2 * longest
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
-            if is_complete and not (may_shorten and drawn.diverges(is_complete)):
+            if is_complete and not (may_shorten and drawn.diverges(is_judged) and drawn.excess() > 1):
                 return run
             may_stretch = length == first_goal and not (drawn.is_stretched or is_complete) and drawn.positions is None
             stretch = _stretch(run) if may_stretch else 1.0
@@ -151,10 +169,12 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
                 continue
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
-        if may_shorten and drawn.diverges(is_complete):
+        if may_shorten and drawn.diverges(is_judged):
             ensemble.step *= drawn.shortening()
-            drawn = replace(drawn.dropped(ensemble, first_goal), shortenings=drawn.shortenings + 1)
-            continue
+            drawn = replace(drawn, shortenings=drawn.shortenings + 1, shortened_at=length)
+            if drawn.excess() > _KEPT_EXCESS or length >= longest:
+                drawn = drawn.dropped(ensemble, first_goal)
+                continue
         if drawn.positions is None:
             ensemble.expect(foreseen - length)
         request.bar.total = goal if drawn.positions is None else goal * chains

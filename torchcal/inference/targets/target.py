@@ -157,7 +157,7 @@ class Target(Density):
         """An invalid row has a log likelihood of −inf and no gradient. `beta` may be one for each row."""
         if len(z) <= self.remaining:
             state = self.evaluate(z, beta, gradient)
-            if not z.is_cpu or not math.isfinite(state.log_density().sum() + state.gradient.sum()):
+            if not z.is_cpu or not math.isfinite(sum(float(part.sum()) for part in state[1:])):
                 self._count_failures(state.z, state.is_unknown())
                 state = state.cleaned()
             if self.witnesses:
