@@ -145,7 +145,7 @@ def test_draws_that_diverge_a_little_too_often_are_kept_until_later_ones_outweig
     assert run.diverging.any() == is_kept and run.diverging.mean() <= 0.002
 
 
-def test_a_path_that_crawls_is_stretched_and_its_draws_are_dropped(monkeypatch):
+def test_a_path_that_crawls_is_stretched_and_its_draws_are_set_aside(monkeypatch, tmp_path):
     warm_up = Ensemble.warm_up
 
     def timid(self, *arguments):
@@ -157,6 +157,13 @@ def test_a_path_that_crawls_is_stretched_and_its_draws_are_dropped(monkeypatch):
     # In a unit normal a path of t leaves a correlation of about cos t, which would be 0.94 without the stretch.
     first = posterior.chains[:, :100, 0] - posterior.chains[..., 0].mean()
     assert posterior.converged and (first[:, 1:] * first[:, :-1]).mean() / first.var() < 0.8
+
+    # A budget that ends soon after the stretch still gets those draws, and a larger one goes on as if unbroken.
+    budget = posterior.evaluations - 3 * 8 * (posterior.chains.shape[1] - 10)  # a stretched path has three leaps
+    options = {"seed": 0, "ess": 400, "chains": 8, "checkpoint": tmp_path / "run.pt"}
+    with pytest.warns(tc.ConvergenceWarning):
+        assert 100 < tc.sample(problem(), "hmc", max_evaluations=budget, **options).chains.shape[1] < 150
+    np.testing.assert_array_equal(tc.sample(problem(), "hmc", **options).samples, posterior.samples)
 
 
 def five_laboratories():

@@ -30,7 +30,7 @@ _REPORTED_SHORTFALL = 1.5  # in the draws that a width needs
 _USUAL_GROWTH = 2.5  # over what independent draws would need, for a forecast of the work
 
 # The warm-up sets the path by single jumps, which flatter a coordinate that crawls. If the first draws show that,
-# they are dropped and the path is stretched.
+# they are set aside and the path is stretched.
 _CRAWLING = 0.1  # effective samples for each draw
 _BRISK = 0.3
 _MOST_STRETCH = 3.0
@@ -55,7 +55,7 @@ class Drawn:
     diverging: tuple[np.ndarray, ...] = ()
     shortenings: int = 0
     shortened_at: int = 0  # the length at which the step last changed
-    is_stretched: bool = False  # whether the path has been
+    crawled: "Batch | None" = None  # the draws from before the path was stretched, if it has been
 
     @property
     def length(self) -> int:
@@ -68,6 +68,13 @@ class Drawn:
     def dropped(self, ensemble: Ensemble, goal: int) -> "Drawn":
         """To begin again, after the ensemble was retuned."""
         return replace(self, tuned=ensemble.tuned(), goal=goal, theta=(), diverging=(), shortened_at=0)
+
+    def salvaged(self) -> "Drawn":
+        """For a run that was cut short, and may have little else than the draws that crawled."""
+        if self.crawled is None:
+            return self
+        theta = (self.crawled.theta, *self.theta)
+        return replace(self, theta=theta, diverging=(self.crawled.diverging, *self.diverging), crawled=None)
 
     def _recent(self) -> np.ndarray:
         """Which moves with the present step diverged."""
@@ -108,7 +115,7 @@ class Batch(NamedTuple):
 
 def warmed_up(target: Target, chains: int, request: Request, is_batched: bool) -> tuple[Ensemble, Drawn | None]:
     """Also gives what a checkpoint has drawn. `is_batched` says that the ensemble itself will do the drawing."""
-    stored: Warming | Drawn | None = request.checkpoint.restore([Drawn, *KINDS], _from_version_1)
+    stored: Warming | Drawn | None = request.checkpoint.restore([Drawn, Batch, *KINDS], _from_version_1)
     generator = torch_generator(request.seed, target.like.device)
     ensemble = Ensemble(target, chains, generator, None if stored is None else stored.tuned)
     if isinstance(stored, Drawn):
@@ -142,10 +149,11 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
     first_goal = _first_goal(request.ess, chains)
     while True:
         request.checkpoint.offer(drawn)
+        if is_spent := request.exhausted():
+            drawn = drawn.salvaged()
         length = drawn.length
         goal = drawn.goal
         foreseen = max(goal, first_goal)
-        is_spent = request.exhausted()
         may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
         is_judged = length >= goal or (length >= _SHORTEST_JUDGED and is_spent)
         if is_judged:
@@ -158,14 +166,15 @@ def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, dr
             is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
             if is_complete and not (may_shorten and drawn.diverges(is_judged) and drawn.excess() > 1):
                 return run
-            may_stretch = length == first_goal and not (drawn.is_stretched or is_complete) and drawn.positions is None
+            may_stretch = length == first_goal and not is_complete and drawn.crawled is None and drawn.positions is None
             stretch = _stretch(run) if may_stretch else 1.0
             del run  # which would hold these draws beside the next
             if stretch > 1:
                 ensemble.stretch_path(stretch)
                 if drawn.shortenings:  # a longer path has as many more chances to diverge
                     ensemble.step *= stretch ** (-1 / _DIVERGENCE_POWER)
-                drawn = replace(drawn.dropped(ensemble, first_goal), is_stretched=True)
+                crawled = Batch(drawn.theta[0], np.concatenate(drawn.diverging, 1))
+                drawn = replace(drawn.dropped(ensemble, first_goal), crawled=crawled)
                 continue
             foreseen = math.ceil(min(factor * length, longest))
             goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
