@@ -74,7 +74,7 @@ def _holds_arrays(value: object) -> bool:
 def kept(result: Value) -> Value:
     """What a user's function returned, which may be a buffer that its next call fills again."""
     if type(result) is tuple:
-        return cast(Value, tuple(map(kept, result)))
+        return cast(Value, tuple(kept(item) for item in cast(tuple[object, ...], result)))
     return result if is_mapped(result) else copied(result)  # vmap's tensors do not outlive a call
 
 

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from scipy.signal import lfilter
 
@@ -92,3 +93,17 @@ def test_false_alarms_are_rare_and_weak_drift_is_found(formula, series):
     assert alarms(0, 1000) <= stats.binom.isf(1e-3, 1000, 1e-3)
     if series == 1:
         assert alarms(0.3, 100) >= stats.binom.ppf(1e-3, 100, 0.9)
+
+
+@pytest.mark.slow
+def test_rows_on_the_kink_of_a_density_are_no_drift():
+    """A median curve goes through some rows. One alarm in these fits has a chance of 6%, and three of 1 in 30,000."""
+    alarms = 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        x, z = rng.random((2, 200))
+        frame = {"x": x, "z": z, "y": rng.laplace(np.sin(6 * x) + np.cos(6 * z), 0.4)}
+        with warnings.catch_warnings(action="ignore", category=tc.ConvergenceWarning):
+            gam = GAM("y ~ s(x) + s(z)", family=torch.distributions.Laplace).fit(frame)
+        alarms += any("with the next" in message for message in gam.verdict.messages)
+    assert alarms < 3

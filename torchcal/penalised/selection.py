@@ -116,7 +116,7 @@ def select(
     spare = _POLISH if _is_dense(point) and polish else 0
     is_alone = _precision(point) == 0
     stride = _Stride(point.rho)
-    cause = f"It used all {max_iterations} iterations."
+    cause = f"It used all {max_iterations} iterations." if max_iterations else "The search for λ did not settle."
     with progress_bar("smoothing", None, progress) as bar:
         for iteration in range(max_iterations + 1):
             g = point.gradient

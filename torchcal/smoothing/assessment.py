@@ -30,6 +30,7 @@ _MOST_ENTRIES = 2**21  # of the waves on the bins of all levels that are checked
 _ROWS_FOR_EDGES = 20_000  # a sample of this size places the bins
 _MOST_DRAWS = 8  # of the coefficients, for the check for drift
 _NUDGE = 0.01  # of a draw of the coefficients, within which the residuals are linear in it
+_LARGEST_CHANGE = 2  # in the largest slope. At a kink, as in Laplace's density, a nudge turns a slope right round
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def _drifts(found: Estimate, data: Observations, scores: Sequence[tuple[Tensor, 
     for shift in fit.covariance().draw(draws, np.random.default_rng(0)) if draws else ():
         moved = predictors.at(as_numpy(fit.coef) + _NUDGE * shift)
         for own, (slope, _) in zip(residuals, response.scores(moved, data, noise), strict=True):
-            own.append((slope - own[0]) / (_NUDGE * draws**0.5))
+            most = _LARGEST_CHANGE * own[0].abs().max()
+            own.append(((slope - own[0]) / _NUDGE).clamp(-most, most) / draws**0.5)
     y = as_numpy(data.response)
     for matrix, own, (_, variance) in zip(predictors.parts, residuals, scores, strict=True):
         if message := drift(matrix, predictors.table, y, counted, as_numpy(torch.stack(own)), as_numpy(variance)):
