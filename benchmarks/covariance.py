@@ -148,7 +148,7 @@ def kronecker():
     assert "Kronecker" in str(fast) and "dense" in str(dense)
     theta = fast.probes[:1]
     torch.testing.assert_close(*(value_and_gradient(p.log_posterior, theta) for p in (fast, dense)))
-    times = (timing.seconds(lambda p=p: value_and_gradient(p.log_posterior, theta), repeats=3) for p in (dense, fast))
+    times = (timing.seconds(lambda p=p: value_and_gradient(p.log_posterior, theta), repeats=9) for p in (dense, fast))
     report("a 40 by 50 grid: dense / Kronecker", *times)
 
 
