@@ -144,27 +144,29 @@ def _run_with_scratch(code: Code, job: _Job, targets: list[Tensor]) -> None:
     A host that may not wait cannot know when they do. It always tries twice, and a row that still does not fit is NaN.
     Only derivatives have a tape, so the value of that row stands.
     """
-    like = targets[0]
+    first, second = targets[0].new_zeros(2, job.rows, dtype=torch.bool)  # the rows that overflowed in each try
     if not code.has_tape:
-        _launch(code, job, 0, _SCRATCH_NUMBERS, like)
+        _launch(code, job, 0, _SCRATCH_NUMBERS, first)
         return
 
-    def again(overflowed: Tensor, tape_length: int, room: int) -> Tensor:
-        chosen = _numbered(overflowed)
+    def again(tape_length: int, room: int) -> None:
+        chosen = _numbered(first)
         job.chosen = chosen.data_ptr()
-        return _launch(code, job, tape_length, room, like)
+        _launch(code, job, tape_length, room, second)
 
     code.tape_length = max(code.tape_length, _FIRST_TAPE_LENGTH)
     if pace() is Pace.WAITING:
-        overflowed = _launch(code, job, code.tape_length, _SCRATCH_NUMBERS, like)
-        while overflowed.any():
+        _launch(code, job, code.tape_length, _SCRATCH_NUMBERS, first)
+        while first.any():
             code.tape_length *= _TAPE_GROWTH
-            overflowed = again(overflowed, code.tape_length, _SCRATCH_NUMBERS)
+            again(code.tape_length, _SCRATCH_NUMBERS)
+            first.copy_(second)
+            second.zero_()
         return
-    overflowed = _launch(code, job, _TAPE_GROWTH * code.tape_length, _SCRATCH_NUMBERS, like)
-    overflowed = again(overflowed, _UNSEEN_TAPE_GROWTH * code.tape_length, _SECOND_SCRATCH_NUMBERS)
+    _launch(code, job, _TAPE_GROWTH * code.tape_length, _SCRATCH_NUMBERS, first)
+    again(_UNSEEN_TAPE_GROWTH * code.tape_length, _SECOND_SCRATCH_NUMBERS)
     for target in targets:
-        target.masked_fill_(overflowed[:, None], torch.nan)
+        target.masked_fill_(second[:, None], torch.nan)
 
 
 def _numbered(chosen: Tensor) -> Tensor:
@@ -172,17 +174,15 @@ def _numbered(chosen: Tensor) -> Tensor:
     return torch.arange(len(chosen), device=chosen.device).where(chosen, -1)
 
 
-def _launch(code: Code, job: _Job, tape_length: int, room: int, like: Tensor) -> Tensor:
-    """Which rows overflowed their tape. As many run at once as `room` numbers of scratch allow."""
+def _launch(code: Code, job: _Job, tape_length: int, room: int, overflowed: Tensor) -> None:
+    """Marks the rows that overflow their tape. As many run at once as `room` numbers of scratch allow."""
     each = code.register_count + tape_length
     job.threads = max(1, min(job.rows, room // each))
     job.tape_length = tape_length
-    scratch = like.new_empty(job.threads * each)
-    overflowed = like.new_zeros(job.rows, dtype=torch.bool)
+    scratch = overflowed.new_empty(job.threads * each, dtype=torch.float64)
     job.scratch = scratch.data_ptr()
     job.overflowed = overflowed.data_ptr()
-    backend.run("machine_run", job, like.device)
-    return overflowed
+    backend.run("machine_run", job, overflowed.device)
 
 
 _FORMULAS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
