@@ -1,5 +1,6 @@
 """Joins the ranks that torchrun started."""
 
+import atexit
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ def launched(device: str | None) -> "Fabric | None":
     """A Lightning Fabric over those ranks, each with its own `device`; or None for a process on its own."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
         return None
+    import torch.distributed
     from lightning.fabric import Fabric
     from lightning.fabric.strategies import DDPStrategy
 
@@ -27,4 +29,6 @@ def launched(device: str | None) -> "Fabric | None":
         accelerator=device or "cpu", strategy=strategy, devices=local, num_nodes=int(os.environ["WORLD_SIZE"]) // local
     )
     fabric.launch()
+    # A group that is still open at exit can abort its rank, and torchrun then ends rank 0 while that is writing.
+    atexit.register(torch.distributed.destroy_process_group)
     return fabric
