@@ -65,8 +65,10 @@ class Centring(NamedTuple):
             return (weight * torch.where(is_usable, values, 0)).sum(0)
 
         offset = frames.value - mean(frames.value)
-        covariance = mean(offset * pull)
-        precision = -mean((pull - mean(pull)).square()) / covariance if stiff else -covariance / mean(offset.square())
+        data_share = -mean(offset * pull)
+        if stiff:  # the share is at most 1, by Stein's identity, but across a thin ridge its estimate is all noise
+            data_share = torch.where((data_share > 0) & (data_share < 1), data_share, 1)
+        precision = mean((pull - mean(pull)).square()) / data_share if stiff else data_share / mean(offset.square())
         centre = mean(frames.value) + mean(pull) / precision
         is_measured = learnable & (precision > 0) & precision.isfinite() & centre.isfinite()
         return Centring(torch.where(is_measured, precision, 0), torch.where(is_measured, centre, 0))
