@@ -28,7 +28,7 @@ _AFRESH = "Delete it, or choose another place, to start afresh."
 FORMAT = Format("checkpoint", 2, _AFRESH)
 SECONDS_BETWEEN_WRITES = 10.0
 _SHARE_FOR_WRITING = 0.05  # of a run's time, at most
-_MAY_CHANGE = ("ess", "max_evaluations")  # they say only when to stop
+_MAY_CHANGE = ("ess", "max_evaluations", "can_hand_over")  # they say only when to stop
 
 SamplerState = TypeVar("SamplerState")
 # Version 1 kept the attributes of each of a sampler's objects.

@@ -54,6 +54,7 @@ class Run:
     complaints: list[str] = field(default_factory=list)
     mixing: Mixing | None = None  # if the sampler has already worked it out
     is_void: bool = False  # it stopped before it had real draws, so that diagnostics would only mislead
+    unreached: float = 0.0  # mass that the draws are known to lack, over that which they hold, if it fails the verdict
 
 
 def diagnostic(name: str, chains: np.ndarray, **options: object) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""log Z from draws that a sampler has already made, by bridge sampling to a t distribution fitted to half of them."""
+"""log Z from draws that a sampler has already made, by bridge sampling to a mixture fitted to half of them."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from torchcal.devices import precise
 from torchcal.inference.convergence import LOG_Z_ERROR, Run
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered.chains import bridge
-from torchcal.inference.tempered.mixture import Mixture
+from torchcal.inference.tempered.mixture import Mixture, affordable_components
 from torchcal.seeds import torch_generator
 
 _POINTS = 2000  # of the posterior, and as many of the proposal
@@ -28,8 +28,10 @@ def with_evidence(run: Run, target: Target, seed: int) -> Run:
         target.z(target.whole(as_tensor(theta, target.like).flatten(0, 1)))[None]
         for theta in (run.theta[:, : half : 1 + chains * half // (4 * _POINTS)], run.theta[:, later])
     )
-    proposal = Mixture.single(fitted, torch.ones_like(fitted[..., 0]))
-    proposed = proposal.sample(drawn.shape[1], torch_generator(seed, drawn.device))
+    generator = torch_generator(seed, drawn.device)
+    components = affordable_components(fitted.shape[1], target.ndim)
+    proposal = Mixture.fit(fitted, torch.ones_like(fitted[..., 0]), components, generator)
+    proposed = proposal.sample(drawn.shape[1], generator)
     log_ratios = (
         precise(target(z[0], gradient=False).log_density() - proposal.log_prob(z)).view(1, chains, -1)
         for z in (drawn, proposed)

@@ -15,3 +15,4 @@ class Request(NamedTuple):
     exhausted: Callable[[], bool]  # whether the budget of evaluations, or the time, is spent
     bar: tqdm
     checkpoint: Checkpoint
+    can_hand_over: bool = False  # whether another method will go on from draws that lack part of the posterior

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 import torch
 
+from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
 from torchcal.inference import strategy
 from torchcal.inference.approximate import laplace, variational
 from torchcal.inference.checkpoint import Checkpoint
-from torchcal.inference.convergence import LOG_Z_ERROR, Run
+from torchcal.inference.convergence import Run
 from torchcal.inference.evidence import with_evidence
 from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.judging import judged, probed
@@ -31,6 +32,7 @@ from torchcal.inference.targets.rungs import Rung
 from torchcal.inference.targets.subject import Subject
 from torchcal.inference.targets.target import GradientError, Init, Target
 from torchcal.inference.tempered import sampler as tempered
+from torchcal.inference.tempered.budget import default_budget
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
@@ -52,6 +54,7 @@ _SAMPLERS: dict[str, Callable[..., Run]] = {
 METHODS = ("auto", *_SAMPLERS)
 RESUMABLE = ("auto", "tempered", "hmc", "nuts")
 _LEAST = 100
+_STARTS_AFTER_TEMPERING = 64  # so that a mode with a tenth of the mass gets a chain
 _LEAST_SECONDS_FOR_COMPILING = 120  # which cannot be interrupted
 
 
@@ -173,9 +176,7 @@ class _Fit:
             method = stored
             reason = "the checkpoint's run began with it"
         if method == "tempered":
-            run = self._run(method, seed, store)
-            is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
-            return self._hamiltonian_after(run, seed) if is_slow else (method, run)
+            return self._tempered_first(seed, store)
         start = target.init
         try:
             run = self._run(method, seed, store)
@@ -191,11 +192,28 @@ class _Fit:
         target.ledger.notes = [f'The method is "hmc", since {reason}.{remedy}', *target.ledger.notes]
         return method, run
 
-    def _hamiltonian_after(self, slow: Run, seed: int) -> tuple[str, Run]:
-        """From the draws of a tempered run, which stands unless this does better. The checkpoint keeps that one."""
+    def _tempered_first(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
+        target = self.target
+        start = target.init
+        if store.resumed:
+            can_hand_over = store.stored["settings"].get("can_hand_over", False)
+        else:
+            can_hand_over = strategy.can_hand_over(target)
+        run = self._run("tempered", seed, store, can_hand_over)
+        is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
+        if is_slow and (better := self._hamiltonian_after(run, seed)) is not None:
+            return "hmc", better
+        if can_hand_over and run.unreached and not self.is_late and strategy.has_room(target):
+            return "tempered", self._tempered_instead(seed, store, start, '"hmc" could not go on from the first draws.')
+        return "tempered", run
+
+    def _hamiltonian_after(self, slow: Run, seed: int) -> Run | None:
+        """From the draws of a tempered run, or None unless it does better. The checkpoint keeps the tempered one."""
         target = self.target
         ledger = target.ledger
-        target.start_at(target.whole(torch.as_tensor(slow.theta[:, -1]).to(target.like)))
+        theta = slow.theta.reshape(-1, slow.theta.shape[2])
+        starts = theta[np.random.default_rng(seed).integers(len(theta), size=_STARTS_AFTER_TEMPERING)]
+        target.init = target.z(target.whole(as_tensor(starts, target.like)))
         target.ledger = replace(ledger)
         target.witnesses = None
         with suppress(GradientError):
@@ -203,10 +221,9 @@ class _Fit:
             if not target.ledger.overdrawn and strategy.confirms(slow, run, self.ess):
                 note = 'The chains of "tempered" mixed slowly, so "hmc" went on from its draws.'
                 target.ledger.notes = [note, *ledger.notes]
-                is_known = slow.log_z_err is not None and slow.log_z_err <= LOG_Z_ERROR
-                return "hmc", replace(run, log_z=slow.log_z, log_z_err=slow.log_z_err) if is_known else run
+                return with_evidence(run, target, seed)
         target.ledger = replace(ledger, evaluations=target.evaluations)
-        return "tempered", slow
+        return None
 
     def _tempered_instead(self, seed: int, store: Checkpoint, start: torch.Tensor | None, reason: str) -> Run:
         target = self.target
@@ -218,11 +235,11 @@ class _Fit:
         target.ledger.notes = [f'{reason} So the method is "tempered".', *target.ledger.notes]
         return run
 
-    def _run(self, method: str, seed: int, store: Checkpoint) -> Run:
+    def _run(self, method: str, seed: int, store: Checkpoint, can_hand_over: bool = False) -> Run:
         target = self.target
         budget = math.inf if self.max_evaluations is None else float(self.max_evaluations)
         if method == "tempered" and self.max_evaluations is None:
-            budget = tempered.default_budget(self.ess, target.subject.differentiable)
+            budget = default_budget(self.ess, target.subject.differentiable)
         if method in RESUMABLE:
             target.budget = np.floor(budget).item()
         settings = {
@@ -231,6 +248,7 @@ class _Fit:
             "ess": float(self.ess),
             "chains": self.chains and int(self.chains),
             "max_evaluations": budget,
+            "can_hand_over": can_hand_over,
             "device": target.like.device.type,
             "dtype": str(target.like.dtype),
             "init": None if target.init is None else target.theta(target.init).tolist(),
@@ -246,7 +264,8 @@ class _Fit:
 
         options = {} if self.guide is None else {"guide": self.guide}
         with store, progress_bar(method, None, self.progress) as bar:
-            return _SAMPLERS[method](target, Request(self.ess, self.chains, seed, exhausted, bar, store), **options)
+            request = Request(self.ess, self.chains, seed, exhausted, bar, store, can_hand_over)
+            return _SAMPLERS[method](target, request, **options)
 
     def _closed(self, run: Run, seed: int) -> Run:
         """With what there is to say about how it ended."""

@@ -5,12 +5,16 @@ import numpy as np
 from torchcal.inference.agreement import has_distant_mode
 from torchcal.inference.convergence import DIVERGENT_SHARE, Run, diagnostic, is_nested
 from torchcal.inference.targets.target import Target
+from torchcal.inference.tempered.schedule import FEW_DIMENSIONS
 
 _ALWAYS_TEMPERED = 20  # dimensions, in which a mixture can follow even a hierarchy's shape
 _MOST_TEMPERED = 50  # above which one rarely fits well enough to beat gradients
 _MOST_RESCUED = 150  # above which tempering does not finish
-_OF_TAILS = "The tails of"  # the one complaint of a tempered run that slow chains alone explain
+_OF_TAILS = "The tails of"  # begins the complaints of a tempered run that slow chains alone explain
 _SIGNIFICANT = 4.5  # standard errors
+_RARELY_VISITED = 0.1  # the mass that a run may lack in tails of which it complains
+_SURVEY_MARGIN = 3.0  # on the mass that a survey finds, which is too low while the surveyors spread
+_BOUNDLESS = 0.2  # a survey that finds more may be short by any factor
 _SEPARATE_RHAT = 1.2  # slow chains stay below this, and those in separate modes do not
 
 
@@ -38,24 +42,49 @@ def found_several_modes(run: Run) -> bool:
     return bool(np.nanmax(rhat, initial=0) > _SEPARATE_RHAT)
 
 
+def can_hand_over(target: Target) -> bool:
+    """Whether gradients follow a ridge or a funnel better than a mixture does, so that none need be covered."""
+    return _suits_trajectories(target) and target.ndim > FEW_DIMENSIONS
+
+
+def _suits_trajectories(target: Target) -> bool:
+    return target.subject.differentiable and not target.subject.is_looped
+
+
+def has_room(target: Target) -> bool:
+    """For as much work again."""
+    return not target.ledger.overdrawn and target.remaining > target.evaluations
+
+
 def is_merely_slow(run: Run, target: Target, ess: float) -> bool:
-    """Whether a tempered run gave up on its own, with nothing against it but chains that crawl along a curved ridge."""
-    subject = target.subject
-    has_room = not target.ledger.overdrawn and target.remaining > target.evaluations
-    is_sound = all(text.startswith(_OF_TAILS) for text in run.complaints) and run.diverging.mean() <= DIVERGENT_SHARE
-    is_short = run.mixing is not None and run.mixing.shortfall(ess) > 1
-    if not (has_room and is_sound and is_short and subject.differentiable and not subject.is_looped):
+    """Whether a tempered run gave up on its own, with nothing against it but chains that cannot follow a ridge."""
+    # Populations that each lack part of a ridge may well disagree.
+    is_sound = run.unreached > 0 or all(text.startswith(_OF_TAILS) for text in run.complaints)
+    if not (has_room(target) and is_sound and _suits_trajectories(target)) or _has_converged(run, ess):
         return False
-    return not has_distant_mode(run.theta).any()  # which Hamiltonian chains would lose, and deciles would not show
+    return not has_distant_mode(run.theta).any()  # which Hamiltonian chains would lose
+
+
+def _has_converged(run: Run, ess: float) -> bool:
+    has_mixed = run.mixing is not None and run.mixing.shortfall(ess) <= 1
+    return bool(has_mixed and not run.complaints and run.diverging.mean() <= DIVERGENT_SHARE)
 
 
 def confirms(rough: Run, run: Run, ess: float) -> bool:
-    """Whether `run` has converged, and on the same deciles as the `rough` one, as far as that can tell."""
+    """Whether `run` has converged, and has lost no region that the `rough` one holds.
+
+    If the rough draws are the posterior but for a part that is r times their own mass, their share in any region is
+    at most 1 + r times the posterior's. The regions tried are those beyond some quantiles of each column.
+    """
     assert rough.mixing is not None and run.mixing is not None
-    if run.complaints or run.mixing.shortfall(ess) > 1 or run.diverging.mean() > DIVERGENT_SHARE:
+    if not _has_converged(run, ess):
         return False
-    levels = np.array([[0.1], [0.5], [0.9]])
+    if rough.unreached > _BOUNDLESS:
+        return True
+    lacking = _RARELY_VISITED * bool(rough.complaints) + _SURVEY_MARGIN * rough.unreached
+    levels = np.array([[0.01], [0.1], [0.5], [0.9], [0.99]])
     points = np.quantile(run.theta, levels[:, 0], axis=(0, 1))
-    shares = np.stack([(rough.theta < point).mean((0, 1)) for point in points])
+    below = np.stack([(rough.theta < point).mean((0, 1)) for point in points])
+    excess = np.maximum(below - (1 + lacking) * levels, (1 - below) - (1 + lacking) * (1 - levels))
     variance = levels * (1 - levels) * (1 / rough.mixing.ess + 1 / run.mixing.ess)
-    return bool((np.abs(shares - levels) <= _SIGNIFICANT * np.sqrt(2 * variance)).all())  # a tail has half the size
+    return bool((excess <= _SIGNIFICANT * np.sqrt(2 * variance)).all())  # a tail has half the effective size

@@ -52,8 +52,11 @@ class Mixture(NamedTuple):
 
     def distances(self, z: Tensor) -> Tensor:
         """(batch, components, points): squared, in each component's own metric."""
-        offsets = z[:, None] - self.mean[:, :, None]
-        return solve_triangular(self.root.mT, offsets, upper=True, left=False).square().sum(-1)
+        identity = torch.eye(z.shape[-1], dtype=z.dtype, device=z.device)
+        inverse = solve_triangular(self.root, identity, upper=False)
+        # One product for all components, which is several times as fast as a solve for each.
+        white = torch.baddbmm(-(inverse @ self.mean[..., None]).flatten(1, 2), inverse.flatten(1, 2), z.mT)
+        return white.square_().unflatten(1, self.mean.shape[1:]).sum(2)
 
     def log_joint(self, distances: Tensor) -> Tensor:
         """(batch, components, points)"""
@@ -68,8 +71,11 @@ class Mixture(NamedTuple):
 
     def _scatter(self, component: Tensor, squares: Tensor | float, normals: Tensor) -> Tensor:
         """Normal noise with a component's shape, and the variance `squares` / χ²."""
-        d = self.mean.shape[-1]
+        batch, components, d = self.mean.shape
         white = normals[..., :d] * (squares / normals[..., d:].square().sum(-1)).sqrt()[..., None]
+        if components > d:  # a root for each point is then less work than each point under every root
+            roots = self.root[torch.arange(batch, device=white.device)[:, None], component]
+            return (roots * white[..., None, :]).sum(-1)
         return (white[:, None] @ self.root.mT).take_along_dim(component[:, None, :, None], 1)[:, 0]
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
@@ -97,6 +103,11 @@ class Mixture(NamedTuple):
         scatter = self._scatter(component, squares, noise.normals)
         return mean + (1 - stride**2).sqrt()[..., None] * (z - mean) + stride[..., None] * scatter
 
+    def around(self, z: Tensor, stride: Tensor, noise: Noise) -> Tensor:
+        """A random step from z, in the shape of its likeliest component."""
+        component = self.log_joint(self.distances(z)).argmax(1)
+        return z + stride[..., None] * self._scatter(component, self.dof, noise.normals)
+
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         first = self._replace(log_weight=self.log_weight + math.log(1 - share))
         second = other._replace(log_weight=other.log_weight + math.log(share))
@@ -117,13 +128,14 @@ class Mixture(NamedTuple):
             return pooled._replace(root=pooled.root * math.sqrt(1 - 1 / pooled.dof))
         white = solve_triangular(pooled.root[:, 0].mT, z - pooled.mean, upper=True, left=False)
         # k-means++ seeds, which are likely to land on a small, distant mode.
-        distances = torch.ones_like(weights)[:, None]
-        for k in range(components):
-            row = choose((weights * distances.amin(1)).log(), uniform(weights, generator))
-            seed = white.take_along_dim(row[:, None, None], 1)
-            new = (white - seed).square().sum(-1)[:, None]
-            distances = torch.cat([distances, new], 1) if k else new
-        shares = (distances == distances.amin(1, keepdim=True)).to(z)
+        nearest = torch.ones_like(weights)
+        to_seeds: list[Tensor] = []
+        for _ in range(components):
+            row = choose((weights * nearest).log(), uniform(weights, generator))
+            new = (white - white.take_along_dim(row[:, None, None], 1)).square().sum(-1)
+            nearest = torch.minimum(nearest, new) if to_seeds else new
+            to_seeds.append(new)
+        shares = (torch.stack(to_seeds, 1) == nearest[:, None]).to(z)
         mixture = cls._from_shares(z, shares * weights[:, None], torch.ones_like(shares), pooled)
         for _ in range(iterations):
             distances = mixture.distances(z)
@@ -142,8 +154,8 @@ class Mixture(NamedTuple):
         count = shares.sum(-1)[..., None, None]
         weights = shares * pull + 1e-30
         mean = weights @ z / weights.sum(-1, keepdim=True)
-        offsets = z[:, None] - mean[:, :, None]
-        covariance = (weights[..., None] * offsets).mT @ offsets / count.clamp(min=1)
+        offsets = (z.mT.contiguous()[:, None] - mean[..., None]).mul_(weights.sqrt()[:, :, None])
+        covariance = offsets @ offsets.mT / count.clamp(min=1)
         # A component with too few points to span the space leans on its diagonal; with next to none, on the pool.
         variance = covariance.diagonal(dim1=-2, dim2=-1)
         lean = (1 - count / (3 * d + 5)).clamp(min=100 * torch.finfo(z.dtype).eps)

@@ -17,10 +17,10 @@ from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import seed_from
 from torchcal.inference.tempered.mixture import Mixture, Noise
+from torchcal.inference.tempered.schedule import FEW_DIMENSIONS
 
 # Below this acceptance of jumps the mixture is too rough a guide, and gradients are worth their cost.
 _POOR_ACCEPTANCE = 0.15
-_FEW_DIMENSIONS = 12  # in which a random walk goes as far as a trajectory, for the same cost
 _STRAGGLERS = 0.1  # the share of populations that a decision for all of them may leave out
 
 _FIRST_STRIDE = 0.5
@@ -107,7 +107,7 @@ class Moves:
         self.generator = generator
 
     def uses_gradients(self, populations: Populations) -> bool:
-        can_gain = self.fits.differentiable and len(self.fits.free) > _FEW_DIMENSIONS
+        can_gain = self.fits.differentiable and len(self.fits.free) > FEW_DIMENSIONS
         return can_gain and populations.low_acceptance < _POOR_ACCEPTANCE
 
     def expect(self, populations: Populations, jumps: float, walks: float) -> None:
@@ -141,7 +141,7 @@ class Moves:
         noise = mixture.noise_for_steps(sizes.numel() // len(mixture.mean), self.generator)
         particles, acceptance = self._run(_walk, populations, stride, sizes, noise)
         if populations.adapting:
-            stride = _adapted(stride, acceptance, _WALK_ACCEPTANCE).clamp(max=1)
+            stride = adapted(stride, acceptance, _WALK_ACCEPTANCE).clamp(max=1)
         return replace(populations, particles=particles, stride=stride), torch.zeros_like(sizes, dtype=torch.bool)
 
     def hop(self, populations: Populations) -> Populations:
@@ -187,11 +187,11 @@ class Moves:
         move = transition(self.fits, start, Dense(root), step, leaps, self.generator, beta)
         if populations.adapting:
             aim = torch.where(beta < 1, _TRAJECTORY_ACCEPTANCE, _FINAL_TRAJECTORY_ACCEPTANCE)
-            step = _adapted(step, move.acceptance.mean(1, keepdim=True), aim)
+            step = adapted(step, move.acceptance.mean(1, keepdim=True), aim)
         return replace(populations, particles=move.state, root=root, step=step), move.diverged
 
 
-def _adapted(size: Tensor, acceptance: Tensor, aim: Tensor | float) -> Tensor:
+def adapted(size: Tensor, acceptance: Tensor, aim: Tensor | float) -> Tensor:
     return size * (_ADAPTATION_RATE * (acceptance - aim)).exp()
 
 

@@ -1,11 +1,13 @@
 """The states of the default sampler. A run is in one of them between any two steps, and a checkpoint is that state.
 
-Starting → Annealing → Refining → Sampling → Finished
-    ↑                      ↑─────────┤  the mixture was too poor a guide, or one population missed a little
-    └────────────────────────────────┘  the populations disagree grossly
+Starting → Annealing → Refining → Surveying → Sampling → Finished
+    ↑                      ↑───────────┘         │  much of the posterior lies beyond the particles
+    │                      ↑─────────────────────┤  the mixture was too poor a guide, or one population missed a little
+    └────────────────────────────────────────────┘  the populations disagree grossly
 """
 
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +17,7 @@ from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.mixture import Mixture
 from torchcal.inference.tempered.moves import Populations
+from torchcal.inference.tempered.outskirts import Outskirts, Survey
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Round:
     # Fitted a little before β = 1, where small modes and the mouths of funnels hold more particles.
     broad_mixture: Mixture
     refits: int = 0  # returns to `Refining` because the chains were slow
+    catch_ups: int = 0  # and because a survey found much of the posterior elsewhere
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,16 @@ class Refining:
 
 
 @dataclass(frozen=True)
+class Surveying:
+    """Surveyors look for mass that the mixture lacks. It then gets components there, and may be surveyed again."""
+
+    history: History
+    round: Round
+    populations: Populations
+    survey: Survey
+
+
+@dataclass(frozen=True)
 class Sampling:
     """Chains that started at some of the particles run with a fixed kernel. Only their draws are reported."""
 
@@ -78,6 +92,7 @@ class Sampling:
     chains: Chains
     ideal_length: float  # of a chain, if its draws were independent
     goal: int  # the length at which the chains are next reviewed
+    outskirts: Outskirts | None = None  # as the last survey found them
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,7 @@ class Finished:
     runs: tuple[Run, ...]  # one for each fit
 
 
-Phase = Starting | Annealing | Refining | Sampling | Finished
+Phase = Starting | Annealing | Refining | Surveying | Sampling | Finished
 
 
 @dataclass(frozen=True)
@@ -99,4 +114,4 @@ class Snapshot:
     reference: Mixture | None  # what stands for the prior in a run from a given start: see `from_start`
 
 
-KINDS = (Snapshot, Starting, Annealing, Refining, Sampling, History, Round, Populations, Chains, Mixture)
+KINDS = (*get_args(Phase), Snapshot, History, Round, Populations, Survey, Outskirts, Chains, Mixture)

@@ -24,6 +24,8 @@ class Review(NamedTuple):
     discrepancy: float  # between the two populations, where 1 is gross
     log_z_gap: np.ndarray  # between the two populations of each fit
     has_small_mode: bool  # a distant one, in any fit
+    lacks_outskirts: bool  # in every fit, which longer chains would not mend
+    knows_log_z: bool  # in every fit
 
 
 def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) -> Review:
@@ -46,6 +48,8 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
 
     unconstrained = as_numpy(z).reshape(*shape, -1)  # where a scale's tail is short
     shortfall_for_strays = schedule.length_after_stray * phase.ideal_length / length
+
+    unreached = _unreached(phase, schedule.tolerated_mass / ess**0.5)
 
     runs = []
     shortfalls = []
@@ -74,10 +78,43 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
                 "If it is the spread of a hierarchy, declare that with given=, or as a covariance term. "
                 "Otherwise allow more evaluations."
             )
+        mass = 0.0
+        if fit in unreached:
+            mass, column = unreached[fit]
+            complaints.append(_beyond_reach(names[column], mass))
         if (beta := phase.round.beta_reached[fit]) < 1:
             complaints.append(f"Tempering was cut short at β = {beta:.2g}. Allow more evaluations.")
-        runs.append(Run(theta, diverged[fit], float(log_z[fit].mean()), float(error[fit]), complaints, mixing))
+        evidence = (float(log_z[fit].mean()), float(error[fit]))
+        runs.append(Run(theta, diverged[fit], *evidence, complaints, mixing, unreached=mass))
         slownesses.append(factor)
         shortfalls.append(max(factor, widths.max(), shortfall_for_strays * has_stray_draw(unconstrained[fit])))
         discrepancies.append(apart)
-    return Review(tuple(runs), max(shortfalls), max(slownesses), max(discrepancies), log_z_gap, has_small_mode)
+    return Review(
+        tuple(runs),
+        max(shortfalls),
+        max(slownesses),
+        max(discrepancies),
+        log_z_gap,
+        has_small_mode,
+        lacks_outskirts=len(unreached) == len(runs),
+        knows_log_z=bool((error <= LOG_Z_ERROR).all()),
+    )
+
+
+def _unreached(phase: Sampling, tolerated: float) -> dict[int, tuple[float, int]]:
+    """The mass in the outskirts, and its column, for each fit where that is too much.
+
+    Draws there do not excuse it: they are those of a chain that is stuck, and the mass is only a lower bound.
+    """
+    if (outskirts := phase.outskirts) is None:
+        return {}
+    found = zip(outskirts.mass.tolist(), outskirts.column.tolist(), strict=True)
+    return {fit: (mass, column) for fit, (mass, column) in enumerate(found) if mass > tolerated}
+
+
+def _beyond_reach(name: str, mass: float) -> str:
+    return (
+        f"The tails of {name} go on beyond the chains' reach, with {mass / (1 + mass):.2%} of the mass or more. "
+        'The usual cause is a thin curved ridge. Reparametrise to straighten it, use method="hmc" if the model has '
+        "gradients, or allow more evaluations."
+    )

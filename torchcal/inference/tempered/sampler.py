@@ -3,7 +3,8 @@
 1. `Starting`: particles are drawn from the prior.
 2. `Annealing`: they follow prior × likelihood^β as β rises from 0 to 1, and so find the modes.
 3. `Refining`: a mixture of t distributions is fitted to them, until it is a good likeness of the posterior.
-4. `Sampling`: chains propose from that mixture, which is now fixed. Their draws are the result, and give log Z.
+4. `Surveying`: the mass beyond that mixture's reach is measured, and covered by more components: see `outskirts`.
+5. `Sampling`: chains propose from that mixture, which is now fixed. Their draws are the result, and give log Z.
 
 Each fit is done twice, by two independent populations of particles, and is trusted only if they agree. If they do not,
 or the chains are slow, the sampler goes back: see `Tempered._after_review`. That is the only place where one population
@@ -18,9 +19,7 @@ The states are in `phases`, the moves in `moves`, and the thresholds in `schedul
 
 import math
 import sys
-import time
 from dataclasses import replace
-from datetime import timedelta
 
 import numpy as np
 import torch
@@ -36,10 +35,12 @@ from torchcal.inference.targets.recentring import carried_over, recentred
 from torchcal.inference.targets.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.target import Target
 from torchcal.inference.tempered import annealing, version1
+from torchcal.inference.tempered.budget import Budget
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.from_start import BatchFromStart
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
 from torchcal.inference.tempered.moves import Moves, Populations, swapped_in_pairs
+from torchcal.inference.tempered.outskirts import Outskirts, Survey
 from torchcal.inference.tempered.phases import (
     KINDS,
     Annealing,
@@ -51,17 +52,13 @@ from torchcal.inference.tempered.phases import (
     Sampling,
     Snapshot,
     Starting,
+    Surveying,
 )
 from torchcal.inference.tempered.review import Review, reviewed
 from torchcal.inference.tempered.schedule import SCHEDULE, Schedule
 from torchcal.inference.tempered.scouts import scouted
 from torchcal.parameters.centring import Centring
 from torchcal.seeds import torch_generator
-
-
-def default_budget(ess: float, differentiable: bool) -> float:
-    per_sample = SCHEDULE.budget_with_gradients if differentiable else SCHEDULE.budget_without_gradients
-    return max(ess, SCHEDULE.least_budgeted_ess) * per_sample
 
 
 def run(target: Target, request: Request) -> Run:
@@ -76,12 +73,13 @@ def run(target: Target, request: Request) -> Run:
 
 def run_all(fits: FitBatch, request: Request) -> tuple[Run, ...]:
     """Steps from phase to phase until the fits are finished, and offers each state to the checkpoint."""
-    sampler = Tempered(fits, request.ess, request.chains, request.seed, SCHEDULE)
+    schedule = replace(SCHEDULE, hands_over=request.can_hand_over)
+    sampler = Tempered(fits, request.ess, request.chains, request.seed, schedule)
     if (snapshot := request.checkpoint.restore(KINDS, version1.upgraded)) is not None:
         phase = sampler.resume(snapshot, request.checkpoint.has_more_budget)
     else:
         if not fits.differentiable and fits.count == 1:
-            forecast = sampler.forecast()  # it costs an evaluation, which must not depend on what is shown
+            forecast = sampler.budget.forecast()  # it costs an evaluation, which must not depend on what is shown
             if sampler.target.subject.has_slow_calls and not request.bar.disable:
                 print(forecast, file=sys.stderr, flush=True)
         phase = sampler.begin()
@@ -100,18 +98,19 @@ class Tempered:
 
     def __init__(self, fits: FitBatch, ess: float, chains: int | None, seed: int, schedule: Schedule) -> None:
         self.fits = fits.repeated(2)  # an entry for each population
-        self.target = fits.first  # only a lone fit has a budget
+        self.target = fits.first
         self.ndim = len(fits.free)
         self.ess = ess
         self.asked_chains = chains
         self.schedule = schedule
+        self.budget = Budget(self.fits, ess, schedule)
         self.generator = torch_generator(seed, fits.like.device)
         self.moves = Moves(self.fits, self.generator)
 
     def begin(self) -> Phase:
         if isinstance(self.fits, BatchFromStart):
             self.fits.place_reference()
-        return Starting(History(self._first_particles()))
+        return Starting(History(self.budget.first_particles()))
 
     def snapshot(self, phase: Phase) -> Snapshot:
         reference = self.fits.reference if isinstance(self.fits, BatchFromStart) else None
@@ -123,17 +122,20 @@ class Tempered:
             self.fits.reference = snapshot.reference
         phase = snapshot.phase
         if has_more_budget and self._was_starved(phase):
-            return Starting(History(self._first_particles()))
+            return Starting(History(self.budget.first_particles()))
         if isinstance(phase, Sampling):  # more draws may be wanted than before
             ideal_length = max(phase.ideal_length, self.ess / (2 * phase.chains.populations.particles.z.shape[1]))
+            can_do_better = has_more_budget or ideal_length > phase.ideal_length
+            if can_do_better and phase.outskirts and self._exceeds(phase.outskirts.mass, self.schedule.tolerated_mass):
+                return self._started_survey(phase)
             return replace(phase, ideal_length=ideal_length, goal=max(phase.goal, math.ceil(ideal_length)))
         return phase
 
     def _was_starved(self, phase: Phase) -> bool:
         """Whether a smaller budget left too few particles, or too little annealing, to build on."""
-        if isinstance(phase, Refining | Sampling) and (phase.round.beta_reached < 1).any():
+        if isinstance(phase, Refining | Surveying | Sampling) and (phase.round.beta_reached < 1).any():
             return True
-        enough = min(self._first_particles(), 2 * self.schedule.usual_particles[0])
+        enough = min(self.budget.first_particles(), 2 * self.schedule.usual_particles[0])
         return not isinstance(phase, Finished) and phase.history.particles < enough
 
     def step(self, phase: Phase) -> Phase:
@@ -145,6 +147,8 @@ class Tempered:
                 return self._anneal(phase)
             case Refining():
                 return self._refine(phase)
+            case Surveying():
+                return self._survey(phase)
             case Sampling():
                 return self._sample(phase)
         return phase
@@ -165,7 +169,7 @@ class Tempered:
     def _anneal(self, phase: Annealing) -> Annealing | Refining:
         """One sweep of moves or, once β is 1 or the budget is low, the handover to refining."""
         schedule = self.schedule
-        if not annealing.is_over(phase) and self._affords_sweep(phase.history, schedule.reserve_after_annealing):
+        if not annealing.is_over(phase) and self.budget.affords_sweep(phase.history, schedule.reserve_after_annealing):
             return annealing.swept(self.moves, phase)
 
         beta = phase.populations.beta
@@ -177,7 +181,7 @@ class Tempered:
         this_round = Round(beta_reached, broad_mixture=self._mixture_of(phase.z_below_one))
 
         populations = phase.populations
-        if len(self.fits.hierarchical) and self._affords_sweep(phase.history, schedule.reserve_after_refining):
+        if len(self.fits.hierarchical) and self.budget.affords_sweep(phase.history, schedule.reserve_after_refining):
             populations, moved = self.moves.redraw(populations, schedule.redraws_per_sweep)  # a trial of that move
             populations = replace(populations, redraws=bool(moved.float().mean() > schedule.useful_redraws))
         return _refining(phase.history, this_round, populations)
@@ -186,7 +190,9 @@ class Tempered:
         """Fits that share a target share its coordinates, so only a lone one may change them."""
         has_hierarchy = self.target.subject.centrable.any() and self.fits.differentiable
         is_alone = self.fits.count == 2 and self.fits.fixed is None and bool((self.fits.weights == 1).all())
-        return bool(has_hierarchy and is_alone and self._affords_sweep(history, self.schedule.reserve_after_annealing))
+        return bool(
+            has_hierarchy and is_alone and self.budget.affords_sweep(history, self.schedule.reserve_after_annealing)
+        )
 
     def _recentred(self, phase: Annealing) -> Annealing:
         """Where the data pin effects down, their non-centred form is a thin curved ridge, whose end a mixture lacks."""
@@ -206,7 +212,7 @@ class Tempered:
     def _carried_over(self, history: History, before: Centring) -> History:
         return replace(history, lessons=tuple(carried_over(self.target, z, before) for z in history.lessons))
 
-    def _refine(self, phase: Refining) -> Refining | Sampling:
+    def _refine(self, phase: Refining) -> Refining | Surveying | Sampling:
         """Fits the mixture to where the particles have been, and moves them under it, for as long as that pays."""
         schedule = self.schedule
         z = torch.cat([*phase.history.lessons, *phase.visited[-schedule.remembered_sweeps :]], 1)
@@ -216,15 +222,15 @@ class Tempered:
         visited = phase.visited
         self.moves.expect(populations, jumps=schedule.sweeps_per_fit, walks=schedule.sweeps_per_fit)
         for _ in range(schedule.sweeps_per_fit):
-            if self._affords_sweep(phase.history, schedule.reserve_after_refining):
+            if self.budget.affords_sweep(phase.history, schedule.reserve_after_refining):
                 populations = self._swept(populations)
                 visited = (*visited, populations.particles.z)
 
         after = replace(phase, populations=populations, visited=visited, acceptance=populations.low_acceptance)
-        can_go_on = self._affords_sweep(phase.history, schedule.reserve_after_refining)
+        can_go_on = self.budget.affords_sweep(phase.history, schedule.reserve_after_refining)
         if can_go_on and (self._may_improve(after, phase.acceptance) or self._is_drifting(visited)):
             return after
-        return self._started_chains(after)
+        return self._started_survey(after)
 
     def _swept(self, populations: Populations) -> Populations:
         populations, _ = self.moves.walk(self.moves.jump(populations))
@@ -250,7 +256,63 @@ class Tempered:
         drift = _drift(visited[max(0, sweeps - schedule.drift_sweeps)], visited[-1])
         return drift > schedule.significant_drift and sweeps < schedule.most_sweeps_while_drifting
 
-    def _started_chains(self, phase: Refining) -> Sampling:
+    def _started_survey(self, phase: Refining | Sampling) -> Surveying | Sampling:
+        """Trajectories go to the outskirts by themselves, and chains with no budget fail their verdict anyway."""
+        populations = phase.populations
+        if self.moves.uses_gradients(populations) or not self.budget.affords_survey():
+            return self._started_chains(phase, None)
+        survey = Survey.begun(self.moves, populations, self.budget.surveyors())
+        return Surveying(phase.history, phase.round, populations, survey)
+
+    def _survey(self, phase: Surveying) -> Refining | Surveying | Sampling:
+        """One sweep of the surveyors or, after the last, what follows from it."""
+        schedule = self.schedule
+        survey = phase.survey
+        has_found_mass = survey.covers > 0 or any(self._exceeds(m, schedule.negligible_mass) for m in survey.masses)
+        sweeps = schedule.long_survey if has_found_mass else schedule.short_survey
+        if len(survey.masses) < sweeps and self.budget.affords_surveying(survey, 1):
+            return replace(phase, survey=survey.swept(self.moves, phase.populations.guidance))
+        if not survey.masses:  # the time ran out
+            return self._started_chains(phase, None)
+        return self._after_survey(phase)
+
+    def _after_survey(self, phase: Surveying) -> Refining | Surveying | Sampling:
+        """The first case that applies decides. Chains whose outskirts hold too much fail their verdict."""
+        schedule = self.schedule
+        survey = phase.survey
+        outskirts = survey.outskirts(self.fits, phase.populations.particles)
+        if not self._exceeds(survey.mass, schedule.negligible_mass):
+            return self._started_chains(phase, outskirts)
+
+        # So little that a cover needs no check.
+        if not self._exceeds(survey.mass, schedule.tolerated_mass):
+            return self._started_chains(self._covered(phase), outskirts)
+
+        if schedule.hands_over or not self.budget.affords_surveying(survey, schedule.long_survey):
+            return self._started_chains(phase, outskirts)
+
+        # The particles are not yet at the posterior, as when annealing lags in a funnel. The surveyors show the way.
+        is_gross = bool(survey.mass.max() > schedule.gross_mass)
+        if is_gross and phase.round.catch_ups < schedule.most_catch_ups:
+            populations = self._covered(phase).populations
+            for _ in range(schedule.jumps_to_catch_up):
+                populations = self.moves.jump(populations)
+            return _refining(phase.history, replace(phase.round, catch_ups=phase.round.catch_ups + 1), populations)
+
+        if survey.covers < schedule.most_covers and not is_gross:
+            covered = self._covered(phase)
+            return replace(covered, survey=survey.again(covered.populations))
+        return self._started_chains(phase, outskirts)
+
+    def _covered(self, phase: Surveying) -> Surveying:
+        mixture = phase.populations.mixture.blended(phase.survey.cover(self.generator), self.schedule.cover_share)
+        return replace(phase, populations=phase.populations.guided_by(mixture))
+
+    def _exceeds(self, mass: Tensor, limit: float) -> bool:
+        """In any fit."""
+        return float(mass.max()) * math.sqrt(self.ess) > limit
+
+    def _started_chains(self, phase: Refining | Surveying | Sampling, outskirts: Outskirts | None) -> Sampling:
         schedule = self.schedule
         is_long = self.ess >= schedule.ess_for_many_chains and self.fits.differentiable
         usual = schedule.many_chains if is_long or self.moves.uses_gradients(phase.populations) else schedule.few_chains
@@ -264,12 +326,12 @@ class Tempered:
         ideal_length = max(self.ess / (2 * count), shortest_chain(2 * count, schedule.shortest_chain))
         goal = math.ceil(schedule.length_after_refit**phase.round.refits * ideal_length)
         chains = Chains.starting_at(phase.populations, rows)
-        return Sampling(phase.history, phase.round, phase.populations, chains, ideal_length, goal)
+        return Sampling(phase.history, phase.round, phase.populations, chains, ideal_length, goal, outskirts)
 
     def _sample(self, phase: Sampling) -> Phase:
         """Lengthens the chains a little or, once they reach their goal or the budget's end, reviews them."""
         chains = phase.chains
-        must_stop = self._is_spent(chains) and chains.length >= self.schedule.shortest_judged_chain
+        must_stop = self.budget.is_spent(chains) and chains.length >= self.schedule.shortest_judged_chain
         if chains.length < phase.goal and not must_stop:
             chains.expect(self.moves, phase.goal)
             return replace(phase, chains=chains.advanced(self.moves))
@@ -287,26 +349,31 @@ class Tempered:
         is_gross = review.discrepancy > schedule.gross_discrepancy
         is_slight = review.discrepancy > schedule.slight_discrepancy and not is_gross
 
+        # Trajectories will follow the ridge sooner than a mixture can be made to.
+        if schedule.hands_over and review.lacks_outskirts:
+            return Finished(review.runs)
+
         # One population has missed a mode. Both anneal again, with more particles. If that cannot be afforded they do
         # not learn from each other either: both may have missed more, and agreeing would hide that from the verdict.
-        if is_gross and history.rounds < schedule.most_rounds and self._affords_round():
+        if is_gross and history.rounds < schedule.most_rounds and self.budget.affords_round():
             taught = _taught(history, self._lesson(phase.chains))
             return Starting(replace(taught, particles=schedule.particle_growth * history.particles))
 
         # They agree on nearly all the mass. What little one has missed it learns from the other, once in a run.
-        if is_slight and history.log_z_gap is None and self._affords_refit():
+        if is_slight and history.log_z_gap is None and self.budget.affords_refit():
             lesson = self._lesson(phase.chains)
             gap = review.log_z_gap.clip(max=2 * LOG_Z_ERROR)  # it widens the error, but never fails the fit by itself
             taught = replace(_taught(history, lesson, swapped_in_pairs(lesson)), log_z_gap=gap)
             return _refining(taught, phase.round, phase.populations)
 
         # Where the mixture is thin, most of a mode's share comes from stays too rare to be seen. So it is taught first.
-        if review.has_small_mode and phase.round.refits == 0 and self._affords_refit():
+        if review.has_small_mode and phase.round.refits == 0 and self.budget.affords_refit():
             return self._refitted(phase)
 
-        # The targets are met, or there is no more to spend. The verdict says which.
+        # The targets are met, or cannot be, or there is no more to spend. The verdict says which.
         is_longest = length >= schedule.longest_chain * phase.ideal_length
-        if review.shortfall <= 1 or self._is_spent(phase.chains) or is_longest:
+        is_in_vain = review.lacks_outskirts and review.knows_log_z
+        if review.shortfall <= 1 or is_in_vain or self.budget.is_spent(phase.chains) or is_longest:
             return Finished(review.runs)
 
         # Chains linger where the mixture is thin, so their draws teach it just what it lacks.
@@ -315,7 +382,7 @@ class Tempered:
         is_slow = review.slowness > schedule.shortfall_for_refit or (
             can_forecast and review.shortfall > max(schedule.shortfall_for_refit, review.slowness)
         )
-        if is_slow and phase.round.refits < schedule.most_refits and self._affords_refit():
+        if is_slow and phase.round.refits < schedule.most_refits and self.budget.affords_refit():
             return self._refitted(phase)
 
         # At this rate they would never get there.
@@ -342,47 +409,6 @@ class Tempered:
         z = _thinned(z, max(self.schedule.most_fitted_points, self.schedule.fitted_points_per_dimension * self.ndim))
         components = affordable_components(z.shape[1] / 2, self.ndim)  # a particle that did not move is there twice
         return Mixture.fit(z, torch.ones_like(z[..., 0]), components, self.generator)
-
-    # What the budget allows.
-
-    def _first_particles(self) -> int:
-        """In each population, which is two halves."""
-        schedule = self.schedule
-        ess_per_particle = schedule.ess_per_particle if self.fits.differentiable else schedule.ess_per_costly_particle
-        wanted = max(self.ess / ess_per_particle, schedule.particles_per_dimension * self.ndim)
-        constant, per_dimension = schedule.evaluations_per_particle
-        affordable = self.target.budget / 4 / (constant + per_dimension * self.ndim)  # two populations, of two halves
-        free = min(free_rows(self.target.subject) / (2 * self.fits.count), schedule.most_free_particles)
-        wanted = max(np.clip(wanted, *schedule.usual_particles), free)
-        return 2 * int(np.clip(affordable, schedule.fewest_particles, wanted))
-
-    def _affords_sweep(self, history: History, reserve: float) -> bool:
-        """Whether a jump and a walk of both populations would leave that share of the budget."""
-        return self.target.evaluations + 4 * history.particles <= (1 - reserve) * self.target.budget
-
-    def _affords_round(self) -> bool:
-        return self.target.remaining > self.schedule.cost_of_a_round * self.target.evaluations
-
-    def _affords_refit(self) -> bool:
-        cost = self.schedule.cost_of_a_refit * self.target.evaluations
-        return self.target.remaining > max(cost, self.schedule.refit_evaluations_per_ess * self.ess)
-
-    def _is_spent(self, chains: Chains) -> bool:
-        return self.target.remaining < chains.cost
-
-    def forecast(self) -> str:
-        """How long a fit without gradients will take, from the time of one evaluation."""
-        start = time.perf_counter()
-        self.target(self.fits.like.new_zeros(1, self.ndim), gradient=False)
-        seconds = time.perf_counter() - start
-        constant, per_dimension = self.schedule.forecast_per_particle
-        before_chains = 2 * self._first_particles() * (constant + per_dimension * self.ndim)
-        calls = int(min(before_chains + self.ess * (2 + self.ndim), self.target.budget))
-        return (
-            f"Sampling without gradients. Expect about {float(f'{calls:.2g}'):,.0f} evaluations, and at most "
-            f"{self.target.budget:,.0f}. One took {seconds:.2g} s, so one at a time they would take about "
-            f"{timedelta(seconds=round(calls * seconds))}. max_evaluations= sets the limit; a lower ess= needs fewer."
-        )
 
 
 def _refining(history: History, this_round: Round, populations: Populations) -> Refining:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+FEW_DIMENSIONS = 12  # in which a random walk goes as far as a trajectory, for the same cost
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -44,6 +46,21 @@ class Schedule:
     most_sweeps_while_drifting: int = 35
     redraws_per_sweep: int = 2
     useful_redraws: float = 0.002  # the share of particles that redraws must move to stay in use
+
+    # Surveying. Masses are in units of 1/√ess, in which the share of draws in a 2.5% tail has an error of 0.16.
+    tolerated_mass: float = 0.1  # in the outskirts. More must be gone once they are covered, or the verdict fails
+    negligible_mass: float = 0.015  # which needs no cover
+    surveyors: tuple[int, int] = (128, 4)  # in each population: a constant, and for each entry of a covariance
+    surveyor_limits: tuple[int, int] = (8, 1024)  # however small the budget, and however many the dimensions
+    share_for_surveying: float = 0.25  # of the evaluations that are left, for a short survey
+    short_survey: int = 4  # sweeps, if none finds any mass
+    long_survey: int = 9
+    cover_share: float = 0.15  # of proposals
+    most_covers: int = 4
+    gross_mass: float = 0.2  # as a plain share of what the particles hold. They then catch up, and refine again
+    jumps_to_catch_up: int = 16
+    most_catch_ups: int = 2
+    hands_over: bool = False  # to another sampler, rather than cover more than the tolerated mass
 
     # Chains, in both populations together.
     few_chains: int = 8

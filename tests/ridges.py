@@ -1,0 +1,65 @@
+"""Posteriors that lie along thin curved ridges, with the exact distribution of the coordinate that runs along them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import integrate, stats
+from simple import normal, problem
+
+import torchcal as tc
+
+LEVELS = np.array([0.005, 0.025, 0.1, 0.5, 0.9, 0.975, 0.995])
+
+
+class Ridge(NamedTuple):
+    problem: tc.Problem
+    name: str
+    grid: np.ndarray
+    log_density: np.ndarray
+
+    def quantiles(self, levels):
+        density = np.exp(self.log_density - self.log_density.max())
+        cdf = integrate.cumulative_trapezoid(density, self.grid, initial=0)
+        return np.interp(levels, cdf / cdf[-1], self.grid)
+
+    def shares(self, posterior, levels=LEVELS):
+        """Of the draws, below each exact quantile."""
+        return (posterior[self.name].reshape(-1, 1) < self.quantiles(levels)).mean(0)
+
+    def pulls(self, posterior, ess=4000):
+        """The errors of those shares, in standard errors. A tail has half the effective size."""
+        return (self.shares(posterior) - LEVELS) / np.sqrt(LEVELS * (1 - LEVELS) / (ess / 2))
+
+
+def _fitted(function, parameters, y, y_err, box):
+    model = tc.Model(tc.BlackBox(function) if box else function, parameters)
+    return problem(tc.Comparison(tc.Dataset(np.arange(len(y)), y, y_err), model))
+
+
+def non_centred(groups, y_err, box=False):
+    """Precisely measured groups, written as level + spread × unit normals."""
+    y = 0.2 * np.random.default_rng(groups).normal(size=groups)
+    parameters = [normal("level"), tc.Parameter("spread", stats.halfnorm(0, 0.3)), normal("unit", sd=1, shape=groups)]
+    grid = np.linspace(0, 2, 2001)
+    log_likelihood = [stats.multivariate_normal(cov=25 + (y_err**2 + s**2) * np.eye(groups)).logpdf(y) for s in grid]
+    fit = _fitted(lambda x, level, spread, unit: level + spread * unit, parameters, y, y_err, box)
+    return Ridge(fit, "spread", grid, log_likelihood + stats.halfnorm.logpdf(grid, 0, 0.3))
+
+
+def parabola(y_err, others=1, box=False):
+    """Each of the `others` is measured to be a²."""
+    grid = np.linspace(-6, 6, 4001)
+    width = 5 * others**0.5
+    log_likelihood = others * stats.norm.logpdf(grid**2, 0, np.hypot(width, y_err))
+    parameters = [normal("a", sd=1), normal("b", sd=width, shape=others)]
+    fit = _fitted(lambda x, a, b: b - a**2, parameters, np.zeros(others), y_err, box)
+    return Ridge(fit, "a", grid, log_likelihood + stats.norm.logpdf(grid))
+
+
+def product(y_err, box=False):
+    """Only efficiency × rate is measured."""
+    grid = np.geomspace(1e-3, 50, 8001)
+    parameters = [tc.Parameter("efficiency", stats.lognorm(1)), normal("rate", sd=3)]
+    log_likelihood = stats.norm.logpdf(1, 0, np.hypot(3 * grid, y_err))
+    fit = _fitted(lambda x, efficiency, rate: efficiency * rate + 0 * x, parameters, np.ones(1), y_err, box)
+    return Ridge(fit, "efficiency", grid, log_likelihood + stats.lognorm(1).logpdf(grid))
