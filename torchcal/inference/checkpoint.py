@@ -45,6 +45,7 @@ class Checkpoint:
     def __init__(self, path: PathLike | None = None) -> None:
         self.path = None if path is None else user_path(path)
         self.stored = _read(self.path) if self.path is not None and self.path.exists() else {}
+        self.contents = self.stored  # of the file, as it is now
         self.pending: tuple[object, Ledger, Witnesses] | None = None
         self.due = 0.0
         self.is_frozen = False
@@ -127,15 +128,20 @@ class Checkpoint:
     def begin_again(self) -> None:
         """For another sampler, whose states replace those of the last."""
         self.stored = {}
+        self.contents = {}
         self.pending = None
+
+    def _contents_with(self, record: dict[str, Any]) -> dict[str, Any]:
+        return record | {"sequel": self.contents.get("sequel", {})}
 
     def _write(self) -> None:
         if self.path is None or self.pending is None:
             return
         start = time.monotonic()
         state, ledger, witnesses = self.pending
-        contents = {"witness": witnesses.selected(), "ledger": _encoded(ledger), "state": _encoded(state)}
-        torch.save(FORMAT.header() | self.header | contents, buffer := io.BytesIO())  # it would hide a full disk
+        record = {"witness": witnesses.selected(), "ledger": _encoded(ledger), "state": _encoded(state)}
+        self.contents = self._contents_with(FORMAT.header() | self.header | record)
+        torch.save(self.contents, buffer := io.BytesIO())  # it would hide a full disk
         try:
             with atomic_path(self.path) as temporary:
                 temporary.write_bytes(buffer.getbuffer())
@@ -153,6 +159,28 @@ class Checkpoint:
         self._write()
 
 
+class Sequel(Checkpoint):
+    """Of a sampler that goes on from the result of the `first`, which took `evaluations`. One file holds both.
+
+    A later call may lengthen the first run. The sequel still goes on from its own state, wherever it began.
+    """
+
+    def __init__(self, first: Checkpoint, evaluations: int) -> None:
+        super().__init__()
+        self.path = first.path
+        self.stored = first.contents.get("sequel", {})
+        self.first = first
+        self.evaluations_before = evaluations
+
+    def bind(self, target: Target, settings: Mapping[str, Any]) -> None:
+        super().bind(target, {**settings, "init": None})
+        if self.stored:
+            self.ledger.evaluations += self.evaluations_before - self.stored["evaluations_before"]
+
+    def _contents_with(self, record: dict[str, Any]) -> dict[str, Any]:
+        return self.first.contents | {"sequel": record | {"evaluations_before": self.evaluations_before}}
+
+
 def _read(path: Path) -> dict[str, Any]:
     with FORMAT.reading(path) as file:
         with zipfile.ZipFile(file) as archive:
@@ -165,7 +193,8 @@ def _read(path: Path) -> dict[str, Any]:
             raise ValueError("it holds more than tensors and plain values") from None
         FORMAT.check(path, stored if isinstance(stored, dict) else {})
         contents = ["objects"] if stored["torchcal_format"] == 1 else ["ledger", "state"]
-        return {name: stored[name] for name in (*FORMAT.header(), "settings", "problem", "witness", *contents)}
+        record = {name: stored[name] for name in (*FORMAT.header(), "settings", "problem", "witness", *contents)}
+        return record | {"sequel": stored.get("sequel", {})}
 
 
 def _encoded(value: object) -> object:

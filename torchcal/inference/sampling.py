@@ -16,7 +16,7 @@ from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
 from torchcal.inference import strategy
 from torchcal.inference.approximate import laplace, variational
-from torchcal.inference.checkpoint import Checkpoint
+from torchcal.inference.checkpoint import Checkpoint, Sequel
 from torchcal.inference.convergence import Run
 from torchcal.inference.evidence import with_evidence
 from torchcal.inference.hamiltonian import hmc, nuts
@@ -201,14 +201,14 @@ class _Fit:
             can_hand_over = strategy.can_hand_over(target)
         run = self._run("tempered", seed, store, can_hand_over)
         is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
-        if is_slow and (better := self._hamiltonian_after(run, seed)) is not None:
+        if is_slow and (better := self._hamiltonian_after(run, seed, store)) is not None:
             return "hmc", better
         if can_hand_over and run.unreached and not self.is_late and strategy.has_room(target):
             return "tempered", self._tempered_instead(seed, store, start, '"hmc" could not go on from the first draws.')
         return "tempered", run
 
-    def _hamiltonian_after(self, slow: Run, seed: int) -> Run | None:
-        """From the draws of a tempered run, or None unless it does better. The checkpoint keeps the tempered one."""
+    def _hamiltonian_after(self, slow: Run, seed: int, store: Checkpoint) -> Run | None:
+        """From the draws of a tempered run, or None unless it does better."""
         target = self.target
         ledger = target.ledger
         theta = slow.theta.reshape(-1, slow.theta.shape[2])
@@ -217,7 +217,7 @@ class _Fit:
         target.ledger = replace(ledger)
         target.witnesses = None
         with suppress(GradientError):
-            run = self._run("hmc", seed, Checkpoint())
+            run = self._run("hmc", seed, Sequel(store, target.evaluations))
             if not target.ledger.overdrawn and strategy.confirms(slow, run, self.ess):
                 note = 'The chains of "tempered" mixed slowly, so "hmc" went on from its draws.'
                 target.ledger.notes = [note, *ledger.notes]
