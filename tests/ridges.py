@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import integrate, stats
 from simple import normal, problem
 
@@ -16,6 +17,11 @@ class Ridge(NamedTuple):
     name: str
     grid: np.ndarray
     log_density: np.ndarray
+
+    @property
+    def log_z(self):
+        peak = self.log_density.max()
+        return peak + np.log(integrate.trapezoid(np.exp(self.log_density - peak), self.grid))
 
     def quantiles(self, levels):
         density = np.exp(self.log_density - self.log_density.max())
@@ -63,3 +69,20 @@ def product(y_err, box=False):
     log_likelihood = stats.norm.logpdf(1, 0, np.hypot(3 * grid, y_err))
     fit = _fitted(lambda x, efficiency, rate: efficiency * rate + 0 * x, parameters, np.ones(1), y_err, box)
     return Ridge(fit, "efficiency", grid, log_likelihood + stats.lognorm(1).logpdf(grid))
+
+
+def unknown_noise(coefficients, points):
+    """A regression whose prior is hundreds of times as wide as its posterior: a funnel, down which annealing lags."""
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(points, coefficients))
+    y = design @ rng.normal(size=coefficients) + 0.1 * rng.normal(size=points)
+    grid = np.linspace(-5, 3, 2001)
+    signal, directions = np.linalg.eigh(25 * design @ design.T)
+    variances = signal.clip(0) + np.exp(2 * grid[:, None])
+    log_likelihood = stats.norm.logpdf(y @ directions, 0, variances**0.5).sum(1)
+
+    matrix = torch.tensor(design)
+    model = tc.Model(lambda x, b: matrix @ b, [normal("b", shape=coefficients)])
+    comparison = tc.Comparison(tc.Dataset(np.arange(points), y, 1e-6), model)
+    fit = problem(comparison, tc.terms.noise(normal("log_noise", 0, 2)))
+    return Ridge(fit, "log_noise", grid, log_likelihood + stats.norm.logpdf(grid, 0, 2))

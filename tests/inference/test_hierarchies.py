@@ -166,21 +166,22 @@ def test_a_path_that_crawls_is_stretched_and_its_draws_are_set_aside(monkeypatch
     np.testing.assert_array_equal(tc.sample(problem(), "hmc", **options).samples, posterior.samples)
 
 
-def five_laboratories():
+def five_laboratories(y_err=0.01):
     """Each has measured a shared level plus its own bias, far better than the biases scatter."""
     y = np.array([0.37, -0.29, 0.03, -0.06, -0.06])
     spread = tc.Parameter("spread", stats.halfnorm(0, 0.3))
     bias = tc.Parameter("bias", lambda spread: dist.Normal(0.0, spread), given=[spread], shape=5)
     model = tc.Model(lambda x, level, bias: level + bias, [normal("level", sd=5), bias])
     grid = np.linspace(0, 2, 1001)[1:]
-    log_density = [stats.multivariate_normal(cov=25 + (0.01**2 + s**2) * np.eye(5)).logpdf(y) for s in grid]
+    log_density = [stats.multivariate_normal(cov=25 + (y_err**2 + s**2) * np.eye(5)).logpdf(y) for s in grid]
     weights = special.softmax(log_density + stats.halfnorm.logpdf(grid, 0, 0.3))
-    return problem(tc.Comparison(tc.Dataset(np.arange(5), y, 0.01), model)), grid, weights
+    return problem(tc.Comparison(tc.Dataset(np.arange(5), y, y_err), model)), grid, weights
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_tempering_reaches_the_upper_tail_of_a_spread_that_strong_data_fix(seed):
-    hierarchy, grid, weights = five_laboratories()
+@pytest.mark.parametrize("y_err", [0.01, 0.001])
+def test_tempering_reaches_the_upper_tail_of_a_spread_that_strong_data_fix(y_err, seed):
+    hierarchy, grid, weights = five_laboratories(y_err)
     posterior = tc.sample(hierarchy, seed=seed)
     assert posterior.method == "tempered"
     for level in (0.5, 0.9, 0.975):

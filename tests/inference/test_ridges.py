@@ -1,0 +1,190 @@
+"""Thin curved ridges and funnels: the survey of what the chains would miss, and the handover to trajectories."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import pytest
+import ridges
+import torch
+from scipy import special, stats
+
+import torchcal as tc
+from torchcal.inference import checkpoint, strategy
+from torchcal.inference.convergence import Mixing, Run
+from torchcal.inference.targets.batch import FitBatch
+from torchcal.inference.targets.of_pyro.subject import PyroSubject
+from torchcal.inference.targets.target import Target
+from torchcal.inference.tempered import sampler as tempered
+from torchcal.inference.tempered.mixture import Mixture
+from torchcal.inference.tempered.outskirts import Survey
+from torchcal.inference.tempered.phases import Surveying
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))]
+
+
+def assert_exact(ridge, posterior, ess=4000):
+    assert posterior.converged
+    assert np.abs(ridge.pulls(posterior, ess)).max() < 4.5
+    assert abs(posterior.log_z - ridge.log_z) < 4.5 * posterior.log_z_err
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "ridge",
+    [lambda: ridges.non_centred(4, 0.01), lambda: ridges.parabola(0.002), lambda: ridges.product(0.001)],
+    ids=["funnel", "parabola", "product"],
+)
+def test_the_ends_of_a_ridge_have_their_mass(ridge, seed):
+    ridge = ridge()
+    assert_exact(ridge, tc.sample(ridge.problem, seed=seed))
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.ConvergenceWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_black_box_on_a_ridge_is_right_or_says_that_it_is_not(seed):
+    ridge = ridges.non_centred(3, 0.01, box=True)
+    posterior = tc.sample(ridge.problem, seed=seed, progress=False)
+    assert not posterior.converged or np.abs(ridge.pulls(posterior)).max() < 4.5
+
+
+def test_mass_that_cannot_be_covered_fails_the_verdict(monkeypatch):
+    monkeypatch.setattr(tempered, "SCHEDULE", replace(tempered.SCHEDULE, most_covers=0, most_catch_ups=0))
+    with pytest.warns(tc.ConvergenceWarning, match="The tails of (spread|unit...) go on beyond the chains' reach"):
+        assert not tc.sample(ridges.non_centred(6, 0.003).problem, "tempered", seed=0).converged
+
+
+def test_a_survey_measures_the_mass_where_a_mixture_is_too_thin():
+    """The posterior is a unit normal in the plane, and the mixture a t distribution that is too narrow for it."""
+
+    def model():
+        pyro.sample("z", pyro.distributions.Normal(torch.zeros(2, dtype=torch.float64), 1).to_event(1))
+
+    sampler = tempered.Tempered(FitBatch([Target(PyroSubject(model, (), {}))]), 4000, None, 0, tempered.SCHEDULE)
+    phase = sampler.begin()
+    while not isinstance(phase, Surveying):
+        phase = sampler.step(phase)
+    root = torch.tensor([[0.1, 0], [0, 1]], dtype=torch.float64)
+    narrow = Mixture(root.new_zeros(2, 1), root.new_zeros(2, 1, 2), root.expand(2, 1, 2, 2))
+    populations = phase.populations.guided_by(narrow)
+    survey = Survey.begun(sampler.moves, populations, 512)
+    for _ in range(8):
+        survey = survey.swept(sampler.moves, populations.guidance)
+
+    z = np.random.default_rng(0).normal(size=(200_000, 2))
+    log_ratio = stats.norm.logpdf(z).sum(1) - stats.multivariate_t(shape=root**2, df=narrow.dof).logpdf(z)
+    exact = (log_ratio > survey.level.numpy()).mean()
+    assert exact > 0.05
+    # So poor a mixture gives Z, by which the mass is divided, to about 5%.
+    assert float(survey.mass) == pytest.approx(exact, rel=0.2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "ridge", [lambda: ridges.non_centred(14, 0.03), lambda: ridges.unknown_noise(15, 100)], ids=["funnel", "regression"]
+)
+def test_in_many_dimensions_trajectories_take_over_and_still_give_log_z(ridge, seed):
+    ridge = ridge()
+    posterior = tc.sample(ridge.problem, seed=seed)
+    assert posterior.method == "hmc"
+    assert_exact(ridge, posterior)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_particles_that_lag_in_a_funnel_catch_up(seed):
+    ridge = ridges.unknown_noise(15, 100)
+    assert_exact(ridge, tc.sample(ridge.problem, "tempered", seed=seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_in_few_dimensions_trajectories_take_over_once_covers_have_failed(seed):
+    ridge = ridges.non_centred(8, 0.003)
+    assert_exact(ridge, tc.sample(ridge.problem, seed=seed))
+
+
+def independent(theta, **complaint):
+    theta = theta.reshape(8, -1, 1)
+    return Run(theta, np.zeros(theta.shape[:2], dtype=bool), mixing=Mixing.of(theta), **complaint)
+
+
+def test_trajectories_may_add_a_tail_to_the_tempered_draws_but_not_lose_a_mode():
+    rng = np.random.default_rng(0)
+    whole = independent(rng.normal(size=8000))
+    without_tail = stats.truncnorm(-np.inf, stats.norm.isf(0.05)).rvs(8000, random_state=rng)
+    with_mode = without_tail - 6 * (rng.random(8000) < 0.1)
+    complaint = {"complaints": ["The tails of x go on beyond the chains' reach."], "unreached": 0.05}
+    assert strategy.confirms(independent(without_tail, **complaint), whole, 4000)
+    assert not strategy.confirms(independent(with_mode, **complaint), whole, 4000)
+
+
+def kept_states(monkeypatch, path, fit):
+    """The fit's result, and the file as it was after each step."""
+    states = []
+    offer = checkpoint.Checkpoint.offer
+
+    def keep_each(self, state):
+        self.due = 0
+        offer(self, state)
+        states.append((self, state, path.read_bytes()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint.Checkpoint, "offer", keep_each)
+        return fit(), states
+
+
+def test_a_run_goes_on_from_a_survey_that_has_made_a_cover(tmp_path, monkeypatch):
+    path = tmp_path / "run.pt"
+
+    def fit():
+        return tc.sample(ridges.parabola(0.002).problem, "tempered", seed=0, checkpoint=path)
+
+    whole, states = kept_states(monkeypatch, path, fit)
+    surveys = [file for _, state, file in states if isinstance(state.phase, Surveying) and state.phase.survey.covers]
+    path.write_bytes(surveys[2])
+    np.testing.assert_array_equal(fit().chains, whole.chains)
+
+
+def test_a_run_goes_on_from_the_trajectories_that_took_over(tmp_path, monkeypatch):
+    path = tmp_path / "run.pt"
+    ridge = ridges.non_centred(14, 0.03)
+
+    def fit(ess=1000):
+        return tc.sample(ridge.problem, seed=0, ess=ess, checkpoint=path)
+
+    whole, states = kept_states(monkeypatch, path, fit)
+    sequels = [file for store, _, file in states if isinstance(store, checkpoint.Sequel)]
+    for file in (sequels[0], sequels[-1]):
+        path.write_bytes(file)
+        resumed, later = kept_states(monkeypatch, path, fit)
+        assert len(later) < len(sequels)
+        assert resumed.summary() == whole.summary()
+        np.testing.assert_array_equal(resumed.chains, whole.chains)
+
+    longer = fit(ess=4000)
+    assert_exact(ridge, longer)
+    np.testing.assert_array_equal(longer.chains[:, : whole.chains.shape[1]], whole.chains)
+
+
+def test_mass_that_a_short_run_tolerates_is_surveyed_again_for_a_longer_one(tmp_path):
+    ridge = ridges.non_centred(4, 0.01)
+    tc.sample(ridge.problem, "tempered", seed=0, ess=100, checkpoint=tmp_path / "run.pt")
+    assert_exact(ridge, tc.sample(ridge.problem, "tempered", ess=8000, checkpoint=tmp_path / "run.pt"), 8000)
+
+
+def test_a_mixture_has_the_density_of_its_t_distributions():
+    rng = np.random.default_rng(0)
+    log_weight = np.log(rng.dirichlet(np.ones(5)))
+    mean = 3 * rng.normal(size=(5, 3))
+    root = np.tril(rng.normal(size=(5, 3, 3)), -1) + np.eye(3) * rng.lognormal(size=(5, 1, 3))
+    mixture = Mixture(*(torch.tensor(part)[None] for part in (log_weight, mean, root)))
+    z = mixture.sample(20_000, torch.Generator().manual_seed(0))
+    parts = [stats.multivariate_t(m, r @ r.T, df=7).logpdf(z[0]) for m, r in zip(mean, root, strict=True)]
+    np.testing.assert_allclose(mixture.log_prob(z)[0], special.logsumexp(log_weight[:, None] + parts, 0), rtol=1e-10)
+
+    scales = np.linalg.norm(root[:, 2], axis=1)
+    assert (
+        stats.kstest(z[0, :, 2], lambda x: stats.t(7, mean[:, 2], scales).cdf(x[:, None]) @ np.exp(log_weight))[1]
+        > 1e-4
+    )
