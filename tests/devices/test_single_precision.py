@@ -64,12 +64,12 @@ def clock(origin):
 
 
 def level(origin):
-    """In float32 the posterior is one step wide."""
+    """Near 2e6, float32 has steps of 0.125, and the posterior's width is 0.08."""
     model = tc.Model(lambda x, b: b + 0 * x, [tc.Parameter("b", stats.norm(origin, 1))])
     return simple.problem(simple.comparison(origin + simple.Y / 100, model=model))
 
 
-@pytest.mark.parametrize(("build", "origin"), [(clock, 1.7e9), (level, 1e6)])
+@pytest.mark.parametrize(("build", "origin"), [(clock, 1.7e9), (level, 2e6)])
 def test_a_density_that_is_too_coarse_says_so(build, origin, device):
     assert tc.sample(build(0), seed=0, ess=200, device=device, progress=False).converged
     with pytest.warns(tc.ConvergenceWarning, match="float32 the density is too coarse"):

@@ -173,6 +173,15 @@ def test_mass_that_a_short_run_tolerates_is_surveyed_again_for_a_longer_one(tmp_
     assert_exact(ridge, tc.sample(ridge.problem, "tempered", ess=8000, checkpoint=tmp_path / "run.pt"), 8000)
 
 
+def test_a_batch_of_mixtures_that_is_fitted_in_chunks_keeps_its_order():
+    generator = torch.Generator().manual_seed(0)
+    centres = 100 * torch.arange(7.0, dtype=torch.float64)[:, None, None]
+    z = centres + torch.randn(7, 4096, 12, generator=generator, dtype=torch.float64)
+    mixture = Mixture.fit(z, torch.ones_like(z[..., 0]), 20, generator, iterations=2)
+    assert (mixture.mean - centres).abs().max() < 5
+    assert mixture.log_prob(z).mean(1).tolist() == pytest.approx([-12 * stats.norm.entropy()] * 7, abs=1)
+
+
 def test_a_mixture_has_the_density_of_its_t_distributions():
     rng = np.random.default_rng(0)
     log_weight = np.log(rng.dirichlet(np.ones(5)))

@@ -13,6 +13,7 @@ from torch.linalg import solve_triangular
 
 from torchcal.inference.hamiltonian.transition import uniform
 from torchcal.linalg.dense import cholesky
+from torchcal.memory import entries_per_chunk
 
 _MOST_COMPONENTS = 24
 _EXTRA_FREEDOM = 4  # over the number of dimensions; heavier tails would put most draws at the wrong radius
@@ -23,6 +24,11 @@ _BROAD_SHARE = 0.07
 def affordable_components(points: float, ndim: int) -> int:
     """So that each has about twice as many points as its covariance has entries."""
     return int(np.clip(points // (8 + ndim * (ndim + 1)), 1, _MOST_COMPONENTS))
+
+
+def _mixtures_at_once(z: Tensor, components: int) -> int:
+    """Every point's offset from every component must fit in the cache twice over. A lone fit has two mixtures."""
+    return max(2, entries_per_chunk(z.device) // (2 * components * z[0].numel()))
 
 
 def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
@@ -54,9 +60,11 @@ class Mixture(NamedTuple):
         """(batch, components, points): squared, in each component's own metric."""
         identity = torch.eye(z.shape[-1], dtype=z.dtype, device=z.device)
         inverse = solve_triangular(self.root, identity, upper=False)
+        origin = self.mean[:, :1]  # so that a narrow posterior far from 0 keeps its digits
         # One product for all components, which is several times as fast as a solve for each.
-        white = torch.baddbmm(-(inverse @ self.mean[..., None]).flatten(1, 2), inverse.flatten(1, 2), z.mT)
-        return white.square_().unflatten(1, self.mean.shape[1:]).sum(2)
+        factors = ((inverse @ (origin - self.mean)[..., None]).flatten(1, 2), inverse.flatten(1, 2), (z - origin).mT)
+        chunks = zip(*(factor.split(_mixtures_at_once(z, self.mean.shape[1])) for factor in factors), strict=True)
+        return torch.cat([torch.baddbmm(*chunk).square_().unflatten(1, self.mean.shape[1:]).sum(2) for chunk in chunks])
 
     def log_joint(self, distances: Tensor) -> Tensor:
         """(batch, components, points)"""
@@ -123,6 +131,15 @@ class Mixture(NamedTuple):
         cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int = 10
     ) -> "Mixture":
         """Expectation-maximisation on points (batch, n, d) with weights that sum to their effective number."""
+        size = _mixtures_at_once(z, components)
+        chunks = zip(z.split(size), weights.split(size), strict=True)
+        fitted = [cls._fit_at_once(*chunk, components, generator, iterations) for chunk in chunks]
+        return cls(*map(torch.cat, zip(*fitted, strict=True)))
+
+    @classmethod
+    def _fit_at_once(
+        cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int
+    ) -> "Mixture":
         pooled = cls.single(z, weights)
         if components == 1:
             return pooled._replace(root=pooled.root * math.sqrt(1 - 1 / pooled.dof))
