@@ -167,10 +167,13 @@ def test_a_run_goes_on_from_the_trajectories_that_took_over(tmp_path, monkeypatc
     np.testing.assert_array_equal(longer.chains[:, : whole.chains.shape[1]], whole.chains)
 
 
-def test_mass_that_a_short_run_tolerates_is_surveyed_again_for_a_longer_one(tmp_path):
+def test_mass_that_a_short_run_tolerates_is_surveyed_again_for_a_longer_one(tmp_path, monkeypatch):
+    path = tmp_path / "run.pt"
     ridge = ridges.non_centred(4, 0.01)
-    tc.sample(ridge.problem, "tempered", seed=0, ess=100, checkpoint=tmp_path / "run.pt")
-    assert_exact(ridge, tc.sample(ridge.problem, "tempered", ess=8000, checkpoint=tmp_path / "run.pt"), 8000)
+    assert tc.sample(ridge.problem, seed=0, ess=100, checkpoint=path).method == "tempered"
+    longer, states = kept_states(monkeypatch, path, lambda: tc.sample(ridge.problem, ess=8000, checkpoint=path))
+    assert isinstance(states[0][1].phase, Surveying)
+    assert_exact(ridge, longer, 8000)
 
 
 def test_a_batch_of_mixtures_that_is_fitted_in_chunks_keeps_its_order():
