@@ -61,6 +61,10 @@ class Drawn:
     def length(self) -> int:
         return sum(part.shape[1] for part in self.theta)
 
+    @property
+    def may_shorten(self) -> bool:
+        return self.shortenings < _MOST_SHORTENINGS
+
     def extended(self, batch: "Batch") -> "Drawn":
         theta = (*self.theta, batch.theta)
         return replace(self, positions=batch.positions, theta=theta, diverging=(*self.diverging, batch.diverging))
@@ -113,6 +117,9 @@ class Batch(NamedTuple):
     positions: Tensor | None = None
 
 
+Draw = Callable[[int, Tensor | None], Batch]
+
+
 def warmed_up(target: Target, chains: int, request: Request, is_batched: bool) -> tuple[Ensemble, Drawn | None]:
     """Also gives what a checkpoint has drawn. `is_batched` says that the ensemble itself will do the drawing."""
     stored: Warming | Drawn | None = request.checkpoint.restore([Drawn, Batch, *KINDS], _from_version_1)
@@ -142,53 +149,84 @@ def _first_goal(ess: float, chains: int) -> int:
     return max(shortest_chain(chains, _SHORTEST), math.ceil(ess / chains))
 
 
-def lengthen(draw: Callable[[int, Tensor | None], Batch], ensemble: Ensemble, drawn: Drawn, request: Request) -> Run:
+def lengthen(draw: Draw, ensemble: Ensemble, drawn: Drawn, request: Request) -> Run:
     """`draw(n, positions)` continues each chain by up to n draws. Chains with `positions` go one after another."""
-    chains = ensemble.chains if drawn.positions is None else len(drawn.positions)
-    longest = max(_LONGEST, math.ceil(_MOST_GROWTH * request.ess / chains))
-    first_goal = _first_goal(request.ess, chains)
+    steps = _Steps(draw, ensemble, request, chains=ensemble.chains if drawn.positions is None else len(drawn.positions))
     while True:
         request.checkpoint.offer(drawn)
         if is_spent := request.exhausted():
             drawn = drawn.salvaged()
-        length = drawn.length
-        goal = drawn.goal
-        foreseen = max(goal, first_goal)
-        may_shorten = drawn.shortenings < _MOST_SHORTENINGS and not is_spent
-        is_judged = length >= goal or (length >= _SHORTEST_JUDGED and is_spent)
-        if is_judged:
+        if drawn.length >= drawn.goal or (is_spent and drawn.length >= _SHORTEST_JUDGED):
             drawn = replace(drawn, theta=(np.concatenate(drawn.theta, 1),))  # the parts are set free
-            factor, run = _reviewed(drawn, ensemble.target.names, request.ess)
-            if not drawn.diverges(is_judged):  # more moves with this step will bring the share down
-                factor = max(factor, drawn.excess())
-            # Chains in separate modes never agree.
-            is_hopeless = length >= longest / 5 and length * factor > 2 * longest
-            is_complete = factor <= 1 or length >= longest or is_spent or is_hopeless
-            if is_complete and not (may_shorten and drawn.diverges(is_judged) and drawn.excess() > 1):
-                return run
-            may_stretch = length == first_goal and not is_complete and drawn.crawled is None and drawn.positions is None
-            stretch = _stretch(run) if may_stretch else 1.0
-            del run  # which would hold these draws beside the next
-            if stretch > 1:
-                ensemble.stretch_path(stretch)
-                if drawn.shortenings:  # a longer path has as many more chances to diverge
-                    ensemble.step *= stretch ** (-1 / _DIVERGENCE_POWER)
-                crawled = Batch(drawn.theta[0], np.concatenate(drawn.diverging, 1))
-                drawn = replace(drawn.dropped(ensemble, first_goal), crawled=crawled)
-                continue
-            foreseen = math.ceil(min(factor * length, longest))
-            goal += math.ceil(min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, longest - length))
-        if may_shorten and drawn.diverges(is_judged):
-            ensemble.step *= drawn.shortening()
-            drawn = replace(drawn, shortenings=drawn.shortenings + 1, shortened_at=length)
-            if drawn.excess() > _KEPT_EXCESS or length >= longest:
-                drawn = drawn.dropped(ensemble, first_goal)
-                continue
+            outcome = steps.after_review(drawn, is_spent)
+            if isinstance(outcome, Run):
+                return outcome
+            drawn = outcome
+        else:
+            drawn = steps.between_reviews(drawn, is_spent)
+
+
+class _Steps:
+    """From one state of the chains to the next. They retune the ensemble in place."""
+
+    def __init__(self, draw: Draw, ensemble: Ensemble, request: Request, chains: int) -> None:
+        self.draw = draw
+        self.ensemble = ensemble
+        self.request = request
+        self.chains = chains
+        self.first_goal = _first_goal(request.ess, chains)
+        self.longest = max(_LONGEST, math.ceil(_MOST_GROWTH * request.ess / chains))
+
+    def between_reviews(self, drawn: Drawn, is_spent: bool) -> Drawn:
+        foreseen = max(drawn.goal, self.first_goal)
+        if drawn.may_shorten and not is_spent and drawn.diverges(is_judged=False):
+            return self._with_shorter_step(drawn, foreseen)
+        return self._extended(drawn, foreseen)
+
+    def after_review(self, drawn: Drawn, is_spent: bool) -> Drawn | Run:
+        """The first case that applies decides."""
+        length = drawn.length
+        factor, run = _reviewed(drawn, self.ensemble.target.names, self.request.ess)
+        diverges = drawn.diverges(is_judged=True)
+        if not diverges:  # more moves with this step will bring the share down
+            factor = max(factor, drawn.excess())
+        must_shorten = diverges and drawn.may_shorten and not is_spent
+
+        is_hopeless = length >= self.longest / 5 and length * factor > 2 * self.longest  # as in separate modes
+        is_complete = factor <= 1 or length >= self.longest or is_spent or is_hopeless
+        if is_complete and not (must_shorten and drawn.excess() > 1):
+            return run
+
+        is_first_review = length == self.first_goal and drawn.crawled is None
+        if is_first_review and not is_complete and drawn.positions is None and (stretch := _stretch(run)) > 1:
+            return self._with_longer_path(drawn, stretch)
+
+        extension = min(max(_MARGIN * factor - 1, _LEAST_EXTENSION) * length, 2 * length, self.longest - length)
+        drawn = replace(drawn, goal=drawn.goal + math.ceil(extension))
+        foreseen = math.ceil(min(factor * length, self.longest))
+        return self._with_shorter_step(drawn, foreseen) if must_shorten else self._extended(drawn, foreseen)
+
+    def _with_longer_path(self, drawn: Drawn, stretch: float) -> Drawn:
+        self.ensemble.stretch_path(stretch)
+        if drawn.shortenings:  # a longer path has as many more chances to diverge
+            self.ensemble.step *= stretch ** (-1 / _DIVERGENCE_POWER)
+        crawled = Batch(drawn.theta[0], np.concatenate(drawn.diverging, 1))
+        return replace(drawn.dropped(self.ensemble, self.first_goal), crawled=crawled)
+
+    def _with_shorter_step(self, drawn: Drawn, foreseen: int) -> Drawn:
+        self.ensemble.step *= drawn.shortening()
+        drawn = replace(drawn, shortenings=drawn.shortenings + 1, shortened_at=drawn.length)
+        if drawn.excess() > _KEPT_EXCESS or drawn.length >= self.longest:
+            return drawn.dropped(self.ensemble, self.first_goal)
+        return self._extended(drawn, foreseen)
+
+    def _extended(self, drawn: Drawn, foreseen: int) -> Drawn:
+        """By one batch. `foreseen` is the length at which the chains will probably end."""
         if drawn.positions is None:
-            ensemble.expect(foreseen - length)
-        request.bar.total = goal if drawn.positions is None else goal * chains
-        batch = draw(min(goal - length, _DRAWS_AT_ONCE), drawn.positions)
-        drawn = replace(drawn.extended(batch), tuned=ensemble.tuned(), goal=goal)
+            self.ensemble.expect(foreseen - drawn.length)
+        self.request.bar.total = drawn.goal if drawn.positions is None else drawn.goal * self.chains
+        batch = self.draw(min(drawn.goal - drawn.length, _DRAWS_AT_ONCE), drawn.positions)
+        return replace(drawn.extended(batch), tuned=self.ensemble.tuned())
 
 
 def _reviewed(drawn: Drawn, names: Sequence[str], ess: float) -> tuple[float, Run]:
