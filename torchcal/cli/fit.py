@@ -17,7 +17,7 @@ from torchcal.cli.launch import launched
 from torchcal.cli.status import NOT_CONVERGED
 from torchcal.errors import InputError
 from torchcal.inference import Posterior, sample
-from torchcal.inference.sampling import RESUMABLE
+from torchcal.inference.runner import RESUMABLE
 from torchcal.io import atomic_path, user_path
 from torchcal.problem import Problem
 from torchcal.reactions import global_fit

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
 from tqdm import tqdm
 
 from torchcal.inference.checkpoint import Checkpoint
@@ -16,3 +17,4 @@ class Request(NamedTuple):
     bar: tqdm
     checkpoint: Checkpoint
     can_hand_over: bool = False  # whether another method will go on from draws that lack part of the posterior
+    known: Tensor | None = None  # rows of z that another method found, whose modes must not be lost

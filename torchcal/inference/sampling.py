@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypedDict
@@ -12,17 +12,15 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 import torch
 
-from torchcal.arrays import as_tensor
 from torchcal.errors import InputError
-from torchcal.inference import strategy
-from torchcal.inference.approximate import laplace, variational
-from torchcal.inference.checkpoint import Checkpoint, Sequel
+from torchcal.inference.approximate import variational
+from torchcal.inference.automatic import Automatic
+from torchcal.inference.checkpoint import Checkpoint
 from torchcal.inference.convergence import Run
-from torchcal.inference.evidence import with_evidence
-from torchcal.inference.hamiltonian import hmc, nuts
 from torchcal.inference.judging import judged, probed
 from torchcal.inference.posterior import Posterior
 from torchcal.inference.request import Request
+from torchcal.inference.runner import METHODS, RESUMABLE, Runner
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.ledger import Ledger
 from torchcal.inference.targets.of_problem import ProblemSubject
@@ -30,9 +28,8 @@ from torchcal.inference.targets.of_pyro.subject import PyroSubject
 from torchcal.inference.targets.ranks import SharedTarget
 from torchcal.inference.targets.rungs import Rung
 from torchcal.inference.targets.subject import Subject
-from torchcal.inference.targets.target import GradientError, Init, Target
+from torchcal.inference.targets.target import Init, Target
 from torchcal.inference.tempered import sampler as tempered
-from torchcal.inference.tempered.budget import default_budget
 from torchcal.io import PathLike
 from torchcal.parameters import Parameter
 from torchcal.problem import Problem
@@ -44,17 +41,7 @@ from torchcal.verdict import warn_unless_converged
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-_SAMPLERS: dict[str, Callable[..., Run]] = {
-    "tempered": tempered.run,
-    "hmc": hmc.run,
-    "nuts": nuts.run,
-    "svi": variational.run,
-    "laplace": laplace.run,
-}
-METHODS = ("auto", *_SAMPLERS)
-RESUMABLE = ("auto", "tempered", "hmc", "nuts")
 _LEAST = 100
-_STARTS_AFTER_TEMPERING = 64  # so that a mode with a tenth of the mass gets a chain
 _LEAST_SECONDS_FOR_COMPILING = 120  # which cannot be interrupted
 
 
@@ -128,7 +115,8 @@ def sample(
         target = Target(subject) if fabric is None or fabric.world_size == 1 else SharedTarget(subject, fabric)
         if max_seconds is not None and max_seconds < _LEAST_SECONDS_FOR_COMPILING:
             target.ladder.ceiling = min(target.ladder.ceiling, Rung.RECORDED)
-        fit = _Fit(target, method, seed, ess, chains, max_evaluations, deadline, init, checkpoint, guide, progress)
+        runner = Runner(target, ess, chains, max_evaluations, deadline, guide, progress)
+        fit = _Fit(runner, method, seed, init, checkpoint)
         run, used_method, used_seed, target.ledger = target.lead(fit) if isinstance(target, SharedTarget) else fit()
         posterior = judged(run, target, used_method, used_seed, ess)
     if fabric is None or fabric.global_rank == 0:
@@ -140,22 +128,15 @@ def sample(
 class _Fit:
     """One call of `sample`, on the rank that leads it."""
 
-    target: Target
+    runner: Runner
     method: str
     seed: Seed
-    ess: float
-    chains: int | None
-    max_evaluations: float | None
-    deadline: float
     init: Init | None
     checkpoint: PathLike | None
-    guide: variational.GuideLike | None
-    progress: bool
-    is_late: bool = False
 
     def __call__(self) -> tuple[Run, str, int, Ledger]:
         """The run, with the method and the seed that it used."""
-        target = self.target
+        target = self.runner.target
         store = Checkpoint(self.checkpoint)
         stored = store.stored.get("settings", {})
         seed = stored.get("seed") if self.seed is None else self.seed
@@ -163,113 +144,16 @@ class _Fit:
         if self.init is not None:
             target.start_at(self.init)
         if self.method == "auto":
-            method, run = self._automatic(seed, store)
+            method, run = Automatic(self.runner, seed, store)()
         else:
             method = self.method
-            run = self._run(method, seed, store)
+            run = self.runner.run(method, seed, store)
         return self._closed(run, seed), method, seed, target.ledger.without_tensors()
-
-    def _automatic(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
-        target = self.target
-        method, reason = strategy.first_choice(target)
-        if store.resumed and (stored := store.stored["settings"]["method"]) != method and stored != "nuts":
-            method = stored
-            reason = "the checkpoint's run began with it"
-        if method == "tempered":
-            return self._tempered_first(seed, store)
-        start = target.init
-        try:
-            run = self._run(method, seed, store)
-        except GradientError as error:
-            if not strategy.can_temper(target):
-                raise
-            return "tempered", self._tempered_instead(seed, store, start, str(error))
-        if not strategy.found_several_modes(run):
-            run = with_evidence(run, target, seed) if target.subject.can_draw else run
-        elif strategy.can_temper(target) and target.remaining > target.evaluations:
-            return "tempered", self._tempered_instead(seed, store, start, 'The chains of "hmc" fell in separate modes.')
-        remedy = ' It gave no log Z that can be trusted. For that, use method="tempered".' if run.log_z is None else ""
-        target.ledger.notes = [f'The method is "hmc", since {reason}.{remedy}', *target.ledger.notes]
-        return method, run
-
-    def _tempered_first(self, seed: int, store: Checkpoint) -> tuple[str, Run]:
-        target = self.target
-        start = target.init
-        if store.resumed:
-            can_hand_over = store.stored["settings"].get("can_hand_over", False)
-        else:
-            can_hand_over = strategy.can_hand_over(target)
-        run = self._run("tempered", seed, store, can_hand_over)
-        is_slow = not self.is_late and strategy.is_merely_slow(run, target, self.ess)
-        if is_slow and (better := self._hamiltonian_after(run, seed, store)) is not None:
-            return "hmc", better
-        if can_hand_over and run.unreached and not self.is_late and strategy.has_room(target):
-            return "tempered", self._tempered_instead(seed, store, start, '"hmc" could not go on from the first draws.')
-        return "tempered", run
-
-    def _hamiltonian_after(self, slow: Run, seed: int, store: Checkpoint) -> Run | None:
-        """From the draws of a tempered run, or None unless it does better."""
-        target = self.target
-        ledger = target.ledger
-        theta = slow.theta.reshape(-1, slow.theta.shape[2])
-        starts = theta[np.random.default_rng(seed).integers(len(theta), size=_STARTS_AFTER_TEMPERING)]
-        target.init = target.z(target.whole(as_tensor(starts, target.like)))
-        target.ledger = replace(ledger)
-        target.witnesses = None
-        with suppress(GradientError):
-            run = self._run("hmc", seed, Sequel(store, target.evaluations))
-            if not target.ledger.overdrawn and strategy.confirms(slow, run, self.ess):
-                note = 'The chains of "tempered" mixed slowly, so "hmc" went on from its draws.'
-                target.ledger.notes = [note, *ledger.notes]
-                return with_evidence(run, target, seed)
-        target.ledger = replace(ledger, evaluations=target.evaluations)
-        return None
-
-    def _tempered_instead(self, seed: int, store: Checkpoint, start: torch.Tensor | None, reason: str) -> Run:
-        target = self.target
-        target.ledger = Ledger(target.evaluations)  # with no centring, as `start` has
-        target.init = start
-        target.ladder.forget()
-        store.begin_again()
-        run = self._run("tempered", seed, store)
-        target.ledger.notes = [f'{reason} So the method is "tempered".', *target.ledger.notes]
-        return run
-
-    def _run(self, method: str, seed: int, store: Checkpoint, can_hand_over: bool = False) -> Run:
-        target = self.target
-        budget = math.inf if self.max_evaluations is None else float(self.max_evaluations)
-        if method == "tempered" and self.max_evaluations is None:
-            budget = default_budget(self.ess, target.subject.differentiable)
-        if method in RESUMABLE:
-            target.budget = np.floor(budget).item()
-        settings = {
-            "method": method,
-            "seed": seed,
-            "ess": float(self.ess),
-            "chains": self.chains and int(self.chains),
-            "max_evaluations": budget,
-            "can_hand_over": can_hand_over,
-            "device": target.like.device.type,
-            "dtype": str(target.like.dtype),
-            "init": None if target.init is None else target.theta(target.init).tolist(),
-        }
-        store.bind(target, settings)
-
-        def exhausted() -> bool:
-            if time.monotonic() > self.deadline and not self.is_late:
-                self.is_late = True
-                store.freeze()
-                target.budget = target.evaluations if method in RESUMABLE else math.inf
-            return self.is_late or target.evaluations >= budget
-
-        options = {} if self.guide is None else {"guide": self.guide}
-        with store, progress_bar(method, None, self.progress) as bar:
-            request = Request(self.ess, self.chains, seed, exhausted, bar, store, can_hand_over)
-            return _SAMPLERS[method](target, request, **options)
 
     def _closed(self, run: Run, seed: int) -> Run:
         """With what there is to say about how it ended."""
-        target = self.target
+        runner = self.runner
+        target = runner.target
         going_on = "" if self.checkpoint is None else ", and the same call goes on from the checkpoint"
         if target.ladder.obstacle:
             verb = "compiled" if target.ladder.ceiling > Rung.EAGER else "recorded"
@@ -277,13 +161,13 @@ class _Fit:
                 *target.ledger.notes,
                 f"It would run faster {verb}, but {target.ladder.obstacle[:160]}",
             ]
-        if self.is_late:
+        if runner.is_late:
             advice = f"The time ran out. Raise max_seconds={going_on}."
             if target.ledger.overdrawn:  # its moves were refused for that alone
                 complaint = f"These are not yet draws of the posterior. {advice}"
                 return Run(run.theta, run.diverging, complaints=[complaint], is_void=True)
             target.ledger.notes = [advice, *target.ledger.notes]
-            target.budget = math.inf if self.max_evaluations is None else self.max_evaluations
+            target.budget = math.inf if runner.max_evaluations is None else runner.max_evaluations
         elif target.ledger.overdrawn:
             complaint = f"The budget of {target.budget:.0f} evaluations ran out. Raise max_evaluations={going_on}."
             return replace(run, complaints=[*run.complaints, complaint])

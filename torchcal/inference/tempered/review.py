@@ -115,6 +115,5 @@ def _unreached(phase: Sampling, tolerated: float) -> dict[int, tuple[float, int]
 def _beyond_reach(name: str, mass: float) -> str:
     return (
         f"The tails of {name} go on beyond the chains' reach, with {mass / (1 + mass):.2%} of the mass or more. "
-        'The usual cause is a thin curved ridge. Reparametrise to straighten it, use method="hmc" if the model has '
-        "gradients, or allow more evaluations."
+        "The usual cause is a thin curved ridge or a funnel. Reparametrise it, or allow more evaluations."
     )

@@ -82,7 +82,7 @@ def run_all(fits: FitBatch, request: Request) -> tuple[Run, ...]:
             forecast = sampler.budget.forecast()  # it costs an evaluation, which must not depend on what is shown
             if sampler.target.subject.has_slow_calls and not request.bar.disable:
                 print(forecast, file=sys.stderr, flush=True)
-        phase = sampler.begin()
+        phase = sampler.begin(request.known)
     while not isinstance(phase := sampler.step(phase), Finished):
         request.checkpoint.offer(sampler.snapshot(phase))
         request.exhausted()  # when the time is up this ends the budget, to which every phase attends
@@ -107,10 +107,11 @@ class Tempered:
         self.generator = torch_generator(seed, fits.like.device)
         self.moves = Moves(self.fits, self.generator)
 
-    def begin(self) -> Phase:
+    def begin(self, known: Tensor | None = None) -> Phase:
         if isinstance(self.fits, BatchFromStart):
             self.fits.place_reference()
-        return Starting(History(self.budget.first_particles()))
+        lessons = () if known is None else (known.expand(self.fits.count, -1, -1),)
+        return Starting(History(self.budget.first_particles(), lessons=lessons))
 
     def snapshot(self, phase: Phase) -> Snapshot:
         reference = self.fits.reference if isinstance(self.fits, BatchFromStart) else None
@@ -121,8 +122,8 @@ class Tempered:
         if isinstance(self.fits, BatchFromStart) and snapshot.reference is not None:
             self.fits.reference = snapshot.reference
         phase = snapshot.phase
-        if has_more_budget and self._was_starved(phase):
-            return Starting(History(self.budget.first_particles()))
+        if has_more_budget and not isinstance(phase, Finished) and self._was_starved(phase):
+            return Starting(History(self.budget.first_particles(), lessons=phase.history.lessons))
         if isinstance(phase, Sampling):  # more draws may be wanted than before
             ideal_length = max(phase.ideal_length, self.ess / (2 * phase.chains.populations.particles.z.shape[1]))
             can_do_better = has_more_budget or ideal_length > phase.ideal_length
@@ -131,12 +132,12 @@ class Tempered:
             return replace(phase, ideal_length=ideal_length, goal=max(phase.goal, math.ceil(ideal_length)))
         return phase
 
-    def _was_starved(self, phase: Phase) -> bool:
+    def _was_starved(self, phase: Starting | Annealing | Refining | Surveying | Sampling) -> bool:
         """Whether a smaller budget left too few particles, or too little annealing, to build on."""
         if isinstance(phase, Refining | Surveying | Sampling) and (phase.round.beta_reached < 1).any():
             return True
         enough = min(self.budget.first_particles(), 2 * self.schedule.usual_particles[0])
-        return not isinstance(phase, Finished) and phase.history.particles < enough
+        return phase.history.particles < enough
 
     def step(self, phase: Phase) -> Phase:
         """A short piece of work, after which the run is in the same phase or in another."""
