@@ -86,3 +86,14 @@ def unknown_noise(coefficients, points):
     comparison = tc.Comparison(tc.Dataset(np.arange(points), y, 1e-6), model)
     fit = problem(comparison, tc.terms.noise(normal("log_noise", 0, 2)))
     return Ridge(fit, "log_noise", grid, log_likelihood + stats.norm.logpdf(grid, 0, 2))
+
+
+def either_sign(points, y_err, expected):
+    """Only gain × signal is measured. A prior about the `expected` gain leaves a small mode where it is negative."""
+    rng = np.random.default_rng(5)
+    y = 1.2 * rng.normal(size=points) + y_err * rng.normal(size=points)
+    grid = np.linspace(-8, 8, 8001)
+    log_likelihood = stats.norm.logpdf(y, 0, np.hypot(grid, y_err)[:, None]).sum(1)
+    parameters = [normal("gain", expected, 1), normal("signal", sd=1, shape=points)]
+    fit = _fitted(lambda x, gain, signal: gain * signal, parameters, y, y_err, box=False)
+    return Ridge(fit, "gain", grid, log_likelihood + stats.norm.logpdf(grid, expected))

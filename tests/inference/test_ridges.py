@@ -8,9 +8,10 @@ import pytest
 import ridges
 import torch
 from scipy import special, stats
+from simple import normal, problem
 
 import torchcal as tc
-from torchcal.inference import checkpoint, strategy
+from torchcal.inference import checkpoint, runner, strategy
 from torchcal.inference.convergence import Mixing, Run
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.of_pyro.subject import PyroSubject
@@ -102,6 +103,44 @@ def test_particles_that_lag_in_a_funnel_catch_up(seed):
 def test_in_few_dimensions_trajectories_take_over_once_covers_have_failed(seed):
     ridge = ridges.non_centred(8, 0.003)
     assert_exact(ridge, tc.sample(ridge.problem, seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("points", "y_err", "expected"), [(4, 0.02, 2), pytest.param(14, 0.3, 1.5, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_small_mode_that_annealing_loses_is_found_again(points, y_err, expected, seed):
+    """By the explorers in few dimensions, and in many by the chains that take over."""
+    ridge = ridges.either_sign(points, y_err, expected)
+    posterior = tc.sample(ridge.problem, seed=seed)
+    assert_exact(ridge, posterior)
+    share = special.softmax(ridge.log_density)[ridge.grid < 0].sum()
+    assert abs((posterior["gain"] < 0).mean() - share) < 4.5 * np.sqrt(share / 4000)
+
+
+def test_a_ridge_needs_no_derivative():
+    def without_derivative(x, a, b):
+        return b - a**2 + 1e-9 * torch.special.gammainc(a.exp(), b.exp())
+
+    ridge = ridges.parabola(0.002)
+    model = tc.Model(without_derivative, [normal("a", sd=1), normal("b")])
+    assert_exact(ridge, tc.sample(problem(tc.Comparison(tc.Dataset([0], [0], 0.002), model)), seed=0))
+
+
+def test_a_second_try_that_runs_out_of_time_gives_way_to_the_first(monkeypatch):
+    run = runner.Runner.run
+
+    def late_if_shown_other_draws(self, *args, known=None):
+        if known is not None:
+            self.deadline = 0
+        return run(self, *args, known=known)
+
+    monkeypatch.setattr(runner.Runner, "run", late_if_shown_other_draws)
+    ridge = ridges.either_sign(14, 0.3, 1.5)
+    with pytest.warns(tc.ConvergenceWarning, match="beyond the chains' reach"):
+        posterior = tc.sample(ridge.problem, seed=0)
+    assert "The time ran out" in posterior.notes[0]
+    assert np.median(posterior["gain"]) == pytest.approx(ridge.quantiles(0.5), abs=0.1)
 
 
 def independent(theta, **complaint):

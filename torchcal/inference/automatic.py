@@ -95,6 +95,8 @@ class Automatic:
         target.witnesses = None
         target.init = None
         starts = self._some(rough.theta, _STARTS)
+        if not target.has_gradient(starts):
+            return None
         if target.subject.can_draw:
             fresh = target.distinct_starts(_STARTS, torch_generator(self.seed, starts.device))
             starts = torch.stack([starts, fresh], 1).flatten(0, 1)

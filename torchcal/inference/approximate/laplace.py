@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
+from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, climb, polish
 from torchcal.inference.approximate.importance import corrected, transported
 from torchcal.inference.convergence import Run
 from torchcal.inference.request import Request
+from torchcal.inference.targets.ascent import REACH
 from torchcal.inference.targets.target import Target
 from torchcal.linalg import hessian
 from torchcal.linalg.dense import cholesky

@@ -11,7 +11,8 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.devices import precise
 from torchcal.display import Report, Reported, to_precision
 from torchcal.errors import InputError
-from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, REACH, climb, polish
+from torchcal.inference.approximate.climbing import INVERSE_HESSIAN_ENTRIES, climb, polish
+from torchcal.inference.targets.ascent import REACH
 from torchcal.inference.targets.target import Init, Target
 from torchcal.io import SavedFields
 from torchcal.linalg import hessian, jacobian

@@ -66,6 +66,10 @@ class FitBatch(Density):
             rows = whole[members].flatten(0, 1)
             target.expect(rows, calls, torch.ones_like(rows[:, 0]), gradient)
 
+    def has_gradient(self, z: Tensor) -> bool:
+        whole = self._whole(z)
+        return all(target.has_gradient(whole[members].flatten(0, 1)) for target, members in self.members.items())
+
     @property
     def follows_one_prior(self) -> bool:
         """Whether `draw` gives every fit exact draws of the same prior."""

@@ -290,6 +290,14 @@ class Target(Density):
 
     # What went wrong.
 
+    def has_gradient(self, z: Tensor) -> bool:
+        """At most of these rows. Torch has functions without a derivative, and some of our solvers refuse one."""
+        try:
+            self.require_gradient(z)
+        except (InputError, NotImplementedError):
+            return False
+        return True
+
     def require_gradient(self, z: Tensor) -> None:
         """Refuses to go on if it is NaN at half of these rows, where the density is finite."""
         if len(z) > self.remaining:

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.sizing import free_rows
+from torchcal.inference.tempered import explorers
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.outskirts import MOVES_PER_SWEEP, Survey
 from torchcal.inference.tempered.phases import History
@@ -61,6 +62,11 @@ class Budget:
     def affords_surveying(self, survey: Survey, sweeps: int) -> bool:
         reserve = self.schedule.reserve_after_annealing
         return self.target.evaluations + (sweeps + 1) * survey.cost <= (1 - reserve) * self.target.budget
+
+    def affords_explorers(self) -> bool:
+        return (
+            self.fits.differentiable and self.schedule.share_for_surveying * self.target.remaining >= 2 * explorers.COST
+        )
 
     def affords_round(self) -> bool:
         return self.target.remaining > self.schedule.cost_of_a_round * self.target.evaluations

@@ -29,6 +29,8 @@ from torchcal.inference.tempered.schedule import FEW_DIMENSIONS
 _LEVEL = 100  # over the particles' median w. Chains of the usual length seldom go farther
 _PULL = 2  # the power of w, at which outskirts with a ten-thousandth of the mass rival the bulk
 _STARTING_SHARE = 0.02  # of the particles, by each of two measures
+_PLACES_PER_NEWCOMER = 2  # so that half of the surveyors stay where they are
+_LOWER_MODE = 5.0  # in log density, below the lowest particle. One that is lower still has next to no mass
 
 _WALKS = 4  # in a sweep, before its jump
 MOVES_PER_SWEEP = _WALKS + 1
@@ -99,6 +101,17 @@ class Survey:
             masses=(),
             covers=self.covers + 1,
         )
+
+    def joined_by(self, explorers: State, populations: Populations) -> "Survey":
+        """Those that have reached the outskirts, at a density like the particles', take some surveyors' places."""
+        count = self.log_ratio.shape[1]
+        places = torch.arange(count, device=self.log_ratio.device)
+        newcomers = take(explorers, (places // _PLACES_PER_NEWCOMER % explorers.z.shape[1]).expand_as(self.log_ratio))
+        log_ratio = populations.guidance.log_ratio(newcomers)
+        lowest = populations.particles.log_density().amin(1, keepdim=True) - _LOWER_MODE
+        joins = (places % _PLACES_PER_NEWCOMER == 0) & (log_ratio > self.level) & (newcomers.log_density() > lowest)
+        surveyors = newcomers.where(joins, self.surveyors)
+        return replace(self, surveyors=surveyors, log_ratio=torch.where(joins, log_ratio, self.log_ratio))
 
     @property
     def mass(self) -> Tensor:

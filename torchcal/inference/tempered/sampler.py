@@ -34,7 +34,7 @@ from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.recentring import carried_over, recentred
 from torchcal.inference.targets.sizing import filling_chains, free_rows, leaders, shortest_chain
 from torchcal.inference.targets.target import Target
-from torchcal.inference.tempered import annealing, version1
+from torchcal.inference.tempered import annealing, explorers, version1
 from torchcal.inference.tempered.budget import Budget
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.from_start import BatchFromStart
@@ -263,7 +263,13 @@ class Tempered:
         if self.moves.uses_gradients(populations) or not self.budget.affords_survey():
             return self._started_chains(phase, None)
         survey = Survey.begun(self.moves, populations, self.budget.surveyors())
-        return Surveying(phase.history, phase.round, populations, survey)
+        surveying = Surveying(phase.history, phase.round, populations, survey)
+        return self._with_explorers(surveying) if phase.round.catch_ups else surveying
+
+    def _with_explorers(self, phase: Surveying) -> Surveying:
+        """For particles that are known to have lagged."""
+        found = explorers.explored(self.moves, phase.populations.particles) if self.budget.affords_explorers() else None
+        return phase if found is None else replace(phase, survey=phase.survey.joined_by(found, phase.populations))
 
     def _survey(self, phase: Surveying) -> Refining | Surveying | Sampling:
         """One sweep of the surveyors or, after the last, what follows from it."""
@@ -302,7 +308,8 @@ class Tempered:
 
         if survey.covers < schedule.most_covers and not is_gross:
             covered = self._covered(phase)
-            return replace(covered, survey=survey.again(covered.populations))
+            again = replace(covered, survey=survey.again(covered.populations))
+            return again if survey.covers else self._with_explorers(again)
         return self._started_chains(phase, outskirts)
 
     def _covered(self, phase: Surveying) -> Surveying:
