@@ -132,7 +132,9 @@ def test_one_stuck_chain_does_not_shorten_the_step_early_but_counts_at_the_end()
 @pytest.mark.parametrize(("share", "is_kept"), [(0.003, True), (0.01, False)])
 def test_draws_that_diverge_a_little_too_often_are_kept_until_later_ones_outweigh_them(share, is_kept):
     rng = np.random.default_rng(0)
-    ensemble = SimpleNamespace(chains=10, step=1.0, target=SimpleNamespace(names=["a"]), tuned=list, expect=float)
+    ensemble = SimpleNamespace(
+        chains=10, step=1.0, target=SimpleNamespace(names=["a"], is_angle=np.array([False])), tuned=list, expect=float
+    )
     request = Request(20_000, 10, 0, lambda: False, SimpleNamespace(), Checkpoint())
     moves = itertools.count()
 

@@ -26,6 +26,16 @@ def _batch_moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([batch.mean(1) for batch in batches], 1), np.square(u * u).mean((0, 1))
 
 
+def unwrapped(theta: np.ndarray, is_angle: np.ndarray) -> np.ndarray:
+    """With each angle measured from its mean direction, so that the far side of its cut is not a distant mode."""
+    if not is_angle.any():
+        return theta
+    phases = np.exp(1j * theta[..., is_angle])
+    theta = theta.copy()
+    theta[..., is_angle] = np.angle(phases * phases.mean((0, 1)).conj())
+    return theta
+
+
 def width_shortfall(theta: np.ndarray, ess: float) -> np.ndarray:
     """By what factor the chains must grow for each width to be known well, which ranks cannot tell of a long tail.
 

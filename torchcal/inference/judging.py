@@ -63,7 +63,8 @@ def judged(run: Run, target: Target, method: str, seed: int, ess: float, fixed: 
     draws = run.theta.reshape(-1, len(free))
     checked = _whole(draws[np.linspace(0, len(draws) - 1, _VERIFIED, dtype=int)], target, held)
     messages = run.complaints if run.is_void else complaints(run, names, ess) + subject.verify(checked)
-    bounds = np.where(subject.shaped[:, None], [-np.inf, np.inf], subject.bounds)[target.varying[free]]
+    is_open = subject.shaped | subject.circular
+    bounds = np.where(is_open[:, None], [-np.inf, np.inf], subject.bounds)[target.varying[free]]
     notes = [*subject.notes, *target.ledger.notes, *against_bounds(draws, bounds, names)]
 
     starts = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in subject.shapes.values())])

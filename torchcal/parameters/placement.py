@@ -8,7 +8,15 @@ from torch.distributions import Distribution
 
 from torchcal.errors import InputError
 from torchcal.parameters.centring import Centring, Frames
-from torchcal.parameters.supports import enclosing_box, innermost, is_interval, onto, plain_support, tensors_in
+from torchcal.parameters.supports import (
+    CIRCULAR,
+    enclosing_box,
+    innermost,
+    is_interval,
+    onto,
+    plain_support,
+    tensors_in,
+)
 
 # A lognormal is one too, in the logarithm that its support gives it.
 _LOCATION_SCALE = (
@@ -52,6 +60,7 @@ class Placement:
         self.columns = slice(start, start + self.free_shape.numel())
         self.is_dependent = any(tensor.requires_grad for tensor in tensors_in(distribution))
         inner = innermost(distribution)
+        self.is_circular = isinstance(inner, CIRCULAR)
         self.is_elliptical = isinstance(inner, _ELLIPTICAL)
         has_frame = self.shape[-1] <= _MOST_CONDITIONED if self.is_elliptical else _frame(inner) is not None
         self.is_centrable = self.is_dependent and has_frame

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchcal.inference.hamiltonian.metric import Dense, LowRank, Metric, dense_root, low_rank, spans
+from torchcal.inference.hamiltonian.mirror import mirrored
 from torchcal.inference.hamiltonian.path import PathCriterion
 from torchcal.inference.hamiltonian.transition import Transition, host_uniform, transition
 from torchcal.inference.targets.recentring import recentred
@@ -100,8 +101,8 @@ class Ensemble:
         jitter = 0.4 + 1.2 * host_uniform(self.state.z, self.generator)
         leaps = min(max(1, round(jitter * self.path / self.step)), _MOST_LEAPS)
         move = transition(self.target, self.state, self.metric, self.step, leaps, self.generator)
-        self.state = move.state
-        return move, leaps * self.step
+        self.state = mirrored(self.target, move.state, self.generator)
+        return move._replace(state=self.state), leaps * self.step
 
     def stretch_path(self, factor: float) -> None:
         self.path = max(self.path, min(factor * self.path, _MOST_LEAPS * self.step))

@@ -1,7 +1,7 @@
 """Warms Hamiltonian chains up and lengthens them until they meet their targets, with checkpoints on the way."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal.inference.agreement import excursion_shortfall
+from torchcal.inference.agreement import excursion_shortfall, unwrapped
 from torchcal.inference.checkpoint import Attributes
 from torchcal.inference.convergence import DIVERGENT_SHARE, Run, review
 from torchcal.inference.hamiltonian.adaptation import KINDS, Ensemble, Tuned, Warming
@@ -186,7 +186,7 @@ class _Steps:
     def after_review(self, drawn: Drawn, is_spent: bool) -> Drawn | Run:
         """The first case that applies decides."""
         length = drawn.length
-        factor, run = _reviewed(drawn, self.ensemble.target.names, self.request.ess)
+        factor, run = _reviewed(drawn, self.ensemble.target, self.request.ess)
         diverges = drawn.diverges(is_judged=True)
         if not diverges:  # more moves with this step will bring the share down
             factor = max(factor, drawn.excess())
@@ -229,16 +229,16 @@ class _Steps:
         return replace(drawn.extended(batch), tuned=self.ensemble.tuned())
 
 
-def _reviewed(drawn: Drawn, names: Sequence[str], ess: float) -> tuple[float, Run]:
+def _reviewed(drawn: Drawn, target: Target, ess: float) -> tuple[float, Run]:
     """The factor by which the chains must grow, and what they would report if they stopped now."""
     (theta,) = drawn.theta
     factor, mixing = review(theta, ess)
-    unsettled, column = excursion_shortfall(theta, ess) if factor <= 1 else (0, 0)
+    unsettled, column = excursion_shortfall(unwrapped(theta, target.is_angle), ess) if factor <= 1 else (0, 0)
     complaints = []
     if unsettled > _REPORTED_SHORTFALL:
         complaints.append(
-            f"A small distant mode sets the width of {names[column]}, and was visited too rarely to know its share. "
-            'Use method="tempered", or fit each mode within bounds.'
+            f"A small distant mode sets the width of {target.names[column]}, and was visited too rarely to know its "
+            'share. Use method="tempered", or fit each mode within bounds.'
         )
     return max(factor, unsettled), Run(theta, np.concatenate(drawn.diverging, 1), complaints=complaints, mixing=mixing)
 

@@ -11,12 +11,12 @@ from torchcal.arrays import as_numpy, as_tensor
 from torchcal.errors import InputError
 from torchcal.execution import Compiled
 from torchcal.execution.failures import Fallible
-from torchcal.inference.targets.subject import Reported, Subject
+from torchcal.inference.targets.subject import Angles, Reported, Subject
 from torchcal.linalg.indexing import joined
 from torchcal.models import inner_solvers
 from torchcal.parameters.centring import Centring, Frames
 from torchcal.parameters.hierarchy import Hierarchy
-from torchcal.parameters.joint import Joint
+from torchcal.parameters.joint import CircularPrior, Joint
 from torchcal.problem import Problem
 from torchcal.problem.validity import on_valid
 from torchcal.seeds import Seed
@@ -37,8 +37,14 @@ class ProblemSubject(Subject):
         self.like = problem.probes
         self.bounds = problem.bounds
         self.shaped = np.zeros(problem.ndim, dtype=bool)
+        self.circular = np.zeros(problem.ndim, dtype=bool)
+        for block, own in zip(prior.blocks, prior.columns, strict=True):
+            if isinstance(block, CircularPrior):
+                self.circular[own] = np.isclose(np.ptp(self.bounds[own], axis=1), 2 * np.pi)
         for level in prior.levels:
             self.shaped[level.columns] = not level.block.is_interval
+            self.circular[level.columns] = level.block.placement.is_circular
+        self.angles = self._angles()
         self.chunk_rows = problem.chunk_rows
         solver_work = sum(module.solver_work for module in problem.modules() if isinstance(module, Compiled))
         self.work = problem.ndim + sum(map(len, problem.constraints)) + solver_work
@@ -53,6 +59,17 @@ class ProblemSubject(Subject):
         self.centrable = self.hierarchy.centrable if self.hierarchy else np.zeros(self.ndim, dtype=bool)
         blocks = [] if self.hierarchy else zip(prior.blocks, prior.columns, strict=True)
         self.joint_columns = joined([own for block, own in blocks if isinstance(block, Joint) and len(own) > 1])
+
+    def _angles(self) -> Angles:
+        is_turn = self.circular
+        whole = self.problem.prior.bijection
+        plain = whole.plain if isinstance(whole, Hierarchy) else whole
+        middles = as_numpy(plain.a + plain.b) / 2
+        if isinstance(whole, Hierarchy):
+            placed = np.repeat([block.placement.is_circular for block in whole.blocks], whole.sizes[1:])
+            is_turn = np.concatenate([is_turn[whole.plain_columns], placed])
+            middles = np.concatenate([middles, np.zeros(len(placed))])
+        return Angles(np.flatnonzero(is_turn), middles[is_turn])
 
     def coordinate_names(self) -> list[str]:
         return [self.names[column] for column in self.hierarchy.moved] if self.hierarchy else self.names

@@ -23,6 +23,13 @@ class Reported(NamedTuple):
     observed: dict[str, np.ndarray]
 
 
+class Angles(NamedTuple):
+    """The columns of z that each stand for one turn of a circle, and the z that is halfway round from the cut."""
+
+    columns: np.ndarray
+    middles: np.ndarray
+
+
 class Subject(ABC):
     """A posterior density of unconstrained coordinates z, which map to the values θ that users see.
 
@@ -35,6 +42,7 @@ class Subject(ABC):
     like: Tensor  # has the device and the dtype
     bounds: np.ndarray  # (columns of θ, 2), which are equal for one that cannot vary
     shaped: np.ndarray  # for each column of θ, whether its bounds only follow from a support such as a simplex
+    circular: np.ndarray  # and whether they are the two ends of one turn
     chunk_rows: int  # how many are best evaluated at once
     work: float  # about how many numbers one row's evaluation goes through
     overhead: float = 1e-3  # about how many seconds of a gradient go on Python, whatever the rows
@@ -44,6 +52,7 @@ class Subject(ABC):
     has_solvers: bool = False  # that can give up
     can_draw: bool  # from the prior
     centrable: np.ndarray  # for each column of z, whether a `Centring` is worth learning for it
+    angles: Angles
     joint_columns: np.ndarray  # of z: those under a prior of several at once, independent of the rest
     notes: Sequence[str] = ()
 

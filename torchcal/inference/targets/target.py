@@ -93,6 +93,7 @@ class Target(Density):
         self.like = self.subject.like
         self.varying = np.flatnonzero(self.subject.bounds[:, 0] < self.subject.bounds[:, 1])
         self.names: list[str] = np.take(self.subject.names, self.varying).tolist()
+        self.is_angle = self.subject.circular[self.varying]
         self.jacobian = jacobian
         self.ledger = Ledger()
         self.budget = math.inf

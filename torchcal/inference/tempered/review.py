@@ -6,7 +6,14 @@ import numpy as np
 import torch
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.agreement import disagreement, discrepancy, has_distant_mode, has_stray_draw, width_shortfall
+from torchcal.inference.agreement import (
+    disagreement,
+    discrepancy,
+    has_distant_mode,
+    has_stray_draw,
+    unwrapped,
+    width_shortfall,
+)
 from torchcal.inference.convergence import LOG_Z_ERROR, Mixing, Run
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.tempered.phases import Sampling
@@ -37,6 +44,7 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
     draws = as_numpy(fits.theta(z.flatten(1, 2))).reshape(*shape, -1)
     diverged = as_numpy(torch.cat(chains.diverged, 2)).reshape(shape)
     names = fits.names
+    is_angle = fits.first.is_angle[np.isin(fits.first.names, names)]
 
     log_z, own_errors = (as_numpy(values).reshape(-1, 2) for values in chains.evidence())
     log_z_gap = np.ptp(log_z, axis=1)
@@ -58,9 +66,11 @@ def reviewed(phase: Sampling, fits: FitBatch, ess: float, schedule: Schedule) ->
     has_small_mode = False
     for fit, theta in enumerate(draws):
         apart, column = discrepancy(theta, log_z[fit], own_errors[fit])
-        widths = width_shortfall(theta, ess)
-        is_distant = has_distant_mode(theta)
-        has_small_mode |= bool(is_distant.any())
+        straightened = unwrapped(theta, is_angle)
+        widths = width_shortfall(straightened, ess)
+        is_distant = has_distant_mode(straightened)
+        crosses_cut = is_angle.any() and has_distant_mode(theta[..., is_angle]).any()  # which is a mode to the mixture
+        has_small_mode |= bool(is_distant.any() or crosses_cut)
         mixing = Mixing.of(theta)
         factor = max(mixing.shortfall(ess), (error[fit] / LOG_Z_ERROR) ** 2, widths[~is_distant].max(initial=0))
         complaints = []

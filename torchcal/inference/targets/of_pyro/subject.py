@@ -23,7 +23,7 @@ from torchcal.inference.targets.of_pyro.enumeration import summed_out
 from torchcal.inference.targets.of_pyro.running import Runner, Site, is_discrete, isolated
 from torchcal.inference.targets.of_pyro.scoring import log_prob, masks, total
 from torchcal.inference.targets.of_pyro.survey import Survey
-from torchcal.inference.targets.subject import Reported, Subject
+from torchcal.inference.targets.subject import Angles, Reported, Subject
 from torchcal.memory import entries_per_chunk
 from torchcal.parameters.centring import Centring, Frames
 from torchcal.parameters.supports import innermost
@@ -46,12 +46,15 @@ class PyroSubject(Subject):
         self.like = sites[next(iter(self.placements))]["value"].detach().new_zeros(())
         self.bounds = np.concatenate([np.column_stack([p.lower, p.upper]) for p in placements])
         self.centrable = np.concatenate([np.full(p.size, p.is_centrable) for p in placements])
+        turns = np.flatnonzero(np.concatenate([np.full(p.size, p.is_circular) for p in placements]))
+        self.angles = Angles(turns, np.zeros(len(turns)))
         self.joint_columns = np.empty(0, dtype=np.int64)
         self.notes: list[str] = []
         if set(sites) == {*self.placements, *self.survey.discrete, *self.survey.computed}:
             last = [*self.placements][-1]
             self.notes.append(f"No site is observed, so this is the prior. If {last!r} has data, pass them.")
         self.shaped = np.concatenate([np.full(p.shape.numel(), not p.is_interval) for p in placements])
+        self.circular = np.concatenate([np.full(p.shape.numel(), p.is_circular) for p in placements])
         if self.runner.params:
             self.notes.append(f"The pyro.param sites {list(self.runner.params)[:8]} are held at their values.")
 
