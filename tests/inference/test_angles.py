@@ -1,5 +1,7 @@
 """Angles whose posterior lies across the cut in their circle."""
 
+import re
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -47,3 +49,12 @@ def test_each_side_of_the_cut_has_its_mass(build, method):
     weights = special.softmax(0.5 * np.cos(TURN) + 40 * np.cos(TURN - DIRECTIONS[:, None]), 1)
     exact = weights[:, TURN < 0].sum(1)
     assert (np.abs((posterior["angle"] < 0).mean(0) - exact) < 4.5 * np.sqrt(exact * (1 - exact) / 2000)).all()
+
+
+def test_many_angles_go_to_trajectories_and_are_summarised_on_the_circle():
+    posterior = tc.sample(as_pyro_model(), seed=0)
+    assert posterior.method == "hmc"
+    mean, sd = map(float, re.search(r"angle\[3\] is (\S+) \+- (\d\.\d+)", posterior.summary()).groups())
+    resultant = 0.5 + 40 * np.exp(1j * DIRECTIONS[3])  # a product of von Mises densities is another
+    assert mean == pytest.approx(np.angle(resultant), abs=4.5 * sd / 4000**0.5)
+    assert sd == pytest.approx(abs(resultant) ** -0.5, abs=0.015)

@@ -8,7 +8,7 @@ import pytest
 import ridges
 import torch
 from scipy import special, stats
-from simple import normal, problem
+from simple import comparison, normal, problem
 
 import torchcal as tc
 from torchcal.inference import checkpoint, runner, strategy
@@ -70,7 +70,7 @@ def test_a_survey_measures_the_mass_where_a_mixture_is_too_thin():
     populations = phase.populations.guided_by(narrow)
     survey = Survey.begun(sampler.moves, populations, 512)
     for _ in range(8):
-        survey = survey.swept(sampler.moves, populations.guidance)
+        survey = survey.swept(sampler.moves, populations)
 
     z = np.random.default_rng(0).normal(size=(200_000, 2))
     log_ratio = stats.norm.logpdf(z).sum(1) - stats.multivariate_t(shape=root**2, df=narrow.dof).logpdf(z)
@@ -116,6 +116,33 @@ def test_a_small_mode_that_annealing_loses_is_found_again(points, y_err, expecte
     assert_exact(ridge, posterior)
     share = special.softmax(ridge.log_density)[ridge.grid < 0].sum()
     assert abs((posterior["gain"] < 0).mean() - share) < 4.5 * np.sqrt(share / 4000)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rare_pairings_of_independent_modes_have_their_mass(seed):
+    """Each unknown may be negative. The 26 modes in which several are hold 2% of the mass between them."""
+    squares = np.linspace(0.8, 1.2, 5) ** 2
+    model = tc.Model(lambda x, a: a**2, [normal("a", 1, 0.8, shape=5)])
+    posterior = tc.sample(problem(tc.Comparison(tc.Dataset(np.arange(5), squares, 0.01), model)), seed=seed)
+    grid = np.linspace(-2, 2, 40_001)
+    weights = special.softmax(stats.norm.logpdf(grid, 1, 0.8) + stats.norm.logpdf(squares[:, None], grid**2, 0.01), 1)
+    negative = weights[:, grid < 0].sum(1)
+    several = 1 - np.prod(1 - negative) * (1 + (negative / (1 - negative)).sum())
+    assert abs(((posterior["a"] < 0).sum(1) > 1).mean() - several) < 4.5 * np.sqrt(2 * several / posterior.ess)
+
+
+@pytest.mark.parametrize("max_evaluations", [None, 400_000])
+def test_a_second_try_has_its_own_default_budget_but_shares_a_given_one(monkeypatch, tmp_path, max_evaluations):
+    monkeypatch.setattr(strategy, "first_choice", lambda target: ("hmc", "it was told to"))
+    mirrored = problem(comparison(model=tc.Model(lambda x, a: a**2 * x, [normal("a")])))
+    with pytest.warns(tc.ConvergenceWarning):
+        first = tc.sample(mirrored, "hmc", seed=0, ess=1000).evaluations
+    monkeypatch.setattr(runner, "default_budget", lambda *_: 0.9 * first)
+    options = {"seed": 0, "ess": 1000, "max_evaluations": max_evaluations, "checkpoint": tmp_path / "run.pt"}
+    posterior, resumed = (tc.sample(mirrored, **options) for _ in range(2))
+    assert posterior.method == "tempered"
+    assert first < posterior.evaluations <= (max_evaluations or 1.9 * first)
+    assert resumed.evaluations == posterior.evaluations
 
 
 def test_a_ridge_needs_no_derivative():

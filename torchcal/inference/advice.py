@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
+_WIDENED_BY_A_CUT = 1.1  # an angle's standard deviation on the line, over that on the circle
+
 
 def most_telling(theta: np.ndarray, marked: np.ndarray) -> int:
     """The column whose distribution differs most between the marked rows and the rest."""
@@ -42,3 +44,16 @@ def against_bounds(theta: np.ndarray, bounds: np.ndarray, names: Sequence[str]) 
         f"The posterior has mass against a bound of {listed}, so the result depends on that bound. "
         "Widen it, or if it is physical, quote a limit in place of a mean and width."
     ]
+
+
+def across_cuts(theta: np.ndarray, is_angle: np.ndarray, names: Sequence[str]) -> list[str]:
+    """Gives the mean direction of each angle whose draws lie at both ends of its turn."""
+    found = []
+    for i in np.flatnonzero(is_angle).tolist():
+        spread = stats.circstd(theta[:, i])
+        if theta[:, i].std() > _WIDENED_BY_A_CUT * spread:
+            found.append(f"{names[i]} is {stats.circmean(theta[:, i], np.pi, -np.pi):.4g} +- {spread:.2g}")
+    if not found:
+        return []
+    listed = ", ".join(found[:8]) + (f" and {len(found) - 8} more" if len(found) > 8 else "")
+    return [f"The table misleads for an angle whose draws lie at both ends of its turn. On the circle, {listed}."]

@@ -108,16 +108,19 @@ class Automatic:
 
     def _second_try(self, reason: str, earlier: Run) -> Run | None:
         """By tempering, which is shown what the `earlier` chains found. None if it ends before it has real draws."""
-        ledger = self.target.ledger
+        target = self.target
+        ledger = target.ledger
+        budget = target.budget
         run = self._tempered_instead(reason, earlier)
-        if not self.target.ledger.overdrawn:
+        if not target.ledger.overdrawn:
             return run
-        self.target.ledger = replace(ledger, evaluations=self.target.evaluations)
+        target.ledger = replace(ledger, evaluations=ledger.evaluations + target.evaluations)
+        target.budget = budget
         return None
 
     def _tempered_instead(self, reason: str, earlier: Run | None = None) -> Run:
         target = self.target
-        target.ledger = Ledger(target.evaluations)  # with no centring, as the given start has
+        target.ledger = Ledger(abandoned=target.ledger.total)  # with no centring, as the given start has
         target.init = self.given_start
         target.ladder.forget()
         self.store.begin_again()

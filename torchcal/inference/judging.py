@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal.arrays import as_numpy
-from torchcal.inference.advice import against_bounds
+from torchcal.inference.advice import across_cuts, against_bounds
 from torchcal.inference.convergence import Run, complaints
 from torchcal.inference.edges import leaning, unexplored
 from torchcal.inference.posterior import Posterior
@@ -66,6 +66,7 @@ def judged(run: Run, target: Target, method: str, seed: int, ess: float, fixed: 
     is_open = subject.shaped | subject.circular
     bounds = np.where(is_open[:, None], [-np.inf, np.inf], subject.bounds)[target.varying[free]]
     notes = [*subject.notes, *target.ledger.notes, *against_bounds(draws, bounds, names)]
+    notes += across_cuts(draws, target.is_angle[free], names)
 
     starts = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in subject.shapes.values())])
     shapes = {name: shape for (name, shape), i in zip(subject.shapes.items(), starts, strict=False) if i not in held}
@@ -82,7 +83,7 @@ def judged(run: Run, target: Target, method: str, seed: int, ess: float, fixed: 
         run.diverging,
         method,
         seed,
-        target.evaluations,
+        target.ledger.total,
         messages,
         *evidence,
         labels,

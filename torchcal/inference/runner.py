@@ -48,8 +48,6 @@ class Runner:
         budget = math.inf if self.max_evaluations is None else float(self.max_evaluations)
         if method == "tempered" and self.max_evaluations is None:
             budget = default_budget(self.ess, target.subject.differentiable)
-        if method in RESUMABLE:
-            target.budget = np.floor(budget).item()
         settings = {
             "method": method,
             "seed": seed,
@@ -62,6 +60,10 @@ class Runner:
             "init": None if target.init is None else target.theta(target.init).tolist(),
         }
         store.bind(target, settings)
+        if self.max_evaluations is not None:
+            budget -= (store.ledger if store.resumed else target.ledger).abandoned
+        if method in RESUMABLE:
+            target.budget = np.floor(budget).item()
 
         def exhausted() -> bool:
             if time.monotonic() > self.deadline and not self.is_late:

@@ -154,6 +154,7 @@ class _Fit:
         """With what there is to say about how it ended."""
         runner = self.runner
         target = runner.target
+        abandoned = target.ledger.abandoned
         going_on = "" if self.checkpoint is None else ", and the same call goes on from the checkpoint"
         if target.ladder.obstacle:
             verb = "compiled" if target.ladder.ceiling > Rung.EAGER else "recorded"
@@ -167,9 +168,10 @@ class _Fit:
                 complaint = f"These are not yet draws of the posterior. {advice}"
                 return Run(run.theta, run.diverging, complaints=[complaint], is_void=True)
             target.ledger.notes = [advice, *target.ledger.notes]
-            target.budget = math.inf if runner.max_evaluations is None else runner.max_evaluations
+            target.budget = math.inf if runner.max_evaluations is None else runner.max_evaluations - abandoned
         elif target.ledger.overdrawn:
-            complaint = f"The budget of {target.budget:.0f} evaluations ran out. Raise max_evaluations={going_on}."
+            budget = target.budget + abandoned
+            complaint = f"The budget of {budget:.0f} evaluations ran out. Raise max_evaluations={going_on}."
             return replace(run, complaints=[*run.complaints, complaint])
         return probed(run, target, seed, {})
 

@@ -9,6 +9,7 @@ from torchcal.inference.tempered.schedule import FEW_DIMENSIONS
 
 _ALWAYS_TEMPERED = 20  # dimensions, in which a mixture can follow even a hierarchy's shape
 _MOST_TEMPERED = 50  # above which one rarely fits well enough to beat gradients
+_MOST_TEMPERED_ANGLES = 3  # each can lie across its cut, which doubles the modes that a mixture sees
 _MOST_RESCUED = 150  # above which tempering does not finish
 _OF_TAILS = "The tails of"  # begins the complaints of a tempered run that slow chains alone explain
 _SIGNIFICANT = 4.5  # standard errors
@@ -29,6 +30,8 @@ def first_choice(target: Target) -> tuple[str, str]:
         return "hmc", f"there are over {_MOST_TEMPERED} unknowns"
     if subject.centrable.any() and target.ndim > _ALWAYS_TEMPERED:
         return "hmc", f"it is a hierarchy of over {_ALWAYS_TEMPERED} unknowns"
+    if len(subject.angles.columns) > _MOST_TEMPERED_ANGLES:
+        return "hmc", f"there are over {_MOST_TEMPERED_ANGLES} angles"
     return "tempered", "there are few unknowns"
 
 

@@ -19,6 +19,12 @@ class Ledger:
     centring: Centring | None = None
     rungs: tuple[tuple[int, int, int], ...] = ()  # for each kind of batch: its rows, what it wants, and its rung
     calls: int = 0  # of the density, with any number of rows
+    abandoned: int = 0  # evaluations by samplers that were given up before this run began, and that it does not count
+
+    @property
+    def total(self) -> int:
+        """The evaluations of the whole fit."""
+        return self.abandoned + self.evaluations
 
     def without_tensors(self) -> "Ledger":
         """For another process, where a tensor would arrive on this one's GPU."""

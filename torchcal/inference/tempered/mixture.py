@@ -128,22 +128,36 @@ class Mixture(NamedTuple):
 
     @classmethod
     def fit(
-        cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int = 10
+        cls,
+        z: Tensor,
+        weights: Tensor,
+        components: int,
+        generator: torch.Generator,
+        iterations: int = 10,
+        labels: Tensor | None = None,
     ) -> "Mixture":
-        """Expectation-maximisation on points (batch, n, d) with weights that sum to their effective number."""
+        """Expectation-maximisation on points (batch, n, d) with weights that sum to their effective number.
+
+        Points that differ in their `labels` (batch, n, any), which are 0 or 1, begin in different components.
+        """
         size = _mixtures_at_once(z, components)
-        chunks = zip(z.split(size), weights.split(size), strict=True)
-        fitted = [cls._fit_at_once(*chunk, components, generator, iterations) for chunk in chunks]
+        chunks = zip(
+            *(part.split(size) for part in (z, weights, z[..., :0] if labels is None else labels)), strict=True
+        )
+        fitted = [
+            cls._fit_at_once(part, weight, label, components, generator, iterations) for part, weight, label in chunks
+        ]
         return cls(*map(torch.cat, zip(*fitted, strict=True)))
 
     @classmethod
     def _fit_at_once(
-        cls, z: Tensor, weights: Tensor, components: int, generator: torch.Generator, iterations: int
+        cls, z: Tensor, weights: Tensor, labels: Tensor, components: int, generator: torch.Generator, iterations: int
     ) -> "Mixture":
         pooled = cls.single(z, weights)
         if components == 1:
             return pooled._replace(root=pooled.root * math.sqrt(1 - 1 / pooled.dof))
         white = solve_triangular(pooled.root[:, 0].mT, z - pooled.mean, upper=True, left=False)
+        white = torch.cat([white, z.shape[-1] * labels], -1)  # a gap in one column is lost among many
         # k-means++ seeds, which are likely to land on a small, distant mode.
         nearest = torch.ones_like(weights)
         to_seeds: list[Tensor] = []

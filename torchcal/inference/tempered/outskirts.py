@@ -22,6 +22,7 @@ from torchcal.inference.hamiltonian.transition import uniform
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.state import State
 from torchcal.inference.tempered.chains import bridge
+from torchcal.inference.tempered.gaps import Gaps
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
 from torchcal.inference.tempered.moves import Guidance, Moves, Populations, adapted, proposals, take
 from torchcal.inference.tempered.schedule import FEW_DIMENSIONS
@@ -129,10 +130,11 @@ class Survey:
         """The evaluations of one sweep."""
         return MOVES_PER_SWEEP * self.log_ratio.numel()
 
-    def swept(self, moves: Moves, guidance: Guidance) -> "Survey":
+    def swept(self, moves: Moves, populations: Populations) -> "Survey":
         """After some walks, a new fit of the surveyors' mixture, and a jump."""
-        survey = self
-        for _ in range(_WALKS if self.trail else 2 * _WALKS):  # at first they are copies of a few points
+        guidance = populations.guidance
+        survey = self._hopped(moves, populations)
+        for _ in range(_WALKS if self.masses else 2 * _WALKS):  # at first they are copies of a few points
             survey = survey._walked(moves, guidance)
         mixture = _fitted(survey.trail[-MOVES_PER_SWEEP:], *_ROUGH_FIT, moves.generator)
         return replace(survey, mixture=mixture)._jumped(moves, guidance)
@@ -145,6 +147,16 @@ class Survey:
         bulk = fits.theta(particles.z)
         distance = (fits.theta(self.surveyors.z) - bulk.mean(1, keepdim=True)) / bulk.std(1, keepdim=True)
         return Outskirts(self.mass, _by_fit(distance.abs().mean(1)).nan_to_num(0).argmax(1))
+
+    def _hopped(self, moves: Moves, populations: Populations) -> "Survey":
+        """Across a gap between the particles. If several unknowns each have two modes, this finds rare pairings."""
+        gaps = Gaps.of(populations.particles.z)
+        if gaps.is_wide.sum(1).max() < 2:
+            return self
+        steps = gaps.steps(self.log_ratio.shape[1], moves.generator)
+        proposal = moves.fits(self.surveyors.z + steps, gradient=False)
+        survey, _ = self._moved(moves, proposal, populations.guidance.log_ratio(proposal), log_way_back=0.0)
+        return survey
 
     def _walked(self, moves: Moves, guidance: Guidance) -> "Survey":
         """A plain random walk, since the chains' own is drawn back to the middle of its component."""

@@ -28,6 +28,7 @@ class History:
     rounds: int = 0  # begun so far
     lessons: tuple[Tensor, ...] = ()  # earlier chains' draws, to which every later mixture is fitted too
     log_z_gap: np.ndarray | None = None  # between each fit's populations, before they learnt from each other
+    follows_others: bool = False  # the first lesson is from another sampler's chains, which may be in separate modes
 
 
 @dataclass(frozen=True)

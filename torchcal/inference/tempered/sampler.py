@@ -38,6 +38,7 @@ from torchcal.inference.tempered import annealing, explorers, version1
 from torchcal.inference.tempered.budget import Budget
 from torchcal.inference.tempered.chains import Chains
 from torchcal.inference.tempered.from_start import BatchFromStart
+from torchcal.inference.tempered.gaps import Gaps
 from torchcal.inference.tempered.mixture import Mixture, affordable_components
 from torchcal.inference.tempered.moves import Moves, Populations, swapped_in_pairs
 from torchcal.inference.tempered.outskirts import Outskirts, Survey
@@ -111,7 +112,7 @@ class Tempered:
         if isinstance(self.fits, BatchFromStart):
             self.fits.place_reference()
         lessons = () if known is None else (known.expand(self.fits.count, -1, -1),)
-        return Starting(History(self.budget.first_particles(), lessons=lessons))
+        return Starting(History(self.budget.first_particles(), lessons=lessons, follows_others=known is not None))
 
     def snapshot(self, phase: Phase) -> Snapshot:
         reference = self.fits.reference if isinstance(self.fits, BatchFromStart) else None
@@ -123,7 +124,7 @@ class Tempered:
             self.fits.reference = snapshot.reference
         phase = snapshot.phase
         if has_more_budget and not isinstance(phase, Finished) and self._was_starved(phase):
-            return Starting(History(self.budget.first_particles(), lessons=phase.history.lessons))
+            return Starting(replace(phase.history, particles=self.budget.first_particles(), rounds=0, log_z_gap=None))
         if isinstance(phase, Sampling):  # more draws may be wanted than before
             ideal_length = max(phase.ideal_length, self.ess / (2 * phase.chains.populations.particles.z.shape[1]))
             can_do_better = has_more_budget or ideal_length > phase.ideal_length
@@ -217,9 +218,8 @@ class Tempered:
         """Fits the mixture to where the particles have been, and moves them under it, for as long as that pays."""
         schedule = self.schedule
         z = torch.cat([*phase.history.lessons, *phase.visited[-schedule.remembered_sweeps :]], 1)
-        populations = phase.populations.guided_by(
-            self._mixture_of(z).blended(phase.round.broad_mixture, schedule.broad_share)
-        )
+        mixture = self._mixture_of(z, by_gaps=phase.history.follows_others)
+        populations = phase.populations.guided_by(mixture.blended(phase.round.broad_mixture, schedule.broad_share))
         visited = phase.visited
         self.moves.expect(populations, jumps=schedule.sweeps_per_fit, walks=schedule.sweeps_per_fit)
         for _ in range(schedule.sweeps_per_fit):
@@ -278,7 +278,7 @@ class Tempered:
         has_found_mass = survey.covers > 0 or any(self._exceeds(m, schedule.negligible_mass) for m in survey.masses)
         sweeps = schedule.long_survey if has_found_mass else schedule.short_survey
         if len(survey.masses) < sweeps and self.budget.affords_surveying(survey, 1):
-            return replace(phase, survey=survey.swept(self.moves, phase.populations.guidance))
+            return replace(phase, survey=survey.swept(self.moves, phase.populations))
         if not survey.masses:  # the time ran out
             return self._started_chains(phase, None)
         return self._after_survey(phase)
@@ -413,10 +413,14 @@ class Tempered:
             lesson[population, places] = points[np.linspace(0, len(points) - 1, len(places), dtype=int)]
         return lesson
 
-    def _mixture_of(self, z: Tensor) -> Mixture:
+    def _mixture_of(self, z: Tensor, by_gaps: bool = False) -> Mixture:
         z = _thinned(z, max(self.schedule.most_fitted_points, self.schedule.fitted_points_per_dimension * self.ndim))
         components = affordable_components(z.shape[1] / 2, self.ndim)  # a particle that did not move is there twice
-        return Mixture.fit(z, torch.ones_like(z[..., 0]), components, self.generator)
+        labels = None
+        if by_gaps and (gaps := Gaps.of(z)).is_wide.any():
+            components = max(components, self.schedule.components_across_gaps)
+            labels = gaps.sides()
+        return Mixture.fit(z, torch.ones_like(z[..., 0]), components, self.generator, labels=labels)
 
 
 def _refining(history: History, this_round: Round, populations: Populations) -> Refining:

@@ -33,6 +33,7 @@ class Schedule:
     # Mixtures.
     most_fitted_points: int = 4096  # more would only slow the fit
     fitted_points_per_dimension: int = 40  # unless there are many dimensions
+    components_across_gaps: int = 4  # at least, however many the dimensions, if other chains found separate modes
     broad_share: float = 0.25  # of proposals, from the broader mixture fitted a little before β = 1
 
     # Refining. A sweep moves every particle once.
