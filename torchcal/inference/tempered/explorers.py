@@ -52,6 +52,7 @@ def _climbed(fits: FitBatch, z: Tensor) -> State:
     def density(rows: Tensor) -> State:
         return State(*(field.flatten(0, 1) for field in fits(rows.view_as(z))))
 
-    start = density(z.flatten(0, 1))
-    *_, end = start, *islice(ascent(density, start), _CLIMBING_STEPS)
-    return State(*(field.unflatten(0, z.shape[:2]) for field in end))
+    state = density(z.flatten(0, 1))
+    for higher in islice(ascent(density, state), _CLIMBING_STEPS):
+        state = higher
+    return State(*(field.unflatten(0, z.shape[:2]) for field in state))
