@@ -102,7 +102,8 @@ def test_two_ranks_give_the_result_of_one(small, tmp_path):
     output = subprocess.run(command, env=environment, check=True, timeout=300, stdout=subprocess.PIPE, text=True).stdout
     assert output.count("Wrote the maps") == 1
     alone = tc.cryoem.preimage(small.path, states=2, pad=1)
-    np.testing.assert_allclose(np.load(tmp_path / "latent.npy"), alone.latent, atol=1e-4)
+    # The fit amplifies rounding, which differs between processors, so the tolerance follows the posterior sd.
+    np.testing.assert_allclose(np.load(tmp_path / "latent.npy"), alone.latent, atol=0.05 * alone.latent_sd[:, 0].mean())
     np.testing.assert_allclose(mrcfile.read(tmp_path / "state_001.mrc"), alone.maps[1].volume, atol=1e-3)
     (tmp_path / "state_002.mrc").write_text("of an earlier result")
     with pytest.raises(tc.InputError, match="more states"):
