@@ -39,9 +39,8 @@ def against_bounds(theta: np.ndarray, bounds: np.ndarray, names: Sequence[str]) 
     found = [f"{names[i]} ({('lower', 'upper')[side]}, {bounds[i, side]:g})" for i, side in np.argwhere(near)]
     if not found:
         return []
-    listed = ", ".join(found[:8]) + (f" and {len(found) - 8} more" if len(found) > 8 else "")
     return [
-        f"The posterior has mass against a bound of {listed}, so the result depends on that bound. "
+        f"The posterior has mass against a bound of {_listed(found)}, so the result depends on that bound. "
         "Widen it, or if it is physical, quote a limit in place of a mean and width."
     ]
 
@@ -55,5 +54,10 @@ def across_cuts(theta: np.ndarray, is_angle: np.ndarray, names: Sequence[str]) -
             found.append(f"{names[i]} is {stats.circmean(theta[:, i], np.pi, -np.pi):.4g} +- {spread:.2g}")
     if not found:
         return []
-    listed = ", ".join(found[:8]) + (f" and {len(found) - 8} more" if len(found) > 8 else "")
-    return [f"The table misleads for an angle whose draws lie at both ends of its turn. On the circle, {listed}."]
+    return [
+        f"The table misleads for an angle whose draws lie at both ends of its turn. On the circle, {_listed(found)}."
+    ]
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items[:8]) + (f" and {len(items) - 8} more" if len(items) > 8 else "")

@@ -63,7 +63,7 @@ def is_merely_slow(run: Run, target: Target, ess: float) -> bool:
     """Whether a tempered run gave up on its own, with nothing against it but chains that cannot follow a ridge."""
     # Populations that each lack part of a ridge may well disagree.
     is_sound = run.unreached > 0 or all(text.startswith(_OF_TAILS) for text in run.complaints)
-    if not (has_room(target) and is_sound and _suits_trajectories(target)) or _has_converged(run, ess):
+    if not (is_sound and _suits_trajectories(target)) or _has_converged(run, ess):
         return False
     return not has_distant_mode(run.theta).any()  # which Hamiltonian chains would lose
 

@@ -3,7 +3,7 @@
 import torch
 
 from torchcal.arrays import as_tensor
-from torchcal.inference.hamiltonian.transition import uniform
+from torchcal.inference.hamiltonian.transition import choose, uniform
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import Target
 
@@ -18,7 +18,7 @@ def mirrored(target: Target, state: State, generator: torch.Generator) -> State:
         return state
     places = torch.as_tensor(columns, device=state.z.device)
     offsets = state.z[:, places] - as_tensor(middles, state.z)
-    chosen = (offsets.abs() - (-uniform(offsets, generator).log()).log()).argmax(1, keepdim=True)  # by Gumbel-max
+    chosen = choose(offsets.abs(), uniform(offsets, generator))[:, None]
     proposal = target(state.z.scatter_add(1, places[chosen], -2 * offsets.gather(1, chosen)))
     gain = proposal.log_density() - state.log_density()
     return proposal.where(uniform(gain, generator).log() < gain, state)

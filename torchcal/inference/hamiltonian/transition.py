@@ -26,6 +26,11 @@ def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
+def choose(log_weights: Tensor, uniforms: Tensor) -> Tensor:
+    """One index along the last dimension, by the Gumbel-max trick."""
+    return (log_weights - (-uniforms.log()).log()).argmax(-1)
+
+
 def host_uniform(like: Tensor, generator: torch.Generator) -> float:
     """One number, such as decides how many steps to launch. Something else must be drawn before the next one."""
     if like.is_cpu:

@@ -16,7 +16,7 @@ from torchcal.inference.targets.ascent import ascent
 from torchcal.inference.targets.batch import FitBatch
 from torchcal.inference.targets.state import State
 from torchcal.inference.targets.target import seed_from
-from torchcal.inference.tempered.moves import Moves, adapted
+from torchcal.inference.tempered.moves import Moves, adapted, extended
 
 _EXPLORERS = 16  # in each population
 _CLIMBING_STEPS = 80
@@ -45,7 +45,7 @@ def explored(moves: Moves, particles: State) -> State | None:
         explorers = move.state
         steps = adapted(steps, move.acceptance, _ACCEPTANCE)
         visited.append(explorers)
-    return State(*(torch.cat(field, 1) for field in zip(*visited[-_KEPT_TRANSITIONS:], strict=True)))
+    return extended(*visited[-_KEPT_TRANSITIONS:])
 
 
 def _climbed(fits: FitBatch, z: Tensor) -> State:

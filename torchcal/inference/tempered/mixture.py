@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from torchcal.inference.hamiltonian.transition import uniform
+from torchcal.inference.hamiltonian.transition import choose, uniform
 from torchcal.linalg.dense import cholesky
 from torchcal.memory import entries_per_chunk
 
@@ -33,11 +33,6 @@ def _mixtures_at_once(z: Tensor, components: int) -> int:
 
 def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
-
-
-def choose(log_weights: Tensor, uniforms: Tensor) -> Tensor:
-    """One index along the last dimension, by the Gumbel-max trick."""
-    return (log_weights - (-uniforms.log()).log()).argmax(-1)
 
 
 class Noise(NamedTuple):

@@ -95,8 +95,8 @@ def take(particles: State, rows: Tensor) -> State:
     return State(*(field.take_along_dim(rows if field.ndim == 2 else rows[..., None], 1) for field in particles))
 
 
-def extended(particles: State, more: State) -> State:
-    return State(*(torch.cat(pair, 1) for pair in zip(particles, more, strict=True)))
+def extended(particles: State, *more: State) -> State:
+    return State(*(torch.cat(parts, 1) for parts in zip(particles, *more, strict=True)))
 
 
 class Moves:
